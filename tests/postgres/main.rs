@@ -1,5 +1,6 @@
 //! The real binary between real PostgreSQL servers. One module for each topic, in one program, which links once.
 
+mod backlog;
 mod cases;
 mod command_line;
 mod connections;

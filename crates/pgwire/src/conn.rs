@@ -125,8 +125,18 @@ impl Conn {
     /// Runs `COPY … TO STDOUT`, hands over each message, and returns the number of rows.
     ///
     /// If `each` fails, the statement is cancelled, which may fail the transaction that it is in.
-    pub fn copy_out(&mut self, sql: &str, mut each: impl FnMut(&[u8]) -> Result<()>) -> Result<u64> {
-        self.send_query(sql)?;
+    pub fn copy_out(&mut self, sql: &str, each: impl FnMut(&[u8]) -> Result<()>) -> Result<u64> {
+        self.start_copy_out(sql)?;
+        self.finish_copy_out(each)
+    }
+
+    /// The first half of [`Conn::copy_out`]. The connection takes no other statement until the second.
+    pub fn start_copy_out(&mut self, sql: &str) -> Result<()> {
+        self.send_query(sql).inspect(|()| self.streaming = true)
+    }
+
+    pub fn finish_copy_out(&mut self, mut each: impl FnMut(&[u8]) -> Result<()>) -> Result<u64> {
+        self.streaming = false;
         let (mut rows, mut copying, mut failure) = (0, false, None);
         let exchanged = self.exchange(|conn| {
             loop {

@@ -93,6 +93,10 @@ impl Sink for Feed {
         created.map_err(|error| Error::failed(format!("cannot write {}: {error}", marker.display())))
     }
 
+    fn runs_short(&self) -> bool {
+        self.log.bytes() < 2 * Limits::default().segment_bytes
+    }
+
     fn interrupted(&self) {
         let mut signals = self.signals();
         (signals.live, signals.in_backlog) = (false, false);

@@ -97,8 +97,7 @@ pub const BUSY: &str = "busy";
 
 /// Makes this session the only runner of a replication, at one of its ends.
 pub fn lock(conn: &mut Conn, end: End, name: &str, stop: &Stop) -> Result<()> {
-    // Without this, a dead runner's statement would run to its end. Some systems lack it, and then that is all.
-    drop(conn.execute("set client_connection_check_interval = '1s'"));
+    end_with_client(conn);
     let sql = "select pg_try_advisory_lock($1::int, hashtext($2))";
     if wait_until(stop, HANDOVER, || conn.query_one(sql, &[&end.lock_class(), name])?.bool(0))? {
         return Ok(());
@@ -107,6 +106,11 @@ pub fn lock(conn: &mut Conn, end: End, name: &str, stop: &Stop) -> Result<()> {
         .with_code(BUSY)
         .with_note("nothing was changed")
         .with_help("stop it first, or give this replication another --name"))
+}
+
+/// Without this, a dead runner's statement would run to its end. Some systems lack it, and then that is all.
+pub fn end_with_client(conn: &mut Conn) {
+    drop(conn.execute("set client_connection_check_interval = '1s'"));
 }
 
 /// Polls until `holds` does, or `patience` has passed.

@@ -84,6 +84,11 @@ impl NetRows {
         if self.bytes() > KEPT_BYTES {
             *self = Self::new(std::mem::take(&mut self.key));
         }
+        self.clear_for_more();
+    }
+
+    /// Keeps the memory, which is dear to get anew, for about as many changes again.
+    pub fn clear_for_more(&mut self) {
         self.arena.clear();
         self.entries.clear();
         self.index.clear();

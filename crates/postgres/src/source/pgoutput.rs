@@ -54,6 +54,12 @@ pub fn parse(bytes: &[u8], in_stream: bool) -> Result<Message<'_>> {
     })
 }
 
+/// Whether a message describes a table or a type.
+#[inline]
+pub fn is_description(bytes: &[u8]) -> bool {
+    matches!(bytes.first(), Some(b'R' | b'Y'))
+}
+
 struct Reader<'a>(&'a [u8]);
 
 impl<'a> Reader<'a> {

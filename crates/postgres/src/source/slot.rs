@@ -87,6 +87,11 @@ impl Slot {
         Slot { name: format!("txferry__{}", conn.backend_pid()) }
     }
 
+    /// Drops a slot that no other session can be using.
+    pub fn drop_own(&self, conn: &mut Conn) -> Result<()> {
+        conn.query("select pg_drop_replication_slot($1)", &[&self.name]).map(drop)
+    }
+
     /// Drops the slot if it is there, ending any session that a dead runner left on it.
     pub fn remove(&self, conn: &mut Conn, stop: &Stop) -> Result<()> {
         let evict = "select pg_terminate_backend(active_pid) from pg_replication_slots

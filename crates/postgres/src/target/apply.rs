@@ -173,7 +173,15 @@ impl Applier<'_> {
         self.held = self.held + rows.net.bytes() - bytes;
         self.changed += rows.net.existing_rows().saturating_sub(existing);
         let limit = if setting.uncommitted { EARLY_MEMORY_BYTES } else { BATCH_MEMORY_BYTES };
-        if self.held >= limit { self.flush() } else { Ok(()) }
+        if self.held < limit {
+            return Ok(());
+        }
+        // One table that fills the memory by itself is likely to again.
+        if setting.uncommitted && self.held == rows.net.bytes() {
+            self.flushed += std::mem::take(&mut self.held);
+            return rows.flush_for_more(self.link, self.model);
+        }
+        self.flush()
     }
 
     /// Writes out the net changes, and forgets the tables' shapes.

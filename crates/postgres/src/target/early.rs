@@ -22,6 +22,7 @@ use super::apply::{self, Care, Setting};
 use super::link::Link;
 use super::model::Model;
 use super::shape::Shape;
+use super::watchdog::Work;
 use crate::workers::joined;
 
 /// What a thread needs to load by itself.
@@ -31,6 +32,7 @@ pub struct Shared {
     pub catalog: Arc<Catalog<Shape>>,
     pub nullify: bool,
     pub monitor: Monitor,
+    pub work: Work,
 }
 
 #[derive(Clone)]
@@ -129,7 +131,7 @@ impl Worker {
     fn run(mut self, mailbox: &Mailbox, stop: &Stop) -> Result<(Link, Tally)> {
         loop {
             let offer = Self::next_offer(mailbox, stop)?;
-            match self.load(&offer) {
+            match self.shared.work.clone().early(|| self.load(&offer)) {
                 Err(error) if error.kind() == ErrorKind::TransactionRollback => {
                     self.shared.monitor.update(|now| now.decodes_cut_short += 1);
                     if self.writer.has_aborted() || offer.ending.is_some() {

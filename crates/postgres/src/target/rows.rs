@@ -51,6 +51,14 @@ impl TableRows {
     }
 
     pub fn flush(&mut self, link: &mut Link, model: &Model) -> Result<()> {
+        self.write(link, model).inspect(|()| self.net.clear())
+    }
+
+    pub fn flush_for_more(&mut self, link: &mut Link, model: &Model) -> Result<()> {
+        self.write(link, model).inspect(|()| self.net.clear_for_more())
+    }
+
+    fn write(&mut self, link: &mut Link, model: &Model) -> Result<()> {
         if self.net.is_empty() {
             return Ok(());
         }
@@ -73,7 +81,6 @@ impl TableRows {
         self.copy_inserts(link, format)?;
         link.alter(restore)?;
         self.written += self.net.changes().count() as u64;
-        self.net.clear();
         Ok(())
     }
 

@@ -1,9 +1,12 @@
-//! Looks at what a batch is waiting for, when it takes long.
+//! Keeps a long load from waiting, through a second session.
 //!
 //! A lock of one of txferry's own open or prepared transactions would be held until a commit that comes after this
 //! batch, so that transaction is rolled back, to be loaded at its commit. Anyone else is named, and waited for.
+//!
+//! The target's WAL writer sleeps for 200 ms at a time, and a load that outruns it spends a quarter of its time
+//! writing, syncing and making segments itself. So the writer is woken whenever WAL has piled up.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
@@ -15,6 +18,12 @@ use crate::payload::Time;
 use crate::session;
 
 const PATIENCE: Duration = Duration::from_millis(250);
+const IDLE_PAUSE: Duration = Duration::from_millis(100);
+const NUDGE_PAUSE: Duration = Duration::from_millis(20);
+
+/// An empty transaction, whose commit wakes the WAL writer.
+const NUDGE: &str =
+    "select pg_current_xact_id() where pg_current_wal_insert_lsn() - pg_current_wal_flush_lsn() > 512 * 1024";
 
 /// The loader's backend `$1`, and all that it waits for, directly or not. A prepared transaction is 0.
 const CHAIN: &str = "with recursive chain(pid) as (
@@ -36,32 +45,48 @@ const BLOCKERS: &str = "
     from unnest(pg_blocking_pids($1::int)) as blockers(pid) left join pg_stat_activity using (pid)";
 
 pub struct Watchdog {
-    /// Since when the loader has been at its batch, and since when the target has been behind.
-    busy: Arc<Mutex<Option<(Instant, Time)>>>,
+    work: Work,
     stop: Stop,
     thread: Option<JoinHandle<()>>,
 }
 
+/// What the loader and its threads are at.
+#[derive(Clone, Default)]
+pub struct Work(Arc<Mutex<Busy>>);
+
+#[derive(Clone, Copy, Default)]
+struct Busy {
+    /// Since when the loader has been at its batch, and since when the target has been behind.
+    batch: Option<(Instant, Time)>,
+    /// How many open transactions are being given rows.
+    early: usize,
+}
+
+impl Work {
+    fn busy(&self) -> MutexGuard<'_, Busy> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn early<T>(&self, load: impl FnOnce() -> T) -> T {
+        self.busy().early += 1;
+        let loaded = load();
+        self.busy().early -= 1;
+        loaded
+    }
+}
+
 impl Watchdog {
-    pub fn start(job: &Job, info: &ConnInfo, loader_pid: i32) -> Self {
-        let (busy, stop) = (Arc::new(Mutex::new(None)), job.stop.child());
+    pub fn start(job: &Job, info: &ConnInfo, loader_pid: i32, work: Work) -> Self {
+        let stop = job.stop.child();
         let mut watch =
             Watch { info: info.clone(), monitor: job.monitor.clone(), stop: stop.clone(), loader_pid, conn: None };
-        let seen = Arc::clone(&busy);
-        let thread = std::thread::spawn(move || {
-            while watch.stop.sleep(PATIENCE).is_ok() {
-                let busy: Option<(Instant, Time)> = *seen.lock().unwrap_or_else(PoisonError::into_inner);
-                if let Some((_, behind_since)) = busy.filter(|(since, _)| since.elapsed() > PATIENCE) {
-                    watch.monitor.update(|now| now.lag_seconds = behind_since.seconds_ago());
-                    watch.look().unwrap_or_else(|error| tracing::debug!("cannot see what the load waits for: {error}"));
-                }
-            }
-        });
-        Self { busy, stop, thread: Some(thread) }
+        let seen = work.clone();
+        let thread = std::thread::spawn(move || watch.run(&seen));
+        Self { work, stop, thread: Some(thread) }
     }
 
     pub fn set_busy(&self, behind_since: Option<Time>) {
-        *self.busy.lock().unwrap_or_else(PoisonError::into_inner) = behind_since.map(|time| (Instant::now(), time));
+        self.work.busy().batch = behind_since.map(|time| (Instant::now(), time));
     }
 }
 
@@ -81,8 +106,38 @@ struct Watch {
 }
 
 impl Watch {
+    fn run(&mut self, work: &Work) {
+        let (mut pause, mut looked_at) = (IDLE_PAUSE, Instant::now());
+        while self.stop.sleep(pause).is_ok() {
+            let Busy { batch, early } = *work.busy();
+            let lasts = |time| batch.filter(|(since, _)| since.elapsed() > time);
+            if let Some((_, behind_since)) = lasts(PATIENCE).filter(|_| looked_at.elapsed() > PATIENCE) {
+                looked_at = Instant::now();
+                self.monitor.update(|now| now.lag_seconds = behind_since.seconds_ago());
+                self.look().unwrap_or_else(|error| tracing::debug!("cannot see what the load waits for: {error}"));
+            }
+            pause = match (early > 0 || lasts(NUDGE_PAUSE).is_some()).then(|| self.nudge()) {
+                Some(Ok(true)) => NUDGE_PAUSE,
+                Some(Ok(false)) | None => IDLE_PAUSE.min(pause * 2),
+                Some(Err(_)) => PATIENCE,
+            };
+        }
+    }
+
+    fn connect(&mut self) -> Result<Conn> {
+        self.conn.take().map_or_else(|| session::target(&self.info, &self.stop), Ok)
+    }
+
+    /// Returns whether there was WAL to write.
+    fn nudge(&mut self) -> Result<bool> {
+        let mut conn = self.connect()?;
+        let nudged = !conn.simple(NUDGE)?.is_empty();
+        self.conn = Some(conn);
+        Ok(nudged)
+    }
+
     fn look(&mut self) -> Result<()> {
-        let mut conn = self.conn.take().map_or_else(|| session::target(&self.info, &self.stop), Ok)?;
+        let mut conn = self.connect()?;
         let pid = self.loader_pid.to_string();
         if let Some(blockers) = conn.query_one(BLOCKERS, &[&pid])?.opt(0) {
             let ended = conn.query(&format!("{CHAIN}{END_OWN_OPEN}"), &[&pid])?;

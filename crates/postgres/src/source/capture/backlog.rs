@@ -6,8 +6,8 @@
 
 use std::time::{Duration, Instant};
 
-use txferry_core::{Error, Position, Result};
-use txferry_pgwire::{Conn, format_lsn, literal};
+use txferry_core::{Position, Result};
+use txferry_pgwire::Conn;
 
 use super::{Capture, Pace};
 use crate::source::slot::Slot;
@@ -27,48 +27,38 @@ impl Capture<'_> {
 
     /// Stops exactly at `goal`, if a record ends there. Returns false if the source has no slot to spare.
     pub(super) fn read_slices(&mut self, conn: &mut Conn, goal: Position, pace: Pace) -> Result<bool> {
-        let Some(copy) = self.slot.temporary_copy(conn)? else { return Ok(false) };
-        copy.advance(conn, self.events.position)?;
-        conn.execute("set work_mem = '64MB'")?;
+        let Some(mut copy) = self.copy_slot(conn)? else { return Ok(false) };
         let (start, mut confirmed_at) = (self.events.position, Instant::now());
         let total = goal.0.saturating_sub(start.0);
-        let mut slice = if total <= WHOLE_BYTES { total } else { FIRST_SLICE_BYTES };
+        let (mut slice, mut wants_preview) = (if total <= WHOLE_BYTES { total } else { FIRST_SLICE_BYTES }, false);
         while self.events.position < goal {
             let (from, commits) = (self.events.position, self.events.commits);
             self.job.monitor.update(|now| (now.done, now.total) = (from.0 - start.0, total));
             let is_last = goal.0 - from.0 < slice + slice / 2;
-            self.read_slice(conn, &copy, if is_last { goal } else { Position(from.0 + slice) })?;
+            let end = if is_last { goal } else { Position(from.0 + slice) };
+            if !self.read_slice(conn, &copy, end, std::mem::take(&mut wants_preview))? {
+                copy.drop_own(conn)?;
+                let Some(anew) = self.copy_slot(conn)? else { return Ok(false) };
+                copy = anew;
+                continue;
+            }
             self.flush(if is_last { pace } else { Pace::SliceEnd })?;
             // A transaction that outlasts a slice is decoded again for the next, which must then reach far.
             let in_one_transaction = self.events.has_open_streams() || self.events.commits == commits;
+            wants_preview = in_one_transaction && slice < MAX_SLICE_BYTES;
             slice = if in_one_transaction { MAX_SLICE_BYTES.max(slice * 4) } else { MAX_SLICE_BYTES.min(slice * 3) };
             if confirmed_at.elapsed() > CONFIRM_INTERVAL && !is_last {
                 self.slot.advance(conn, self.sink.safe_position()?)?;
                 confirmed_at = Instant::now();
             }
         }
-        conn.query("select pg_drop_replication_slot($1)", &[&copy.name])?;
+        copy.drop_own(conn)?;
         Ok(true)
     }
 
-    fn read_slice(&mut self, conn: &mut Conn, slot: &Slot, end: Position) -> Result<()> {
-        let options = self.plugin_options(conn.version());
-        let options: String = options.iter().map(|(name, value)| format!(", '{name}', {}", literal(value))).collect();
-        let (name, end) = (literal(&slot.name), format_lsn(end.0));
-        let select = format!("select data from pg_logical_slot_get_binary_changes({name}, '{end}', null{options})");
-        self.events.resume();
-        let mut header_bytes = COPY_HEADER_BYTES;
-        conn.copy_out(&format!("copy ({select}) to stdout (format binary)"), |row| {
-            match row.get(std::mem::take(&mut header_bytes)..) {
-                Some([0, 1, _, _, _, _, message @ ..]) => self.accept(message, Pace::Backlog),
-                Some([] | [0xff, 0xff]) => Ok(()),
-                _ => Err(Error::failed("it sent a malformed row of changes")),
-            }
-        })?;
-        let reached = slot.state(conn)?.ok_or_else(|| Error::transient("a temporary slot is gone"))?.confirmed;
-        self.events.progress(reached);
-        Ok(())
+    fn copy_slot(&self, conn: &mut Conn) -> Result<Option<Slot>> {
+        let copy = self.slot.temporary_copy(conn)?;
+        copy.iter().try_for_each(|copy| copy.advance(conn, self.events.position))?;
+        Ok(copy)
     }
 }
-
-const COPY_HEADER_BYTES: usize = 19;

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use txferry_core::{Error, Position, Result};
 use txferry_pgwire::{Conn, Replication, format_lsn, ident, literal};
 
-use super::{Capture, Pace};
+use super::{Capture, Pace, stream_by};
 use crate::session;
 use crate::source::{sequences, slot};
 
@@ -18,8 +18,7 @@ const GULP_PAUSE: Duration = Duration::from_millis(3);
 const RECEIVE_BUFFER_BYTES: usize = 208 << 10;
 
 /// What the source holds back of an open transaction is left to load after its commit.
-const STREAM_SOON: &str = "select set_config('logical_decoding_work_mem', '2MB', false)
-    where pg_size_bytes(current_setting('logical_decoding_work_mem')) > pg_size_bytes('2MB')";
+const STREAMED_MEGABYTES: u32 = 2;
 
 struct Stream {
     conn: Conn,
@@ -72,7 +71,7 @@ impl Capture<'_> {
 
     fn start_stream(&mut self) -> Result<Stream> {
         let mut conn = session::replication(self.info, &self.job.stop)?;
-        conn.simple(STREAM_SOON)?;
+        stream_by(&mut conn, STREAMED_MEGABYTES)?;
         conn.set_receive_buffer(RECEIVE_BUFFER_BYTES);
         let options = self.plugin_options(conn.version());
         let options: Vec<_> = options.iter().map(|(name, value)| format!("{name} {}", literal(value))).collect();

@@ -5,6 +5,8 @@
 
 mod backlog;
 mod live;
+mod preview;
+mod slice;
 
 use std::collections::BTreeSet;
 
@@ -29,6 +31,10 @@ pub trait Sink: Sync {
     /// The position that the source may discard everything before.
     fn safe_position(&self) -> Result<Position>;
     fn take_refresh(&self) -> Option<Refresh>;
+    /// Whether a target has few events left to load.
+    fn runs_short(&self) -> bool {
+        false
+    }
     /// Hears that the source is out of reach.
     fn interrupted(&self) {}
     /// Hears that values are captured as text from now on, before any event that depends on it is appended.
@@ -279,6 +285,15 @@ fn flush(job: &Job, sink: &dyn Sink, events: &mut Translator, pace: Pace) -> Res
         events.block.clear();
     }
     Ok(())
+}
+
+/// Has the source send an open transaction whenever it holds this much of it, or less if it is set so.
+fn stream_by(conn: &mut Conn, megabytes: u32) -> Result<()> {
+    let size = format!("'{megabytes}MB'");
+    conn.execute(&format!(
+        "select set_config('logical_decoding_work_mem', {size}, false)
+         where pg_size_bytes(current_setting('logical_decoding_work_mem')) > pg_size_bytes({size})"
+    ))
 }
 
 /// The slot may still belong to a session that has just lost its client.

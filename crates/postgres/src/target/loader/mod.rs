@@ -25,7 +25,7 @@ use super::model::Model;
 use super::pairs::{Ends, Pairs};
 use super::shape::{self, Shape};
 use super::store::{self, Progress, Stored, Write};
-use super::watchdog::Watchdog;
+use super::watchdog::{Watchdog, Work};
 use crate::feed::{Feed, Signals};
 use crate::payload::Time;
 
@@ -90,16 +90,18 @@ impl<'a> Loader<'a> {
         let Attached { conn, model, progress } = attached;
         let (mut link, catalog) = (Link::on(conn, &model.setup)?, Arc::new(catalog));
         let mut sequencer = Sequencer::new(progress.mark, feed.log.first_id());
+        let work = Work::default();
         let shared = Shared {
             log: feed.log.clone(),
             catalog: catalog.clone(),
             nullify: job.nullify,
             monitor: job.monitor.clone(),
+            work: work.clone(),
         };
         let ends = &mut Ends { conn: &mut link.conn, sequencer: &mut sequencer, model: &model };
         Ok(Self {
             pairs: Pairs::recover(job, info, shared, ends)?,
-            watchdog: Watchdog::start(job, info, link.conn.backend_pid()),
+            watchdog: Watchdog::start(job, info, link.conn.backend_pid(), work),
             decodes_cut_short: job.monitor.update(|now| now.decodes_cut_short),
             awaits_refresh: false,
             colliding: HashMap::default(),
