@@ -94,6 +94,29 @@ fn unlike_versions_and_encodings_are_no_difference() {
     assert!(differences(&trial).contains(&"public.notes: the target lacks the row (déjà)".to_owned()));
 }
 
+#[test]
+fn unlike_versions_hide_no_difference_in_a_definition() {
+    let trial = Trial::between(
+        Cluster::lease(Version::Usual),
+        Cluster::lease(Version::Newest),
+        "create schema a; create schema b; create table a.t (t int, at date); create table b.t (t int, at date);
+         create table priced (price numeric default 1.5); create table summed (n int check (n - 1 - 2 > 0));
+         create view homed as select t from a.t;
+         create view plain as select t, t - 1 - t as less, extract(day from at), 'x' as x from a.t where t in (select 1)
+           union select t, 1, 2, 'y' from b.t order by 1;
+         create view joined as select x.t, count(*) from a.t x join b.t y using (at) group by x.t",
+    );
+    trial.carry();
+    assert_eq!(differences(&trial), [""; 0]);
+    trial.target.sql(
+        "alter table priced alter price set default 2.5; create or replace view homed as select t from b.t;
+         alter table summed drop constraint summed_n_check, add constraint summed_n_check check (n - (1 - 2) > 0)",
+    );
+    let found = differences(&trial);
+    let is_named = |name: &&str| found.iter().any(|line| line.contains(name));
+    assert!(found.len() == 3 && ["priced", "homed", "summed"].iter().all(is_named), "{found:#?}");
+}
+
 /// Hot rows, a queue, rows without a key, a sequence and schema changes, all without a pause.
 #[test]
 fn its_answer_is_true_while_the_source_is_busy() {

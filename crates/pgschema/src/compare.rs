@@ -41,10 +41,14 @@ impl Schema {
             render::describe(&schema)
         };
         let (ours, mut theirs) = (describe(self, &self.settings.roles.map), describe(target, &BTreeMap::new()));
-        let essence = |sql: &String| essence(sql, versions[0] != versions[1]);
+        let between_versions = versions[0] != versions[1];
         let only_in = |some: &[String], others: &[String]| {
-            let others: BTreeSet<String> = others.iter().map(essence).collect();
-            some.iter().find(|sql| !others.contains(&essence(sql))).map(|sql| shorten(sql))
+            let others: BTreeSet<Vec<Word>> = others.iter().map(|sql| essence(sql)).collect();
+            let is_missing = |sql: &&String| {
+                let words = essence(sql);
+                !(others.contains(&words) || (between_versions && others.iter().any(|other| are_alike(&words, other))))
+            };
+            some.iter().find(is_missing).map(|sql| shorten(sql))
         };
         let mut found = Vec::new();
         for (key, (name, statements)) in ours {
@@ -70,75 +74,128 @@ fn shorten(sql: &str) -> String {
     line.char_indices().nth(QUOTED_CHARS).map_or(line.clone(), |(at, _)| format!("{}…", &line[..at]))
 }
 
+/// A token, or a name with its qualifiers.
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct Word<'a> {
+    parts: Vec<&'a str>,
+    /// It is a quoted name, and stands where neither a function nor a type must.
+    may_be_column: bool,
+}
+
+impl Word<'_> {
+    fn is(&self, token: &str) -> bool {
+        self.parts == [token]
+    }
+
+    /// Whether this is `bare` with a qualifier that a server may leave out.
+    fn qualifies(&self, bare: &Word) -> bool {
+        self.parts.split_first().is_some_and(|(qualifier, rest)| {
+            rest == bare.parts && (self.may_be_column || *qualifier == "\"pg_catalog\"")
+        })
+    }
+}
+
 /// A statement less what changes when the server reads it back from its own text: casts to text move into an array,
-/// and nested ANDs and ORs flatten. Between versions, queries also qualify and label columns differently.
-fn essence(sql: &str, between_versions: bool) -> String {
+/// and nested ANDs and ORs flatten.
+fn essence(sql: &str) -> Vec<Word<'_>> {
+    const OPERATORS: [&str; 11] = ["AND", "OR", "+", "-", "*", "/", "%", "^", "|", "&", "#"];
+    let word = |token| Word { parts: vec![token], may_be_column: false };
     let tokens = tokens(sql);
-    let mut kept: Vec<&str> = Vec::new();
-    // For each open parenthesis: its place in `kept`, and its AND or OR.
+    let mut kept: Vec<Word> = Vec::new();
+    // For each open parenthesis: its place in `kept`, and its operator.
     let mut open: Vec<(usize, &str)> = Vec::new();
     let mut rest = tokens.as_slice();
     loop {
         rest = match rest {
-            [] => return kept.into_iter().filter(|token| !token.is_empty()).collect::<Vec<_>>().join(" "),
+            [] => return kept.into_iter().filter(|word| !word.is("")).collect(),
             [":", ":", "\"text\"", "[", "]", rest @ ..] | [":", ":", "\"text\"", rest @ ..] => rest,
-            [_, ".", rest @ ..] if between_versions => rest,
-            ["AS", label, rest @ ..] if between_versions && label.starts_with('"') => rest,
             // A keyword from 17 on, and then printed without quotes.
             ["json", rest @ ..] => {
-                kept.push("\"json\"");
+                kept.push(word("\"json\""));
                 rest
             }
             ["(", rest @ ..] => {
+                kept.last_mut().into_iter().for_each(|function| function.may_be_column = false);
                 open.push((kept.len(), ""));
-                kept.push("");
+                kept.push(word(""));
                 rest
             }
             [")", rest @ ..] => {
-                // Only parentheses around a different operator than the one outside change the meaning.
                 if let Some((at, operator)) = open.pop() {
-                    let outside = rest.first().copied().filter(|next| *next == operator);
-                    if !operator.is_empty() && outside.is_none() && open.last().is_none_or(|outer| outer.1 != operator)
-                    {
-                        kept[at] = "(";
-                        kept.push(")");
+                    let is_in_its_like =
+                        rest.first() == Some(&operator) || open.last().is_some_and(|outer| outer.1 == operator);
+                    let flattens = matches!(operator, "AND" | "OR") && is_in_its_like;
+                    if !operator.is_empty() && !flattens {
+                        kept[at] = word("(");
+                        kept.push(word(")"));
                     }
                 }
                 rest
             }
-            [token, rest @ ..] => {
-                if let Some(innermost) =
-                    open.last_mut().filter(|_| matches!(*token, "AND" | "OR" | "+" | "-" | "*" | "/"))
-                {
-                    innermost.1 = token;
-                }
-                kept.push(token);
+            [".", part, rest @ ..] if kept.last().is_some_and(|name| name.parts[0].starts_with('"')) => {
+                kept.last_mut().into_iter().for_each(|name| name.parts.push(part));
                 rest
             }
+            [token, rest @ ..] => {
+                if let Some(innermost) = open.last_mut().filter(|_| OPERATORS.contains(token)) {
+                    innermost.1 = token;
+                }
+                let is_type = kept.last().is_some_and(|before| before.is(":"));
+                kept.push(Word { may_be_column: token.starts_with('"') && !is_type, ..word(token) });
+                rest
+            }
+        };
+    }
+}
+
+/// Whether two versions could print one statement so. Either may leave out a column's qualifier or its label, but
+/// where both print one, it must be the same.
+fn are_alike<'a>(mut one: &'a [Word<'a>], mut other: &'a [Word<'a>]) -> bool {
+    let after_label = |words: &'a [Word<'a>]| match words {
+        [word, label, rest @ ..] if word.is("AS") && label.parts[0].starts_with('"') => Some(rest),
+        _ => None,
+    };
+    loop {
+        (one, other) = match (one, other) {
+            ([], []) => return true,
+            ([a, one @ ..], [b, other @ ..]) if a.parts == b.parts || a.qualifies(b) || b.qualifies(a) => (one, other),
+            _ => match (after_label(one), after_label(other)) {
+                (Some(one), _) => (one, other),
+                (_, Some(other)) => (one, other),
+                _ => return false,
+            },
         };
     }
 }
 
 /// Words, quoted strings and single marks.
 fn tokens(mut sql: &str) -> Vec<&str> {
-    let mut tokens = Vec::new();
-    loop {
-        sql = sql.trim_start();
-        let length = match sql.chars().next() {
-            None => return tokens,
-            Some(quote @ ('\'' | '"')) => sql[1..].find(quote).map_or(sql.len(), |at| at + 2),
-            Some(first) => {
-                sql.find(|c: char| !c.is_alphanumeric() && c != '_').unwrap_or(sql.len()).max(first.len_utf8())
+    std::iter::from_fn(|| {
+        let (token, rest) = split_token(sql.trim_start())?;
+        sql = rest;
+        Some(token)
+    })
+    .collect()
+}
+
+fn split_token(sql: &str) -> Option<(&str, &str)> {
+    let length = match sql.chars().next()? {
+        quote @ ('\'' | '"') => {
+            // A doubled quote reads as the end of one string and the start of the next.
+            let mut end = 0;
+            while sql[end..].starts_with(quote) {
+                end = sql[end + 1..].find(quote).map_or(sql.len(), |at| end + at + 2);
             }
-        };
-        tokens.push(&sql[..length]);
-        sql = &sql[length..];
-    }
+            end
+        }
+        first => sql.find(|c: char| !c.is_alphanumeric() && c != '_').unwrap_or(sql.len()).max(first.len_utf8()),
+    };
+    Some(sql.split_at(length))
 }
 
 #[cfg(test)]
 mod tests {
-    use super::essence;
+    use super::*;
 
     #[test]
     fn a_round_trip_through_the_server_is_no_difference() {
@@ -149,9 +206,22 @@ mod tests {
             ),
             (r#"CHECK (((("a" >= 1) AND ("a" <= 2)) AND "b"))"#, r#"CHECK ((("a" >= 1) AND ("a" <= 2) AND "b"))"#),
         ] {
-            assert_eq!(essence(first, false), essence(again, false));
+            assert_eq!(essence(first), essence(again));
         }
-        assert_eq!(essence(r#"SELECT "t"."a" FROM "s"."t""#, true), essence(r#"SELECT "a" FROM "s"."t""#, true));
+    }
+
+    #[test]
+    fn another_versions_way_of_printing_is_no_difference() {
+        for (older, newer) in [
+            (r#"SELECT "t"."a" FROM "s"."t""#, r#"SELECT "a" FROM "s"."t""#),
+            (r#"SELECT "t"."t", ("t"."a")."f", "x""y"."b""#, r#"SELECT "t", ("a")."f", "b""#),
+            (r#"SELECT 1, EXTRACT(day FROM "t"."a")"#, r#"SELECT 1 AS "?column?", EXTRACT(day FROM "a")"#),
+        ] {
+            assert!(
+                are_alike(&essence(older), &essence(newer)) && are_alike(&essence(newer), &essence(older)),
+                "{older}"
+            );
+        }
     }
 
     #[test]
@@ -159,9 +229,17 @@ mod tests {
         for (one, other) in [
             ("((a OR b) AND c)", "(a OR (b AND c))"),
             ("((a + b) * c)", "(a + (b * c))"),
+            ("((a - b) - c)", "(a - (b - c))"),
+            ("((a % b) % c)", "(a % (b % c))"),
             ("DEFAULT 'a  b'", "DEFAULT 'a b'"),
+            ("DEFAULT 1.5", "DEFAULT 2.5"),
+            ("DEFAULT 1.5", "DEFAULT 5"),
+            (r#"FROM "a"."t""#, r#"FROM "b"."t""#),
+            (r#"DEFAULT "s"."now"()"#, r#"DEFAULT "now"()"#),
+            (r#"NULL::"s"."date""#, r#"NULL::"date""#),
+            (r#"CREATE DOMAIN "d" AS "date""#, r#"CREATE DOMAIN "d" AS "uuid""#),
         ] {
-            assert_ne!(essence(one, false), essence(other, false));
+            assert!(essence(one) != essence(other) && !are_alike(&essence(one), &essence(other)), "{one}");
         }
     }
 }
