@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use txferry_test_support::{S3Server, Trial};
+use txferry_test_support::{Background, S3Server, Trial, wait_for};
 
 use crate::mistakes::{CHANGE, SETUP};
 
@@ -105,6 +105,34 @@ fn a_dump_of_another_source() {
     trial.ferry.succeeds("dump", &[]);
     trial.ferry.succeeds("load", &[]);
     trial.assert_equal();
+}
+
+#[test]
+fn the_mark_of_a_killed_first_dump_gives_no_other_place_its_slot() {
+    let trial = Trial::new(SETUP);
+    let marker = trial.ferry.state.join("trial/first-dump");
+    // The slot waits for this transaction, so the dump is killed before it has written anything.
+    let mut session = trial.source.session();
+    session.sql("begin; select pg_current_xact_id()");
+    let first = Background::start(&mut trial.ferry.command("dump", &[]));
+    wait_for("the slot is being made", || trial.source.holds("select count(*) > 0 from pg_replication_slots"));
+    drop(first);
+    session.sql("commit");
+    let mark = fs::read(&marker).unwrap();
+    trial.ferry.succeeds("dump", &[]);
+
+    // As after a kill just past the manifest.
+    fs::write(&marker, mark).unwrap();
+    let elsewhere = trial.ferry.with(|ferry| ferry.place.push_str("-elsewhere"));
+    trial.refuses(&elsewhere, "dump", "already has a replication");
+    trial.source.sql(CHANGE);
+    trial.ferry.succeeds("dump", &[]);
+    assert!(!marker.exists());
+    trial.ferry.succeeds("load", &[]);
+    trial.assert_equal();
+
+    fs::write(&marker, "").unwrap();
+    elsewhere.succeeds("dump", &[]);
 }
 
 #[test]

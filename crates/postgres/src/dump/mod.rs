@@ -94,45 +94,78 @@ pub fn dump(job: &Job, info: &ConnInfo, place: &str, compact: bool) -> Result<()
         let planned = bootstrap::plan(job, info, &mut conn)?;
         let increment = dump.begin(BACKEND, &planned.origin(&job.name))?;
         session::lock(&mut conn, End::Source, &job.name, &job.stop)?;
+        let marker = FirstDump::of(job, place);
         match dump.increments().last() {
             Some(last) => {
                 let meta = Meta { copy: None, ..Meta::of(last)? };
                 Slot::of(&planned.source, &job.name).claim_from(&mut conn, meta.bookmark.position, &job.stop)?;
+                marker.remove();
                 bootstrap::widen(&mut conn, &job.name, &meta.setup.scope, &job.scope)?;
                 add_events(job, info, conn, increment, meta, compact)
             }
             None => {
-                let meta = begin(job, info, &mut conn, &increment, planned)?;
+                let meta = begin(job, info, &mut conn, &increment, &marker, planned)?;
                 add_events(job, info, conn, increment, meta, compact)?;
-                drop(std::fs::remove_file(first_dump_marker(job)));
+                marker.remove();
                 Ok(())
             }
         }
     })
 }
 
-/// This tells the slot of a killed first dump from that of another replication with the same name.
-fn first_dump_marker(job: &Job) -> PathBuf {
-    job.state.join("first-dump")
+/// A file that tells the slot of a killed first dump from that of another replication with the same name.
+///
+/// A kill can also leave it beside a finished dump, whose slot is in use. So it names its place, and holds for no other.
+struct FirstDump {
+    file: PathBuf,
+    place: String,
 }
 
-fn begin(job: &Job, info: &ConnInfo, conn: &mut Conn, increment: &IncrementWriter, mut setup: Setup) -> Result<Meta> {
-    let marker = first_dump_marker(job);
-    if !marker.exists() {
+impl FirstDump {
+    fn of(job: &Job, place: &str) -> Self {
+        let folder = std::path::absolute(place).ok().filter(|_| !place.contains(":/"));
+        let place = folder.map_or(place.to_owned(), |folder| folder.display().to_string());
+        Self { file: job.state.join("first-dump"), place: place.trim_end_matches('/').to_owned() }
+    }
+
+    /// An empty file holds for any place.
+    fn was_begun(&self) -> bool {
+        std::fs::read(&self.file).is_ok_and(|place| place.is_empty() || place == self.place.as_bytes())
+    }
+
+    fn write(&self) -> Result<()> {
+        let folder = self.file.parent().map_or(Ok(()), std::fs::create_dir_all);
+        let written = folder.and_then(|()| std::fs::write(&self.file, &self.place));
+        written.map_err(|error| Error::failed(format!("cannot write {}: {error}", self.file.display())))
+    }
+
+    fn remove(&self) {
+        drop(std::fs::remove_file(&self.file));
+    }
+}
+
+fn begin(
+    job: &Job,
+    info: &ConnInfo,
+    conn: &mut Conn,
+    increment: &IncrementWriter,
+    marker: &FirstDump,
+    mut setup: Setup,
+) -> Result<Meta> {
+    if !marker.was_begun() {
         bootstrap::check_name_is_free(conn, &setup, &job.name)?;
     }
     let findings = preflight::source(conn, &job.scope)?;
     preflight::refuse(&findings)?;
     bootstrap::announce(&findings);
-    let marked = std::fs::create_dir_all(&job.state).and_then(|()| std::fs::write(&marker, ""));
-    marked.map_err(|error| Error::failed(format!("cannot write {}: {error}", marker.display())))?;
+    marker.write()?;
 
     let version = conn.version();
     let meta = Bootstrap::start(job, info, conn, &mut setup, version)
         .and_then(|rows| write_copy(job, increment, &rows, setup));
     if meta.as_ref().is_err_and(|error| error.kind() != ErrorKind::Transient) {
         bootstrap::abandon(info, &job.name);
-        drop(std::fs::remove_file(&marker));
+        marker.remove();
     }
     meta
 }
