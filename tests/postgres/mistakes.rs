@@ -117,6 +117,47 @@ fn a_slot_that_the_server_gave_up() {
 }
 
 #[test]
+fn an_event_trigger_or_a_publication_that_was_tampered_with() {
+    let trial = Trial::started(SETUP);
+    let dumper = trial.ferry.with(|ferry| ferry.name = "dumped".into());
+    dumper.succeeds("dump", &[]);
+    for (harm, cause) in [
+        ("alter event trigger txferry_command_ended disable", "txferry_command_ended has been disabled"),
+        ("drop event trigger txferry_objects_dropped", "txferry_objects_dropped is gone"),
+    ] {
+        trial.source.sql(&format!("{harm}; {CHANGE}"));
+        trial.refuses(&dumper, "dump", cause);
+        trial.refuses(&trial.ferry, "doctor", cause);
+        let refusal = trial.refuses(&trial.ferry, "run", cause).stderr;
+        trial.source.sql(refusal.split('`').nth(1).unwrap());
+        trial.carry();
+    }
+    trial.source.sql("drop publication txferry_trial, txferry_dumped");
+    trial.refuses(&trial.ferry, "run", "txferry_trial has been dropped");
+    trial.refuses(&dumper, "dump", "txferry_dumped has been dropped");
+}
+
+#[test]
+fn a_start_mends_old_functions_and_a_table_that_fired_no_trigger() {
+    let trial = Trial::started(SETUP);
+    let functions =
+        "select string_agg(xmin::text, ' ' order by oid) from pg_proc where pronamespace = 'txferry'::regnamespace";
+    let before = trial.source.sql(functions);
+    trial.carry();
+    assert_eq!(trial.source.sql(functions), before);
+    trial.source.sql(
+        "update txferry.installed set digest = 'older';
+         create or replace function txferry.command_ended() returns event_trigger language plpgsql as 'begin end'",
+    );
+    trial.carry();
+    trial.source.sql("alter table ledger add extra int; explain analyze create table unseen as select 1 as n");
+    assert!(trial.source.try_sql("update unseen set n = 2").is_err());
+    trial.carry().names("REPLICA IDENTITY FULL on public.unseen");
+    trial.source.sql("update unseen set n = 2");
+    trial.carry();
+}
+
+#[test]
 fn a_target_that_has_drifted() {
     let trial = Trial::started(SETUP);
     trial.target.sql("delete from ledger where id = 1729");

@@ -131,6 +131,9 @@ fn existing(job: &Job, source: &mut Conn, stored: &Stored) -> Result<Vec<Finding
     if stored.copied && slot.state(source)?.is_none_or(|state| state.lost) {
         return Err(crate::source::slot::gap(format!("the source no longer has the replication slot {}", slot.name)));
     }
+    if stored.copied {
+        txferry_pgschema::source::check(source, &job.name, &stored.setup.installed)?;
+    }
     let mut findings =
         preflight::scope(source, if job.scope.is_everything() { &stored.setup.scope } else { &job.scope })?;
     let problem = format!("the replication {:?} exists already", job.name);

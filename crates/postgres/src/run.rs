@@ -91,6 +91,7 @@ impl Run<'_> {
         let slot = Slot::of(&planned.source, name);
         let confirmed = slot.claim(&mut source, stop)?;
         let position = self.prepare_log(&stored, &slot, confirmed)?;
+        bootstrap::maintain(&mut source, name, &stored.setup)?;
         bootstrap::widen(&mut source, name, &stored.setup.scope, &self.job.scope)?;
         self.update_setup(&mut target, &mut stored.setup, planned)?;
         let target = Attached::new(target, name, stored)?;
@@ -112,6 +113,7 @@ impl Run<'_> {
         let Some(setup) = cached.filter(is_ours) else { return Ok(None) };
         session::lock(&mut source, End::Source, name, &self.job.stop)?;
         let confirmed = Slot::of(&setup.source, name).claim(&mut source, &self.job.stop)?;
+        bootstrap::maintain(&mut source, name, &setup)?;
         Ok((confirmed <= log.position()).then(|| Start { setup, source, position: log.position(), target: None }))
     }
 

@@ -13,7 +13,7 @@ use super::template::{expand, functions};
 use super::{LOCK_NOT_AVAILABLE, PINNED, inspect, looking};
 use crate::FORMAT;
 
-const TRIGGERS: [(&str, &str); 4] = [
+pub(super) const TRIGGERS: [(&str, &str); 4] = [
     ("ddl_command_start", "command_started"),
     ("sql_drop", "objects_dropped"),
     ("table_rewrite", "table_rewriting"),
@@ -77,7 +77,7 @@ pub fn resend(conn: &mut Conn) -> Result<()> {
     })
 }
 
-fn exclusively<T>(conn: &mut Conn, work: impl FnOnce(&mut Conn) -> Result<T>) -> Result<T> {
+pub(super) fn exclusively<T>(conn: &mut Conn, work: impl FnOnce(&mut Conn) -> Result<T>) -> Result<T> {
     let locking = format!("select pg_advisory_lock({LOCK_KEY})");
     step(conn, "wait for another txferry to finish setting up", |conn| conn.execute(&locking))?;
     let result = work(conn);
@@ -86,7 +86,7 @@ fn exclusively<T>(conn: &mut Conn, work: impl FnOnce(&mut Conn) -> Result<T>) ->
 }
 
 /// One transaction, tried again while it cannot get a lock.
-fn step<T>(conn: &mut Conn, purpose: &str, work: impl Fn(&mut Conn) -> Result<T>) -> Result<T> {
+pub(super) fn step<T>(conn: &mut Conn, purpose: &str, work: impl Fn(&mut Conn) -> Result<T>) -> Result<T> {
     let deadline = Instant::now() + PATIENCE;
     loop {
         let begun = conn.execute(&format!("begin isolation level read committed read write; {PINNED}"));
@@ -117,19 +117,19 @@ fn attempt(conn: &mut Conn, sql: &str) -> Result<bool> {
 }
 
 /// Whether this table of the schema `txferry` exists and is ours to read.
-fn can_read(conn: &mut Conn, table: &str) -> Result<bool> {
+pub(super) fn can_read(conn: &mut Conn, table: &str) -> Result<bool> {
     let sql = "select exists (select from pg_catalog.pg_class c join pg_catalog.pg_namespace n on n.oid = relnamespace \
         where nspname = 'txferry' and relname = $1 and pg_catalog.has_schema_privilege(n.oid, 'usage') \
         and pg_catalog.has_table_privilege(c.oid, 'select'))";
     conn.query_one(sql, &[table])?.bool(0)
 }
 
-fn holds(conn: &mut Conn, condition: &str) -> Result<bool> {
+pub(super) fn holds(conn: &mut Conn, condition: &str) -> Result<bool> {
     conn.query_one(&format!("select coalesce({condition}, false)"), &[])?.bool(0)
 }
 
 /// Runs a function on each relation that a query lists, each in a transaction of its own.
-fn for_each_relation(conn: &mut Conn, purpose: &str, relations: &str, call: &str) -> Result<Vec<String>> {
+pub(super) fn for_each_relation(conn: &mut Conn, purpose: &str, relations: &str, call: &str) -> Result<Vec<String>> {
     let listing = expand(
         &format!("select c.oid, c.oid::regclass from pg_class c where {{user relation}} and {relations}"),
         conn.version(),
@@ -150,6 +150,29 @@ fn fix_identities(conn: &mut Conn) -> Result<Vec<String>> {
     for_each_relation(conn, "set the replica identity of", due, "txferry.fix_identity(c.oid)")
 }
 
+pub(super) fn identity_warning(changed: &[String]) -> Option<String> {
+    let tables = inspect::some_of(changed);
+    (!changed.is_empty())
+        .then(|| format!("set REPLICA IDENTITY FULL on {tables}, for want of a usable key; `txferry drop` restores it"))
+}
+
+pub(super) fn publication_dropped(name: &str) -> Error {
+    Error::failed(format!("the publication txferry_{name} has been dropped, so changes may be missing"))
+        .with_help("run `txferry drop`, and start the replication afresh")
+}
+
+pub(super) fn trigger_disabled(name: &str) -> Error {
+    Error::failed(format!("the event trigger {name} has been disabled, so schema changes may be missing"))
+        .with_help(format!("run `alter event trigger {name} enable always` on the source, then `txferry verify`"))
+}
+
+pub(super) fn create_trigger(event: &str, function: &str) -> String {
+    format!(
+        "create event trigger txferry_{function} on {event} execute function txferry.{function}(); \
+         alter event trigger txferry_{function} enable always"
+    )
+}
+
 struct Installer<'a> {
     conn: &'a mut Conn,
     name: &'a str,
@@ -165,20 +188,14 @@ impl Installer<'_> {
         let published = format!("exists (select from pg_publication where pubname = {publication})");
         let ready = format!("(select ready from txferry.replications where name = {name})");
         if looking(self.conn, |conn| holds(conn, &format!("{ready} and not {published}")))? {
-            let message = format!("the publication txferry_{} has been dropped, so changes may be missing", self.name);
-            return Err(Error::failed(message).with_help("run `txferry drop`, and start the replication afresh"));
+            return Err(publication_dropped(self.name));
         }
         let known = format!("{ready} and (select scope = {scope} from txferry.replications where name = {name})");
         let is_known = looking(self.conn, |conn| holds(conn, &known))?;
         let reach = if is_known { None } else { Some(self.register(&name, &scope, &publication)?) };
 
         let changed = fix_identities(self.conn)?;
-        if !changed.is_empty() {
-            let tables = inspect::some_of(&changed);
-            warnings.push(format!(
-                "set REPLICA IDENTITY FULL on {tables}, for want of a usable key; `txferry drop` restores it"
-            ));
-        }
+        warnings.extend(identity_warning(&changed));
         if let Some(reach) = reach {
             self.publish(reach, &name, &publication)?;
         }
@@ -267,12 +284,31 @@ impl Installer<'_> {
 
 /// Makes or updates what all replications share. Returns whether the event triggers are there.
 fn install_shared(conn: &mut Conn) -> Result<bool> {
+    install_schema(conn)?;
+    for (event, function) in TRIGGERS {
+        let name = format!("txferry_{function}");
+        let state = conn.simple(&format!("select evtenabled from pg_event_trigger where evtname = '{name}'"))?;
+        match state.first().map(|row| row.text(0)).transpose()? {
+            None if !attempt(conn, &create_trigger(event, function))? => return Ok(false),
+            None | Some("A") => {}
+            Some(_) => return Err(trigger_disabled(&name)),
+        }
+    }
+    Ok(true)
+}
+
+/// What `txferry.installed` knows a set of functions by.
+pub(super) fn digest(conn: &mut Conn, functions: &str) -> Result<String> {
+    Ok(conn.query_one("select encode(sha256(convert_to($1, 'UTF8')), 'hex')", &[functions])?.text(0)?.to_owned())
+}
+
+/// Makes the schema `txferry`, or replaces its functions if they are another release's.
+pub(super) fn install_schema(conn: &mut Conn) -> Result<()> {
     if let Some(problem) = inspect::foreign_schema(conn)? {
         return Err(Error::failed(problem.problem).with_help(problem.remedy));
     }
     let functions = functions(conn.version());
-    let digest = conn.query_one("select encode(sha256(convert_to($1, 'UTF8')), 'hex')", &[&functions])?;
-    let digest = digest.text(0)?;
+    let digest = digest(conn, &functions)?;
     if holds(conn, "to_regnamespace('txferry') is null")? {
         conn.execute("create schema txferry")?;
     }
@@ -289,25 +325,7 @@ fn install_shared(conn: &mut Conn) -> Result<bool> {
             "delete from txferry.installed; insert into txferry.installed values ({FORMAT}, '{digest}')"
         ))?;
     }
-    for (event, function) in TRIGGERS {
-        let name = format!("txferry_{function}");
-        let create = format!(
-            "create event trigger {name} on {event} execute function txferry.{function}(); \
-             alter event trigger {name} enable always"
-        );
-        let state = conn.simple(&format!("select evtenabled from pg_event_trigger where evtname = '{name}'"))?;
-        match state.first().map(|row| row.text(0)).transpose()? {
-            None if !attempt(conn, &create)? => return Ok(false),
-            None | Some("A") => {}
-            Some(_) => {
-                let message = format!("the event trigger {name} has been disabled, so schema changes may be missing");
-                let help =
-                    format!("run `alter event trigger {name} enable always` on the source, then `txferry verify`");
-                return Err(Error::failed(message).with_help(help));
-            }
-        }
-    }
-    Ok(true)
+    Ok(())
 }
 
 fn remove(conn: &mut Conn, name: &str) -> Result<()> {

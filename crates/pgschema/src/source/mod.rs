@@ -6,6 +6,7 @@ mod inspect;
 mod install;
 mod read;
 mod template;
+mod upkeep;
 
 use txferry_core::{ErrorKind, Result};
 use txferry_pgwire::Conn;
@@ -13,6 +14,7 @@ use txferry_pgwire::Conn;
 pub use inspect::{Problem, inspect};
 pub use install::{Installed, install, replications, resend, uninstall};
 pub use read::{fingerprint, read};
+pub use upkeep::{check, maintain};
 
 /// The number of rows of `{view}` and a sum over them, the same in any encoding.
 pub(crate) const DIGEST: &str = "SELECT pg_catalog.count(*) || ':' || coalesce(pg_catalog.sum(('x' || \

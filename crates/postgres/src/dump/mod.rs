@@ -100,6 +100,7 @@ pub fn dump(job: &Job, info: &ConnInfo, place: &str, compact: bool) -> Result<()
                 let meta = Meta { copy: None, ..Meta::of(last)? };
                 Slot::of(&planned.source, &job.name).claim_from(&mut conn, meta.bookmark.position, &job.stop)?;
                 marker.remove();
+                bootstrap::maintain(&mut conn, &job.name, &meta.setup)?;
                 bootstrap::widen(&mut conn, &job.name, &meta.setup.scope, &job.scope)?;
                 add_events(job, info, conn, increment, meta, compact)
             }

@@ -94,6 +94,12 @@ impl Rows for Bootstrap<'_> {
     }
 }
 
+/// Refuses to go on without the publication or the event triggers, and mends what can be mended.
+pub fn maintain(conn: &mut Conn, name: &str, setup: &Setup) -> Result<()> {
+    catalog::maintain(conn, name, &setup.installed)?.iter().for_each(|warning| tracing::warn!("{warning}"));
+    Ok(())
+}
+
 /// Publishes what a wider scope adds. A narrower one is refused, since its tables would silently go stale.
 pub fn widen(conn: &mut Conn, name: &str, held: &Scope, wanted: &Scope) -> Result<()> {
     if held == wanted {
