@@ -7,6 +7,7 @@ mod demo;
 mod listen;
 mod logging;
 mod output;
+mod panics;
 mod progress;
 mod published;
 mod signals;
@@ -19,6 +20,7 @@ use txferry_core::ErrorKind;
 use crate::cli::{Command, LogLevel};
 
 fn main() -> ExitCode {
+    panics::exit_on_panic();
     let outcome = cli::parse(std::env::args_os().collect()).and_then(|cli| {
         // The demo tells its own story.
         let is_hushed = matches!((&cli.command, cli.log_level), (Command::Demo, LogLevel::Info));
