@@ -66,6 +66,29 @@ fn it_names_each_object_that_differs() {
 }
 
 #[test]
+fn no_secret_among_options_is_printed() {
+    let trial = Trial::new(
+        "create foreign data wrapper w; create server s foreign data wrapper w options (host 'here', api_key 'hunter1');
+         create foreign table f (n int) server s; create user mapping for public server s options (pin 'hunter2')",
+    );
+    let ferry = trial.ferry.with_flags(&["--policy", "public.*"]);
+    ferry.catch_up();
+    trial.target.sql(
+        "alter server s options (set api_key 'hunter3'); alter user mapping for public server s options (set pin 'hunter4')",
+    );
+    let found = differences(&trial).join("\n");
+    assert!(
+        ["api_key", "'here'", "pin"].iter().all(|word| found.contains(word)) && !found.contains("hunter"),
+        "{found}"
+    );
+
+    trial.target.sql("alter foreign data wrapper w validator postgresql_fdw_validator");
+    trial.source.sql("create user mapping for postgres server s options (password 'hunter5', odd 'x')");
+    let refusal = ferry.call("run", &[]).names("the target refused `DO").text();
+    assert!(!refusal.contains("hunter"), "{refusal}");
+}
+
+#[test]
 fn it_names_what_only_a_cutover_carries() {
     let trial = Trial::started("create unlogged table cache (id int primary key)");
     trial.source.sql("insert into cache values (1); select lo_from_bytea(4711, 'kept')");

@@ -48,7 +48,7 @@ impl Schema {
                 let words = essence(sql);
                 !(others.contains(&words) || (between_versions && others.iter().any(|other| are_alike(&words, other))))
             };
-            some.iter().find(is_missing).map(|sql| shorten(sql))
+            some.iter().find(is_missing).map(|sql| shorten(&hide_secrets(sql)))
         };
         let mut found = Vec::new();
         for (key, (name, statements)) in ours {
@@ -72,6 +72,28 @@ impl Schema {
 fn shorten(sql: &str) -> String {
     let line = sql.split_whitespace().collect::<Vec<_>>().join(" ");
     line.char_indices().nth(QUOTED_CHARS).map_or(line.clone(), |(at, _)| format!("{}…", &line[..at]))
+}
+
+/// Leaves out the values of a user mapping's options, and those of any other options that look like secrets.
+fn hide_secrets(mut sql: &str) -> String {
+    const IN_NAMES: [&str; 7] = ["pass", "pwd", "secret", "token", "key", "credential", "auth"];
+    /// Of a connection string or a URL with a login.
+    const IN_VALUES: [&str; 6] = ["password", "pwd", "secret", "token", "key=", "@"];
+    let has_any = |text: &str, signs: &[&str]| signs.iter().any(|sign| text.to_lowercase().contains(sign));
+    let is_mapping = sql.starts_with("CREATE USER MAPPING");
+    let (mut shown, mut in_options, mut name) = (String::new(), false, "");
+    while let Some((token, rest)) = split_token(sql) {
+        match token {
+            "OPTIONS" | ")" => in_options = token != ")",
+            _ if token.starts_with('"') => name = token,
+            _ => {}
+        }
+        let is_value = in_options && token.starts_with('\'');
+        let is_secret = is_value && (is_mapping || has_any(name, &IN_NAMES) || has_any(token, &IN_VALUES));
+        shown += if is_secret { "…" } else { token };
+        sql = rest;
+    }
+    shown
 }
 
 /// A token, or a name with its qualifiers.
@@ -222,6 +244,14 @@ mod tests {
                 "{older}"
             );
         }
+    }
+
+    #[test]
+    fn no_secret_is_shown() {
+        let options = r#" OPTIONS ("host" 'db', "api_key" 'it''s)', "url"  E'x://a:b@c\\')"#;
+        let shown = |head: &str| hide_secrets(&format!("{head}{options}")).split_off(head.len());
+        assert_eq!(shown("CREATE SERVER s"), r#" OPTIONS ("host" 'db', "api_key" …, "url"  E…)"#);
+        assert_eq!(shown("CREATE USER MAPPING"), r#" OPTIONS ("host" …, "api_key" …, "url"  E…)"#);
     }
 
     #[test]

@@ -58,7 +58,12 @@ pub(crate) fn server_error(body: &[u8]) -> Error {
         _ => ErrorKind::Failed,
     };
     let mut error = Error::new(kind, field(body, 'M').unwrap_or_default()).with_code(code);
-    let notes: Vec<String> = ['D', 'W'].into_iter().filter_map(|kind| field(body, kind)).collect();
+    // The context quotes the statement that a block ran, and the options of a user mapping or a server hold passwords.
+    let context = field(body, 'W').map(|text| match text.split_once(" OPTIONS (") {
+        Some((head, _)) => format!("{head} OPTIONS (…)"),
+        None => text,
+    });
+    let notes: Vec<String> = field(body, 'D').into_iter().chain(context).collect();
     if !notes.is_empty() {
         error = error.with_note(notes.join("\n"));
     }

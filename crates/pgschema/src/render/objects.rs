@@ -221,7 +221,7 @@ impl<'a> Planner<'a> {
     }
 
     pub(super) fn user_mapping(&mut self, old: Option<&Record>, new: &Record) {
-        // A difference is printed, and these options hold passwords.
+        // The target may have a password of its own.
         let shown = new.options.iter().filter(|option| !self.describing || !option.contains("password"));
         let options = sql::initial_options(&shown.cloned().collect::<Vec<_>>());
         if old.is_none() {
