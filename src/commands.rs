@@ -136,6 +136,7 @@ fn status(args: cli::Status, stop: &Stop) -> Result<bool> {
     Output::new(args.json).all(std::slice::from_ref(&status), None)?;
     let complaint = args.max_lag.and_then(|limit| match status.state {
         State::Blocked | State::Copying => Some(format!("the replication is {}", status.state)),
+        _ if status.unfit.is_some() => status.unfit.map(str::to_owned),
         _ if status.lag_seconds <= limit.as_secs_f64() => None,
         _ => {
             Some(format!("the target is {} behind, which is more than --max-lag", output::seconds(status.lag_seconds)))

@@ -69,6 +69,7 @@ fn a_throttled_copy_that_is_killed_leaves_no_half_file_and_resumes() {
     wait_for("one file has arrived and the other is on its way", || folder.join("a").exists() && names().len() == 2);
     drop(runner);
     assert!(!folder.join("b").exists());
+    assert_eq!(trial.ferry.call("status", &["--max-lag", "1h"]).names("first copy").code, Some(1));
     let first = folder.join("a").metadata().unwrap().ino();
     trial.ferry.catch_up();
     assert_eq!((folder.join("a").metadata().unwrap().ino(), names().len()), (first, 2));

@@ -92,3 +92,24 @@ fn status_tells_a_live_process_from_a_dead_one_and_from_one_that_failed() {
     trial.carry();
     assert!(trial.ferry.status()["last_error"].is_null());
 }
+
+#[test]
+fn no_lag_is_small_enough_without_a_first_copy_or_a_slot() {
+    let trial = Trial::new("create table ledger (id int primary key)");
+    let fails = |cause| assert_eq!(trial.ferry.call("status", &["--max-lag", "1h"]).names(cause).code, Some(1));
+    // The slot waits for this transaction, and the copy for the slot.
+    let mut session = trial.source.session();
+    session.sql("begin; select pg_current_xact_id()");
+    let runner = trial.ferry.follow();
+    wait_for("the slot is being made", || trial.source.holds("select count(*) > 0 from pg_replication_slots"));
+    drop(runner);
+    session.sql("commit");
+    wait_for("it shows as stopped", || trial.ferry.status()["state"] == "stopped");
+    fails("first copy");
+
+    trial.carry();
+    trial.ferry.succeeds("status", &["--max-lag", "1h"]);
+    wait_for("the slot is let go", || trial.source.holds("select not bool_or(active) from pg_replication_slots"));
+    trial.source.sql("select pg_drop_replication_slot(slot_name) from pg_replication_slots");
+    fails("slot");
+}

@@ -22,6 +22,7 @@ pub fn status(hive: &Hive, job: &Job, from: &str, to: &str) -> Result<Status> {
         events_read: bookmark.events_read,
         events_nullified: bookmark.events_nullified,
         txn_map: TxnMap::read(&mut target.metastore, &job.name, &bookmark.selection)?.list(),
+        unfit: bookmark.cursor.owes_everything.then_some(Status::NOT_COPIED),
         ..Status::default()
     };
     bookmark.expect_source(&source.identity()?)?;

@@ -79,6 +79,13 @@ pub struct Status {
     pub blocked_by: Option<String>,
     pub txn_map: Vec<MapEntry>,
     pub tables: Vec<TableProgress>,
+    /// Why the target is no working replica, however small its lag.
+    #[serde(skip)]
+    pub unfit: Option<&'static str>,
+}
+
+impl Status {
+    pub const NOT_COPIED: &str = "the first copy has not finished";
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, serde::Deserialize)]

@@ -11,6 +11,7 @@ use crate::target::store;
 
 pub fn status(job: &Job, from: &ConnInfo, to: &ConnInfo) -> Result<Status> {
     const BEHIND_SECONDS: f64 = 10.0;
+    const SLOT_LOST: &str = "the source no longer has the replication slot";
     let (mut source, mut target) = (session::source(from, &job.stop)?, session::target(to, &job.stop)?);
     let stored = store::read(&mut target, &job.name)?.ok_or_else(|| run::gone(&job.name))?;
     run::check_source(&job.name, &stored.setup, &session::identity(&mut source)?)?;
@@ -34,7 +35,8 @@ pub fn status(job: &Job, from: &ConnInfo, to: &ConnInfo) -> Result<Status> {
         lag_seconds,
         lag_bytes: stored.copied.then_some(lag_bytes),
         wal_retained_bytes: slot.map(|slot| slot.retained_bytes),
-        blocked_by: is_lost.then(|| "the source no longer has the replication slot".to_owned()),
+        blocked_by: is_lost.then(|| SLOT_LOST.to_owned()),
+        unfit: if stored.copied { is_lost.then_some(SLOT_LOST) } else { Some(Status::NOT_COPIED) },
         txn_map: store::txn_map(&mut target, &job.name)?,
         ..Status::default()
     })
