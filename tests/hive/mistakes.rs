@@ -93,6 +93,24 @@ fn what_is_not_ours_is_neither_read_nor_changed() {
 }
 
 #[test]
+fn no_local_file_is_read_for_a_database_in_hdfs() {
+    let _turn = take_turn();
+    let trial = Trial::between(&SECOND, &SECOND, "");
+    let file = trial.ferry.folder().join("private");
+    fs::write(&file, "of txferry's machine").unwrap();
+    let (url, class) = (format!("file://{}", file.display()), "org.apache.hadoop.hive.ql.udf.generic.GenericUDFUpper");
+    trial.source.sql(&format!(
+        "CREATE TABLE t (id INT) TBLPROPERTIES ('avro.schema.url' = '{url}'); CREATE FUNCTION ${{db}}.f AS '{class}'"
+    ));
+    // Hive itself gives a function no local resource while its warehouse is in HDFS.
+    SECOND.metastore(&format!(
+        "INSERT INTO FUNC_RU (FUNC_ID, RESOURCE_TYPE, RESOURCE_URI, INTEGER_IDX) SELECT max(FUNC_ID), 2, '{url}', 0 FROM FUNCS"
+    ));
+    let warnings = trial.ferry.succeeds("dump", &[]).names("the Avro schema").names("the resource").stderr;
+    assert_eq!(warnings.matches("is not on file:").count(), 2, "{warnings}");
+}
+
+#[test]
 fn verify_names_what_differs() {
     let _turn = take_turn();
     let trial = Trial::between(&SECOND, &FIRST, "CREATE TABLE t AS SELECT 'right' AS word").started();

@@ -26,6 +26,12 @@ pub fn is_file(location: &str) -> bool {
     !["http", "https", "ivy"].contains(&split(location).0)
 }
 
+/// Whether it is on the machine that reads it.
+pub fn is_local(location: &str) -> bool {
+    let scheme = split(location).0;
+    !location.is_empty() && (scheme.is_empty() || scheme.eq_ignore_ascii_case("file"))
+}
+
 /// A path without a host is taken to be in the file system of `beside`.
 pub fn resolve(location: &str, beside: &str) -> String {
     let ((scheme, authority, _), (usual, ..)) = (split(location), split(beside));

@@ -15,6 +15,9 @@ use crate::model::{self, Layout, PARTITION, TABLE, database, function, partition
 use crate::names::TableName;
 use crate::thrift::{Struct, Value};
 
+/// Only a database on `file:` shows that this machine has the source's files. Its own must not travel in their place.
+const ON_ANOTHER_MACHINE: &str = "it is a local file of the source's machine, and its database is not on file:";
+
 /// A table to read.
 pub struct Order {
     /// In the batch's history.
@@ -39,7 +42,8 @@ pub struct Reader<'a> {
     source: &'a mut Metastore,
     files: &'a Files,
     txns: TxnSnapshot,
-    avro_schemas: HashMap<String, Option<String>>,
+    /// By database and URL.
+    avro_schemas: HashMap<(String, String), Option<String>>,
 }
 
 impl<'a> Reader<'a> {
@@ -155,7 +159,7 @@ impl<'a> Reader<'a> {
                     let partition = model::partition_of(&definition, &found);
                     let folder = PARTITION.location(&found).map(|at| Folder { location: at.into(), files: Vec::new() });
                     found.retain(|id| id <= partition::PROPERTIES);
-                    self.detach(PARTITION, &mut found)?;
+                    self.detach(&name.db, PARTITION, &mut found)?;
                     let level = order.want.level_of(Some(&partition));
                     parts.push(Part { partition: Some((partition, found.into())), level, folder });
                 }
@@ -187,7 +191,7 @@ impl<'a> Reader<'a> {
         }
         let constraints = order.want.constraints.then(|| self.source.constraints(name)).transpose()?;
         definition.retain(|id| id <= table::OWNER_TYPE && id != table::GRANTS);
-        self.detach(TABLE, &mut definition)?;
+        self.detach(&name.db, TABLE, &mut definition)?;
         Ok(Some(Content { definition: definition.into(), constraints, is_complete, parts, vacated, writes }))
     }
 
@@ -205,7 +209,7 @@ impl<'a> Reader<'a> {
     }
 
     /// Removes the properties that would tie the target to the source, or let it answer from statistics.
-    fn detach(&mut self, layout: Layout, object: &mut Struct) -> Result<()> {
+    fn detach(&mut self, db: &str, layout: Layout, object: &mut Struct) -> Result<()> {
         let (home, mut outcome) = (layout.location(object).unwrap_or_default().to_owned(), Ok(()));
         layout.edit_properties(object, |properties| {
             properties.retain(|key, _| !model::is_bookmark(key) && key != "COLUMN_STATS_ACCURATE");
@@ -216,7 +220,7 @@ impl<'a> Reader<'a> {
             };
             properties.remove("avro.schema.url");
             if properties.get("avro.schema.literal").is_none_or(|literal| literal == "none") {
-                match self.avro_schema(url) {
+                match self.avro_schema(db, url) {
                     Ok(schema) => properties.extend(schema.map(|schema| ("avro.schema.literal".to_owned(), schema))),
                     Err(error) => outcome = Err(error),
                 }
@@ -225,18 +229,31 @@ impl<'a> Reader<'a> {
         outcome
     }
 
-    fn avro_schema(&mut self, url: String) -> Result<Option<String>> {
-        const MAX_BYTES: u64 = 16 << 20;
-        if !self.avro_schemas.contains_key(&url) {
-            let (store, mut text) = (self.files.open(&url)?, String::new());
-            let is_there = store.stat("")?.is_some_and(|entry| !entry.is_folder && entry.size <= MAX_BYTES);
-            match is_there {
-                true => _ = store.read("")?.take(MAX_BYTES).read_to_string(&mut text).map_err(failure)?,
-                false => tracing::warn!("the Avro schema {url} is not carried: it is missing, or no such schema"),
-            }
-            self.avro_schemas.insert(url.clone(), is_there.then_some(text));
+    fn avro_schema(&mut self, db: &str, url: String) -> Result<Option<String>> {
+        let key = (db.to_owned(), url);
+        if !self.avro_schemas.contains_key(&key) {
+            let schema = self.read_avro_schema(db, &key.1)?;
+            self.avro_schemas.insert(key.clone(), schema);
         }
-        Ok(self.avro_schemas[&url].clone())
+        Ok(self.avro_schemas[&key].clone())
+    }
+
+    fn read_avro_schema(&mut self, db: &str, url: &str) -> Result<Option<String>> {
+        const MAX_BYTES: u64 = 16 << 20;
+        if location::is_local(url) {
+            let found = self.source.database(db)?.unwrap_or_default();
+            if !found.text(database::LOCATION).is_some_and(location::is_local) {
+                tracing::warn!("the Avro schema {url} is not carried: {ON_ANOTHER_MACHINE}");
+                return Ok(None);
+            }
+        }
+        let (store, mut text) = (self.files.open(url)?, String::new());
+        if !store.stat("")?.is_some_and(|entry| !entry.is_folder && entry.size <= MAX_BYTES) {
+            tracing::warn!("the Avro schema {url} is not carried: it is missing, or no such schema");
+            return Ok(None);
+        }
+        store.read("")?.take(MAX_BYTES).read_to_string(&mut text).map_err(failure)?;
+        Ok(Some(text))
     }
 
     pub fn database(&mut self, name: &str, with_functions: bool) -> Result<DatabaseImage> {
@@ -261,9 +278,11 @@ impl<'a> Reader<'a> {
         for mut resource in definition.take_children(function::RESOURCES) {
             if let Some(url) = resource.text(function::RESOURCE_URI).filter(|url| location::is_file(url)) {
                 let url = location::resolve(url, home);
-                let Some(folder) = self.files.single(&url)? else {
+                let is_foreign = location::is_local(&url) && !location::is_local(home);
+                let Some(folder) = (if is_foreign { None } else { self.files.single(&url)? }) else {
+                    let reason = if is_foreign { ON_ANOTHER_MACHINE } else { "it is missing" };
                     let name = definition.text(function::NAME).unwrap_or_default();
-                    tracing::warn!("the resource {url} of the function {db}.{name} is not carried: it is missing");
+                    tracing::warn!("the resource {url} of the function {db}.{name} is not carried: {reason}");
                     continue;
                 };
                 resource.set(function::RESOURCE_URI, url);
