@@ -15,6 +15,7 @@ mod events;
 mod files;
 mod image;
 mod load;
+mod lock;
 mod merge;
 mod metastore;
 mod model;
@@ -30,6 +31,7 @@ use txferry_core::Result;
 use txferry_job::{Backend, Difference, EventQuery, Finding, Job, ListedEvent, Status};
 
 use crate::files::Files;
+use crate::lock::Lock;
 use crate::names::Selection;
 use crate::target::Target;
 use crate::target::bookmark::Bookmark;
@@ -108,7 +110,7 @@ impl Backend for Hive {
 
     /// Nothing is ever installed on a source.
     fn remove(&self, job: &Job, _from: Option<&str>, to: Option<&str>) -> Result<()> {
-        let lock = run::Lock::take(job)?;
+        let lock = Lock::take(job)?;
         let files = Files::new(job, &self.copy);
         to.into_iter().try_for_each(|to| Target::new(job, &files, to)?.remove())?;
         lock.remove();

@@ -2,8 +2,6 @@
 //!
 //! The source's notification log is the log, and the target holds the position, so no local file matters.
 
-use std::fs::{self, File};
-use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use txferry_core::{Error, Result};
@@ -13,6 +11,7 @@ use crate::Hive;
 use crate::files::Files;
 use crate::files::sync::Supply;
 use crate::image::{Cursor, Want};
+use crate::lock::Lock;
 use crate::metastore::Metastore;
 use crate::source::{Request, Source};
 use crate::target::bookmark::Bookmark;
@@ -169,34 +168,4 @@ pub fn never_settles(cursor: &Cursor) -> Error {
     Error::failed(format!("{} changed on the source each time that it was being copied", names.join(", ")))
         .with_note("everything else has been carried")
         .with_help("run this again when it is quieter")
-}
-
-/// Keeps a second process with the same state folder away. The system lifts it when its holder dies.
-pub struct Lock {
-    path: PathBuf,
-    _file: File,
-}
-
-impl Lock {
-    pub fn take(job: &Job) -> Result<Self> {
-        const PATIENCE: Duration = Duration::from_secs(5);
-        let (path, started) = (job.state.join("hive.lock"), Instant::now());
-        let file = fs::create_dir_all(&job.state).and_then(|()| File::create(&path));
-        let file = file.map_err(|error| {
-            Error::failed(format!("cannot write {}: {error}", path.display())).with_help("check --state")
-        })?;
-        while let Err(fs::TryLockError::WouldBlock) = file.try_lock() {
-            if started.elapsed() > PATIENCE {
-                return Err(Error::failed(format!("the replication {} is already running", job.name))
-                    .with_note("nothing was changed")
-                    .with_help("stop the other txferry first"));
-            }
-            job.stop.sleep(POLL)?;
-        }
-        Ok(Self { path, _file: file })
-    }
-
-    pub fn remove(self) {
-        let _ = fs::remove_file(&self.path);
-    }
 }
