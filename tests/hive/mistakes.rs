@@ -4,7 +4,7 @@ use std::fs;
 use std::io::{Read, Write};
 use std::net::TcpListener;
 
-use txferry_test_support::{Ferry, Outcome, free_port};
+use txferry_test_support::{Background, Ferry, Outcome, free_port, run, txferry};
 
 use crate::kit::{FIRST, SECOND};
 use crate::trial::{Database, Trial, take_turn};
@@ -52,6 +52,17 @@ fn a_reply_of_absurd_size_or_depth_is_a_clear_error() {
             refused(Ferry::new(&url, &url).with_flags(&["--policy", "db.*"]).call("dump", &[]), cause);
         });
     }
+}
+
+#[test]
+fn a_second_load_with_the_same_state_folder_is_refused() {
+    let silent = TcpListener::bind("127.0.0.1:0").unwrap();
+    let (url, state) = (format!("thrift://{}", silent.local_addr().unwrap()), tempfile::tempdir().unwrap());
+    let mut load = txferry();
+    load.args(["load", "--in", concat!(env!("CARGO_MANIFEST_DIR"), "/tests/hive/dump-1"), "--to", &url, "--state"]);
+    let _first = Background::start(load.arg(state.path()));
+    let _waiting = silent.accept().unwrap();
+    refused(run(&mut load, ""), "already running");
 }
 
 #[test]

@@ -7,6 +7,7 @@ use txferry_log::dump::{Dump, Manifest};
 use crate::dump::{IncrementKind, Meta, read_image};
 use crate::files::Files;
 use crate::files::sync::Supply;
+use crate::lock::Lock;
 use crate::names::Selection;
 use crate::target::Target;
 use crate::target::bookmark::Bookmark;
@@ -15,6 +16,7 @@ use crate::{Hive, merge};
 pub fn load(hive: &Hive, job: &Job, place: &str, to: &str, prune: bool) -> Result<()> {
     let (dump, files) = (Dump::open_existing(place)?, Files::new(job, &hive.copy));
     let increments = dump.increments().iter().map(|it| Ok((it, Meta::of(it)?))).collect::<Result<Vec<_>>>()?;
+    let _lock = Lock::take(job)?;
     let mut target = Target::new(job, &files, to)?;
     target.metastore.connect()?;
     let mut wants_bootstrap = hive.bootstrap;

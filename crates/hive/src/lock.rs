@@ -19,11 +19,13 @@ impl Lock {
     pub fn take(job: &Job) -> Result<Self> {
         const PATIENCE: Duration = Duration::from_secs(5);
         let (path, started) = (job.state.join("hive.lock"), Instant::now());
-        let file = fs::create_dir_all(&job.state).and_then(|()| File::create(&path));
-        let file = file.map_err(|error| {
-            Error::failed(format!("cannot write {}: {error}", path.display())).with_help("check --state")
-        })?;
-        while let Err(fs::TryLockError::WouldBlock) = file.try_lock() {
+        let unusable =
+            |error| Error::failed(format!("cannot lock {}: {error}", path.display())).with_help("check --state");
+        let file = fs::create_dir_all(&job.state).and_then(|()| File::create(&path)).map_err(unusable)?;
+        while let Err(refusal) = file.try_lock() {
+            if let fs::TryLockError::Error(error) = refusal {
+                return Err(unusable(error));
+            }
             if started.elapsed() > PATIENCE {
                 return Err(Error::failed(format!("the replication {} is already running", job.name))
                     .with_note("nothing was changed")
