@@ -48,6 +48,9 @@ impl Folder {
             fs::create_dir_all(&path).map_err(unusable)?;
             fs::set_permissions(&path, std::os::unix::fs::PermissionsExt::from_mode(0o700)).map_err(unusable)?;
         }
+        if !path.join("lock").exists() {
+            sync_ancestors(&path).map_err(unusable)?;
+        }
         let lock = File::create(path.join("lock")).map_err(unusable)?;
         let deadline = Instant::now() + patience;
         loop {
@@ -65,6 +68,17 @@ impl Folder {
             }
         }
     }
+}
+
+/// Makes a new folder's name durable, with those above it, which may be as new. One that is closed to us is not ours.
+fn sync_ancestors(path: &Path) -> io::Result<()> {
+    use io::ErrorKind::{InvalidInput, PermissionDenied, ReadOnlyFilesystem, Unsupported};
+    path.ancestors().skip(1).try_for_each(|folder| match File::open(folder).and_then(|folder| folder.sync_all()) {
+        Err(error) if matches!(error.kind(), PermissionDenied | ReadOnlyFilesystem | InvalidInput | Unsupported) => {
+            Ok(())
+        }
+        synced => synced,
+    })
 }
 
 impl Disk for Folder {

@@ -90,6 +90,7 @@ impl Sink for Feed {
     fn remember_text(&self) -> Result<()> {
         let marker = &self.text_marker;
         let created = std::fs::File::create(marker).and_then(|file| file.sync_all());
+        let created = created.and_then(|()| std::fs::File::open(marker.with_file_name("."))?.sync_all());
         created.map_err(|error| Error::failed(format!("cannot write {}: {error}", marker.display())))
     }
 
