@@ -8,6 +8,9 @@ use txferry_core::nullify::{Rule, Tally};
 
 use crate::MapEntry;
 
+const MAX_TABLES: usize = 10_000;
+const OTHER_TABLES: &str = "(others)";
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum State {
@@ -60,7 +63,7 @@ pub struct Snapshot {
     pub events_nullified: BTreeMap<Rule, u64>,
     pub decodes_cut_short: u64,
     pub lag_seconds: f64,
-    /// The work in hand while copying or catching up, in bytes (or in events, for a Hive backlog).
+    /// The work in hand while copying or catching up, in bytes.
     pub done: u64,
     pub total: u64,
     pub last_error: Option<String>,
@@ -77,7 +80,9 @@ impl Snapshot {
         }
     }
 
+    /// A source can make and drop tables for good, so those past a limit share one entry.
     pub fn table(&mut self, name: &str) -> &mut TableProgress {
+        let name = if self.tables.len() < MAX_TABLES || self.tables.contains_key(name) { name } else { OTHER_TABLES };
         self.tables
             .entry(name.to_owned())
             .or_insert_with(|| TableProgress { name: name.to_owned(), ..Default::default() })
@@ -94,5 +99,18 @@ impl Monitor {
 
     pub fn snapshot(&self) -> Snapshot {
         self.update(|snapshot| snapshot.clone())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn tables_past_the_limit_are_counted_together() {
+        let mut now = Snapshot::default();
+        (0..MAX_TABLES + 5).chain([0]).for_each(|number| now.table(&format!("s.t{number}")).changes_applied += 1);
+        assert_eq!(now.tables.len(), MAX_TABLES + 1);
+        assert_eq!([OTHER_TABLES, "s.t0"].map(|name| now.tables[name].changes_applied), [5, 2]);
     }
 }
