@@ -42,6 +42,13 @@ fn two_databases_of_one_server_are_no_mistake() {
 }
 
 #[test]
+fn a_replication_named_probe_is_no_mistake() {
+    let trial = Trial::new(SETUP);
+    trial.ferry.with(|ferry| ferry.name = "probe".into()).succeeds("dump", &[]);
+    trial.carry();
+}
+
+#[test]
 fn the_ends_swapped() {
     let trial = Trial::started(SETUP);
     trial.source.sql(CHANGE);

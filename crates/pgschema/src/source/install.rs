@@ -225,7 +225,8 @@ impl Installer<'_> {
         step(self.conn, "record the replication", |conn| {
             let is_all =
                 holds(conn, &format!("(select puballtables from pg_publication where pubname = {publication})"))?;
-            let probe = "create publication txferry_probe for all tables; drop publication txferry_probe";
+            // No replication's publication can have this name.
+            let probe = r#"create publication "txferry probe" for all tables; drop publication "txferry probe""#;
             let reach = match is_all || ((all || by_schema) && attempt(conn, probe)?) {
                 true if is_all || all => "all",
                 true => "schemas",
