@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use txferry_test_support::{Background, S3Server, Trial, wait_for};
+use txferry_test_support::{Background, S3Server, Trial, txferry, wait_for};
 
 use crate::mistakes::{CHANGE, SETUP};
 
@@ -133,6 +133,25 @@ fn the_mark_of_a_killed_first_dump_gives_no_other_place_its_slot() {
 
     fs::write(&marker, "").unwrap();
     elsewhere.succeeds("dump", &[]);
+}
+
+#[test]
+fn drop_removes_the_log_of_a_killed_load() {
+    let trial = Trial::new(SETUP);
+    trial.ferry.succeeds("dump", &[]);
+    trial.ferry.succeeds("load", &[]);
+    trial.source.sql(CHANGE);
+    trial.ferry.succeeds("dump", &[]);
+    let mut session = trial.target.session();
+    session.sql("begin; lock ledger");
+    let mut load = txferry();
+    load.args(["load", "--in", &trial.ferry.place, "--to", &trial.ferry.to, "--name", "trial", "--state"]);
+    let loader = Background::start(load.arg(&trial.ferry.state));
+    wait_for("the load has its log", || trial.ferry.state.join("trial/load/log/control").exists());
+    drop(loader);
+    session.sql("commit");
+    trial.ferry.succeeds("drop", &["--yes"]);
+    assert!(!trial.ferry.state.join("trial").exists());
 }
 
 #[test]

@@ -33,6 +33,10 @@ pub fn remove(job: &Job, from: Option<&ConnInfo>, to: Option<&ConnInfo>) -> Resu
         Gate::of(name).leave(&mut conn).map_err(|error| error.context("source"))?;
     }
     drop(std::fs::remove_dir_all(job.state.join("log")));
+    // Only the target's lock shows that no load is at work.
+    if to.is_some() {
+        drop(std::fs::remove_dir_all(job.state.join("load")));
+    }
     for file in ["setup.json", "text-values", "first-dump"] {
         drop(std::fs::remove_file(job.state.join(file)));
     }
