@@ -110,7 +110,13 @@ fn events(args: cli::Events, stop: &Stop) -> Result<()> {
             .ok_or(Error::usage("give --in"))??,
     };
     let nullify = args.nullify || args.explain;
-    let query = EventQuery { after: EventId(args.after), max: args.max, scope: args.selection.into(), nullify };
+    let query = EventQuery {
+        after: EventId(args.after),
+        max: args.max,
+        scope: args.selection.into(),
+        nullify,
+        stop: stop.clone(),
+    };
     let mut output = Output::new(args.json);
     kind.backend(&Mapping::default())?.events(&place, &query, &mut |event| {
         stop.check()?;

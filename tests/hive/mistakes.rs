@@ -66,6 +66,15 @@ fn a_second_load_with_the_same_state_folder_is_refused() {
 }
 
 #[test]
+fn one_interrupt_stops_a_listing_that_waits_for_its_metastore() {
+    let silent = TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("thrift://{}", silent.local_addr().unwrap());
+    let listing = Background::start(txferry().args(["events", "--from", &url]));
+    let _waiting = silent.accept().unwrap();
+    refused(listing.interrupt(), "stopped on request");
+}
+
+#[test]
 fn what_is_not_ours_is_neither_read_nor_changed() {
     let _turn = take_turn();
     let trial = Trial::new("CREATE TABLE t (id INT) PARTITIONED BY (k INT); ALTER TABLE t ADD PARTITION (k = 1)");

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use txferry_core::event::{self, Block, Kind};
 use txferry_core::nullify::objects::Removal;
 use txferry_core::{Error, EventId, ObjectPath, Position, Result, Scope, SourceTxnId};
-use txferry_job::{EventQuery, ListedEvent, Stop};
+use txferry_job::{EventQuery, ListedEvent};
 use txferry_log::dump::{Dump, IncrementWriter};
 
 use crate::acid;
@@ -157,6 +157,7 @@ fn from_dump(place: &str, query: &EventQuery) -> Result<History> {
     let oldest = dump.increments().get(dump.pruned() as usize).map_or(dump.next_id(), |it| it.first_id);
     let after = if query.after.0 == 0 { EventId(oldest.0 - 1) } else { query.after };
     for frame in dump.frames(after) {
+        query.stop.check()?;
         for event in frame?.events() {
             let (id, event) = event?;
             if query.max.is_some_and(|max| history.events.len() as u64 >= max) {
@@ -204,7 +205,7 @@ fn narrow(change: Change, scope: &Scope) -> Option<Change> {
 
 /// Also gives the index of the batch's first event.
 fn from_metastore(url: &str, query: &EventQuery) -> Result<(History, usize)> {
-    let mut source = Metastore::new("source", url, &Stop::default())?;
+    let mut source = Metastore::new("source", url, &query.stop)?;
     let oldest = source.notifications(0, 1)?.first().map(|event| event.id);
     let before_oldest = oldest.map_or_else(|| source.latest_notification(), |id| Ok(id.saturating_sub(1)))?;
     let after = if query.after.0 == 0 { before_oldest } else { query.after.0 };

@@ -44,6 +44,7 @@ pub struct EventQuery {
     pub max: Option<u64>,
     pub scope: Scope,
     pub nullify: bool,
+    pub stop: Stop,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]

@@ -28,6 +28,7 @@ pub fn list(place: &str, query: &EventQuery, each: &mut dyn FnMut(ListedEvent) -
     let mut left = query.max.unwrap_or(u64::MAX);
     // Names and definitions build on those before, so the dump is always read from its start.
     'frames: for frame in dump.frames(EventId(0)) {
+        query.stop.check()?;
         let frame = frame?;
         explainer.iter().try_for_each(|explainer| explainer.keep(&frame))?;
         for event in frame.events() {
