@@ -50,6 +50,16 @@ fn every_problem_is_listed_at_once() {
     assert!(findings(&trial.ferry, "error").1.contains("slot"));
 }
 
+#[test]
+fn it_warns_that_a_run_without_the_policy_would_widen() {
+    let trial = Trial::new("create table ledger (id int primary key); create table other (id int primary key)");
+    let policy = ["--policy", "public.ledger"];
+    trial.ferry.succeeds("run", &policy);
+    let (code, warnings) = findings(&trial.ferry, "warning");
+    assert!(code == Some(0) && warnings.contains("will widen"), "{warnings}");
+    assert!(!trial.ferry.succeeds("doctor", &policy).stdout.contains("will widen"));
+}
+
 fn wait_until_idle(trial: &Trial) {
     txferry_test_support::wait_for("the slot is let go", || {
         trial.source.holds("select not bool_or(active) from pg_replication_slots")

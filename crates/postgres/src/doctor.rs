@@ -136,6 +136,10 @@ fn existing(job: &Job, source: &mut Conn, stored: &Stored) -> Result<Vec<Finding
     }
     let mut findings =
         preflight::scope(source, if job.scope.is_everything() { &stored.setup.scope } else { &job.scope })?;
+    if job.scope.is_everything() && !stored.setup.scope.is_everything() {
+        let problem = "without --policy and --exclude, `txferry run` will widen this replication to the whole database";
+        findings.push(finding(Severity::Warning, problem, "give `run` the same ones as before, unless that is meant"));
+    }
     let problem = format!("the replication {:?} exists already", job.name);
     findings.push(finding(Severity::Note, problem, "nothing: `txferry run` goes on where it stopped"));
     Ok(findings)
