@@ -206,7 +206,8 @@ impl<T> Catalog<T> {
         });
     }
 
-    pub fn version_count(&self) -> usize {
+    #[cfg(test)]
+    fn version_count(&self) -> usize {
         self.objects.read().unwrap_or_else(PoisonError::into_inner).versions.values().map(Vec::len).sum()
     }
 }

@@ -78,11 +78,6 @@ impl Kind {
     pub fn is_row(self) -> bool {
         matches!(self, Kind::Insert | Kind::Update | Kind::Delete)
     }
-
-    /// Bookkeeping is neither listed nor counted.
-    pub fn is_bookkeeping(self) -> bool {
-        matches!(self, Kind::Note | Kind::Progress | Kind::Resume)
-    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -45,15 +45,6 @@ impl Manifest {
         self.blobs.iter().map(|(name, seal)| (name.as_str(), seal.bytes))
     }
 
-    pub fn blob_bytes(&self, name: &str) -> Option<u64> {
-        self.blobs.get(name).map(|seal| seal.bytes)
-    }
-
-    /// The size of its events, before compression.
-    pub fn event_bytes(&self) -> u64 {
-        self.events.map_or(0, |seal| seal.bytes)
-    }
-
     pub(super) fn folder(&self) -> String {
         format!("{:08}-{}", self.number, self.token)
     }

@@ -133,7 +133,7 @@ impl Dump {
     }
 
     /// The frames of one increment. An error is the last item.
-    pub fn frames_of<'a>(&'a self, increment: &'a Manifest) -> impl Iterator<Item = Result<Frame>> + Send + 'a {
+    fn frames_of<'a>(&'a self, increment: &'a Manifest) -> impl Iterator<Item = Result<Frame>> + Send + 'a {
         let (mut next, mut reader) = (increment.first_id, None);
         std::iter::from_fn(move || {
             let frame = (next < increment.next_id).then(|| self.read_frame(increment, &mut reader, next))?;

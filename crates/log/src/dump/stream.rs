@@ -103,11 +103,6 @@ impl BlobReader {
         Ok(Self { input, url, seal, checksum, bytes_checked: 0, chunk: io::Cursor::default(), error: None })
     }
 
-    /// The bytes that have not been read yet.
-    pub fn remaining(&self) -> u64 {
-        self.seal.bytes - self.bytes_checked + (self.chunk.get_ref().len() as u64 - self.chunk.position())
-    }
-
     fn next_chunk(&mut self) -> Result<()> {
         let size = (self.seal.bytes - self.bytes_checked).min(CHUNK_BYTES as u64) as usize;
         let mut header = [[0; HEADER_BYTES / 2]; 2];

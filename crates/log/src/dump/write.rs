@@ -12,7 +12,6 @@ use txferry_store::{Store, failure};
 
 use super::manifest::{self, Manifest};
 use super::stream::{ChunkWriter, Seal};
-use crate::Frame;
 
 const EVENTS_FILE: u64 = 0;
 
@@ -42,21 +41,9 @@ impl IncrementWriter {
         self.manifest.number
     }
 
-    pub fn next_id(&self) -> EventId {
-        lock(&self.events).next_id
-    }
-
     /// Gives the id of the block's first event.
     pub fn append(&self, block: &Block) -> Result<EventId> {
-        self.write_frame(block.count(), block.bytes())
-    }
-
-    /// Appends the events of a log's frame under this dump's own ids, and gives the first.
-    pub fn append_frame(&self, frame: &Frame) -> Result<EventId> {
-        self.write_frame(frame.count, &frame.bytes)
-    }
-
-    fn write_frame(&self, count: u32, body: &[u8]) -> Result<EventId> {
+        let (count, body) = (block.count(), block.bytes());
         let events = &mut *lock(&self.events);
         let first = events.next_id;
         if count > 0 {

@@ -135,16 +135,6 @@ impl ConnInfo {
         &self.user
     }
 
-    pub fn dbname(&self) -> &str {
-        &self.dbname
-    }
-
-    /// The same server and role, in another database.
-    #[must_use]
-    pub fn with_dbname(&self, dbname: &str) -> ConnInfo {
-        ConnInfo { dbname: dbname.to_owned(), ..self.clone() }
-    }
-
     /// The pgpass file is read for each connection, so a changed password needs no restart.
     pub(crate) fn password_for(&self, host: &Host) -> Option<Vec<u8>> {
         self.password.clone().map(String::into_bytes).or_else(|| {
