@@ -4,6 +4,9 @@ use std::fmt::Display;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
+/// The [`Error::code`] of a refusal because another process has the replication.
+pub const BUSY: &str = "busy";
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ErrorKind {
     /// The command line is wrong.

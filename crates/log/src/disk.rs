@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use txferry_core::error::BUSY;
 use txferry_core::{Error, Result};
 use txferry_store::failure;
 
@@ -62,7 +63,7 @@ impl Folder {
                 }
                 Err(TryLockError::WouldBlock) => {
                     return Err(Error::failed(format!("another txferry is already running in {}", path.display()))
-                        .with_code("busy")
+                        .with_code(BUSY)
                         .with_help("stop it, or give this replication its own --name and --state"));
                 }
             }

@@ -5,14 +5,11 @@
 use std::collections::BTreeSet;
 
 use txferry_core::ObjectId;
-use txferry_core::nullify::objects::{Op, Task};
+use txferry_core::nullify::objects::{ANYTHING, Op, Task};
 
 use crate::advance::Delta;
 use crate::record::{Attribute, Def, Relation, Sent};
 use crate::{Change, Record, Schema};
-
-/// Among a task's reads: it runs a user's function, which may read anything.
-const ANYTHING: ObjectId = ObjectId(0);
 
 impl Schema {
     /// One task for each change of a command. Moves the schema past the command, so call it on a scratch clone.

@@ -10,6 +10,7 @@ mod pipeline;
 mod replication;
 mod row;
 mod socket;
+pub mod sqlstate;
 mod startup;
 mod text;
 mod tls;

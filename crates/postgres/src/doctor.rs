@@ -4,6 +4,7 @@
 use txferry_core::{Error, ErrorKind, Result};
 use txferry_job::{Finding, Job, Severity};
 use txferry_pgschema::{Roles, Schema, Settings};
+use txferry_pgwire::sqlstate::INSUFFICIENT_PRIVILEGE;
 use txferry_pgwire::{Conn, ConnInfo};
 
 use crate::cutover::Gate;
@@ -82,12 +83,11 @@ fn finding(severity: Severity, problem: impl Into<String>, remedy: impl Into<Str
 
 /// Managed servers grant replication without the role attribute, so it is tried.
 fn may_replicate(job: &Job, from: &ConnInfo, source: &mut Conn) -> Result<Vec<Finding>> {
-    const NO_PRIVILEGE: &str = "42501";
     let role = source.query_one("select quote_ident(current_user)", &[])?;
     let remedy =
         format!("run on the source: ALTER ROLE {} REPLICATION; on RDS, grant it rds_replication", role.text(0)?);
     match session::replication(from, &job.stop) {
-        Err(error) if error.code() == Some(NO_PRIVILEGE) => {
+        Err(error) if error.code() == Some(INSUFFICIENT_PRIVILEGE) => {
             Ok(vec![finding(Severity::Error, "the source's role may not open a replication connection", remedy)])
         }
         outcome => outcome.map(|_| Vec::new()),

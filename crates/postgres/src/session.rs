@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use txferry_core::error::BUSY;
 use txferry_core::{Error, Result};
 use txferry_job::Stop;
 use txferry_pgwire::{Conn, ConnInfo, Options};
@@ -91,9 +92,6 @@ pub fn is_locked(conn: &mut Conn, end: End, name: &str) -> Result<bool> {
                and locktype = 'advisory' and classid = $1::oid and objid = hashtext($2)::oid and objsubid = 2";
     Ok(!conn.query(sql, &[&end.lock_class(), name])?.is_empty())
 }
-
-/// The [`Error::code`] of a refusal because another runner has the replication.
-pub const BUSY: &str = "busy";
 
 /// Makes this session the only runner of a replication, at one of its ends.
 pub fn lock(conn: &mut Conn, end: End, name: &str, stop: &Stop) -> Result<()> {

@@ -7,10 +7,11 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 use txferry_core::{Error, ErrorKind, Result, Scope};
+use txferry_pgwire::sqlstate::{INSUFFICIENT_PRIVILEGE, LOCK_NOT_AVAILABLE};
 use txferry_pgwire::{Conn, ident, literal};
 
 use super::template::{expand, functions};
-use super::{LOCK_NOT_AVAILABLE, PINNED, inspect, looking};
+use super::{PINNED, inspect, looking};
 use crate::FORMAT;
 
 pub(super) const TRIGGERS: [(&str, &str); 4] = [
@@ -26,7 +27,6 @@ const PATIENCE: Duration = Duration::from_secs(10);
 const PAUSE: Duration = Duration::from_millis(250);
 /// The advisory lock under which one process at a time installs or removes. It spells "txferry".
 const LOCK_KEY: i64 = 0x74_7866_6572_7279;
-const INSUFFICIENT_PRIVILEGE: &str = "42501";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Installed {

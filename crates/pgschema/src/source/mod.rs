@@ -10,6 +10,7 @@ mod upkeep;
 
 use txferry_core::{ErrorKind, Result};
 use txferry_pgwire::Conn;
+use txferry_pgwire::sqlstate::LOCK_NOT_AVAILABLE;
 
 pub use inspect::{Problem, inspect};
 pub use install::{Installed, install, replications, resend, uninstall};
@@ -20,8 +21,6 @@ pub use upkeep::{check, maintain};
 pub(crate) const DIGEST: &str = "SELECT pg_catalog.count(*) || ':' || coalesce(pg_catalog.sum(('x' || \
     pg_catalog.left(pg_catalog.encode(pg_catalog.sha256(pg_catalog.convert_to(pg_catalog.format('%s', ROW(v.*)), \
     'UTF8')), 'hex'), 15))::pg_catalog.bit(60)::pg_catalog.int8), 0) FROM {view} v";
-
-const LOCK_NOT_AVAILABLE: &str = "55P03";
 
 /// Below the server's default `deadlock_timeout`, so that txferry gives way before the application is made to.
 const PINNED: &str = "set local search_path = pg_catalog, pg_temp; set local lock_timeout = '500ms'; \

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use txferry_core::{Error, Result, Scope};
 use txferry_job::Stop;
+use txferry_pgwire::sqlstate::{INSUFFICIENT_PRIVILEGE, LOCK_NOT_AVAILABLE};
 use txferry_pgwire::{Conn, Row, literal};
 
 use crate::session::wait_until;
@@ -17,9 +18,7 @@ use crate::session::wait_until;
 const GRACE: Duration = Duration::from_secs(10);
 /// While txferry waits for a table, the application waits behind it.
 const SHORT_WAIT: &str = "set local lock_timeout = '200ms'; set local synchronous_commit = off";
-const LOCK_NOT_AVAILABLE: &str = "55P03";
 const DEADLOCK: &str = "40P01";
-const NO_PRIVILEGE: &str = "42501";
 const GATE_LOCK_CLASS: u32 = u32::from_be_bytes(*b"txfg");
 const CUTOVER_LOCK_CLASS: u32 = u32::from_be_bytes(*b"txfc");
 
@@ -98,7 +97,7 @@ impl Gate {
         };
         let (for_rows, for_ddl) = (fill(include_str!("gate.sql")), fill(include_str!("gate_ddl.sql")));
         match conn.execute(&(for_rows.clone() + &for_ddl.replace("{covers}", &literal(&covers)))) {
-            Err(error) if error.code() == Some(NO_PRIVILEGE) => {
+            Err(error) if error.code() == Some(INSUFFICIENT_PRIVILEGE) => {
                 tracing::warn!(
                     "this role may not create event triggers, so schema changes on the source are not blocked"
                 );
@@ -256,7 +255,7 @@ impl Obstacle {
         if self.since.get_or_insert_with(Instant::now).elapsed() > GRACE {
             for row in rows.iter().filter(|row| row.opt(2) == Some("t")) {
                 match conn.query("select pg_terminate_backend($1::int, 1000)", &[row.text(0)?]) {
-                    Err(error) if error.code() == Some(NO_PRIVILEGE) => {}
+                    Err(error) if error.code() == Some(INSUFFICIENT_PRIVILEGE) => {}
                     ended => ended.map(|_| tracing::warn!("ended {}, which was in the way", name(row)))?,
                 }
             }

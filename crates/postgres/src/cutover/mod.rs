@@ -9,6 +9,7 @@ mod large_objects;
 
 use std::time::{Duration, Instant};
 
+use txferry_core::error::BUSY;
 use txferry_core::{Error, ErrorKind, Position, Result};
 use txferry_job::{Job, Stop};
 use txferry_pgschema::{Roles, Schema};
@@ -230,9 +231,7 @@ impl<'a> Cutover<'a> {
                 return Ok(true);
             }
             match self.run_alone(goal) {
-                Err(error) if error.kind() == ErrorKind::Stopped || error.code() == Some(session::BUSY) => {
-                    stop.check()?
-                }
+                Err(error) if error.kind() == ErrorKind::Stopped || error.code() == Some(BUSY) => stop.check()?,
                 outcome => return outcome.map(|()| false),
             }
         }

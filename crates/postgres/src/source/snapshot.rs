@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use txferry_core::{Error, ErrorKind, ObjectId, Position, Result};
 use txferry_job::Stop;
 use txferry_pgschema::{Generated, Record, Schema, Table, source};
+use txferry_pgwire::sqlstate::LOCK_NOT_AVAILABLE;
 use txferry_pgwire::{Conn, ConnInfo, ident, literal};
 
 use super::slot::{self, Slot};
@@ -143,7 +144,7 @@ pub fn read_present(conn: &mut Conn, stop: &Stop) -> Result<Vec<Record>> {
 const PATIENCE: Duration = Duration::from_secs(120);
 
 fn was_blocked(error: &Error) -> bool {
-    error.code() == Some("55P03") || error.kind() == ErrorKind::Transient
+    error.code() == Some(LOCK_NOT_AVAILABLE) || error.kind() == ErrorKind::Transient
 }
 
 /// Making a slot waits for every transaction that has written, which can look like a hang.

@@ -6,6 +6,7 @@ use txferry_core::sequencer::Mark;
 use txferry_core::{Error, EventId, ObjectId, Position, Result};
 use txferry_job::MapEntry;
 use txferry_pgschema::Record;
+use txferry_pgwire::sqlstate::INSUFFICIENT_PRIVILEGE;
 use txferry_pgwire::{Conn, Row, literal};
 
 use crate::payload::Time;
@@ -79,10 +80,9 @@ fn setup(row: &Row) -> Result<Setup> {
 
 /// The identities of the databases that this one is a target of.
 pub fn sources(conn: &mut Conn) -> Result<Vec<String>> {
-    const NO_PRIVILEGE: &str = "42501";
     match is_installed(conn) {
         Ok(true) => {}
-        Err(error) if error.code() != Some(NO_PRIVILEGE) => return Err(error),
+        Err(error) if error.code() != Some(INSUFFICIENT_PRIVILEGE) => return Err(error),
         _ => return Ok(Vec::new()),
     }
     conn.query("select setup from txferry.target_replications", &[])?.iter().map(|row| Ok(setup(row)?.source)).collect()

@@ -8,6 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use txferry_core::{ObjectId, Result};
 use txferry_job::{Difference, Stop};
 use txferry_pgschema::{Record, Schema};
+use txferry_pgwire::sqlstate::INSUFFICIENT_PRIVILEGE;
 use txferry_pgwire::{Conn, Row, ident};
 
 use super::view::View;
@@ -164,14 +165,13 @@ impl<'a> Comparer<'a> {
     }
 
     pub fn compare(&mut self, subject: &Subject) -> Result<Verdict> {
-        const NO_PRIVILEGE: &str = "42501";
         let verdict = self.read(subject);
         let witnesses = self.witnesses.iter_mut().filter_map(|witness| witness.conn.as_mut());
         let mut conns =
             self.ends.iter_mut().map(|(_, conn)| conn).chain(witnesses).filter(|conn| conn.in_transaction());
         let ended = conns.try_for_each(|conn| conn.execute("rollback"));
         match verdict {
-            Err(error) if subject.relation.is_none() && error.code() == Some(NO_PRIVILEGE) => {
+            Err(error) if subject.relation.is_none() && error.code() == Some(INSUFFICIENT_PRIVILEGE) => {
                 tracing::warn!("large objects were not compared: {error}");
                 ended.map(|()| Verdict { differences: Vec::new(), may_pass: false })
             }

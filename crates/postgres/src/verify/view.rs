@@ -2,6 +2,7 @@
 
 use txferry_core::{Error, Result};
 use txferry_job::Stop;
+use txferry_pgwire::sqlstate::LOCK_NOT_AVAILABLE;
 use txferry_pgwire::{Conn, ConnInfo, literal};
 
 /// The code of a table whose rows are no longer those of a view.
@@ -63,5 +64,5 @@ impl<'a> View<'a> {
 
 /// Whether a schema change may have caused an error: a lock was held, or a name has gone.
 pub fn is_disturbance(error: &Error) -> bool {
-    matches!(error.code(), Some(MOVED | "55P03" | "42P01" | "3F000" | "42703" | "42704" | "55000" | "XX000"))
+    matches!(error.code(), Some(MOVED | LOCK_NOT_AVAILABLE | "42P01" | "3F000" | "42703" | "42704" | "55000" | "XX000"))
 }
