@@ -24,7 +24,7 @@ pub struct Roles {
 }
 
 impl Roles {
-    pub(crate) fn on_target<'a>(&'a self, role: &'a str) -> &'a str {
+    pub fn on_target<'a>(&'a self, role: &'a str) -> &'a str {
         self.map.get(role).map_or(role, String::as_str)
     }
 }

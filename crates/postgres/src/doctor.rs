@@ -177,7 +177,7 @@ fn unlike(source: &mut Conn, target: &mut Conn, roles: &Roles) -> Result<Vec<Fin
         "text will sort differently: if that matters, create the target with the same locale",
     )?;
     if !roles.no_owner {
-        let owner = roles.map.get(ours.text(2)?).map_or(ours.text(2)?, String::as_str);
+        let owner = roles.on_target(ours.text(2)?);
         compare(2, owner, "owner", "run on the target: ALTER DATABASE … OWNER TO …")?;
     }
     if *roles == Roles::default() {

@@ -109,18 +109,18 @@ pub fn target(conn: &mut Conn, schema: &Schema, stop: &Stop) -> Result<Vec<Findi
     let clashes: Vec<_> = schema.clashes(&present).iter().map(ToString::to_string).collect();
     if !clashes.is_empty() {
         findings.push(error(
-            format!("the target already has {}", named(&clashes)),
+            format!("the target already has {}", catalog::some_of(&clashes)),
             "give --to an empty database, drop these there, or leave them out with --exclude",
         ));
     }
     let roles = missing(conn, "select rolname from pg_roles", schema.roles_needed())?;
     if !roles.is_empty() {
         let remedy = "create them there (pg_dumpall --roles-only prints them), or use --map-role or --no-owner";
-        findings.push(error(format!("the target lacks the roles {}", named(&roles)), remedy));
+        findings.push(error(format!("the target lacks the roles {}", catalog::some_of(&roles)), remedy));
     }
     let extensions = missing(conn, "select name from pg_available_extensions", schema.extensions_needed())?;
     if !extensions.is_empty() {
-        let problem = format!("the target lacks the extensions {}", named(&extensions));
+        let problem = format!("the target lacks the extensions {}", catalog::some_of(&extensions));
         findings.push(error(problem, "install their packages on the target's server"));
     }
     Ok(findings)
@@ -131,11 +131,4 @@ fn missing(conn: &mut Conn, sql: &str, mut needed: std::collections::BTreeSet<St
         conn.query(sql, &[])?.iter().filter_map(|row| row.opt(0)).for_each(|name| _ = needed.remove(name));
     }
     Ok(needed.into_iter().collect())
-}
-
-fn named(names: &[String]) -> String {
-    match names.split_at_checked(MAX_NAMED) {
-        Some((shown, more)) if !more.is_empty() => format!("{} and {} more", shown.join(", "), more.len()),
-        _ => names.join(", "),
-    }
 }

@@ -152,7 +152,8 @@ pub(super) fn scope_json(scope: &Scope) -> String {
     serde_json::to_string(scope).expect("a scope holds only strings")
 }
 
-pub(super) fn some_of(names: &[String]) -> String {
+/// The first few names, and how many more there are.
+pub fn some_of(names: &[String]) -> String {
     match names.split_at_checked(NAMES_SHOWN) {
         Some((shown, rest)) if !rest.is_empty() => format!("{} and {} more", shown.join(", "), rest.len()),
         _ => names.join(", "),

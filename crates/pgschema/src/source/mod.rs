@@ -12,7 +12,7 @@ use txferry_core::{ErrorKind, Result};
 use txferry_pgwire::Conn;
 use txferry_pgwire::sqlstate::LOCK_NOT_AVAILABLE;
 
-pub use inspect::{Problem, inspect};
+pub use inspect::{Problem, inspect, some_of};
 pub use install::{Installed, install, replications, resend, uninstall};
 pub use read::{fingerprint, read};
 pub use upkeep::{check, maintain};

@@ -4,7 +4,6 @@ use txferry_core::{Error, ErrorKind, Result};
 use txferry_pgschema::{Roles, Schema};
 use txferry_pgwire::{Conn, ident, literal};
 
-use super::role_on_target;
 use crate::source::sequences;
 use crate::source::snapshot::{stored_columns, table_of};
 
@@ -52,7 +51,7 @@ pub fn settings(source: &mut Conn, target: &mut Conn, roles: &Roles) -> Result<u
     let mut taken = 0;
     for row in source.query(sql, &[])? {
         let (name, value) = row.text(1)?.split_once('=').unwrap_or_default();
-        let role = row.opt(0).map_or(String::new(), |role| format!("role {} in ", ident(role_on_target(roles, role))));
+        let role = row.opt(0).map_or(String::new(), |role| format!("role {} in ", ident(roles.on_target(role))));
         match target.execute(&format!("alter {role}database {database} set {} = {}", ident(name), setting(name, value)))
         {
             Err(error) if error.kind() == ErrorKind::Failed => {

@@ -8,8 +8,6 @@ use txferry_core::{Error, Result};
 use txferry_pgschema::Roles;
 use txferry_pgwire::{Conn, ident, literal};
 
-use super::role_on_target;
-
 const CHUNK_BYTES: usize = 1 << 20;
 const PER_ROUND_TRIP: usize = 500;
 const DUPLICATE: &str = "23505";
@@ -92,7 +90,7 @@ impl<'a> LargeObjects<'a> {
         let key = oid.to_be_bytes();
         target.queue_prepared(&format!("insert into {} values ($1)", self.list), &[Some(&key)])?;
         // ALTER … OWNER would hold a lock for each object.
-        let creator = if self.roles.no_owner { "none" } else { role_on_target(self.roles, owner) };
+        let creator = if self.roles.no_owner { "none" } else { self.roles.on_target(owner) };
         target.queue_prepared("select set_config('role', $1, true)", &[Some(creator.as_bytes())])?;
         target.queue_prepared("select lo_create($1)", &[Some(&key)])?;
         for offset in (0i64..).step_by(CHUNK_BYTES) {
@@ -111,7 +109,7 @@ impl<'a> LargeObjects<'a> {
             target.queue(&format!("comment on large object {oid} is {}", literal(comment)), &[])?;
         }
         for grant in facts.iter().filter(|grant| grant.opt(2).is_some() && grant.opt(3) != Some(owner)) {
-            let grantee = grant.opt(3).map_or("public".to_owned(), |role| ident(role_on_target(self.roles, role)));
+            let grantee = grant.opt(3).map_or("public".to_owned(), |role| ident(self.roles.on_target(role)));
             let option = if grant.bool(4)? { " with grant option" } else { "" };
             target.queue(&format!("grant {} on large object {oid} to {grantee}{option}", grant.text(2)?), &[])?;
         }

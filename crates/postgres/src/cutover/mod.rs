@@ -102,10 +102,6 @@ fn has_arrived(target: &mut Conn, name: &str, goal: Position) -> Result<bool> {
     Ok(stored.progress.mark.position >= goal && store::stale(target, name)?.is_empty())
 }
 
-fn role_on_target<'a>(roles: &'a Roles, role: &'a str) -> &'a str {
-    roles.map.get(role).map_or(role, String::as_str)
-}
-
 struct Cutover<'a> {
     job: Job,
     from: &'a ConnInfo,
