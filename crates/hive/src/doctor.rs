@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use txferry_core::{Error, ErrorKind, Result};
-use txferry_job::{Finding, Job, Severity};
+use txferry_core::{Error, Result};
+use txferry_job::{Finding, Findings, Job, Severity};
 
 use crate::Hive;
 use crate::files::{Files, location};
@@ -21,25 +21,6 @@ pub fn has_listener(source: &mut Metastore) -> Result<bool> {
     let keys = ["hive.metastore.transactional.event.listeners", "hive.metastore.event.listeners"];
     let settings = keys.into_iter().map(|key| source.setting(key)).collect::<Result<Vec<_>>>()?;
     Ok(settings.iter().any(|listeners| listeners.contains("NotificationListener")))
-}
-
-#[derive(Default)]
-struct Findings(Vec<Finding>);
-
-impl Findings {
-    fn add(&mut self, severity: Severity, problem: impl Into<String>, remedy: &str) {
-        self.0.push(Finding { severity, problem: problem.into(), remedy: remedy.to_owned() });
-    }
-
-    /// A check that fails is a finding, and the others go on.
-    fn attempt<T>(&mut self, remedy: &str, check: impl FnOnce(&mut Self) -> Result<T>) -> Result<Option<T>> {
-        match check(self) {
-            Err(error) if error.kind() == ErrorKind::Stopped => return Err(error),
-            Err(error) => self.add(Severity::Error, error.to_string(), error.help().unwrap_or(remedy)),
-            Ok(value) => return Ok(Some(value)),
-        }
-        Ok(None)
-    }
 }
 
 pub fn doctor(hive: &Hive, job: &Job, from: &str, to: &str) -> Result<Vec<Finding>> {

@@ -1,8 +1,8 @@
 //! `txferry doctor`: every check that `run` makes before it starts, and a few more. It changes nothing, and goes on
 //! past each problem, so that one call lists them all.
 
-use txferry_core::{Error, ErrorKind, Result};
-use txferry_job::{Finding, Job, Severity};
+use txferry_core::{Error, Result};
+use txferry_job::{Finding, Findings, Job, Severity};
 use txferry_pgschema::{Roles, Schema, Settings};
 use txferry_pgwire::sqlstate::INSUFFICIENT_PRIVILEGE;
 use txferry_pgwire::{Conn, ConnInfo};
@@ -14,71 +14,50 @@ use crate::target::store::{self, Stored};
 use crate::{preflight, run, session};
 
 pub fn doctor(job: &Job, from: &ConnInfo, to: &ConnInfo, roles: &Roles) -> Result<Vec<Finding>> {
+    const SEE_LOG: &str = "see the server's log";
     let (name, stop) = (&job.name, &job.stop);
     let mut found = Findings::default();
-    let mut source = found.attempt(session::source(from, stop))?;
-    let mut target = found.attempt(session::target(to, stop))?;
+    let mut source = found.attempt(SEE_LOG, |_| session::source(from, stop))?;
+    let mut target = found.attempt(SEE_LOG, |_| session::target(to, stop))?;
     if let (Some(source), Some(target)) = (&mut source, &mut target) {
         let mixed_up = preflight::ends(source, target)?;
         if !mixed_up.is_empty() {
             return Ok(mixed_up);
         }
     }
-    let stored =
-        found.attempt(target.as_mut().map(|target| store::read(target, name)).transpose())?.flatten().flatten();
+    let stored = found
+        .attempt(SEE_LOG, |_| target.as_mut().map(|target| store::read(target, name)).transpose())?
+        .flatten()
+        .flatten();
     let mut settings = Settings { scope: job.scope.clone(), roles: roles.clone(), ..Settings::default() };
     let mut records = Vec::new();
     if let Some(source) = &mut source {
         settings.source_version = source.version();
-        found.check(may_replicate(job, from, source))?;
-        found.check(source_settings(source, name))?;
+        found.check(SEE_LOG, may_replicate(job, from, source))?;
+        found.check(SEE_LOG, source_settings(source, name))?;
         match &stored {
-            Some(stored) => found.check(existing(job, source, stored))?,
+            Some(stored) => found.check(SEE_LOG, existing(job, source, stored))?,
             None => {
-                found.check(preflight::source(source, &job.scope))?;
-                let planned = found.attempt(bootstrap::plan(job, from, source))?.filter(|_| target.is_some());
-                found.attempt(planned.map(|setup| bootstrap::check_name_is_free(source, &setup, name)).transpose())?;
-                records = found.attempt(snapshot::read_present(source, stop))?.unwrap_or_default();
+                found.check(SEE_LOG, preflight::source(source, &job.scope))?;
+                let planned =
+                    found.attempt(SEE_LOG, |_| bootstrap::plan(job, from, source))?.filter(|_| target.is_some());
+                found.attempt(SEE_LOG, |_| {
+                    planned.map(|setup| bootstrap::check_name_is_free(source, &setup, name)).transpose()
+                })?;
+                records = found.attempt(SEE_LOG, |_| snapshot::read_present(source, stop))?.unwrap_or_default();
             }
         }
     }
     if let Some(target) = &mut target {
         settings.target_version = target.version();
         if stored.is_none() {
-            found.check(preflight::target(target, &Schema::new(records, settings), stop))?;
+            found.check(SEE_LOG, preflight::target(target, &Schema::new(records, settings), stop))?;
         }
         if let Some(source) = &mut source {
-            found.check(unlike(source, target, roles))?;
+            found.check(SEE_LOG, unlike(source, target, roles))?;
         }
     }
     Ok(found.0)
-}
-
-#[derive(Default)]
-struct Findings(Vec<Finding>);
-
-impl Findings {
-    /// Turns a failure into a finding.
-    fn attempt<T>(&mut self, outcome: Result<T>) -> Result<Option<T>> {
-        match outcome {
-            Err(error) if error.kind() != ErrorKind::Stopped => {
-                let remedy = error.help().unwrap_or("see the server's log");
-                self.0.push(finding(Severity::Error, error.to_string(), remedy));
-                Ok(None)
-            }
-            outcome => outcome.map(Some),
-        }
-    }
-
-    fn check(&mut self, outcome: Result<Vec<Finding>>) -> Result<()> {
-        let findings = self.attempt(outcome)?;
-        self.0.extend(findings.into_iter().flatten());
-        Ok(())
-    }
-}
-
-fn finding(severity: Severity, problem: impl Into<String>, remedy: impl Into<String>) -> Finding {
-    Finding { severity, problem: problem.into(), remedy: remedy.into() }
 }
 
 /// Managed servers grant replication without the role attribute, so it is tried.
@@ -88,7 +67,7 @@ fn may_replicate(job: &Job, from: &ConnInfo, source: &mut Conn) -> Result<Vec<Fi
         format!("run on the source: ALTER ROLE {} REPLICATION; on RDS, grant it rds_replication", role.text(0)?);
     match session::replication(from, &job.stop) {
         Err(error) if error.code() == Some(INSUFFICIENT_PRIVILEGE) => {
-            Ok(vec![finding(Severity::Error, "the source's role may not open a replication connection", remedy)])
+            Ok(vec![Finding::new(Severity::Error, "the source's role may not open a replication connection", remedy)])
         }
         outcome => outcome.map(|_| Vec::new()),
     }
@@ -102,7 +81,7 @@ fn source_settings(conn: &mut Conn, name: &str) -> Result<Vec<Finding>> {
     let row = conn.query_one(sql, &[])?;
     let mut findings = Vec::new();
     if row.bool(0)? {
-        findings.push(finding(
+        findings.push(Finding::new(
             Severity::Note,
             "while txferry is stopped, its slot makes the source keep WAL without limit",
             "watch `txferry status`, or set max_slot_wal_keep_size; end the replication with `txferry drop`",
@@ -111,11 +90,11 @@ fn source_settings(conn: &mut Conn, name: &str) -> Result<Vec<Finding>> {
     for (column, whose) in [(1, "the prepared transactions"), (2, "the transactions of the processes")] {
         findings.extend(row.opt(column).map(|names| {
             let problem = format!("a first copy or a cutover would wait for {whose} {names}, open for over a minute");
-            finding(Severity::Warning, problem, "commit them or roll them back")
+            Finding::new(Severity::Warning, problem, "commit them or roll them back")
         }));
     }
     if matches!(Gate::of(name).is_sealed(conn), Ok(true)) {
-        findings.push(finding(
+        findings.push(Finding::new(
             Severity::Warning,
             "a cutover has blocked the source's writes",
             "`txferry cutover --undo` lifts that",
@@ -138,10 +117,14 @@ fn existing(job: &Job, source: &mut Conn, stored: &Stored) -> Result<Vec<Finding
         preflight::scope(source, if job.scope.is_everything() { &stored.setup.scope } else { &job.scope })?;
     if job.scope.is_everything() && !stored.setup.scope.is_everything() {
         let problem = "without --policy and --exclude, `txferry run` will widen this replication to the whole database";
-        findings.push(finding(Severity::Warning, problem, "give `run` the same ones as before, unless that is meant"));
+        findings.push(Finding::new(
+            Severity::Warning,
+            problem,
+            "give `run` the same ones as before, unless that is meant",
+        ));
     }
     let problem = format!("the replication {:?} exists already", job.name);
-    findings.push(finding(Severity::Note, problem, "nothing: `txferry run` goes on where it stopped"));
+    findings.push(Finding::new(Severity::Note, problem, "nothing: `txferry run` goes on where it stopped"));
     Ok(findings)
 }
 
@@ -158,7 +141,7 @@ fn unlike(source: &mut Conn, target: &mut Conn, roles: &Roles) -> Result<Vec<Fin
         let actual = theirs.text(column)?;
         if expected != actual {
             let problem = format!("the database's {what} is {expected} on the source and {actual} on the target");
-            findings.push(finding(Severity::Warning, problem, remedy));
+            findings.push(Finding::new(Severity::Warning, problem, remedy));
         }
         Ok::<(), Error>(())
     };
@@ -185,12 +168,16 @@ fn unlike(source: &mut Conn, target: &mut Conn, roles: &Roles) -> Result<Vec<Fin
     }
     if ours.bool(4)? && !theirs.bool(4)? {
         let problem = "the target cannot prepare transactions, so prepared ones will arrive at their commit";
-        findings.push(finding(Severity::Note, problem, "nothing, or raise max_prepared_transactions on the target"));
+        findings.push(Finding::new(
+            Severity::Note,
+            problem,
+            "nothing, or raise max_prepared_transactions on the target",
+        ));
     }
     if target.version() < source.version() {
         let problem =
             format!("the target, PostgreSQL {}, is older than the source, {}", target.version(), source.version());
-        findings.push(finding(Severity::Warning, problem, "use no feature that the target lacks, or upgrade it"));
+        findings.push(Finding::new(Severity::Warning, problem, "use no feature that the target lacks, or upgrade it"));
     }
     Ok(findings)
 }

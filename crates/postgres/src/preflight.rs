@@ -12,7 +12,7 @@ use crate::target::store;
 const MAX_NAMED: usize = 10;
 
 fn error(problem: impl Into<String>, remedy: impl Into<String>) -> Finding {
-    Finding { severity: Severity::Error, problem: problem.into(), remedy: remedy.into() }
+    Finding::new(Severity::Error, problem, remedy)
 }
 
 /// Fails if any finding is an error, naming them all.
