@@ -1,4 +1,4 @@
-//! Which back end serves a connection string or a dump. No other file names one.
+//! Which back end serves a connection string or a dump.
 
 use txferry_core::{Error, Result};
 use txferry_job::Backend;

@@ -69,7 +69,7 @@ impl Error {
         self
     }
 
-    /// A SQLSTATE, or the name of a metastore's exception.
+    /// What callers tell errors apart by: a SQLSTATE, the number of a metastore's exception, or a word like [`BUSY`].
     #[must_use]
     pub fn with_code(mut self, code: impl Into<String>) -> Self {
         self.0.code = Some(code.into());
