@@ -3,141 +3,26 @@
 //! An image names, for every file, the blob that holds it, which may be in an earlier increment. The last increment's
 //! inventory says which files those are. So a dump needs no target, and no local state.
 
-use std::collections::BTreeMap;
-use std::io::{BufWriter, Write};
+mod format;
+mod inventory;
+
+use std::io::Write;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
-use txferry_core::{Error, Position, Result};
+use txferry_core::{Position, Result};
 use txferry_job::{Job, State, outlive};
-use txferry_log::dump::{BlobReader, Dump, IncrementWriter, Manifest};
-use txferry_store::failure;
+use txferry_log::dump::{Dump, IncrementWriter};
 
+use self::format::{IMAGE, INVENTORY, VERSION, read_json, write_json};
+pub use self::format::{IncrementKind, Meta, open_file, read_image};
+use self::inventory::Inventory;
 use crate::files::{Files, stale};
-use crate::image::{Cursor, File, Folder, Image, Level, Part, Want, Writes};
+use crate::image::{Cursor, File, Folder, Image, Level, Want};
 use crate::metastore::Metastore;
-use crate::names::{Selection, TableName};
+use crate::names::Selection;
 use crate::run::{MAX_PASSES, never_settles};
 use crate::source::{Request, Source};
-use crate::{BACKEND, Hive, acid, events, merge};
-
-const VERSION: u32 = 1;
-const IMAGE: &str = "image";
-const INVENTORY: &str = "inventory";
-
-/// The back end's part of a manifest.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Meta {
-    version: u32,
-    pub selection: Selection,
-    pub from: u64,
-    pub next: Cursor,
-    pub kind: IncrementKind,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum IncrementKind {
-    Bootstrap,
-    Changes,
-    /// All increments since the last bootstrap, in one.
-    Compaction,
-}
-
-impl Meta {
-    pub fn of(increment: &Manifest) -> Result<Self> {
-        if increment.backend != BACKEND {
-            return Err(Error::failed(format!("the dump is of {}, and not of Hive", increment.backend)));
-        }
-        if let Some(version) = increment.meta["version"].as_u64().filter(|version| *version > VERSION.into()) {
-            let message =
-                format!("the dump has Hive format version {version}, and this txferry reads up to version {VERSION}");
-            return Err(Error::failed(message).with_help("use the newer txferry that wrote it"));
-        }
-        Self::deserialize(&increment.meta).map_err(|error| corrupt("manifest", increment, error))
-    }
-}
-
-fn corrupt(what: &str, increment: &Manifest, error: serde_json::Error) -> Error {
-    match error.is_io() {
-        true => failure(error.into()),
-        false => Error::failed(format!(
-            "the dump is damaged: the {what} of increment {} is corrupt: {error}",
-            increment.number
-        )),
-    }
-}
-
-fn read_json<T: DeserializeOwned>(dump: &Dump, increment: &Manifest, name: &str) -> Result<T> {
-    serde_json::from_reader(dump.blob(increment, name)?).map_err(|error| corrupt(name, increment, error))
-}
-
-fn write_json(writer: &IncrementWriter, name: &str, value: &impl Serialize) -> Result<()> {
-    let mut blob = writer.blob(name)?;
-    let mut out = BufWriter::new(&mut blob);
-    serde_json::to_writer(&mut out, value).map_err(Into::into).and_then(|()| out.flush()).map_err(failure)?;
-    drop(out);
-    blob.finish().map(drop)
-}
-
-pub fn read_image(dump: &Dump, increment: &Manifest) -> Result<Image> {
-    read_json(dump, increment, IMAGE)
-}
-
-pub fn open_file(dump: &Dump, file: &File) -> Result<BlobReader> {
-    let found =
-        file.blob.and_then(|(number, blob)| Some((dump.increments().get(number.checked_sub(1)? as usize)?, blob)));
-    let (increment, blob) =
-        found.ok_or_else(|| Error::failed(format!("the dump is damaged: it lacks {}", file.name)))?;
-    dump.blob(increment, &blob.to_string())
-}
-
-/// The files that a target has once it has loaded the dump, by table and partition.
-#[derive(Default)]
-struct Inventory(BTreeMap<TableName, BTreeMap<String, Vec<File>>>);
-
-impl Inventory {
-    /// Follows the image's renames and drops, and points its files at the blobs that already hold them.
-    fn lend(&mut self, image: &mut Image, pruned: u64) {
-        let moved: Vec<_> =
-            image.tables.iter().map(|table| table.origin.as_ref().and_then(|it| self.0.remove(it))).collect();
-        self.0.retain(|name, _| !image.vacated.contains(name));
-        for (table, folders) in image.tables.iter_mut().zip(moved) {
-            let mut folders = folders.unwrap_or_default();
-            if let Some(content) = &mut table.content {
-                for part in content.parts.iter_mut().filter(|part| part.level < Level::Replace) {
-                    // The target's own compaction may have removed what it once had.
-                    let oldest =
-                        if content.writes.as_ref().is_some_and(|it| may_be_mirrored(part, it)) { pruned } else { 0 };
-                    let known = folders.get(part.name().unwrap_or_default()).map_or(&[][..], Vec::as_slice);
-                    for file in part.folder.iter_mut().flat_map(|folder| &mut folder.files) {
-                        let same = known.binary_search_by(|it| it.name.cmp(&file.name)).ok().map(|at| &known[at]);
-                        let same = same.filter(|it| (it.size, it.modified) == (file.size, file.modified));
-                        file.blob = same.and_then(|it| it.blob).filter(|(increment, _)| *increment > oldest);
-                    }
-                }
-                content.vacated.iter().for_each(|name| _ = folders.remove(name));
-                folders.retain(|_, _| !content.is_complete);
-            }
-            self.0.insert(table.name.clone(), folders);
-        }
-    }
-
-    fn record(&mut self, image: &Image) {
-        for (table, content) in image.tables.iter().filter_map(|table| Some((table, table.content.as_ref()?))) {
-            let folders =
-                content.parts.iter().filter_map(|part| Some((part.name().unwrap_or_default(), part.folder.as_ref()?)));
-            let known = self.0.entry(table.name.clone()).or_default();
-            known.extend(folders.map(|(name, folder)| (name.to_owned(), folder.files.clone())));
-        }
-    }
-}
-
-fn may_be_mirrored(part: &Part, writes: &Writes) -> bool {
-    let folders = part.folder.as_ref().map(|folder| acid::folders(&folder.files)).unwrap_or_default();
-    part.level >= Level::Mirror || folders.iter().any(|(_, it)| it.low < it.high && it.holds_any(&writes.ended))
-}
+use crate::{BACKEND, Hive, events, merge};
 
 pub fn dump(hive: &Hive, job: &Job, from: &str, place: &str, then_compact: bool) -> Result<()> {
     let (files, mut metastore) = (Files::new(job, &hive.copy), Metastore::new("source", from, &job.stop)?);
