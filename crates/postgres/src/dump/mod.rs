@@ -4,89 +4,31 @@
 //! may discard an increment's changes only when that is published.
 
 mod compact;
+mod format;
+mod sink;
 
 use std::collections::BTreeSet;
 use std::io::Write;
 use std::path::PathBuf;
 use std::sync::{Mutex, PoisonError};
 
-use serde::{Deserialize, Serialize};
-use txferry_core::event::Block;
-use txferry_core::{Error, ErrorKind, ObjectId, Position, Result};
+use txferry_core::{Error, ErrorKind, Result};
 use txferry_job::{Job, State, Stop, outlive};
-use txferry_log::dump::{Dump, IncrementWriter, Manifest};
-use txferry_pgschema::Record;
+use txferry_log::dump::{Dump, IncrementWriter};
 use txferry_pgwire::{Conn, ConnInfo};
 use txferry_store::failure;
 
-use self::compact::Compactor;
+use self::format::{BACKEND, FORMAT, Meta, RECORDS_BLOB};
+pub use self::format::{Copy, first_copy, records, rows_blob};
+use self::sink::IncrementSink;
 use crate::session::{self, End};
-use crate::setup::{Setup, from_json, to_json};
+use crate::setup::{Setup, to_json};
 use crate::source::bootstrap::{self, Bootstrap};
-use crate::source::capture::{Bookmark, Capture, Pace, Sink};
+use crate::source::capture::{Bookmark, Capture};
 use crate::source::refresh::Refresh;
 use crate::source::slot::Slot;
-use crate::source::snapshot::Part;
 use crate::target::first_copy::{CHUNK_BYTES, Meter, Rows};
 use crate::{preflight, workers};
-
-pub const BACKEND: &str = "postgres";
-const FORMAT: u32 = 1;
-const RECORDS_BLOB: &str = "records";
-
-/// This back end's part of a manifest.
-#[derive(Serialize, Deserialize)]
-pub struct Meta {
-    format: u32,
-    setup: Setup,
-    bookmark: Bookmark,
-    pub copy: Option<Copy>,
-}
-
-/// The first copy.
-#[derive(Serialize, Deserialize)]
-pub struct Copy {
-    /// As it was then. The events tell of any wider scope.
-    pub setup: Setup,
-    pub position: Position,
-    pub taken_at_micros: i64,
-    pub parts: Vec<Part>,
-    /// The tables whose rows come as events instead.
-    pub stale: BTreeSet<ObjectId>,
-}
-
-impl Meta {
-    fn of(manifest: &Manifest) -> Result<Self> {
-        match manifest.meta.get("format").and_then(serde_json::Value::as_u64) {
-            _ if manifest.backend != BACKEND => {
-                Err(Error::failed(format!("the dump is of {}, not of PostgreSQL", manifest.backend)))
-            }
-            Some(format) if format > FORMAT.into() => {
-                Err(Error::failed(format!("the dump has format {format}, from a newer txferry"))
-                    .with_help(format!("upgrade txferry: this one reads format {FORMAT}")))
-            }
-            _ => from_json("the dump's manifest", manifest.meta.to_string().as_bytes()),
-        }
-    }
-}
-
-/// A dump's first increment, and the first copy that it holds.
-pub fn first_copy(dump: &Dump) -> Result<(&Manifest, Copy)> {
-    dump.increments().iter().rev().take(1).try_for_each(|last| Meta::of(last).map(drop))?;
-    let missing = || Error::failed("the dump's first copy is missing");
-    let first = dump.increments().first().ok_or_else(missing)?;
-    Ok((first, Meta::of(first)?.copy.ok_or_else(missing)?))
-}
-
-pub fn records(dump: &Dump, first: &Manifest) -> Result<Vec<Record>> {
-    let mut json = Vec::new();
-    std::io::Read::read_to_end(&mut dump.blob(first, RECORDS_BLOB)?, &mut json).map_err(failure)?;
-    from_json("the dump's schema", &json)
-}
-
-pub fn rows_blob(part: usize) -> String {
-    format!("rows-{part}")
-}
 
 pub fn dump(job: &Job, info: &ConnInfo, place: &str, compact: bool) -> Result<()> {
     outlive(job, || {
@@ -214,14 +156,12 @@ fn add_events(
 ) -> Result<()> {
     const MAX_ROUNDS: usize = 20;
     job.monitor.update(|now| now.state = State::CatchingUp);
-    let compactor = compact.then(Mutex::default);
-    let sink = IncrementSink { increment, compactor, published: meta.bookmark.position, refresh: Mutex::new(None) };
+    let sink = IncrementSink::new(increment, compact, meta.bookmark.position);
     let mut capture = Capture::new(job, info, &meta.setup, meta.bookmark.clone(), &sink).on(conn);
     for _ in 0..MAX_ROUNDS {
         if meta.setup.scope != job.scope || !meta.bookmark.missed.is_empty() {
             let (stale, held) = (meta.bookmark.missed.clone(), meta.setup.settings(meta.setup.source_version));
-            *sink.refresh.lock().unwrap_or_else(PoisonError::into_inner) =
-                Some(Refresh { stale, held, scope: job.scope.clone() });
+            sink.ask_for(Refresh { stale, held, scope: job.scope.clone() });
         }
         capture.run()?;
         (meta.setup.scope, meta.bookmark) = (job.scope.clone(), capture.bookmark());
@@ -234,48 +174,4 @@ fn add_events(
     let manifest = sink.commit(position, json)?;
     tracing::info!("wrote increment {}, with {} events", manifest.number, manifest.next_id.0 - manifest.first_id.0);
     Slot::of(&meta.setup.source, &job.name).advance(&mut conn, position)
-}
-
-struct IncrementSink {
-    increment: IncrementWriter,
-    compactor: Option<Mutex<Compactor>>,
-    published: Position,
-    refresh: Mutex<Option<Refresh>>,
-}
-
-impl IncrementSink {
-    fn commit(self, position: Position, meta: serde_json::Value) -> Result<Manifest> {
-        if let Some(compactor) = self.compactor {
-            let compactor = compactor.into_inner().unwrap_or_else(PoisonError::into_inner);
-            compactor.finish(&|block| self.increment.append(block).map(drop))?;
-        }
-        self.increment.commit(position, meta)
-    }
-}
-
-impl Sink for IncrementSink {
-    fn append(&self, block: &Block, _: Pace) -> Result<()> {
-        let write = |block: &Block| self.increment.append(block).map(drop);
-        match &self.compactor {
-            Some(compactor) => compactor.lock().unwrap_or_else(PoisonError::into_inner).accept(block, &write),
-            None => write(block),
-        }
-    }
-
-    fn has_room(&self) -> bool {
-        true
-    }
-
-    fn safe_position(&self) -> Result<Position> {
-        Ok(self.published)
-    }
-
-    fn take_refresh(&self) -> Option<Refresh> {
-        self.refresh.lock().unwrap_or_else(PoisonError::into_inner).take()
-    }
-
-    /// The bookmark remembers it.
-    fn remember_text(&self) -> Result<()> {
-        Ok(())
-    }
 }
