@@ -1,0 +1,118 @@
+//! What makes two definitions the same.
+
+use std::collections::BTreeMap;
+
+use super::{Layout, TABLE, database, function, is_bookmark, storage, table};
+use crate::thrift::{Properties, Struct, Value, json};
+
+impl Layout {
+    /// All that the object's readers and writers depend on, by name. Its location is not among it.
+    pub fn traits(self, object: &Struct) -> Traits {
+        let mut traits = Traits::default();
+        traits.add_properties("property", object.properties(self.properties));
+        if self == TABLE {
+            traits.add("type", object.get(table::TYPE));
+            traits.add("owner", object.get(table::OWNER));
+            traits.add("query", object.get(table::EXPANDED_QUERY));
+            traits.add_columns("partition keys", object.items(table::KEYS));
+        }
+        let Some(storage) = object.child(self.storage) else { return traits };
+        traits.add_columns("columns", storage.items(storage::COLUMNS));
+        traits.add("input format", storage.get(storage::INPUT_FORMAT));
+        traits.add("output format", storage.get(storage::OUTPUT_FORMAT));
+        traits.add("buckets", storage.get(storage::BUCKETS));
+        traits.add("bucket columns", storage.get(storage::BUCKET_COLUMNS));
+        traits.add("sort order", storage.get(storage::SORT_COLUMNS));
+        traits.add("subfolders", storage.get(storage::IN_SUBFOLDERS));
+        traits.add_properties("storage property", storage.properties(storage::PROPERTIES));
+        if let Some(serde) = storage.child(storage::SERDE) {
+            traits.add("serde", serde.get(storage::SERDE_CLASS));
+            let mut properties = serde.properties(storage::SERDE_PROPERTIES);
+            // Hive 4 does not store this default.
+            properties.retain(|key, value| key != "serialization.format" || value != "1");
+            traits.add_properties("serde property", properties);
+        }
+        if let Some(skew) = storage.child(storage::SKEW) {
+            traits.add("skewed columns", skew.get(storage::SKEW_COLUMNS));
+            traits.add("skewed values", skew.get(storage::SKEW_VALUES));
+            for (values, location) in skew.entries(storage::SKEW_LOCATIONS) {
+                traits.add(&format!("folder of {}", json::show(values)), Some(location));
+            }
+        }
+        traits
+    }
+}
+
+/// Counts and times, which each metastore also keeps for itself.
+fn is_statistic(name: &str) -> bool {
+    const NAMES: [&str; 7] = [
+        "numFiles",
+        "numFilesErasureCoded",
+        "numPartitions",
+        "numRows",
+        "rawDataSize",
+        "totalSize",
+        "transient_lastDdlTime",
+    ];
+    name.strip_prefix("property ").is_some_and(|key| NAMES.contains(&key))
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Traits(BTreeMap<String, String>);
+
+impl Traits {
+    pub fn of_database(db: &Struct) -> Self {
+        let mut traits = Self::default();
+        traits.add("comment", db.get(database::COMMENT));
+        traits.add("owner", db.get(database::OWNER));
+        traits.add_properties("property", db.properties(database::PROPERTIES));
+        traits
+    }
+
+    pub fn of_function(function: &Struct) -> Self {
+        let mut traits = Self::default();
+        traits.add("class", function.get(function::CLASS));
+        traits.add("resources", function.get(function::RESOURCES));
+        traits
+    }
+
+    /// An empty value is the same as none.
+    fn add(&mut self, name: &str, value: Option<&Value>) {
+        let text = match value {
+            None | Some(Value::Bool(false)) => return,
+            Some(Value::List(_, items)) if items.is_empty() => return,
+            Some(value) => value.as_text().map_or_else(|| json::show(value), str::to_owned),
+        };
+        self.0.extend((!text.is_empty()).then(|| (name.to_owned(), text)));
+    }
+
+    fn add_columns(&mut self, name: &str, columns: &[Value]) {
+        let show =
+            |column: &Struct| [1, 2, 3].map(|id| column.text(id).unwrap_or_default()).join(" ").trim().to_owned();
+        let columns: Vec<String> = columns.iter().filter_map(Value::as_struct).map(show).collect();
+        self.add(name, Some(&columns.join(", ").into()));
+    }
+
+    fn add_properties(&mut self, kind: &str, properties: Properties) {
+        let carried = properties.into_iter().filter(|(key, _)| !is_bookmark(key));
+        self.0.extend(carried.map(|(key, value)| (format!("{kind} {key}"), value)));
+    }
+
+    /// Whether a target with the traits `found` needs no change to have these.
+    pub fn are_met_by(&self, found: &Traits) -> bool {
+        self.0.iter().all(|(name, value)| found.0.get(name) == Some(value))
+            && found.0.keys().all(|name| self.0.contains_key(name) || is_statistic(name))
+    }
+
+    /// In words, with these as the source's. Statistics do not count.
+    pub fn differences(&self, target: &Traits) -> Vec<String> {
+        let names = self.0.keys().chain(target.0.keys().filter(|name| !self.0.contains_key(*name)));
+        let show =
+            |traits: &Traits, name| traits.0.get(name).map_or("not set".to_owned(), |value| format!("{value:?}"));
+        names
+            .filter(|name| !is_statistic(name) && !name.ends_with("COLUMN_STATS_ACCURATE"))
+            .filter(|name| self.0.get(*name) != target.0.get(*name))
+            .map(|name| format!("{name}: {} on the source, {} on the target", show(self, name), show(target, name)))
+            .collect()
+    }
+}
