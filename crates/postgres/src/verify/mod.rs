@@ -12,7 +12,9 @@
 
 mod rows;
 mod sequences;
+mod subject;
 mod view;
+mod witness;
 
 use std::collections::BTreeSet;
 use std::sync::{Mutex, PoisonError};
@@ -23,7 +25,8 @@ use txferry_job::{Difference, Job, State};
 use txferry_pgschema::{Roles, Schema, Settings, source};
 use txferry_pgwire::{Conn, ConnInfo};
 
-use self::rows::{Comparer, Subject, Verdict};
+use self::rows::{Comparer, Verdict};
+use self::subject::Subject;
 use self::view::{End, View};
 use crate::source::slot;
 use crate::target::store;
@@ -128,7 +131,7 @@ impl Check<'_> {
         let was_altered = self.is_followed && shape != source::fingerprint(&mut self.source)?;
 
         let mut subjects =
-            rows::subjects((&mut source, &ours), (&mut target, &theirs), self.settings.scope.is_everything())?;
+            subject::subjects((&mut source, &ours), (&mut target, &theirs), self.settings.scope.is_everything())?;
         subjects.retain(|subject| !self.compared.contains(subject.identity()));
         let witnesses = [source_witness.as_ref(), target_witness.as_ref()];
         let verdicts = self.compare_rows(&subjects, [&source, &target], witnesses)?;

@@ -3,140 +3,21 @@
 //! Each server sums the hashes of its rows into buckets, by key. Only for buckets that differ does it send a line for
 //! each row, in the order of the hashes, and the two lists are merged. A table without a key is a multiset.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
-use txferry_core::{ObjectId, Result};
+use txferry_core::Result;
 use txferry_job::{Difference, Stop};
-use txferry_pgschema::{Record, Schema};
 use txferry_pgwire::sqlstate::INSUFFICIENT_PRIVILEGE;
-use txferry_pgwire::{Conn, Row, ident};
+use txferry_pgwire::{Conn, Row};
 
+use super::subject::Subject;
 use super::view::View;
+use super::witness::{Suspect, Witness, confirm};
 use crate::workers;
 
-const BUCKET_BYTES: u64 = 32 << 10;
-const MAX_BUCKETS: u64 = 1 << 15;
 const ROWS_AT_ONCE: usize = 5000;
 /// How many of a table's rows are named. The rest are counted.
 const ROWS_NAMED: usize = 20;
-
-/// Large objects, as a table.
-const LARGE_OBJECTS: &str = "(select ctid, oid, (
-        with recursive pieces(place, size, hash) as (
-            select -1::int8, 1048576, ''::bytea
-            union all select place + 1, length(piece), sha256(piece)
-            from pieces, lo_get(oid, (place + 1) * 1048576, 1048576) as piece where size = 1048576)
-        select sha256(string_agg(hash, '' order by place)) from pieces) as content
-    from pg_largeobject_metadata) as large_objects";
-
-/// A table or materialized view that both ends have, with the columns that both have.
-pub struct Subject {
-    name: String,
-    /// Its name in SQL. Large objects have none.
-    relation: Option<String>,
-    columns: Vec<String>,
-    key: Vec<String>,
-    bytes: u64,
-    /// Why the load does not keep it equal.
-    excuse: Option<&'static str>,
-    is_view: bool,
-}
-
-impl Subject {
-    pub fn identity(&self) -> &str {
-        self.relation.as_ref().unwrap_or(&self.name)
-    }
-
-    pub fn bytes(&self) -> u64 {
-        self.bytes
-    }
-
-    fn bucket_mask(&self) -> u64 {
-        (self.bytes / BUCKET_BYTES).clamp(16, MAX_BUCKETS).next_power_of_two() - 1
-    }
-
-    /// A query for each row's `place`, `key`, `key_hash` and `row_hash`.
-    fn hashed_rows(&self, is_portable: bool) -> String {
-        let text = |names: &[String]| {
-            format!("row({})::text", names.iter().map(|name| ident(name)).collect::<Vec<_>>().join(", "))
-        };
-        let hash = |text: &str| match is_portable {
-            true => format!("('x' || encode(substr(sha256(convert_to({text}, 'UTF8')), 1, 8), 'hex'))::bit(64)::int8"),
-            false => format!("hashtextextended({text} collate \"C\", 0)"),
-        };
-        let from = self.relation.as_ref().map_or(LARGE_OBJECTS.to_owned(), |relation| format!("only {relation}"));
-        let (row, key) = (text(&self.columns), text(&self.key));
-        if self.key.is_empty() {
-            // The offset keeps the server from hashing each row twice.
-            let rows = format!("select ctid as place, {row} as key, {} as row_hash from {from} offset 0", hash(&row));
-            return format!("(select *, row_hash as key_hash from ({rows}) as rows) as rows");
-        }
-        format!(
-            "(select ctid as place, {key} as key, {} as key_hash, {} as row_hash from {from}) as rows",
-            hash(&key),
-            hash(&row)
-        )
-    }
-}
-
-/// What there is to compare, the largest first.
-pub fn subjects(
-    source: (&mut View, &Schema),
-    target: (&mut View, &Schema),
-    whole_database: bool,
-) -> Result<Vec<Subject>> {
-    let theirs = list(target.0, target.1)?;
-    let mut subjects = Vec::new();
-    for (relation, mut subject) in list(source.0, source.1)? {
-        let Some(other) = theirs.get(&relation) else { continue };
-        subject.columns.retain(|column| other.columns.contains(column));
-        if !subject.key.iter().all(|column| subject.columns.contains(column)) {
-            subject.key.clear();
-        }
-        subject.bytes = subject.bytes.max(other.bytes);
-        subjects.push(subject);
-    }
-    subjects.sort_by_key(|subject| std::cmp::Reverse(subject.bytes));
-    subjects.extend(whole_database.then(|| Subject {
-        name: "large objects".into(),
-        relation: None,
-        columns: vec!["oid".into(), "content".into()],
-        key: vec!["oid".into()],
-        bytes: 0,
-        excuse: Some("only `txferry cutover` copies large objects"),
-        is_view: false,
-    }));
-    Ok(subjects)
-}
-
-fn list(view: &mut View, schema: &Schema) -> Result<BTreeMap<String, Subject>> {
-    let sql = "select c.oid, relkind = 'm', relpersistence = 'u', relpages * current_setting('block_size')::int8,
-                      (select coalesce(json_agg(attname order by attnum), '[]') from pg_attribute
-                       where attrelid = c.oid and attnum > 0 and not attisdropped and attgenerated <> 'v')
-               from pg_class c where relkind in ('r', 'm') and relispopulated and c.oid >= 16384";
-    let mut subjects = BTreeMap::new();
-    for row in view.read(|conn| conn.query(sql, &[]))? {
-        let (id, is_view) = (ObjectId(row.parse(0)?), row.bool(1)?);
-        let table = schema.get(id).and_then(Record::table);
-        let (Some(relation), Some(path), true) = (schema.sql_name(id), schema.path(id), is_view || table.is_some())
-        else {
-            continue;
-        };
-        let key =
-            table.iter().flat_map(|table| table.columns.iter().filter(|column| table.key.contains(&column.attnum)));
-        let subject = Subject {
-            name: path.to_string(),
-            relation: Some(relation.clone()),
-            columns: crate::setup::from_json("a list of columns", row.text(4)?.as_bytes())?,
-            key: key.map(|column| column.name.clone()).collect(),
-            bytes: row.parse::<u64>(3)?.max(BUCKET_BYTES),
-            excuse: row.bool(2)?.then_some("the table is unlogged, so only `txferry cutover` copies its rows"),
-            is_view,
-        };
-        subjects.insert(relation, subject);
-    }
-    Ok(subjects)
-}
 
 pub struct Verdict {
     pub differences: Vec<Difference>,
@@ -271,65 +152,6 @@ impl Line {
         let (place, key) = (row.text(3)?.to_owned(), row.text(4)?.to_owned());
         Ok(Self { hashes: (row.parse(0)?, row.parse(1)?), copies: row.parse(2)?, place, key })
     }
-}
-
-/// A row that one end has more copies of than the other.
-struct Suspect {
-    end: usize,
-    key_hash: i64,
-    key: String,
-    /// The other end's copies.
-    matched: u64,
-    /// This end's copies that its witness has too.
-    steady: u64,
-}
-
-struct Witness<'a> {
-    view: Option<&'a View<'a>>,
-    conn: Option<Conn>,
-    stop: Stop,
-}
-
-impl Witness<'_> {
-    /// Those of the places that hold the same row here, or `None` if this has nothing to say.
-    fn steady(&mut self, subject: &Subject, places: &[&str]) -> Result<Option<BTreeSet<String>>> {
-        let (Some(view), Some(relation), None, false) =
-            (self.view, &subject.relation, subject.excuse, places.is_empty())
-        else {
-            return Ok(None);
-        };
-        let conn = match &mut self.conn {
-            Some(conn) => conn,
-            none => none.insert(view.connect(&self.stop)?),
-        };
-        if !conn.in_transaction() {
-            view.enter(conn, Some(relation))?;
-        }
-        let sql = format!("select ctid from only {relation} where ctid = any($1::tid[])");
-        let rows = conn.query(&sql, &[&format!("{{\"{}\"}}", places.join("\",\""))])?;
-        rows.iter().map(|row| Ok(row.text(0)?.to_owned())).collect::<Result<_>>().map(Some)
-    }
-}
-
-/// Asks the witnesses about each place of a suspect, and says whether any row had changed.
-fn confirm(
-    witnesses: &mut [Witness; 2],
-    subject: &Subject,
-    suspects: &mut [Suspect],
-    places: &mut Vec<(usize, String)>,
-) -> Result<bool> {
-    let mut saw_change = false;
-    for (end, witness) in witnesses.iter_mut().enumerate() {
-        let own: Vec<&(usize, String)> = places.iter().filter(|(suspect, _)| suspects[*suspect].end == end).collect();
-        let steady = witness.steady(subject, &own.iter().map(|(_, place)| place.as_str()).collect::<Vec<_>>())?;
-        for (suspect, place) in own {
-            let is_steady = steady.as_ref().is_none_or(|steady| steady.contains(place));
-            suspects[*suspect].steady += u64::from(is_steady);
-            saw_change |= !is_steady;
-        }
-    }
-    places.clear();
-    Ok(saw_change)
 }
 
 /// The keys that differ, given in the order of their hashes.
