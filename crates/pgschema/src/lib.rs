@@ -13,6 +13,7 @@ mod advance;
 mod compare;
 mod note;
 mod record;
+mod reload;
 mod render;
 mod schema;
 mod select;

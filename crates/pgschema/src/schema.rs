@@ -1,7 +1,4 @@
 //! The records that a target holds.
-//!
-//! The target has exactly these objects, but for the constraints that an emptied table could not satisfy: its foreign
-//! keys in both directions, and its NOT VALID constraints. Those are put back when its rows are.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -69,13 +66,13 @@ pub enum Step {
 /// Cheap to clone.
 #[derive(Clone, Debug)]
 pub struct Schema {
-    records: RedBlackTreeMapSync<ObjectId, Record>,
+    pub(crate) records: RedBlackTreeMapSync<ObjectId, Record>,
     /// Each object, with each record that refers to it.
-    referrers: RedBlackTreeSetSync<(ObjectId, ObjectId)>,
+    pub(crate) referrers: RedBlackTreeSetSync<(ObjectId, ObjectId)>,
     /// Tables that are empty until their rows arrive later in this batch.
     pub(crate) emptied: RedBlackTreeSetSync<ObjectId>,
     /// Tables that are empty until a later reload.
-    stale: RedBlackTreeSetSync<ObjectId>,
+    pub(crate) stale: RedBlackTreeSetSync<ObjectId>,
     /// The first identity of each object that the source has rebuilt under a new OID, for the nullifier.
     pub(crate) first_ids: RedBlackTreeMapSync<ObjectId, ObjectId>,
     pub(crate) settings: Arc<Settings>,
@@ -196,54 +193,6 @@ impl Schema {
         Ok(Plan { steps: render::changes(&before, self, &delta), stored, warnings: delta.warnings })
     }
 
-    /// Empties a table that is about to arrive whole, and drops the constraints that stand in the way.
-    pub fn begin_reload(&mut self, table: ObjectId) -> Vec<String> {
-        if self.get(table).is_none() {
-            return Vec::new();
-        }
-        let before =
-            Schema { emptied: RedBlackTreeSetSync::default(), stale: RedBlackTreeSetSync::default(), ..self.clone() };
-        self.emptied.insert_mut(table);
-        let delta = Delta { touched: self.suspendable(table).collect(), reloaded: [table].into(), ..Delta::default() };
-        render::statements(&before, self, &delta)
-    }
-
-    /// Puts back the constraints that wait for no other table's rows.
-    pub fn end_reload(&mut self, table: ObjectId) -> Vec<String> {
-        let mut before = self.clone();
-        before.emptied.insert_mut(table);
-        self.emptied.remove_mut(&table);
-        self.stale.remove_mut(&table);
-        render::statements(&before, self, &Delta { touched: self.suspendable(table).collect(), ..Delta::default() })
-    }
-
-    /// Puts back the constraints of emptied tables whose rows were nullified. To be called before each commit.
-    pub fn finish_reloads(&mut self) -> Vec<String> {
-        if self.emptied.is_empty() {
-            return Vec::new();
-        }
-        let before = self.clone();
-        self.emptied = RedBlackTreeSetSync::default();
-        render::statements(&before, self, &Delta { touched: before.around_held_tables().collect(), ..Delta::default() })
-    }
-
-    /// A stale table is empty until a later reload, and lacks the constraints that a reload puts back.
-    pub fn set_stale(&mut self, table: ObjectId, stale: bool) {
-        if stale {
-            self.stale.insert_mut(table);
-        } else {
-            self.stale.remove_mut(&table);
-        }
-    }
-
-    /// The other tables whose rows [`Schema::end_reload`] reads.
-    pub fn reload_reads(&self, table: ObjectId) -> Vec<ObjectId> {
-        let keys = self.suspendable(table).filter_map(|id| self.get(id));
-        let ends = keys.filter_map(|record| Some([record.parent?, record.foreign_key()?.table])).flatten();
-        let tables: BTreeSet<ObjectId> = ends.flat_map(|end| self.family(end)).map(Record::id).collect();
-        tables.into_iter().filter(|other| *other != table).collect()
-    }
-
     pub(crate) fn insert(&mut self, record: Record) {
         self.remove(record.id);
         links(&record).for_each(|link| self.referrers.insert_mut(link));
@@ -314,52 +263,6 @@ impl Schema {
             Some(schema) => format!("{}.{name}", ident(schema)),
             None => name,
         }
-    }
-
-    /// Whether the table, or one below it, is waiting for its rows.
-    pub(crate) fn is_held(&self, table: ObjectId) -> bool {
-        if self.children(table).next().is_none() {
-            return self.emptied.contains(&table) || self.stale.contains(&table);
-        }
-        let mut held = self.emptied.iter().chain(self.stale.iter());
-        held.any(|held| self.lineage(*held).iter().any(|record| record.id == table))
-    }
-
-    /// The record, if its object exists on the target at this moment.
-    pub(crate) fn present(&self, id: ObjectId) -> Option<&Record> {
-        let record = self.get(id)?;
-        let held = |part: &Record| part.parent.is_some_and(|table| self.is_held(table));
-        let root = || self.closure(id, |part| self.origin(part).into_iter().collect()).pop().unwrap_or(record);
-        let suspended = match &record.def {
-            _ if self.emptied.is_empty() && self.stale.is_empty() => false,
-            Def::ForeignKey(key) => held(root()) || self.is_held(key.table),
-            Def::Check(check) if check.not_valid || check.borrowed => {
-                root().check().is_some_and(|check| check.not_valid) && held(root())
-            }
-            _ => false,
-        };
-        (!suspended).then_some(record)
-    }
-
-    fn around_held_tables(&self) -> impl Iterator<Item = ObjectId> {
-        self.emptied.iter().chain(self.stale.iter()).flat_map(|table| self.suspendable(*table))
-    }
-
-    /// The records that change on the target while a table waits for its rows.
-    fn suspendable(&self, table: ObjectId) -> impl Iterator<Item = ObjectId> + use<> {
-        let mut found = BTreeSet::new();
-        for ancestor in self.lineage(table) {
-            let columns = ancestor.relation().into_iter().flat_map(|relation| relation.live());
-            if columns.filter_map(|column| column.not_null.as_ref()).any(|not_null| not_null.not_valid) {
-                found.extend(self.family(ancestor.id).into_iter().map(Record::id));
-            }
-            for part in self.referrers(ancestor.id) {
-                if part.foreign_key().is_some() || part.check().is_some_and(|check| check.not_valid) {
-                    found.extend(self.copies(part).into_iter().map(Record::id));
-                }
-            }
-        }
-        found.into_iter()
     }
 
     /// A constraint and its copies on the tables below.
