@@ -1,4 +1,4 @@
-//! Installs and removes the schema `txferry`, the event triggers, publications and replica identities.
+//! Installs the schema `txferry`, the event triggers, publications and replica identities.
 //!
 //! Every step is a short transaction that can be repeated. A table has a working identity before it is published, and
 //! keeps it until it no longer is, so the application's statements work whenever a run is cut short.
@@ -11,6 +11,7 @@ use txferry_pgwire::sqlstate::{INSUFFICIENT_PRIVILEGE, LOCK_NOT_AVAILABLE};
 use txferry_pgwire::{Conn, ident, literal};
 
 use super::template::{expand, functions};
+use super::uninstall::remove;
 use super::{PINNED, inspect, looking};
 use crate::FORMAT;
 
@@ -20,7 +21,6 @@ pub(super) const TRIGGERS: [(&str, &str); 4] = [
     ("table_rewrite", "table_rewriting"),
     ("ddl_command_end", "command_ended"),
 ];
-const TABLES: &str = "txferry.installed, txferry.replications, txferry.members, txferry.notes, txferry.pending";
 
 /// How long one step keeps asking for its lock.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -61,11 +61,6 @@ pub fn install(conn: &mut Conn, name: &str, scope: &Scope) -> Result<Installed> 
         }
         installed
     })
-}
-
-/// Removes a replication, however much of it there is. The last one takes all that they shared with it.
-pub fn uninstall(conn: &mut Conn, name: &str) -> Result<()> {
-    exclusively(conn, |conn| remove(conn, name))
 }
 
 /// Notes every record again, which carries what fires no event trigger: CLUSTER's mark, REASSIGN OWNED, and new or
@@ -145,7 +140,7 @@ pub(super) fn for_each_relation(conn: &mut Conn, purpose: &str, relations: &str,
 }
 
 /// Returns the tables whose identity it changed.
-fn fix_identities(conn: &mut Conn) -> Result<Vec<String>> {
+pub(super) fn fix_identities(conn: &mut Conn) -> Result<Vec<String>> {
     let due = "case when c.relkind = 'r' then (txferry.identity_due(c.oid)).due <> '?' end";
     for_each_relation(conn, "set the replica identity of", due, "txferry.fix_identity(c.oid)")
 }
@@ -327,44 +322,4 @@ pub(super) fn install_schema(conn: &mut Conn) -> Result<()> {
         ))?;
     }
     Ok(())
-}
-
-fn remove(conn: &mut Conn, name: &str) -> Result<()> {
-    let publication = ident(&format!("txferry_{name}"));
-    let name = literal(name);
-    let installed = step(conn, "drop the publication", |conn| {
-        conn.execute(&format!("drop publication if exists {publication}"))?;
-        let installed = can_read(conn, "installed")? && inspect::foreign_schema(conn)?.is_none();
-        if installed {
-            conn.execute(&format!(
-                "delete from txferry.replications where name = {name}; delete from txferry.members where name = {name}"
-            ))?;
-        }
-        Ok(installed)
-    })?;
-    let is_last = replications(conn)?.is_empty();
-    if is_last {
-        let drops = TRIGGERS.map(|(_, function)| format!("drop event trigger if exists txferry_{function};")).concat();
-        step(conn, "drop the event triggers", |conn| conn.execute(&drops))?;
-    }
-    if installed {
-        fix_identities(conn)?;
-    }
-    if !(is_last && installed) {
-        return Ok(());
-    }
-    step(conn, "drop the schema txferry", |conn| {
-        // What is left of these belongs to tables that another publication needs.
-        conn.execute(
-            "select txferry.mark_identity(substr(typname, 10)::oid, null) from pg_type \
-            where typnamespace = 'txferry'::regnamespace and typname ~ '^identity_[0-9]+$'",
-        )?;
-        let functions = "select string_agg(oid::regprocedure::text, ', ') from pg_proc \
-            where pronamespace = 'txferry'::regnamespace";
-        let functions = conn.query_one(functions, &[])?;
-        conn.execute(&format!("drop function {}; drop table {TABLES}", functions.text(0)?))?;
-        let used = "exists (select from pg_depend where refclassid = 'pg_namespace'::regclass \
-            and refobjid = 'txferry'::regnamespace and deptype = 'n')";
-        if holds(conn, used)? { Ok(()) } else { conn.execute("drop schema txferry") }
-    })
 }

@@ -6,6 +6,7 @@ mod inspect;
 mod install;
 mod read;
 mod template;
+mod uninstall;
 mod upkeep;
 
 use txferry_core::{ErrorKind, Result};
@@ -13,8 +14,9 @@ use txferry_pgwire::Conn;
 use txferry_pgwire::sqlstate::LOCK_NOT_AVAILABLE;
 
 pub use inspect::{Problem, inspect, some_of};
-pub use install::{Installed, install, replications, resend, uninstall};
+pub use install::{Installed, install, replications, resend};
 pub use read::{fingerprint, read};
+pub use uninstall::uninstall;
 pub use upkeep::{check, maintain};
 
 /// The number of rows of `{view}` and a sum over them, the same in any encoding.
