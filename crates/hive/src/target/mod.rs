@@ -12,6 +12,7 @@ mod partitions;
 mod placement;
 mod tables;
 pub mod txn_map;
+mod view_text;
 
 use std::collections::BTreeMap;
 
