@@ -158,6 +158,11 @@ fn essence(sql: &str) -> Vec<Word<'_>> {
                 kept.last_mut().into_iter().for_each(|name| name.parts.push(part));
                 rest
             }
+            // Only some releases quote the field.
+            [field, rest @ ..] if matches!(&kept[..], [.., name, open] if name.is("EXTRACT") && open.is("")) => {
+                kept.push(word(field.trim_matches('"')));
+                rest
+            }
             [token, rest @ ..] => {
                 if let Some(innermost) = open.last_mut().filter(|_| OPERATORS.contains(token)) {
                     innermost.1 = token;
@@ -237,7 +242,7 @@ mod tests {
         for (older, newer) in [
             (r#"SELECT "t"."a" FROM "s"."t""#, r#"SELECT "a" FROM "s"."t""#),
             (r#"SELECT "t"."t", ("t"."a")."f", "x""y"."b""#, r#"SELECT "t", ("a")."f", "b""#),
-            (r#"SELECT 1, EXTRACT(day FROM "t"."a")"#, r#"SELECT 1 AS "?column?", EXTRACT(day FROM "a")"#),
+            (r#"SELECT 1, EXTRACT(day FROM "t"."a")"#, r#"SELECT 1 AS "?column?", EXTRACT("day" FROM "a")"#),
         ] {
             assert!(
                 are_alike(&essence(older), &essence(newer)) && are_alike(&essence(newer), &essence(older)),
