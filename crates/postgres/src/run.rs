@@ -69,7 +69,13 @@ impl Run<'_> {
     fn start(&self) -> Result<Start> {
         let (name, stop) = (&self.job.name, &self.job.stop);
         let mut source = session::source(self.from, stop)?;
-        let mut target = match session::target(self.to, stop) {
+        // The source is looked at while the target's session starts, so that a sound one costs no time.
+        let (is_sound, target) = std::thread::scope(|scope| {
+            let looking = scope.spawn(|| txferry_pgschema::source::is_sound(&mut source, name));
+            let target = session::target(self.to, stop);
+            (looking.join().unwrap_or(false), target)
+        });
+        let mut target = match target {
             Err(error) if error.kind() == ErrorKind::Transient && !self.job.until_caught_up => {
                 return self.start_without_target(source)?.ok_or(error);
             }
@@ -91,7 +97,9 @@ impl Run<'_> {
         let slot = Slot::of(&planned.source, name);
         let confirmed = slot.claim(&mut source, stop)?;
         let position = self.prepare_log(&stored, &slot, confirmed)?;
-        bootstrap::maintain(&mut source, name, &stored.setup)?;
+        if !is_sound {
+            bootstrap::maintain(&mut source, name, &stored.setup)?;
+        }
         bootstrap::widen(&mut source, name, &stored.setup.scope, &self.job.scope)?;
         self.update_setup(&mut target, &mut stored.setup, planned)?;
         let target = Attached::new(target, name, stored)?;

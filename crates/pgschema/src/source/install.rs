@@ -6,6 +6,7 @@
 use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
 use txferry_core::{Error, ErrorKind, Result, Scope};
 use txferry_pgwire::sqlstate::{INSUFFICIENT_PRIVILEGE, LOCK_NOT_AVAILABLE};
 use txferry_pgwire::{Conn, ident, literal};
@@ -294,8 +295,8 @@ fn install_shared(conn: &mut Conn) -> Result<bool> {
 }
 
 /// What `txferry.installed` knows a set of functions by.
-pub(super) fn digest(conn: &mut Conn, functions: &str) -> Result<String> {
-    Ok(conn.query_one("select encode(sha256(convert_to($1, 'UTF8')), 'hex')", &[functions])?.text(0)?.to_owned())
+pub(super) fn digest(functions: &str) -> String {
+    Sha256::digest(functions).iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
 /// Makes the schema `txferry`, or replaces its functions if they are another release's.
@@ -304,7 +305,7 @@ pub(super) fn install_schema(conn: &mut Conn) -> Result<()> {
         return Err(Error::failed(problem.problem).with_help(problem.remedy));
     }
     let functions = functions(conn.version());
-    let digest = digest(conn, &functions)?;
+    let digest = digest(&functions);
     if holds(conn, "to_regnamespace('txferry') is null")? {
         conn.execute("create schema txferry")?;
     }

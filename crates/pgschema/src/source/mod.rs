@@ -17,7 +17,7 @@ pub use inspect::{Problem, inspect, some_of};
 pub use install::{Installed, install, replications, resend};
 pub use read::{fingerprint, read};
 pub use uninstall::uninstall;
-pub use upkeep::{check, maintain};
+pub use upkeep::{check, is_sound, maintain};
 
 /// The number of rows of `{view}` and a sum over them, the same in any encoding.
 pub(crate) const DIGEST: &str = "SELECT pg_catalog.count(*) || ':' || coalesce(pg_catalog.sum(('x' || \

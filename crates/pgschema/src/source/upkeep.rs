@@ -4,34 +4,57 @@ use txferry_core::{Error, ErrorKind, Result};
 use txferry_pgwire::{Conn, literal};
 
 use super::install::{self, Installed, TRIGGERS, can_read, exclusively, for_each_relation, holds, step};
-use super::template::{expand, functions};
+use super::template::functions;
 use super::{inspect, looking};
 
-/// The tables that refuse UPDATE and DELETE if they are published. No trigger fires for one that EXPLAIN ANALYZE makes.
-const KEYLESS: &str = "c.relkind = 'r' and c.relpersistence = 'p' and c.relreplident <> 'f' and not exists (select \
-    from pg_index where indrelid = c.oid and case c.relreplident when 'd' then indisprimary else indisreplident end)";
+/// A condition for a table that refuses UPDATE and DELETE. No trigger fires for one that EXPLAIN ANALYZE makes.
+fn lacks_identity(name: &str) -> String {
+    format!(
+        "case when c.relkind = 'r' and c.relpersistence = 'p' and c.relreplident <> 'f' and not exists (select from \
+         pg_index where indrelid = c.oid and case c.relreplident when 'd' then indisprimary else indisreplident end) \
+         then txferry.publishes({}, c.oid) end",
+        literal(name)
+    )
+}
 
 /// Fails if the publication or an event trigger is no longer as it was installed.
 pub fn check(conn: &mut Conn, name: &str, installed: &Installed) -> Result<()> {
     looking(conn, |conn| expect_intact(conn, name, installed))
 }
 
-/// Makes the same check, replaces another release's functions, and gives an identity to each published table that
-/// lacks one. Returns warnings.
+/// Whether [`maintain`] is sure to find nothing, for less than it costs and before the replication's setup is known.
+pub fn is_sound(conn: &mut Conn, name: &str) -> bool {
+    let triggers = TRIGGERS.map(|(_, function)| format!("'txferry_{function}'")).join(", ");
+    let intact = format!(
+        "exists (select from pg_publication where pubname = {}) and (select count(*) = {} \
+         and bool_and(evtowner::regrole = to_regrole(quote_ident(current_user))) \
+         from pg_event_trigger where evtname in ({triggers}) and evtenabled = 'A')",
+        literal(&format!("txferry_{name}")),
+        TRIGGERS.len()
+    );
+    looking(conn, |conn| Ok(holds(conn, &intact)? && work_due(conn, name)? == (false, false))).unwrap_or(false)
+}
+
+/// Whether the functions are another release's, and whether a published table has no identity.
+fn work_due(conn: &mut Conn, name: &str) -> Result<(bool, bool)> {
+    let digest = install::digest(&functions(conn.version()));
+    let sql = format!(
+        "select not exists (select from txferry.installed where digest = '{digest}'), \
+         exists (select from pg_class c where c.oid >= 16384 and {})",
+        lacks_identity(name)
+    );
+    let row = conn.query_one(&sql, &[])?;
+    Ok((row.bool(0)?, row.bool(1)?))
+}
+
+/// Makes the same check as [`check`], replaces another release's functions, and gives an identity to each published
+/// table that lacks one. Returns warnings.
 pub fn maintain(conn: &mut Conn, name: &str, installed: &Installed) -> Result<Vec<String>> {
     let (is_outdated, has_keyless) = looking(conn, |conn| {
         expect_intact(conn, name, installed)?;
         // A role that may only read the slot leaves the rest to the schema's owner.
-        if !can_read(conn, "installed")? || inspect::foreign_schema(conn)?.is_some() {
-            return Ok((false, false));
-        }
-        let digest = install::digest(conn, &functions(conn.version()))?;
-        let sql = format!(
-            "select not exists (select from txferry.installed where digest = '{digest}'), \
-             exists (select from pg_class c where c.oid >= 16384 and {KEYLESS} and {{user relation}})"
-        );
-        let row = conn.query_one(&expand(&sql, conn.version()), &[])?;
-        Ok((row.bool(0)?, row.bool(1)?))
+        let is_ours = can_read(conn, "installed")? && inspect::foreign_schema(conn)?.is_none();
+        if is_ours { work_due(conn, name) } else { Ok((false, false)) }
     })?;
     if is_outdated {
         exclusively(conn, |conn| step(conn, "update the schema txferry", install::install_schema))?;
@@ -39,11 +62,7 @@ pub fn maintain(conn: &mut Conn, name: &str, installed: &Installed) -> Result<Ve
     if !has_keyless {
         return Ok(Vec::new());
     }
-    let due = format!(
-        "case when {KEYLESS} then case when txferry.publishes({}, c.oid) \
-         then (txferry.identity_due(c.oid)).due <> '?' end end",
-        literal(name)
-    );
+    let due = format!("case when {} then (txferry.identity_due(c.oid)).due <> '?' end", lacks_identity(name));
     match for_each_relation(conn, "set the replica identity of", &due, "txferry.fix_identity(c.oid)") {
         // The table is no worse off than before, and the others must not wait for it.
         Err(error) if error.kind() == ErrorKind::Failed => Ok(vec![format!("{error}; it refuses UPDATE and DELETE")]),
