@@ -8,7 +8,7 @@ use txferry_core::nullify::{Rule, Tally};
 
 use crate::MapEntry;
 
-const MAX_TABLES: usize = 10_000;
+const MAX_TABLES: usize = 100_000;
 const OTHER_TABLES: &str = "(others)";
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -8,10 +8,11 @@ use txferry_pgwire::sqlstate::INSUFFICIENT_PRIVILEGE;
 use txferry_pgwire::{Conn, ConnInfo};
 
 use crate::cutover::Gate;
+use crate::setup::check_source;
 use crate::source::slot::Slot;
 use crate::source::{bootstrap, snapshot};
 use crate::target::store::{self, Stored};
-use crate::{preflight, run, session};
+use crate::{preflight, session};
 
 pub fn doctor(job: &Job, from: &ConnInfo, to: &ConnInfo, roles: &Roles) -> Result<Vec<Finding>> {
     const SEE_LOG: &str = "see the server's log";
@@ -105,7 +106,7 @@ fn source_settings(conn: &mut Conn, name: &str) -> Result<Vec<Finding>> {
 
 /// A replication that has been set up already.
 fn existing(job: &Job, source: &mut Conn, stored: &Stored) -> Result<Vec<Finding>> {
-    run::check_source(&job.name, &stored.setup, &session::identity(source)?)?;
+    check_source(&job.name, &stored.setup, &session::identity(source)?)?;
     let slot = Slot::of(&stored.setup.source, &job.name);
     if stored.copied && slot.state(source)?.is_none_or(|state| state.lost) {
         return Err(crate::source::slot::gap(format!("the source no longer has the replication slot {}", slot.name)));

@@ -15,11 +15,12 @@ use crate::dump::{self, Copy};
 use crate::feed::Feed;
 use crate::payload::Time;
 use crate::session::{self, End};
+use crate::setup::{check_source, gone};
 use crate::source::capture::Sink;
 use crate::target::first_copy::{self, FirstCopy, Rows};
 use crate::target::loader::{Attached, Loader};
 use crate::target::store::{self, Stored, Write};
-use crate::{preflight, run, workers};
+use crate::{preflight, workers};
 
 pub fn load(job: &Job, place: &str, info: &ConnInfo, roles: &Roles) -> Result<()> {
     let dump = Dump::open_existing(place)?;
@@ -31,7 +32,7 @@ pub fn load(job: &Job, place: &str, info: &ConnInfo, roles: &Roles) -> Result<()
         let mut conn = session::target(info, &job.stop)?;
         session::lock(&mut conn, End::Target, &job.name, &job.stop)?;
         let stored = store::read(&mut conn, &job.name)?;
-        stored.iter().try_for_each(|stored| run::check_source(&job.name, &stored.setup, &rows.copy.setup.source))?;
+        stored.iter().try_for_each(|stored| check_source(&job.name, &stored.setup, &rows.copy.setup.source))?;
         let mut stored = match stored {
             Some(stored) if stored.copied => stored,
             unfinished => first_copy(job, info, &mut conn, &rows, unfinished)?,
@@ -61,7 +62,7 @@ pub fn prune(job: &Job, place: &str, info: &ConnInfo) -> Result<()> {
     let token = dump::first_copy(&dump)?.0.token.clone();
     let stored = store::read(&mut session::target(info, &job.stop)?, &job.name)?;
     let stored = stored.filter(|stored| stored.copied && stored.setup.dump == Some(token));
-    let needed = stored.ok_or_else(|| run::gone(&job.name))?.progress.mark.replay_from.max(EventId(1));
+    let needed = stored.ok_or_else(|| gone(&job.name))?.progress.mark.replay_from.max(EventId(1));
     dump.prune(dump.increments().partition_point(|increment| increment.next_id <= needed) as u64)
 }
 
@@ -83,7 +84,7 @@ fn first_copy(
     let copy = FirstCopy { job, info, setup, schema, parts, position: *position, taken_at: Time(*taken_at_micros) };
     copy.run(conn, rows)
         .inspect_err(|error| _ = error.kind() != ErrorKind::Transient && first_copy::abandon(info, &job.name))?;
-    store::read(conn, &job.name)?.ok_or_else(|| run::gone(&job.name))
+    store::read(conn, &job.name)?.ok_or_else(|| gone(&job.name))
 }
 
 /// The events pass through a local log, since the loader reads them out of order and more than once.

@@ -9,14 +9,15 @@ use txferry_pgwire::ConnInfo;
 
 use crate::run;
 use crate::session::{self, End};
+use crate::setup::{check_source, gone};
 use crate::source::snapshot::{self, table_of};
 use crate::target::store::{self, Write};
 
 pub fn resync(job: &Job, from: &ConnInfo, to: &ConnInfo, roles: &Roles, table: &str) -> Result<()> {
     let (name, stop) = (&job.name, &job.stop);
     let (mut source, mut target) = (session::source(from, stop)?, session::target(to, stop)?);
-    let setup = store::read(&mut target, name)?.filter(|stored| stored.copied).ok_or_else(|| run::gone(name))?.setup;
-    run::check_source(name, &setup, &session::identity(&mut source)?)?;
+    let setup = store::read(&mut target, name)?.filter(|stored| stored.copied).ok_or_else(|| gone(name))?.setup;
+    check_source(name, &setup, &session::identity(&mut source)?)?;
     if setup.dump.is_some() {
         return Err(Error::failed("this target is fed by a dump, which holds no newer copy of a table")
             .with_help("make a new dump and load it into an empty database, or go on with `txferry run`"));

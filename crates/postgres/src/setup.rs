@@ -55,3 +55,17 @@ pub fn from_json<'a, T: Deserialize<'a>>(what: &str, bytes: &'a [u8]) -> Result<
     serde_json::from_slice(bytes)
         .map_err(|error| Error::failed(format!("{what} is damaged, or was written by a newer txferry: {error}")))
 }
+
+pub fn check_source(name: &str, stored: &Setup, source: &str) -> Result<()> {
+    if stored.source == source {
+        return Ok(());
+    }
+    Err(Error::failed(format!("the target's replication {name:?} belongs to another source"))
+        .with_note("nothing was changed")
+        .with_help("check which source and target were meant, or give this replication another --name"))
+}
+
+pub fn gone(name: &str) -> Error {
+    Error::failed(format!("the target has no replication named {name:?} with a finished first copy"))
+        .with_help("check --to and --name, or start one with `txferry run`")
+}

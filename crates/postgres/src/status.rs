@@ -4,8 +4,8 @@ use txferry_core::Result;
 use txferry_job::{Job, State, Status};
 use txferry_pgwire::ConnInfo;
 
-use crate::run;
 use crate::session::{self, End};
+use crate::setup::{check_source, gone};
 use crate::source::slot::{self, Slot};
 use crate::target::store;
 
@@ -13,8 +13,8 @@ pub fn status(job: &Job, from: &ConnInfo, to: &ConnInfo) -> Result<Status> {
     const BEHIND_SECONDS: f64 = 10.0;
     const SLOT_LOST: &str = "the source no longer has the replication slot";
     let (mut source, mut target) = (session::source(from, &job.stop)?, session::target(to, &job.stop)?);
-    let stored = store::read(&mut target, &job.name)?.ok_or_else(|| run::gone(&job.name))?;
-    run::check_source(&job.name, &stored.setup, &session::identity(&mut source)?)?;
+    let stored = store::read(&mut target, &job.name)?.ok_or_else(|| gone(&job.name))?;
+    check_source(&job.name, &stored.setup, &session::identity(&mut source)?)?;
     let progress = stored.progress;
     let slot = Slot::of(&stored.setup.source, &job.name).state(&mut source)?;
     let lag_bytes = slot::head(&mut source)?.0.0.saturating_sub(progress.mark.position.0);

@@ -21,7 +21,7 @@ use self::large_objects::LargeObjects;
 pub use self::large_objects::forget;
 use crate::run;
 use crate::session::{self, End};
-use crate::setup::Setup;
+use crate::setup::{Setup, check_source, gone};
 use crate::source::{slot, snapshot};
 use crate::target::store;
 
@@ -98,7 +98,7 @@ pub fn undo(job: &Job, from: &ConnInfo) -> Result<bool> {
 }
 
 fn has_arrived(target: &mut Conn, name: &str, goal: Position) -> Result<bool> {
-    let stored = store::read(target, name)?.ok_or_else(|| run::gone(name))?;
+    let stored = store::read(target, name)?.ok_or_else(|| gone(name))?;
     Ok(stored.progress.mark.position >= goal && store::stale(target, name)?.is_empty())
 }
 
@@ -122,9 +122,8 @@ impl<'a> Cutover<'a> {
         let (name, stop) = (&job.name, &job.stop);
         let (mut source, mut target) = (session::source(from, stop)?, session::target(to, stop)?);
         crate::preflight::refuse(&crate::preflight::ends(&mut source, &mut target)?)?;
-        let mut setup =
-            store::read(&mut target, name)?.filter(|stored| stored.copied).ok_or_else(|| run::gone(name))?.setup;
-        run::check_source(name, &setup, &session::identity(&mut source)?)?;
+        let mut setup = store::read(&mut target, name)?.filter(|stored| stored.copied).ok_or_else(|| gone(name))?.setup;
+        check_source(name, &setup, &session::identity(&mut source)?)?;
         setup.set_roles(roles);
         let (gate, mut holder) = (Gate::of(name), session::source(from, stop)?);
         gate.claim(&mut holder, stop)?;
