@@ -14,8 +14,9 @@ fn fill(thousands: std::ops::Range<u32>) -> String {
     format!("insert into ledger select g, 0, repeat(md5(g::text), 45) from generate_series({low}, {high}) g;")
 }
 
-/// Other transactions commit within the preview and after it, and a savepoint is rolled back across its end.
+/// Other transactions commit before the long one, within the preview and after it, and a savepoint is rolled back across its end.
 fn write_backlog(trial: &Trial) {
+    trial.source.sql("insert into notes values (0)");
     let mut long = trial.source.session();
     long.sql(&format!("begin; {}", fill(0..20)));
     trial.source.sql("insert into notes values (1)");

@@ -18,7 +18,7 @@ const GULP_PAUSE: Duration = Duration::from_millis(3);
 const RECEIVE_BUFFER_BYTES: usize = 208 << 10;
 
 /// What the source holds back of an open transaction is left to load after its commit.
-const STREAMED_MEGABYTES: u32 = 2;
+const STREAMED_MEGABYTES: u64 = 2;
 
 struct Stream {
     conn: Conn,

@@ -288,7 +288,7 @@ fn flush(job: &Job, sink: &dyn Sink, events: &mut Translator, pace: Pace) -> Res
 }
 
 /// Has the source send an open transaction whenever it holds this much of it, or less if it is set so.
-fn stream_by(conn: &mut Conn, megabytes: u32) -> Result<()> {
+fn stream_by(conn: &mut Conn, megabytes: u64) -> Result<()> {
     let size = format!("'{megabytes}MB'");
     conn.execute(&format!(
         "select set_config('logical_decoding_work_mem', {size}, false)

@@ -11,15 +11,21 @@ use crate::source::slot::Slot;
 /// The source decodes this much of a slice, and the target loads it, in about the time that decoding all of it takes.
 const PREVIEW_PERCENT: u64 = 38;
 const MIN_PREVIEWED_BYTES: u64 = 96 << 20;
-/// A preview ends with the last whole block of a streamed transaction, so the blocks must be small beside it.
-const STREAMED_MEGABYTES: u32 = 16;
 
 impl Capture<'_> {
-    /// Returns false if the slice differs from its preview. The slot has then moved past what was accepted.
-    pub(super) fn read_slice(&mut self, conn: &mut Conn, slot: &Slot, end: Position, previews: bool) -> Result<bool> {
+    /// Returns where the slot has come to, or `None` if the slice differs from its preview and must be read again.
+    ///
+    /// `begun` asks for a preview: it is how much WAL a long transaction may have written before the slice.
+    pub(super) fn read_slice(
+        &mut self,
+        conn: &mut Conn,
+        slot: &Slot,
+        end: Position,
+        begun: Option<u64>,
+    ) -> Result<Option<Position>> {
         let (from, bytes) = (self.events.position, end.0 - self.events.position.0);
-        let is_worth_it = previews && bytes >= MIN_PREVIEWED_BYTES && self.sink.runs_short();
-        let previewer = if is_worth_it { self.previewer(conn, slot)? } else { None };
+        let is_worth_it = bytes >= MIN_PREVIEWED_BYTES && self.sink.runs_short();
+        let previewer = begun.filter(|_| is_worth_it).map_or(Ok(None), |begun| self.previewer(conn, slot, begun))?;
         let mut skipper = Skipper::new();
         self.events.resume();
         self.ask(conn, slot, end)?;
@@ -38,19 +44,20 @@ impl Capture<'_> {
         )?;
         if !skipper.agrees() {
             tracing::debug!("a slice of the backlog differs from its preview, and is read again");
-            return Ok(false);
+            return Ok(None);
         }
-        let reached = slot.state(conn)?.ok_or_else(|| Error::transient("a temporary slot is gone"))?.confirmed;
-        self.events.progress(reached);
-        Ok(true)
+        Ok(Some(slot.state(conn)?.ok_or_else(|| Error::transient("a temporary slot is gone"))?.confirmed))
     }
 
     /// A second session that decodes as the first does, with a copy of its slot, if the source can spare both.
-    fn previewer(&self, first: &mut Conn, slot: &Slot) -> Result<Option<(Conn, Slot)>> {
-        stream_by(first, STREAMED_MEGABYTES)?;
+    fn previewer(&self, first: &mut Conn, slot: &Slot, begun: u64) -> Result<Option<(Conn, Slot)>> {
+        // A preview ends with a streamed transaction's last whole block, so small blocks waste least. But what came
+        // before the slice is spilled to the source's disk unless it fits in one.
+        let block_megabytes = (begun >> 20) * 3 / 2;
+        stream_by(first, block_megabytes)?;
         let previewer = session::source(self.info, &self.job.stop).and_then(|mut conn| {
             session::end_with_client(&mut conn);
-            stream_by(&mut conn, STREAMED_MEGABYTES)?;
+            stream_by(&mut conn, block_megabytes)?;
             Ok(slot.temporary_copy(&mut conn)?.map(|copy| (conn, copy)))
         });
         self.job.stop.check()?;
