@@ -25,6 +25,9 @@ select {pg_amproc} + m.oid::int8, m.amprocfamily, d.refclassid, d.refobjid, slot
 from pg_amproc m join pg_depend d on (d.classid, d.objid) = ('pg_amproc'::regclass, m.oid),
   format('FUNCTION %s (%s, %s)', amprocnum, amproclefttype::regtype, amprocrighttype::regtype) slot
 
+-- fragment users options
+(select array_agg(option) from unnest($1) option where option !~ '^pg_')
+
 -- fragment text only
 (t.typsend = 0 or t.typreceive = 0 or (t.oid < 16384 and t.typname like 'reg%'))
 

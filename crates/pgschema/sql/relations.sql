@@ -8,9 +8,9 @@ select jsonb_build_object(
                               when 'c' then 'TYPE' else 'TABLE' end,
     'owner', pg_get_userbyid(o.relowner),
     'acl', nullif(o.relacl, acldefault('r', o.relowner))::text[],
-    'storage', o.reloptions || (select array_agg('toast.' || option) from pg_class toast,
-      unnest(toast.reloptions) option
-                                where toast.oid = o.reltoastrelid),
+    'storage', {users options o.reloptions} || (
+      select array_agg('toast.' || option) from pg_class toast, unnest({users options toast.reloptions}) option
+      where toast.oid = o.reltoastrelid),
     'options', (select ftoptions from pg_foreign_table where ftrelid = o.oid order by age(xmin) limit 1),
     'def', jsonb_build_object(
       'kind', 'relation',
@@ -86,7 +86,7 @@ from (
         'type_storage', t.typstorage,
         'storage_mode', nullif(a.attstorage, t.typstorage),
         'compression', nullif(a.attcompression, ''),
-        'storage', a.attoptions,
+        'storage', {users options a.attoptions},
         'options', a.attfdwoptions,
         'acl', a.attacl::text[],
         'comment', (select description from pg_description where (objoid, classoid, objsubid) = (o.oid, 1259, a.attnum)
@@ -130,7 +130,7 @@ select jsonb_build_object(
     'keyword', 'INDEX',
     'parent', i.indrelid::int8,
     'from', (select inhparent::int8 from pg_inherits where inhrelid = o.oid limit 1),
-    'storage', o.reloptions,
+    'storage', {users options o.reloptions},
     'clauses', (
       select jsonb_agg(jsonb_build_object('key', attnum::text, 'set', format('ALTER %s SET STATISTICS %s', attnum,
         attstattarget),

@@ -1,6 +1,6 @@
 //! What is particular to each kind of object. The fields are the keys that the queries in `sql/` write.
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 use txferry_core::ObjectId;
 
 use super::{Stamps, is_default};
@@ -115,6 +115,7 @@ sparse! {
         /// Where it differs from the type's.
         storage_mode: Option<char>,
         compression: Option<char>,
+        #[serde(deserialize_with = "users_options")]
         storage: Vec<String>,
         options: Vec<String>,
         acl: Vec<String>,
@@ -219,6 +220,13 @@ sparse! {
         /// Nothing more than a shell so far.
         unfinished: bool,
     }
+}
+
+/// The server keeps options of its own among the user's, such as `pg_attver`, and records of format 1 hold those too.
+fn users_options<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<String>, D::Error> {
+    let mut options = Vec::<String>::deserialize(deserializer)?;
+    options.retain(|option| !option.starts_with("pg_"));
+    Ok(options)
 }
 
 impl Relation {
