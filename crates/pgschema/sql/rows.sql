@@ -53,7 +53,8 @@ begin
   loop
     fetch rows into line;
     if bytes > 0 and (line is null or bytes + octet_length(line) > 1000000) then
-      perform pg_logical_emit_message(true, 'txferry', convert_to(array_to_string(lines, E'\n') || E'\n', 'UTF8'));
+      perform pg_logical_emit_message(true, 'txferry',
+        convert_to(array_to_string(lines, E'\n') || E'\n', {portable encoding}));
       lines := '{}';
       bytes := 0;
     end if;

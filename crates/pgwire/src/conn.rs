@@ -3,7 +3,7 @@
 //! A server's error leaves the connection usable. Any failure that leaves an exchange half done (the network, a stop)
 //! breaks it: every later call returns that same error.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::time::Duration;
 
 use txferry_core::{Error, ErrorKind, Result};
@@ -12,11 +12,13 @@ use txferry_job::Stop;
 use crate::message::{self, unexpected};
 use crate::pipeline::Pipeline;
 use crate::socket::Patience;
+use crate::sqlstate::WARNING_FOR_USER;
 use crate::wire::{Frame, Wire};
-use crate::{Canceller, ConnInfo, Row, startup};
+use crate::{Canceller, ConnInfo, Row, encode, literal, startup};
 
 /// How long the rest of an unwanted answer may take.
 pub(crate) const DRAIN_TIMEOUT: Duration = Duration::from_secs(3);
+const MAX_WARNINGS: usize = 1000;
 
 #[derive(Clone, Debug, Default)]
 pub struct Options {
@@ -33,6 +35,8 @@ pub struct Conn {
     pub(crate) pipeline: Pipeline,
     pub(crate) streaming: bool,
     parameters: HashMap<String, String>,
+    warnings: BTreeSet<String>,
+    pid: Option<i32>,
     in_transaction: bool,
     broken: Option<Error>,
 }
@@ -43,8 +47,18 @@ impl Conn {
     }
 
     pub(crate) fn new(wire: Wire, canceller: Canceller) -> Conn {
-        let (pipeline, parameters) = Default::default();
-        Conn { wire, canceller, pipeline, streaming: false, parameters, in_transaction: false, broken: None }
+        let (pipeline, parameters, warnings) = Default::default();
+        Conn {
+            wire,
+            canceller,
+            pipeline,
+            streaming: false,
+            parameters,
+            warnings,
+            pid: None,
+            in_transaction: false,
+            broken: None,
+        }
     }
 
     /// The server's major version.
@@ -59,7 +73,33 @@ impl Conn {
     }
 
     pub fn backend_pid(&self) -> i32 {
-        self.canceller.key.first_chunk().map_or(0, |pid| i32::from_be_bytes(*pid))
+        self.pid.unwrap_or_else(|| self.canceller.key.first_chunk().map_or(0, |pid| i32::from_be_bytes(*pid)))
+    }
+
+    /// Changes the session's settings by statements, which any proxy passes on, and makes sure that they hold.
+    ///
+    /// It also learns the server's real process id, where a proxy has given one of its own making.
+    pub fn configure(&mut self, settings: &[(&str, &str)]) -> Result<()> {
+        let (mut set, mut show) = (Vec::new(), Vec::new());
+        for (name, value) in settings {
+            set.push(format!("pg_catalog.set_config({}, {}, false)", literal(name), literal(value)));
+            show.push(format!("pg_catalog.current_setting({}, true)", literal(name)));
+        }
+        let select = |items: Vec<String>| format!("select {}, pg_catalog.pg_backend_pid()", items.join(", "));
+        let given = self.simple(&format!("set statement_timeout = 0; {}", select(set)))?.pop().unwrap_or_default();
+        let found = self.simple(&select(show))?.pop().unwrap_or_default();
+        if let Some(column) = (0..=settings.len()).find(|column| given.opt(*column) != found.opt(*column)) {
+            let lost = settings.get(column).map_or("server process".to_owned(), |(name, _)| format!("setting {name}"));
+            return Err(Error::failed(format!("the session did not keep its {lost} from one statement to the next"))
+                .with_help("connect to the server itself, or through a pooler in session mode"));
+        }
+        self.pid = Some(found.parse(settings.len())?);
+        Ok(())
+    }
+
+    /// The distinct messages that statements have raised with the code [`WARNING_FOR_USER`] since the last call.
+    pub fn take_warnings(&mut self) -> BTreeSet<String> {
+        std::mem::take(&mut self.warnings)
     }
 
     /// Whether a transaction block, failed or not, was open after the last answer.
@@ -166,7 +206,7 @@ impl Conn {
         self.check_idle()?;
         check_text(sql)?;
         self.wire.patience.stop.check()?;
-        self.exchange(|conn| conn.wire.send(b'Q', &[sql.as_bytes(), b"\0"]).and_then(|()| conn.wire.flush()))
+        self.exchange(|conn| conn.wire.send(b'Q', &[&encode(sql), b"\0"]).and_then(|()| conn.wire.flush()))
     }
 
     pub(crate) fn refuse_copy_in(&mut self) -> Result<()> {
@@ -220,7 +260,14 @@ impl Conn {
                 let mut strings = message::strings(body);
                 self.parameters.extend(strings.next().zip(strings.next()));
             }
-            b'N' => tracing::debug!("the server says: {}", message::field(body, 'M').unwrap_or_default()),
+            b'N' => {
+                let [code, text] = ['C', 'M'].map(|kind| message::field(body, kind).unwrap_or_default());
+                if code != WARNING_FOR_USER {
+                    tracing::debug!("the server says: {text}");
+                } else if self.warnings.len() < MAX_WARNINGS {
+                    self.warnings.insert(text);
+                }
+            }
             b'A' => {}
             b'E' if message::is_fatal(body) => return Err(message::server_error(body)),
             b'Z' => {

@@ -5,6 +5,7 @@
 mod cancel;
 mod conn;
 mod conninfo;
+mod encoding;
 mod message;
 mod pipeline;
 mod replication;
@@ -19,6 +20,7 @@ mod wire;
 pub use cancel::Canceller;
 pub use conn::{Conn, Options};
 pub use conninfo::ConnInfo;
+pub use encoding::{decode, encode};
 pub use pipeline::{Failure, Outcome};
 pub use replication::Replication;
 pub use row::Row;

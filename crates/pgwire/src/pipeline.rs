@@ -9,7 +9,7 @@ use txferry_core::{Error, Result};
 
 use crate::conn::check_text;
 use crate::message::{self, unexpected};
-use crate::{Conn, Row};
+use crate::{Conn, Row, encode};
 
 const MAX_PREPARED: usize = 512;
 /// The server holds each CopyData message whole.
@@ -72,7 +72,8 @@ impl Conn {
     }
 
     pub(crate) fn queue_text(&mut self, sql: &str, params: &[&str]) -> Result<()> {
-        let params: Vec<_> = params.iter().map(|param| Some(param.as_bytes())).collect();
+        let encoded: Vec<_> = params.iter().map(|param| encode(param)).collect();
+        let params: Vec<_> = encoded.iter().map(|param| Some(&**param)).collect();
         self.queue_statement(sql, false, TEXT, &params)
     }
 
@@ -182,7 +183,7 @@ impl Conn {
             name = self.pipeline.names_used.to_string();
         }
         let no_types = [0; 2];
-        self.wire.send(b'P', &[name.as_bytes(), b"\0", sql.as_bytes(), b"\0", &no_types])?;
+        self.wire.send(b'P', &[name.as_bytes(), b"\0", &encode(sql), b"\0", &no_types])?;
         Ok(name)
     }
 }

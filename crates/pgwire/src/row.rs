@@ -15,8 +15,7 @@ impl Row {
         let columns = u16::from_be_bytes(fields.array()?);
         let values = (0..columns).map(|_| {
             let Ok(length) = usize::try_from(fields.i32()?) else { return Ok(None) };
-            let text = String::from_utf8(fields.take(length)?.to_vec());
-            text.map(Some).map_err(|_| Error::failed("the server sent text that is not UTF-8"))
+            fields.take(length).map(|bytes| Some(crate::decode(bytes)))
         });
         values.collect::<Result<_>>().map(Row)
     }

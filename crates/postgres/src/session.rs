@@ -15,6 +15,8 @@ const COMMON: &[(&str, &str)] = &[
     ("lc_monetary", "C"),
     ("xmloption", "content"),
     ("array_nulls", "on"),
+    ("transform_null_equals", "off"),
+    ("quote_all_identifiers", "off"),
     ("standard_conforming_strings", "on"),
     ("client_min_messages", "error"),
     ("row_security", "off"),
@@ -62,15 +64,19 @@ pub fn source_defaults(info: &ConnInfo, stop: &Stop) -> Result<(String, String)>
 
 fn open(info: &ConnInfo, stop: &Stop, replication: bool, more: &[(&str, &str)]) -> Result<Conn> {
     const OLDEST_VERSION: u32 = 14;
-    let settings = COMMON.iter().chain(more).map(|(name, value)| (name.to_string(), value.to_string())).collect();
-    let mut conn = Conn::connect(info, &Options { replication, settings, stop: stop.clone() })?;
+    let mut conn = Conn::connect(info, &Options { replication, settings: Vec::new(), stop: stop.clone() })?;
     if conn.version() < OLDEST_VERSION {
         return Err(Error::failed(format!("PostgreSQL {} is too old", conn.version()))
             .with_help(format!("txferry works with version {OLDEST_VERSION} and later")));
     }
+    let mut settings = [COMMON, more].concat();
+    // A SQL_ASCII database holds any bytes, and refuses to send or take those that are not in the client's encoding.
+    let holds_any_bytes = conn.parameter("server_encoding") == Some("SQL_ASCII");
+    settings.push(("client_encoding", if holds_any_bytes { "SQL_ASCII" } else { "UTF8" }));
     if conn.version() >= 17 {
-        conn.execute("set transaction_timeout = 0")?;
+        settings.push(("transaction_timeout", "0"));
     }
+    conn.configure(&settings)?;
     Ok(conn)
 }
 

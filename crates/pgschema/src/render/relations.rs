@@ -239,7 +239,7 @@ impl<'a> Planner<'a> {
                     let path = self.after.path(new.id).unwrap_or_default();
                     self.emit(Phase::Refresh, set("TimeZone", "'UTC'"));
                     self.push(Phase::Refresh, Step::Check {
-                        sql: crate::source::DIGEST.replace("{view}", &name),
+                        sql: crate::source::digest_of(&name),
                         expected: digest.clone(),
                         warning: format!(
                             "the materialized view {path} was refreshed on the target, and holds other rows than on \

@@ -19,10 +19,18 @@ pub use read::{fingerprint, read};
 pub use uninstall::uninstall;
 pub use upkeep::{check, is_sound, maintain};
 
-/// The number of rows of `{view}` and a sum over them, the same in any encoding.
-pub(crate) const DIGEST: &str = "SELECT pg_catalog.count(*) || ':' || coalesce(pg_catalog.sum(('x' || \
-    pg_catalog.left(pg_catalog.encode(pg_catalog.sha256(pg_catalog.convert_to(pg_catalog.format('%s', ROW(v.*)), \
-    'UTF8')), 'hex'), 15))::pg_catalog.bit(60)::pg_catalog.int8), 0) FROM {view} v";
+/// The encoding in which a database's text is compared and sent: UTF-8, unless it holds bytes of no known encoding.
+pub const PORTABLE_ENCODING: &str =
+    "CASE pg_catalog.getdatabaseencoding() WHEN 'SQL_ASCII' THEN 'SQL_ASCII' ELSE 'UTF8' END";
+
+/// A query for the number of a view's rows and a sum over them, the same in any encoding.
+pub(crate) fn digest_of(view: &str) -> String {
+    let hash =
+        format!("pg_catalog.sha256(pg_catalog.convert_to(pg_catalog.format('%s', ROW(v.*)), {PORTABLE_ENCODING}))");
+    let number =
+        format!("('x' || pg_catalog.left(pg_catalog.encode({hash}, 'hex'), 15))::pg_catalog.bit(60)::pg_catalog.int8");
+    format!("SELECT pg_catalog.count(*) || ':' || coalesce(pg_catalog.sum({number}), 0) FROM {view} v")
+}
 
 /// Below the server's default `deadlock_timeout`, so that txferry gives way before the application is made to.
 const PINNED: &str = "set local search_path = pg_catalog, pg_temp; set local lock_timeout = '500ms'; \

@@ -5,7 +5,7 @@
 
 use txferry_pgwire::literal;
 
-use super::DIGEST;
+use super::{PORTABLE_ENCODING, digest_of};
 use crate::FORMAT;
 
 const KINDS: [&str; 2] = [include_str!("../../sql/relations.sql"), include_str!("../../sql/objects.sql")];
@@ -86,7 +86,7 @@ pub(super) fn functions(version: u32) -> String {
         );
     }
     let sql = readers + &FUNCTIONS.concat().replace("{records}", &branches);
-    expand(&sql, version).replace("{digest}", &literal(DIGEST))
+    expand(&sql, version).replace("{digest}", &literal(&digest_of("{view}")))
 }
 
 pub(super) fn expand(template: &str, version: u32) -> String {
@@ -119,6 +119,7 @@ fn meaning(word: &str) -> Option<String> {
         |item: &dyn Fn(&str) -> String, separator| catalogs().into_iter().map(item).collect::<Vec<_>>().join(separator);
     Some(match word {
         "format" => FORMAT.to_string(),
+        "portable encoding" => PORTABLE_ENCODING.to_owned(),
         "pg_class" => "0::int8".to_owned(),
         "catalogs" => format!("array[{}]::oid[]", list(&|catalog| format!("'{catalog}'::regclass"), ", ")),
         "every object" => list(

@@ -2,7 +2,7 @@
 
 use txferry_core::{Error, ErrorKind, Result};
 use txferry_pgschema::{Roles, Schema};
-use txferry_pgwire::{Conn, ident, literal};
+use txferry_pgwire::{Conn, encode, ident, literal};
 
 use crate::source::sequences;
 use crate::source::snapshot::{stored_columns, table_of};
@@ -37,7 +37,7 @@ pub fn sequences(source: &mut Conn, target: &mut Conn, schema: &Schema) -> Resul
             Error::failed(format!("cannot read the sequence {name} on the source"))
                 .with_help("grant this role SELECT on it, and see that no schema change holds it")
         })?;
-        let params: [&[u8]; 3] = [name.as_bytes(), &value.last_value.to_be_bytes(), &[u8::from(value.is_called)]];
+        let params: [&[u8]; 3] = [&encode(&name), &value.last_value.to_be_bytes(), &[u8::from(value.is_called)]];
         target.queue_prepared("select pg_catalog.setval($1::text::regclass, $2, $3)", &params.map(Some))?;
     }
     Ok(target.finish()?.len())

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 
 use txferry_core::{Error, Result};
 use txferry_pgschema::Roles;
-use txferry_pgwire::{Conn, ident, literal};
+use txferry_pgwire::{Conn, encode, ident, literal};
 
 const CHUNK_BYTES: usize = 1 << 20;
 const PER_ROUND_TRIP: usize = 500;
@@ -91,7 +91,7 @@ impl<'a> LargeObjects<'a> {
         target.queue_prepared(&format!("insert into {} values ($1)", self.list), &[Some(&key)])?;
         // ALTER … OWNER would hold a lock for each object.
         let creator = if self.roles.no_owner { "none" } else { self.roles.on_target(owner) };
-        target.queue_prepared("select set_config('role', $1, true)", &[Some(creator.as_bytes())])?;
+        target.queue_prepared("select set_config('role', $1, true)", &[Some(&encode(creator))])?;
         target.queue_prepared("select lo_create($1)", &[Some(&key)])?;
         for offset in (0i64..).step_by(CHUNK_BYTES) {
             let chunk =

@@ -178,6 +178,6 @@ impl<'a> Reader<'a> {
     }
 
     fn name(&mut self) -> Option<String> {
-        self.until_nul().map(|name| String::from_utf8_lossy(name).into_owned())
+        self.until_nul().map(txferry_pgwire::decode)
     }
 }

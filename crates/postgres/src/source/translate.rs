@@ -197,7 +197,7 @@ impl Translator {
     fn note(&mut self, subxid: u32, payload: &[u8]) -> Result<()> {
         let body = RowChange::decode(Kind::Insert, payload)?.new.and_then(|row| row.cells().nth(1)?.value());
         let mut reload = |reload| self.current.iter_mut().for_each(|current| current.reload = reload);
-        match Note::parse(&String::from_utf8_lossy(body.unwrap_or_default()))? {
+        match Note::parse(&txferry_pgwire::decode(body.unwrap_or_default()))? {
             Note::Command(changes) => self.command(subxid, changes, true),
             Note::RowsBegin { table } => {
                 reload(Some(Reload { table, subxid }));

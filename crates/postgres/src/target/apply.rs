@@ -21,6 +21,7 @@ use super::plan::{Mode, Plan};
 use super::rows::{self, TableRows};
 use super::shape::Shape;
 use super::statements;
+use super::store::Write;
 use crate::payload::{Description, Payload, SequenceValue, Time, Unsupported};
 use crate::source::snapshot::{stored_columns, table_of};
 
@@ -319,13 +320,8 @@ impl Applier<'_> {
             where seqrelid = $1::pg_catalog.regclass::pg_catalog.oid and $2::pg_catalog.int8 between seqmin and seqmax";
         for (id, value) in &self.sequences {
             let Some(name) = self.model.schema.sql_name(*id) else { continue };
-            let params = [name, value.last_value.to_string(), value.is_called.to_string()];
-            self.link.send(
-                SET,
-                Format::Text,
-                &params.each_ref().map(|param| Some(param.as_bytes())),
-                Expected::default(),
-            )?;
+            let params = vec![name, value.last_value.to_string(), value.is_called.to_string()];
+            self.link.write(&Write { sql: SET, params }, Expected::default())?;
         }
         Ok(())
     }

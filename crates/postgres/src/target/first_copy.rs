@@ -10,7 +10,7 @@ use txferry_core::sequencer::Mark;
 use txferry_core::{Error, EventId, ObjectId, Position, Result};
 use txferry_job::{Job, State, Stop};
 use txferry_pgschema::Schema;
-use txferry_pgwire::{Conn, ConnInfo};
+use txferry_pgwire::{Conn, ConnInfo, encode};
 
 use super::link::{prepare_session, schema_error};
 use super::statements;
@@ -195,7 +195,8 @@ fn write_all(conn: &mut Conn, writes: impl Iterator<Item = Result<Write>>) -> Re
     conn.queue("select pg_catalog.set_config('synchronous_commit', 'on', true)", &[])?;
     for write in writes {
         let Write { sql, params } = write?;
-        conn.queue_prepared_text(sql, &params.iter().map(|param| Some(param.as_bytes())).collect::<Vec<_>>())?;
+        let params: Vec<_> = params.iter().map(|param| encode(param)).collect();
+        conn.queue_prepared_text(sql, &params.iter().map(|param| Some(&**param)).collect::<Vec<_>>())?;
     }
     conn.finish().map(drop).map_err(Error::from)
 }

@@ -7,7 +7,7 @@ use foldhash::HashMap;
 use txferry_core::row::Format;
 use txferry_core::{Error, ErrorKind, ObjectId, Result};
 use txferry_job::Stop;
-use txferry_pgwire::{Conn, ConnInfo, literal};
+use txferry_pgwire::{Conn, ConnInfo, encode, literal};
 
 use super::model::Model;
 use super::shape::Shape;
@@ -100,7 +100,8 @@ impl Link {
     }
 
     pub fn write(&mut self, write: &Write, expected: Expected) -> Result<()> {
-        let params: Vec<_> = write.params.iter().map(|param| Some(param.as_bytes())).collect();
+        let encoded: Vec<_> = write.params.iter().map(|param| encode(param)).collect();
+        let params: Vec<_> = encoded.iter().map(|param| Some(&**param)).collect();
         self.send(write.sql, Format::Text, &params, expected)
     }
 

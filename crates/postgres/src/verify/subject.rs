@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use txferry_core::{ObjectId, Result};
+use txferry_pgschema::source::PORTABLE_ENCODING;
 use txferry_pgschema::{Record, Schema};
 use txferry_pgwire::ident;
 
@@ -52,7 +53,9 @@ impl Subject {
             format!("row({})::text", names.iter().map(|name| ident(name)).collect::<Vec<_>>().join(", "))
         };
         let hash = |text: &str| match is_portable {
-            true => format!("('x' || encode(substr(sha256(convert_to({text}, 'UTF8')), 1, 8), 'hex'))::bit(64)::int8"),
+            true => format!(
+                "('x' || encode(substr(sha256(convert_to({text}, {PORTABLE_ENCODING})), 1, 8), 'hex'))::bit(64)::int8"
+            ),
             false => format!("hashtextextended({text} collate \"C\", 0)"),
         };
         let from = self.relation.as_ref().map_or(LARGE_OBJECTS.to_owned(), |relation| format!("only {relation}"));
