@@ -95,7 +95,9 @@ begin
         and {written k} offset 0))
     union
     select c.oid::int8 from pg_index i join pg_class c on c.oid = i.indexrelid
-    where i.indrelid = any (relations) and (whole or {written i} or {written c})
+    where i.indrelid = any (relations) and (whole or {written i} or {written c}
+      or exists (select from pg_constraint k where (k.conrelid, k.conindid) = (i.indrelid, c.oid) and {written k} offset 0)
+      or exists (select from pg_inherits h where h.inhrelid = c.oid and {written h} offset 0))
     union
     select case when d.classid = 1259 then 0 else d.classid::int8 << 32 end + d.objid::int8
     from (select distinct classid, objid from pg_depend where refclassid = 1259 and refobjid = any (relations)) d
@@ -125,13 +127,13 @@ declare
   ids int8[];
 begin
   ids := array(
-    select id from ({every object}) o where {written o}
+    select txferry.recorded_as(id) from ({every object}) o where {written o}
     union all select {pg_opfamily} + amopfamily::int8 from pg_amop o where {written o}
     union all select {pg_opfamily} + amprocfamily::int8 from pg_amproc o where {written o});
   if pg_stat_get_xact_tuples_updated('pg_attribute'::regclass) > 0 or not current_setting('track_counts')::boolean then
     ids := ids || array(select attrelid::int8 from pg_attribute o where attnum > 0 and {written o});
   end if;
-  return ids;
+  return array_remove(ids, null);
 end $$;
 
 create or replace function txferry.records(ids int8[], all_members boolean) returns setof jsonb

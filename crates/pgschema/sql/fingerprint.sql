@@ -19,5 +19,5 @@ select count(*) || ':' || coalesce(sum(hashtextextended(line, 0)), 0) from (
   union all select row(oid, enumlabel)::text from pg_enum
   union all select row(id, xmin)::text from ({every object}) o
     where catalog not in ('pg_class', 'pg_namespace', 'pg_type', 'pg_proc', 'pg_constraint', 'pg_trigger', 'pg_rewrite',
-      'pg_policy')
+      'pg_policy', 'pg_event_trigger')
 ) lines (line)

@@ -6,6 +6,9 @@
 -- fragment name
 format('%s.%I', $1::regnamespace, $2)
 
+-- fragment id
+(case when $1 = 1259 then 0 else $1::int8 << 32 end + $2::int8)
+
 -- fragment routine
 (select format('%s.%I', p.pronamespace::regnamespace, p.proname) from pg_proc p where p.oid = $1 limit 1)
 
@@ -29,7 +32,12 @@ from pg_amproc m join pg_depend d on (d.classid, d.objid) = ('pg_amproc'::regcla
 (select array_agg(option) from unnest($1) option where option !~ '^pg_')
 
 -- fragment text only
-(t.typsend = 0 or t.typreceive = 0 or (t.oid < 16384 and t.typname like 'reg%'))
+(t.typsend = 0 or t.typreceive = 0
+  -- These hold OIDs, or cannot always read their own binary form.
+  or (t.oid < 16384 and (t.typname like 'reg%' or t.typname in ('tsquery', 'int2vector', 'oidvector')))
+  -- Another version of an extension can give its composite types other attributes.
+  or (t.typtype = 'c' and exists (
+    select from pg_depend where (classid, objid, deptype) = ('pg_type'::regclass, t.oid, 'e') offset 0)))
 
 -- fragment names one row
 (i.indisvalid and i.indimmediate and not exists (
@@ -62,6 +70,16 @@ exists (
 
 -- fragment not carried
 '^(txferry(_cutover_.*)?|information_schema|pg_toast.*|pg_temp.*)$'
+
+-- fragment short-lived
+-- The objects that need a temporary one. They go when its session ends, and no trigger tells of that.
+with recursive passing (classid, objid) as (
+  select 'pg_namespace'::regclass::oid, oid from pg_namespace where nspname >= 'pg_temp_' and nspname < 'pg_temp`'
+  union
+  select d.classid, d.objid from passing, lateral (
+    select * from pg_depend where (refclassid, refobjid) = (passing.classid, passing.objid) offset 0) d
+  where d.objsubid = 0)
+select * from passing
 
 -- fragment user mappings
 (select umid as oid, '0'::xid as xmin, '0'::cid as cmin, '(0,0)'::tid as ctid, * from pg_user_mappings)

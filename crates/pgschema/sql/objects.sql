@@ -9,7 +9,8 @@ select jsonb_build_object('name', o.nspname, 'keyword', 'SCHEMA', 'owner', pg_ge
 
 -- kind pg_extension: true
 select jsonb_build_object('name', o.extname, 'keyword', 'EXTENSION',
-    'def', jsonb_build_object('kind', 'extension', 'version', o.extversion)),
+    'def', jsonb_build_object('kind', 'extension', 'version', o.extversion,
+      'creator', (select rolname from pg_roles where oid = o.extowner and not rolsuper))),
   o.extnamespace, {alone}
 
 -- kind pg_type: o.typtype = 'e'

@@ -8,6 +8,15 @@ begin
   return case when current_setting(name, true) ~ pattern then current_setting(name, true) end;
 end $$;
 
+create or replace function txferry.refuse_others() returns trigger language plpgsql
+set search_path = pg_catalog, pg_temp as $$
+begin
+  if not pg_has_role((select relowner from pg_class where oid = tg_relid limit 1), 'usage') then
+    raise 'only txferry writes to the table txferry.%', tg_table_name using errcode = 'insufficient_privilege';
+  end if;
+  return null;
+end $$;
+
 -- Rows are found by ctid, which takes no predicate lock that could fail a SERIALIZABLE transaction.
 create or replace function txferry.note(note jsonb) returns void language plpgsql set enable_seqscan = off as $$
 declare
@@ -27,14 +36,28 @@ begin
     stops_load)));
 end $$;
 
--- Runs DDL of txferry's own, which the event triggers pass over.
+-- Runs DDL of txferry's own, which its event triggers pass over, and which does not fire the user's ordinary ones.
 create or replace function txferry.run(ddl text) returns void language plpgsql set enable_seqscan = off as $$
 declare
   place tid;
+  is_quiet boolean := false;
 begin
   insert into txferry.pending values ('"busy"') returning ctid into place;
   perform set_config('txferry.busy', place::text, true);
+  if current_setting('session_replication_role') = 'origin'
+    and exists (select from pg_event_trigger where evtenabled = 'O')
+  then
+    begin
+      set local session_replication_role = replica;
+      is_quiet := true;
+    exception when insufficient_privilege then
+      null;
+    end;
+  end if;
   execute ddl;
+  if is_quiet then
+    set local session_replication_role = origin;
+  end if;
   perform set_config('txferry.busy', '', true);
   delete from txferry.pending where ctid = place;
 end $$;
@@ -105,7 +128,8 @@ begin
     perform txferry.run('drop type txferry.identity_' || rel);
   end if;
   if label is not null then
-    perform txferry.run(format('create type txferry.identity_%s as enum (%L)', rel, label));
+    perform txferry.run(format('create type txferry.identity_%1$s as enum (%2$L);'
+      'revoke all on type txferry.identity_%1$s from public', rel, label));
   end if;
 end $$;
 

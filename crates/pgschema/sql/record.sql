@@ -1,5 +1,5 @@
 -- The record of each object of one catalog whose OID is in $1. {kind} is a query of relations.sql or objects.sql.
--- An extension's own objects have one only if they hold rows, if their privileges were changed, or if $2.
+-- An extension's member has one only if it is a relation or a schema, if it may not be as its script made it, or if $2.
 --
 -- Under REPEATABLE READ a transaction can see both its own version of a row and an older one: the newest counts.
 select distinct on (o.oid) jsonb_strip_nulls(jsonb_build_object(
@@ -10,15 +10,35 @@ select distinct on (o.oid) jsonb_strip_nulls(jsonb_build_object(
     'schema_name', n.nspname,
     'comment', (select description from pg_description where (objoid, classoid, objsubid) = (o.oid, {class}, 0)
                 order by age(xmin) limit 1),
-    'extension', {pg_extension} + member.refobjid::int8,
-    'needs', case when member.refobjid is null then needed.needs else array[{pg_extension} + member.refobjid::int8] end,
-    'uses', case when member.refobjid is null then needed.uses end) || k.body || coalesce(tied.clauses, '{}'))
+    'extension', member.extension,
+    'regranted', nullif(member.regranted, false),
+    'untouched', nullif(member.unwritten and not member.regranted, false),
+    'needs', nullif(array_remove(needed.needs || member.extension, null), '{}'),
+    'uses', needed.uses) || k.body || coalesce(tied.clauses, '{}'))
 from {catalog} o
 cross join lateral (
 {kind}
 ) k (body, namespace, whole, pieces, defaults)
 left join pg_namespace n on n.oid = k.namespace
-left join pg_depend member on (member.classid, member.objid, member.deptype) = ({class}, o.oid, 'e')
+-- A composite type is read from pg_class, but its privileges and its membership are those of its row in pg_type.
+cross join lateral (
+  select case when k.body ? 'id' then 'pg_type'::regclass::oid else {class} end,
+    coalesce((k.body ->> 'id')::int8 & 4294967295, o.oid::int8)::oid
+) own (classid, objid)
+left join lateral (
+  select {pg_extension} + e.oid::int8,
+    nullif(k.body -> 'acl', 'null') is distinct from (
+        select to_jsonb(initprivs::text[]) from pg_init_privs
+        where (objoid, classoid, objsubid) = (own.objid, own.classid, 0) limit 1)
+      -- A trusted extension's script runs as the bootstrap superuser.
+      or coalesce(k.body ->> 'owner' not in (pg_get_userbyid(e.extowner), pg_get_userbyid(10)), false),
+    -- A script writes the object and its membership in one command.
+    d.xmin = o.xmin and d.cmin = o.cmin and not exists (
+      select from pg_description comment where (objoid, classoid) = (own.objid, own.classid)
+        and not comment.xmin = d.xmin and not comment.xmin = e.xmin offset 0)
+  from pg_depend d join pg_extension e on e.oid = d.refobjid
+  where (d.classid, d.objid, d.deptype) = (own.classid, own.objid, 'e') limit 1
+) member (extension, regranted, unwritten) on true
 cross join lateral (
   select case when count(*) > 0 then jsonb_build_object('clauses', coalesce(nullif(k.body -> 'clauses', 'null'), '[]')
     || jsonb_agg(jsonb_build_object('key', tie, 'set', tie, 'unset', 'NO ' || tie, 'late', true) order by tie)) end
@@ -58,11 +78,8 @@ cross join lateral (
 ) needed (needs, uses)
 where o.oid = any ($1) and (o.oid >= 16384 or {base} + o.oid::int8 = {pg_namespace} + 2200) and ({filter})
   and coalesce(n.nspname !~ {not carried}, true)
-  and (k.whole = 0 or (
-    select bool_and({user relation} and not exists (
-      select from pg_depend where (classid, objid, deptype) = (1259, k.whole, 'e') offset 0))
-    from pg_class c where c.oid = k.whole))
-  and (member.refobjid is null or $2 or k.body ->> 'keyword' in ('TABLE', 'SEQUENCE') 
-    or nullif(k.body -> 'acl', 'null') is distinct from (
-      select to_jsonb(initprivs::text[]) from pg_init_privs where (objoid, classoid, objsubid) = (o.oid, {class}, 0)))
+  and (k.whole = 0 or (select bool_and({user relation}) from pg_class c where c.oid = k.whole))
+  and (own.classid, own.objid) not in ({short-lived})
+  and (member.extension is null or $2 or member.regranted or not member.unwritten
+    or {class} in ('pg_class'::regclass, 'pg_namespace'::regclass))
 order by o.oid, age(o.xmin)

@@ -68,7 +68,9 @@ from (
             where part <> 0)
           select nullif(bool_or({text only}), false) from inside, lateral (select * from pg_type
             where oid = inside.oid offset 0) t) end,
-        'expression', pg_get_expr(d.adbin, o.oid),
+        'expression', case when d.oid is null then null
+          when a.attgenerated <> '' or ('pg_attrdef'::regclass::oid, d.oid) not in ({short-lived})
+          then pg_get_expr(d.adbin, o.oid) end,
         'expression_oid', d.oid::int8,
         'expression_unseen', nullif(a.atthasdef and d.oid is null, false),
         'generated', nullif(a.attgenerated, ''),

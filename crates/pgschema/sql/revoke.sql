@@ -1,4 +1,4 @@
--- Takes back whatever default privileges have given to other roles.
+-- Takes back whatever default privileges have given to other roles. What owner.sql grants stays.
 do $$
 declare
   holders text;
@@ -10,7 +10,7 @@ begin
     union all select coalesce(proacl, acldefault('f', proowner)), proowner from pg_proc
       where pronamespace = 'txferry'::regnamespace
   ) lists (acl, owner), aclexplode(acl)
-  where grantee <> owner;
+  where grantee <> owner and (grantee <> 'pg_database_owner'::regrole or privilege_type not in ('USAGE', 'SELECT'));
   if holders is not null then
     execute format('revoke all on schema txferry from %1$s; revoke all on all tables in schema txferry from %1$s;'
       'revoke all on all functions in schema txferry from %1$s', holders);

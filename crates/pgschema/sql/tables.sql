@@ -1,4 +1,4 @@
--- What the source keeps. Row security without a policy keeps out even pg_write_all_data.
+-- What the source keeps. owner.sql says who may read it and write it.
 
 create table txferry.installed (format int primary key, digest text not null);
 
@@ -18,10 +18,3 @@ create table txferry.notes (id bigint primary key, body text not null);
 
 -- What one trigger leaves for a later one of the same command. No row outlives the command.
 create unlogged table txferry.pending (body jsonb not null);
-
-alter table txferry.installed enable row level security;
-alter table txferry.replications enable row level security;
-alter table txferry.members enable row level security;
-alter table txferry.notes enable row level security;
-alter table txferry.pending enable row level security;
-create policy readable on txferry.replications for select using (true);

@@ -31,13 +31,16 @@ exception when others then
   null; -- txferry is being dropped.
 end $$;
 
--- Counts how deeply commands are nested. It must not write, or DROP INDEX CONCURRENTLY would fail.
+-- Counts how deeply commands are nested. It must not write for DROP INDEX CONCURRENTLY, which would then fail.
 create or replace function txferry.command_started() returns event_trigger language plpgsql
 security definer set search_path = pg_catalog, pg_temp as $$
 declare
   depth text := current_setting('txferry.depth', true);
 begin
   perform set_config('txferry.depth', case when depth ~ '^[0-9]{1,4}$' then depth::int + 1 else 1 end::text, true);
+  if tg_tag in ('CREATE EXTENSION', 'ALTER EXTENSION') then
+    perform txferry.extension_command_started(tg_tag);
+  end if;
 end $$;
 
 create or replace function txferry.objects_dropped() returns event_trigger language plpgsql {trusted} as $$
@@ -150,9 +153,9 @@ begin
   return tables;
 end $$;
 
-create or replace function txferry.send_command(tag text, named int8[], family oid[], pending jsonb[], since int8)
-returns void
-language plpgsql as $$
+-- `extensions` is their state from before a command on one.
+create or replace function txferry.send_command(tag text, named int8[], family oid[], pending jsonb[], since int8,
+  extensions jsonb) returns void language plpgsql as $$
 declare
   drops jsonb := coalesce((select jsonb_agg(one) from unnest(pending) body,
     jsonb_array_elements(nullif(body -> 'drops', 'null')) one), '[]');
@@ -166,9 +169,13 @@ declare
   replication txferry.replications;
   rel oid;
   moved record;
+  scripted boolean := false;
+  departed jsonb := '{}';
+  script_ids int8[];
+  script_reloads oid[];
   records jsonb[];
 begin
-  if tag ~ '^(GRANT|REVOKE|DROP OWNED|ALTER DEFAULT|IMPORT|(CREATE|ALTER) (EXTENSION|OPERATOR))' then
+  if tag ~ '^(GRANT|REVOKE|DROP OWNED|ALTER DEFAULT|IMPORT|(CREATE|ALTER) OPERATOR)' then
     ids := ids || txferry.written_anywhere(since);
   end if;
   if tag in ('GRANT', 'REVOKE') then
@@ -177,18 +184,16 @@ begin
           union all select o.oid::regclass::text from pg_class o where o.oid < 16384 and {written o}) built_in (name)
     having count(*) > 0;
   end if;
-  if tag like '% EXTENSION' and tag not like 'DROP%' then
-    extra := array(
-      select txferry.recorded_as(case when classid = 1259 then 0 else classid::int8 << 32 end + objid::int8)
-        from pg_depend d
-      where refclassid = 'pg_extension'::regclass and refobjid = any (txferry.oids(ids, {pg_extension}))
-        and deptype = 'e'
-        and (classid = 1259 or {written d}));
-    -- The target runs the script too, so what it put into tables is replaced by the source's rows.
-    reloads := reloads || txferry.oids(extra, 0);
-    family := family || txferry.oids(extra, 0);
-    ids := ids || extra;
-    extra := '{}';
+  if extensions is not null then
+    select * into scripted, script_ids, script_reloads, departed from txferry.extension_changes(extensions);
+    ids := ids || script_ids;
+    if scripted then
+      ids := ids || txferry.written_anywhere(since);
+      family := family || txferry.oids(script_ids, 0);
+      ids := ids || txferry.guard_identities(script_reloads, tag);
+      perform txferry.hold_for_reload(script_reloads, extensions);
+      reloads := reloads || script_reloads;
+    end if;
   elsif tag in ('CREATE DOMAIN', 'ALTER DOMAIN') then
     ids := ids || array(select {pg_constraint} + oid::int8 from pg_constraint k
       where contypid = any (txferry.oids(named, {pg_type})) and {written k});
@@ -245,6 +250,7 @@ begin
   end if;
   records := array(
     select case
+      when scripted then record || '{"sent": "scripted"}'
       when tag = 'COMMENT' then record || '{"sent": "commented"}'
       when tag = 'ALTER TYPE' and record #>> '{def,kind}' = 'enum' and exists (
           select from pg_enum e where enumtypid = ((record ->> 'id')::int8 & 4294967295)::oid and {written e})
@@ -259,7 +265,9 @@ begin
       when case when record #>> '{def,relkind}' = 'r' then {key unseen (record->>'id')::oid} end
         then jsonb_set(record, '{def,key_unseen}', 'true')
       else record end
-    from txferry.records(ids, tag in ('GRANT', 'REVOKE', 'ALTER EXTENSION')) record);
+    from txferry.records(ids, tag <> 'CREATE EXTENSION') whole, lateral (
+      select case when scripted then whole else whole - 'untouched' end
+        || jsonb_strip_nulls(jsonb_build_object('former_extension', departed -> (whole ->> 'id')))) sent (record));
   if narrow and tag <> 'COMMENT' then
     records := records || array(select txferry.context(records, array_remove(extra, null)));
   end if;
@@ -283,6 +291,7 @@ declare
   since int8;
   named int8[];
   scripted oid[];
+  extensions jsonb;
   unnamed boolean;
   strangers text;
   pending jsonb[];
@@ -293,6 +302,9 @@ begin
       true);
     if txferry.is_busy() then
       return;
+    end if;
+    if tg_tag in ('CREATE EXTENSION', 'ALTER EXTENSION') then
+      extensions := txferry.extension_command_ended();
     end if;
     since := coalesce(txferry.setting('txferry.since', '^[0-9]{1,10}$')::int8, -1);
     select array_agg(txferry.recorded_as(case when classid = 1259 then 0 else classid::int8 << 32 end + objid::int8))
@@ -306,8 +318,10 @@ begin
           or (classid <> all ({catalogs}) and object_type !~ '^(publication|subscription|operator|function)')))
     into named, scripted, unnamed, strangers
     from pg_event_trigger_ddl_commands() where coalesce(schema_name, '') !~ {not carried};
-    if scripted is not null then
-      perform txferry.guard_identities(scripted, tg_tag);
+    if scripted is not null or (current_setting('txferry.extension_commands', true) <> ''
+      and txferry.extension_commands() <> '{}')
+    then
+      perform txferry.guard_identities(coalesce(scripted, '{}'), tg_tag);
       return;
     end if;
     pending := txferry.unstash();
@@ -344,7 +358,7 @@ begin
   end;
   -- A block of its own, so that a failure here leaves the identities in place.
   begin
-    perform txferry.send_command(tg_tag, named, family, pending, since);
+    perform txferry.send_command(tg_tag, named, family, pending, since, extensions);
   exception when others then
     perform txferry.failed(tg_tag, sqlerrm);
   end;

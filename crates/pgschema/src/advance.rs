@@ -26,6 +26,10 @@ pub(crate) struct Delta {
     pub refreshed: BTreeMap<ObjectId, Refresh>,
     /// Records that were completed from the known ones.
     pub patched: BTreeSet<ObjectId>,
+    /// Records that an extension's script changed.
+    pub scripted: BTreeSet<ObjectId>,
+    /// The extension that each of these has left.
+    pub departed: BTreeMap<ObjectId, String>,
     pub warnings: Vec<String>,
 }
 
@@ -77,8 +81,9 @@ impl Schema {
         }
         self.remove(id);
         delta.touched.insert(id);
-        let bound =
-            |other: &&Record| other.parent == Some(id) || other.keyword == "EVENT TRIGGER" || other.extension.is_some();
+        let bound = |other: &&Record| {
+            other.parent == Some(id) || other.keyword == "EVENT TRIGGER" || other.extension == Some(id)
+        };
         for other in self.referrers(id).filter(bound).map(Record::id).collect::<Vec<_>>() {
             self.forget(other, delta);
         }
@@ -95,8 +100,15 @@ impl Schema {
                 merged
             }
             None if sent.sent == Sent::Again && self.get(id).is_none() => return,
+            None if sent.untouched && sent.sent == Sent::Scripted && !sent.is_always_recorded() => return,
             None => sent.clone(),
         };
+        if sent.sent == Sent::Scripted {
+            delta.scripted.insert(id);
+        }
+        if let Some(extension) = record.former_extension.take() {
+            delta.departed.insert(id, extension);
+        }
         record.sent = Sent::Changed;
         match &mut record.def {
             Def::Relation(relation) => delta.refreshed.extend(relation.refresh.take().map(|refresh| (id, refresh))),

@@ -15,6 +15,7 @@ mod note;
 mod record;
 mod reload;
 mod render;
+mod routing;
 mod schema;
 mod select;
 pub mod source;
@@ -22,4 +23,4 @@ mod tasks;
 
 pub use note::{Change, Note};
 pub use record::{Column, FORMAT, Generated, Record, Table};
-pub use schema::{FirstCopy, Plan, Roles, Schema, Settings, Step};
+pub use schema::{FirstCopy, Plan, Roles, Schema, Settings};

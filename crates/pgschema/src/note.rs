@@ -18,6 +18,9 @@ pub enum Note {
     RowsEnd {
         table: u32,
     },
+    /// Until `ScriptEnd`, rows are written by an extension's script. They are passed over, since their tables follow whole.
+    ScriptBegin,
+    ScriptEnd,
     Unsupported {
         message: String,
         stops_load: bool,

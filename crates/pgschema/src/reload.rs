@@ -14,6 +14,8 @@ use crate::{Record, Schema, render};
 
 impl Schema {
     /// Empties a table that is about to arrive whole, and drops the constraints that stand in the way.
+    ///
+    /// A partition with a routing root is left for the caller to empty, since it may hold its siblings' rows.
     pub fn begin_reload(&mut self, table: ObjectId) -> Vec<String> {
         if self.get(table).is_none() {
             return Vec::new();
@@ -21,7 +23,10 @@ impl Schema {
         let before =
             Schema { emptied: RedBlackTreeSetSync::default(), stale: RedBlackTreeSetSync::default(), ..self.clone() };
         self.emptied.insert_mut(table);
-        let delta = Delta { touched: self.suspendable(table).collect(), reloaded: [table].into(), ..Delta::default() };
+        let mut delta = Delta { touched: self.suspendable(table).collect(), ..Delta::default() };
+        if self.routing_root(table).is_none() {
+            delta.reloaded.insert(table);
+        }
         render::statements(&before, self, &delta)
     }
 

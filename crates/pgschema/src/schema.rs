@@ -9,7 +9,7 @@ use txferry_core::{ObjectId, ObjectPath, Result, Scope};
 use txferry_pgwire::ident;
 
 use crate::advance::Delta;
-use crate::record::{Def, Sent, check_format};
+use crate::record::{Attribute, Def, Sent, check_format};
 use crate::{Change, Record, render};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -41,6 +41,9 @@ pub struct FirstCopy {
     pub before_rows: Vec<String>,
     /// Groups that may run in parallel.
     pub indexes: Vec<Vec<String>>,
+    /// The remaining objects that a value can name.
+    pub after_indexes: Vec<String>,
+    /// Constraints, triggers, privileges and refreshes, which wait for the rows of every table.
     pub after_rows: Vec<String>,
     /// Drops whatever part of all that exists, but for schemas, extensions and what replications may share.
     pub undo: Vec<String>,
@@ -49,18 +52,10 @@ pub struct FirstCopy {
 /// What one command comes to on the target.
 #[derive(Clone, Debug, Default)]
 pub struct Plan {
-    pub steps: Vec<Step>,
+    pub statements: Vec<String>,
     /// The records that changed, or with `None` went.
     pub stored: Vec<(ObjectId, Option<Record>)>,
     pub warnings: Vec<String>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Step {
-    /// One statement.
-    Sql(String),
-    /// A query for one value. If it is not `expected`, the user is told `warning`.
-    Check { sql: String, expected: String, warning: String },
 }
 
 /// Cheap to clone.
@@ -78,11 +73,16 @@ pub struct Schema {
     pub(crate) settings: Arc<Settings>,
 }
 
-/// No object has this identity. Default privileges refer to it, so that they can be found.
+/// No objects have these identities. The records of one kind refer to each, so that they can be found.
 pub(crate) const DEFAULT_PRIVILEGES: ObjectId = ObjectId(u64::MAX);
+pub(crate) const EVENT_TRIGGERS: ObjectId = ObjectId(u64::MAX - 1);
 
 fn links(record: &Record) -> impl Iterator<Item = (ObjectId, ObjectId)> {
-    let listed = matches!(record.def, Def::DefaultPrivileges { .. }).then_some(DEFAULT_PRIVILEGES);
+    let listed = match record.keyword.as_str() {
+        "DEFAULT PRIVILEGES" => Some(DEFAULT_PRIVILEGES),
+        "EVENT TRIGGER" => Some(EVENT_TRIGGERS),
+        _ => None,
+    };
     record.references().chain(listed).map(|other| (other, record.id))
 }
 
@@ -148,12 +148,42 @@ impl Schema {
     /// SQL that lifts what would act on a table's rows as they are loaded, and SQL that restores it in the same
     /// transaction: the source's ALWAYS and REPLICA triggers and rules, and the NOT VALID checks of its domains.
     pub fn loud_triggers(&self, table: ObjectId) -> (Vec<String>, Vec<String>) {
-        let (mut lift, mut restore) = render::silence(self, table, |_| true);
+        let (mut lift, mut restore) = (Vec::new(), Vec::new());
+        for receiver in self.receivers(table) {
+            let (off, on) = render::silence(self, receiver, |_| true);
+            lift.extend(off);
+            restore.extend(on);
+        }
         for (off, on) in render::lift_domain_checks(self, table) {
             lift.push(off);
             restore.push(on);
         }
-        (lift, restore)
+        (render::unheard(self, lift), render::unheard(self, restore))
+    }
+
+    /// SQL that drops the source's valid checks on a table and its domains, and SQL that puts them back in the same
+    /// transaction without looking at any row. `None` if there are no such checks.
+    pub fn lift_checks(&self, table: ObjectId) -> Option<(Vec<String>, Vec<String>)> {
+        let (lift, restore) = render::lift_checks(self, table)?;
+        Some((render::unheard(self, vec![lift]), render::unheard(self, vec![restore])))
+    }
+
+    /// Whether the table has a column such as a `regclass`, whose values can only be read in once what they name exists.
+    pub fn names_objects(&self, table: ObjectId) -> bool {
+        let is_name =
+            |column: &Attribute| column.text_only && column.type_name.trim_start_matches('"').starts_with("reg");
+        let has_names = |record: &&Record| match (record.relation(), &record.def) {
+            (Some(relation), _) => relation.live().any(is_name),
+            (_, Def::Statement(domain)) => domain.sql.contains(" AS \"reg"),
+            _ => false,
+        };
+        self.types_within(table).iter().any(has_names)
+    }
+
+    /// Whether this is the table of that name which belongs to the extension.
+    pub fn is_extension_table(&self, id: ObjectId, extension: &str, table: &str) -> bool {
+        let record = self.get(id).filter(|record| record.name == table && record.table().is_some());
+        record.and_then(|record| self.extension_of(record)).is_some_and(|found| found.name == extension)
     }
 
     /// SQL that gives the target's tables the replica identities that the source's get back when a replication ends.
@@ -190,7 +220,7 @@ impl Schema {
             self.stale.remove_mut(id);
         }
         delta.touched.extend(self.around_held_tables().chain(before.around_held_tables()));
-        Ok(Plan { steps: render::changes(&before, self, &delta), stored, warnings: delta.warnings })
+        Ok(Plan { statements: render::statements(&before, self, &delta), stored, warnings: delta.warnings })
     }
 
     pub(crate) fn insert(&mut self, record: Record) {
@@ -247,6 +277,21 @@ impl Schema {
         }
         let mut parts = self.get(part.parent?)?.parents().iter().flat_map(|parent| self.parts(*parent));
         parts.find(|other| other.check().is_some() && other.name == part.name)
+    }
+
+    /// A table or a type, and the types that its values are made of.
+    pub(crate) fn types_within(&self, id: ObjectId) -> Vec<&Record> {
+        self.closure(id, |record| {
+            let needs = record.needs.iter().filter_map(|id| self.get(*id));
+            needs.filter(|need| matches!(need.keyword.as_str(), "TYPE" | "DOMAIN" | "TABLE")).collect()
+        })
+    }
+
+    /// The extension that an object is a member of, or that the table is which it is a part of.
+    pub(crate) fn extension_of(&self, record: &Record) -> Option<&Record> {
+        let owner = record.sequence().and_then(|sequence| sequence.owned_by).map(|(table, _)| table);
+        let of_whole = || self.get(record.parent.or(owner)?)?.extension;
+        self.get(record.extension.or_else(of_whole)?)
     }
 
     pub(crate) fn schema_name<'a>(&'a self, record: &'a Record) -> Option<&'a str> {

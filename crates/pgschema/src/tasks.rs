@@ -40,6 +40,15 @@ impl Schema {
             (Some(_), None) => Op::Drop,
             // Whether the target gets it here depends on which other changes survive.
             (_, Some(_)) if context => Op::Alter { merges: false },
+            // The target may have it already, so a later drop is needed in any case.
+            (None, Some(new)) if self.extension_of(new).is_some() || delta.departed.contains_key(&id) => {
+                Op::Alter { merges: false }
+            }
+            (_, Some(_))
+                if delta.scripted.contains(&id) && self.get(id).is_some_and(|new| new.keyword != "EXTENSION") =>
+            {
+                Op::Alter { merges: false }
+            }
             (None, Some(_)) => Op::Create,
             (Some(_), Some(_)) if refreshed => Op::Append,
             (Some(old), Some(new)) if reloaded || !old.same_state(new) => {
@@ -117,6 +126,8 @@ impl Schema {
                 anything = on_domain || calls();
                 tables.extend(new.parent.into_iter().chain(new.foreign_key().map(|key| key.table)));
             }
+            // A script may read any table.
+            Def::Extension { .. } => anything = old.is_some(),
             _ => anything = new.keyword == "DOMAIN" && old.is_some_and(|old| old.clauses != new.clauses),
         }
         let mut reads: Vec<ObjectId> = tables.into_iter().flat_map(family).collect();
@@ -125,7 +136,7 @@ impl Schema {
     }
 
     fn hides_reads(&self, record: &Record) -> bool {
-        matches!(record.keyword.as_str(), "ROUTINE" | "OPERATOR" | "FOREIGN TABLE")
+        matches!(record.keyword.as_str(), "ROUTINE" | "OPERATOR" | "FOREIGN TABLE" | "EXTENSION")
             || record.relation().is_some_and(|relation| relation.row_security)
     }
 
@@ -152,7 +163,7 @@ impl Schema {
             }
             _ => false,
         };
-        same && may_rename && old.comment == new.comment
+        same && may_rename && old.extension.or(new.extension).is_none() && old.comment == new.comment
     }
 }
 

@@ -116,6 +116,7 @@ fn existing(job: &Job, source: &mut Conn, stored: &Stored) -> Result<Vec<Finding
     }
     let mut findings =
         preflight::scope(source, if job.scope.is_everything() { &stored.setup.scope } else { &job.scope })?;
+    findings.extend(preflight::release(source)?);
     if job.scope.is_everything() && !stored.setup.scope.is_everything() {
         let problem = "without --policy and --exclude, `txferry run` will widen this replication to the whole database";
         findings.push(Finding::new(

@@ -109,12 +109,20 @@ fn load_events(job: &Job, info: &ConnInfo, dump: &Dump, mut target: Attached) ->
         let feeding = scope.spawn(|| {
             [Ok(first)].into_iter().chain(frames).try_for_each(copy_frame).inspect_err(|_| job.stop.request())
         });
-        let loading = loader.run().map(drop).inspect_err(|_| job.stop.request());
+        let loading = loader.run().and_then(|end| expect_whole(&end)).inspect_err(|_| job.stop.request());
         workers::first_cause([loading, workers::joined(feeding.join())])
     });
     drop(feed);
     drop(std::fs::remove_dir_all(job.state.join("load")));
     loaded
+}
+
+fn expect_whole(target: &Attached) -> Result<()> {
+    let Some(table) = target.model.first_stale() else { return Ok(()) };
+    Err(Error::failed(format!("the dump is loaded, but it does not hold the rows of {table}, which is empty"))
+        .with_help(
+            "dump and load again; if that does not bring them, make a new dump and load it into an empty database",
+        ))
 }
 
 struct DumpedRows<'a> {

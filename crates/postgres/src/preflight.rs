@@ -69,8 +69,14 @@ pub fn source(conn: &mut Conn, scope: &Scope) -> Result<Vec<Finding>> {
     ];
     let failed = checks.into_iter().filter(|(is_wrong, ..)| *is_wrong);
     let mut findings: Vec<_> = failed.map(|(_, problem, remedy)| error(problem, remedy)).collect();
+    findings.extend(release(conn)?);
     findings.extend(self::scope(conn, scope)?);
     Ok(findings)
+}
+
+/// The known faults of the source's minor release.
+pub fn release(conn: &mut Conn) -> Result<Option<Finding>> {
+    Ok(crate::releases::known_faults(conn.query_one("select current_setting('server_version_num')", &[])?.parse(0)?))
 }
 
 pub fn scope(conn: &mut Conn, scope: &Scope) -> Result<Vec<Finding>> {
@@ -122,6 +128,41 @@ pub fn target(conn: &mut Conn, schema: &Schema, stop: &Stop) -> Result<Vec<Findi
     if !extensions.is_empty() {
         let problem = format!("the target lacks the extensions {}", catalog::some_of(&extensions));
         findings.push(error(problem, "install their packages on the target's server"));
+    }
+    findings.extend(background_workers(conn, schema)?);
+    Ok(findings)
+}
+
+/// Extensions whose workers act on a database by themselves.
+fn background_workers(conn: &mut Conn, schema: &Schema) -> Result<Vec<Finding>> {
+    let extensions = schema.extensions_needed();
+    let mut findings = Vec::new();
+    if !extensions.contains("pg_cron") && !extensions.contains("pg_partman") {
+        return Ok(findings);
+    }
+    // Only some roles may see these settings, and the view leaves them out for the others.
+    let sql = "select (select setting from pg_settings where name = 'cron.database_name') = current_database(),
+                      current_setting('is_superuser'),
+                      (select current_database() = any (regexp_split_to_array(setting, '\\s*,\\s*'))
+                       from pg_settings where name = 'pg_partman_bgw.dbname')";
+    let row = conn.query_one(sql, &[])?;
+    if extensions.contains("pg_cron") {
+        findings.push(if row.opt(0) == Some("f") || (row.opt(0).is_none() && row.bool(1)?) {
+            error(
+                "pg_cron is not set up for this database on the target's server",
+                "add pg_cron to its shared_preload_libraries, set cron.database_name, and restart it",
+            )
+        } else {
+            let problem = "pg_cron's jobs are kept inactive on the target";
+            Finding::new(Severity::Note, problem, "nothing: `txferry cutover` activates them")
+        });
+    }
+    if extensions.contains("pg_partman") && row.opt(2) == Some("t") {
+        findings.push(Finding::new(
+            Severity::Warning,
+            "pg_partman's background worker would make and drop partitions on the target by itself",
+            "leave this database out of the target's pg_partman_bgw.dbname until the cutover",
+        ));
     }
     Ok(findings)
 }

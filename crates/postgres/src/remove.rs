@@ -3,6 +3,7 @@
 use txferry_core::Result;
 use txferry_job::Job;
 use txferry_pgschema::Schema;
+use txferry_pgschema::source::quiet_transaction;
 use txferry_pgwire::{Conn, ConnInfo};
 
 use crate::cutover::{self, Gate};
@@ -21,7 +22,9 @@ pub fn remove(job: &Job, from: Option<&ConnInfo>, to: Option<&ConnInfo>) -> Resu
             Some(unfinished) if !unfinished.copied => first_copy::undo(&mut conn, name, &unfinished)?,
             Some(stored) => {
                 let schema = Schema::new(store::records(&mut conn, name)?, stored.setup.settings(conn.version()));
-                schema.own_identities().iter().try_for_each(|sql| conn.execute(sql))?;
+                for sql in schema.own_identities() {
+                    quiet_transaction(&mut conn, |conn| conn.execute(&sql))?;
+                }
             }
             None => {}
         }

@@ -27,6 +27,9 @@ pub(crate) enum Def {
     Schema,
     Extension {
         version: String,
+        /// Its owner, if that is no superuser.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        creator: Option<String>,
     },
     Relation(Relation),
     Sequence(Sequence),

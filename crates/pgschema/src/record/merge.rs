@@ -39,7 +39,8 @@ impl Record {
 
     /// As [`Record::merged`], and whether a catalog row of `older` had to stand in.
     pub(crate) fn merge(&self, older: &Record) -> (Record, bool) {
-        if self.sent == Sent::Context {
+        // A user mapping never changes unseen, and the stored record lacks its values, so they would all be set again.
+        if self.sent == Sent::Context || (self.sent == Sent::Again && self.def == Def::UserMapping) {
             return (older.clone(), false);
         }
         let mut behind = self.stamps.is_behind(&older.stamps);

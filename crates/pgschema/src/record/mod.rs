@@ -8,7 +8,10 @@ use serde::{Deserialize, Serialize};
 use txferry_core::{Error, ObjectId, Result};
 
 /// The version of records and notes. A newer one is refused.
-pub const FORMAT: u32 = 1;
+pub const FORMAT: u32 = 2;
+
+/// Every lower OID is that of a built-in object.
+pub(crate) const FIRST_USER_OID: u32 = 16384;
 
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
@@ -50,8 +53,14 @@ sparse! {
         parent: Option<ObjectId>,
         /// The like part of a partitioned table, which this one was cloned from or attached to.
         from: Option<ObjectId>,
-        /// The extension that it belongs to. Then only its privileges and its rows are the user's.
+        /// The extension that it is a member of.
         extension: Option<ObjectId>,
+        /// A member whose owner or privileges are not those that its extension's script gave it.
+        regranted: bool,
+        /// A member that is in every way as its extension's script made it.
+        untouched: bool,
+        /// The extension that the command took it out of.
+        former_extension: Option<String>,
         owner: Option<String>,
         /// `aclitem`s. `None` is the built-in default.
         acl: Option<Vec<String>>,
@@ -86,6 +95,8 @@ pub(crate) enum Sent {
     Context,
     /// In case it changed unseen. Ignored where the object is unknown, since it may just have been dropped.
     Again,
+    /// By a command that ran an extension's script. The target runs it too, and may have made this change by then.
+    Scripted,
 }
 
 /// What a loader must know of a table that holds rows.
@@ -107,6 +118,8 @@ pub struct Column {
     pub identity_always: bool,
     /// Whether its binary form means the same on another server.
     pub binary: bool,
+    /// For an extension's table, a built-in type's OID and name. The target's version of the table may have another.
+    pub member_type: Option<(u32, String)>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -154,6 +167,29 @@ impl Record {
         parse_versioned(json, |record: &Record| record.format)
     }
 
+    /// The record with nothing that the catalogs hide from ordinary users, which is the values of a user mapping's options.
+    #[must_use]
+    pub fn without_secrets(mut self) -> Record {
+        if self.def == Def::UserMapping {
+            for option in &mut self.options {
+                option.truncate(option.find('=').unwrap_or(option.len()));
+            }
+        }
+        self
+    }
+
+    /// Whether rows must be captured as text on its account. A composite type can gain such an attribute while tables
+    /// use it, and their records are not sent again then.
+    pub fn needs_text(&self) -> bool {
+        let holds_values = self.table().is_some() || (self.relkind() == Some('c') && !self.is_member());
+        holds_values && self.relation().is_some_and(|relation| relation.live().any(|column| column.text_only))
+    }
+
+    /// Whether it belongs to an extension.
+    pub fn is_member(&self) -> bool {
+        self.extension.is_some()
+    }
+
     /// For an ordinary table or a leaf partition whose rows are carried.
     pub fn table(&self) -> Option<Table> {
         let relation = self.relation().filter(|relation| relation.relkind == 'r' && !self.brought)?;
@@ -167,6 +203,8 @@ impl Record {
             },
             identity_always: column.identity == Some('a'),
             binary: !column.text_only,
+            member_type: (self.extension.is_some() && column.type_key.0 < FIRST_USER_OID)
+                .then(|| (column.type_key.0, column.type_name.clone())),
         };
         Some(Table {
             oid: self.id.0 as u32,
@@ -200,8 +238,25 @@ impl Record {
         if let Def::ForeignKey(key) = &self.def { Some(key) } else { None }
     }
 
+    pub(crate) fn statement(&self) -> Option<&Statement> {
+        if let Def::Statement(statement) = &self.def { Some(statement) } else { None }
+    }
+
     pub(crate) fn hook(&self) -> Option<&Hook> {
         if let Def::Hook(hook) = &self.def { Some(hook) } else { None }
+    }
+
+    /// Whether it has a record even as an extension's untouched member, since users' objects can lie in it.
+    pub(crate) fn is_always_recorded(&self) -> bool {
+        matches!(self.def, Def::Relation(_) | Def::Sequence(_) | Def::Schema)
+    }
+
+    /// Whether its owner and privileges are to be carried. Any table of an extension's may be one that a user added.
+    pub(crate) fn has_users_access(&self) -> bool {
+        self.extension.is_none()
+            || self.regranted
+            || self.format == 1
+            || matches!(self.keyword.as_str(), "TABLE" | "SEQUENCE")
     }
 
     /// The tables that this one inherits from, or is a partition of.
@@ -229,11 +284,11 @@ mod tests {
     #[test]
     fn a_newer_format_is_refused_by_name_whatever_it_holds() {
         for error in [
-            Record::from_json(r#"{"format": 2, "id": 1}"#).unwrap_err(),
-            Record::from_json(r#"{"format": 2, "def": {"kind": "unheard_of"}}"#).unwrap_err(),
-            Note::parse(r#"{"format": 2, "note": {"unheard_of": []}}"#).unwrap_err(),
+            Record::from_json(r#"{"format": 1000, "id": 1}"#).unwrap_err(),
+            Record::from_json(r#"{"format": 1000, "def": {"kind": "unheard_of"}}"#).unwrap_err(),
+            Note::parse(r#"{"format": 1000, "note": {"unheard_of": []}}"#).unwrap_err(),
         ] {
-            assert!(error.to_string().contains("format 2"), "{error}");
+            assert!(error.to_string().contains("format 1000"), "{error}");
         }
         assert!(Record::from_json("{").unwrap_err().to_string().contains("damaged"));
     }

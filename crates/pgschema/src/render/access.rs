@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use txferry_pgwire::ident;
+use txferry_pgwire::{ident, literal};
 
 use super::objects::is_public_schema;
 use super::sql::{self, when};
@@ -65,6 +65,9 @@ fn grants(record: &Record) -> impl Iterator<Item = Grant> {
 
 /// The source's roles that an object's DDL names.
 pub(crate) fn roles_named(record: &Record, roles: &Roles) -> Vec<String> {
+    if !record.has_users_access() {
+        return Vec::new();
+    }
     let mut named: Vec<String> = grants(record).flat_map(|grant| [grant.grantee, grant.grantor]).collect();
     named.extend(record.owner.clone());
     named.retain(|role| !roles.no_owner || Some(role) != record.owner.as_ref());
@@ -102,6 +105,8 @@ impl Planner<'_> {
         match old {
             Some(old) if lists(old).eq(lists(new)) => return,
             Some(_) => {}
+            None if !new.has_users_access() && !self.describing => return,
+            None if self.may_be_done_by_script(new) => return self.replace_privileges(new, kind, open),
             None => {
                 // The default privileges of the loading role have just applied, which those of the source's may not.
                 let defaults = self.before.referrers(DEFAULT_PRIVILEGES);
@@ -125,16 +130,42 @@ impl Planner<'_> {
         // No trigger tells of a role that is renamed.
         let leaving = holders.difference(&staying).map(|role| revoke(self.grantee(new, role)));
         statements.extend(leaving.map(|sql| sql::tolerant(&sql, "undefined_object")));
-        if new.acl.is_none() {
-            statements.push(self.built_in_grant(new, &on, open));
+        statements.extend(self.grant_all(new, &on, open));
+        statements.into_iter().for_each(|sql| self.emit(Phase::Grants, sql));
+    }
+
+    /// A script may have made the object, and only the target knows to whom it granted what.
+    fn replace_privileges(&mut self, new: &Record, kind: &str, open: bool) {
+        let on = format!("ON {kind} {}", sql::identity(self.after, new));
+        let granted = "SELECT DISTINCT grantee::pg_catalog.regrole FROM pg_catalog.pg_init_privs, \
+            pg_catalog.aclexplode(initprivs) WHERE privtype = 'e' AND grantee <> 0 \
+            AND EXISTS (SELECT FROM pg_catalog.pg_roles WHERE oid = grantee)";
+        let revoke = format!(
+            "DECLARE holder pg_catalog.text; BEGIN FOR holder IN {granted} LOOP \
+             EXECUTE {} || holder || ' CASCADE'; END LOOP; END;",
+            literal(&format!("REVOKE ALL {on} FROM "))
+        );
+        let holders: BTreeSet<String> =
+            grants(new).map(|grant| grant.grantee).chain(new.owner.clone()).chain([PUBLIC.to_owned()]).collect();
+        let holders = sql::list(holders.iter().map(|role| self.grantee(new, role)));
+        let mut statements = vec![sql::block(&revoke), format!("REVOKE ALL {on} FROM {holders} CASCADE")];
+        statements.extend(self.grant_all(new, &on, open));
+        // As one statement, so that a role which may revoke but not grant takes nothing away.
+        self.emit(Phase::Grants, sql::block(&statements.iter().map(|sql| sql::execute(sql)).collect::<String>()));
+    }
+
+    fn grant_all(&self, record: &Record, on: &str, open: bool) -> Vec<String> {
+        let mut statements = Vec::new();
+        if record.acl.is_none() {
+            statements.push(self.built_in_grant(record, on, open));
         }
-        for (column, acl) in lists(new) {
+        for (column, acl) in lists(record) {
             for grant in acl.iter().map(|item| Grant::parse(item)) {
-                let given = self.grant(new, &grant, column, &on).into_iter();
-                statements.extend(given.map(|sql| self.as_grantor(new, &grant, sql)));
+                let given = self.grant(record, &grant, column, on).into_iter();
+                statements.extend(given.map(|sql| self.as_grantor(record, &grant, sql)));
             }
         }
-        statements.into_iter().for_each(|sql| self.emit(Phase::Grants, sql));
+        statements
     }
 
     fn built_in_grant(&self, record: &Record, on: &str, open: bool) -> String {

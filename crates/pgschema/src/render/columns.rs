@@ -9,11 +9,10 @@ use txferry_pgwire::{ident, literal};
 use super::sql::{self, prefixed, when};
 use super::teardown::has_default;
 use super::{Phase, Planner};
-use crate::record::{Attribute, NotNull, Relation};
+use crate::record::{Attribute, FIRST_USER_OID, NotNull, Relation};
 use crate::{Record, Schema};
 
 const TIMESTAMPS: [u32; 2] = [1114, 1184];
-const FIRST_USER_OID: u32 = 16384;
 
 pub(super) fn identity_sequence(schema: &Schema, table: ObjectId, attnum: i16) -> Option<&Record> {
     schema

@@ -7,12 +7,16 @@
 
 mod access;
 mod columns;
+mod extensions;
 mod objects;
 mod order;
 mod parts;
 mod relations;
+mod search_path;
 mod sql;
 mod teardown;
+mod validity;
+mod views;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -20,13 +24,17 @@ use txferry_core::ObjectId;
 
 pub(crate) use access::roles_named;
 pub(crate) use parts::{lift_domain_checks, silence};
+pub(crate) use validity::lift_checks;
 
 use crate::advance::Delta;
 use crate::record::Def;
-use crate::{FirstCopy, Record, Schema, Settings, Step};
+use crate::schema::EVENT_TRIGGERS;
+use crate::{FirstCopy, Record, Schema, Settings};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Phase {
+    /// An extension is updated, on the objects as they were on the source when its script began.
+    Script,
     /// Defaults, identities and links to parents go. This and the next two phases use the old names.
     Loosen,
     Teardown,
@@ -44,6 +52,8 @@ enum Phase {
     Finish,
     Grants,
     Refresh,
+    /// A first copy tries again the refreshes that failed, since one view may read another through a function.
+    RefreshAgain,
     /// What would affect the statements before it.
     Last,
 }
@@ -51,7 +61,7 @@ enum Phase {
 struct Action {
     phase: Phase,
     object: ObjectId,
-    step: Step,
+    sql: String,
     /// A first copy runs it after the rows and the indexes, whatever its phase.
     after_rows: bool,
 }
@@ -66,25 +76,45 @@ struct Planner<'a> {
     subject: Option<&'a Record>,
     /// The SQL is only to be compared, so it leaves out what may differ between equal databases.
     describing: bool,
+    is_first_copy: bool,
     actions: Vec<Action>,
 }
 
-pub(crate) fn changes(before: &Schema, after: &Schema, delta: &Delta) -> Vec<Step> {
-    Planner::new(before, after, delta).run().into_iter().map(|action| action.step).collect()
-}
-
 pub(crate) fn statements(before: &Schema, after: &Schema, delta: &Delta) -> Vec<String> {
-    changes(before, after, delta).into_iter().filter_map(into_sql).collect()
+    let mut planner = Planner::new(before, after, delta);
+    planner.plan();
+    planner.silence_event_triggers();
+    planner.finish().into_iter().map(|action| action.sql).collect()
 }
 
-fn into_sql(step: Step) -> Option<String> {
-    if let Step::Sql(sql) = step { Some(sql) } else { None }
+/// The source's event triggers that fire for a replica too, each with the clause that enables it so.
+fn loud_event_triggers(schema: &Schema) -> impl Iterator<Item = (&Record, &str)> {
+    schema.referrers(EVENT_TRIGGERS).filter_map(|trigger| {
+        let state =
+            trigger.clauses.iter().find(|clause| matches!(clause.set.as_str(), "ENABLE ALWAYS" | "ENABLE REPLICA"));
+        Some((trigger, state?.set.as_str()))
+    })
+}
+
+/// The statements, with the source's event triggers disabled around them.
+pub(crate) fn unheard(schema: &Schema, mut statements: Vec<String>) -> Vec<String> {
+    if statements.is_empty() {
+        return statements;
+    }
+    for (trigger, enable) in loud_event_triggers(schema) {
+        let alter = format!("ALTER {}", sql::reference(schema, trigger));
+        statements.insert(0, format!("{alter} DISABLE"));
+        statements.push(format!("{alter} {enable}"));
+    }
+    statements
 }
 
 fn from_nothing(schema: &Schema, describing: bool) -> Vec<Action> {
     let nothing = Schema::empty(schema.settings.clone());
     let delta = Delta { touched: schema.records().map(Record::id).collect(), ..Delta::default() };
-    Planner { describing, ..Planner::new(&nothing, schema, &delta) }.run()
+    let mut planner = Planner { describing, is_first_copy: true, ..Planner::new(&nothing, schema, &delta) };
+    planner.plan();
+    planner.finish()
 }
 
 pub(crate) fn first_copy(schema: &Schema) -> FirstCopy {
@@ -98,33 +128,33 @@ pub(crate) fn first_copy(schema: &Schema) -> FirstCopy {
         ));
     }
     for action in from_nothing(schema, false) {
-        let parallel = schema.get(action.object).is_some_and(|record| order::builds_in_parallel(schema, record));
+        let Some(record) = schema.get(action.object) else { continue };
         let stage = match late.contains(&action.object) {
             _ if action.after_rows || action.phase >= Phase::Attach => &mut copy.after_rows,
             false => &mut copy.before_rows,
-            true if parallel => indexes.entry(action.object).or_default(),
+            true if order::builds_in_parallel(schema, record) => indexes.entry(action.object).or_default(),
+            true if order::can_be_named(schema, record) => &mut copy.after_indexes,
             true => &mut copy.after_rows,
         };
-        stage.extend(into_sql(action.step));
+        stage.push(action.sql);
     }
     copy.indexes = indexes.into_values().collect();
     copy
 }
 
-/// For each object, under a key that is the same in an equal database: what to call it, and the DDL that makes it.
-pub(crate) fn describe(schema: &Schema) -> BTreeMap<String, (String, Vec<String>)> {
-    let mut objects: BTreeMap<String, (String, Vec<String>)> = BTreeMap::new();
+/// The statements that make each object.
+pub(crate) fn describe(schema: &Schema) -> BTreeMap<ObjectId, Vec<String>> {
+    let mut objects: BTreeMap<ObjectId, Vec<String>> = schema.records().map(|record| (record.id, Vec::new())).collect();
     for action in from_nothing(schema, true) {
-        let Some(record) = schema.get(action.object) else { continue };
-        let name = || format!("{} {}", record.keyword.to_lowercase(), schema.path(record.id).unwrap_or_default());
-        let kind = if let Def::DefaultPrivileges { on } = &record.def { on } else { "" };
-        objects
-            .entry(format!("{}{kind}", sql::reference(schema, record)))
-            .or_insert_with(|| (name(), Vec::new()))
-            .1
-            .extend(into_sql(action.step));
+        objects.entry(action.object).or_default().push(action.sql);
     }
     objects
+}
+
+/// What an object is called in DDL, which is the same in an equal database.
+pub(crate) fn full_name(schema: &Schema, record: &Record) -> String {
+    let kind = if let Def::DefaultPrivileges { on } = &record.def { on } else { "" };
+    format!("{} {kind}", sql::reference(schema, record))
 }
 
 impl<'a> Planner<'a> {
@@ -141,11 +171,12 @@ impl<'a> Planner<'a> {
             dropped,
             subject: None,
             describing: false,
+            is_first_copy: false,
             actions: Vec::new(),
         }
     }
 
-    fn run(mut self) -> Vec<Action> {
+    fn plan(&mut self) {
         self.tear_down();
         let records = self.delta.touched.iter().filter_map(|id| self.after.present(*id));
         let (ordered, circular) = order::creation(self.after, records.collect());
@@ -153,8 +184,27 @@ impl<'a> Planner<'a> {
             self.subject = Some(new);
             self.put(self.old(new.id), new, circular.contains(&new.id));
         }
+    }
+
+    fn finish(mut self) -> Vec<Action> {
         self.actions.sort_by_key(|action| action.phase);
         self.actions
+    }
+
+    /// What the source's event triggers did there arrives by itself, so they must not do it again here.
+    fn silence_event_triggers(&mut self) {
+        if self.actions.is_empty() {
+            return;
+        }
+        for (trigger, enable) in loud_event_triggers(self.before) {
+            let action = |phase, sql| Action { phase, object: trigger.id, sql, after_rows: false };
+            let disable = format!("ALTER {} DISABLE", sql::reference(self.before, trigger));
+            self.actions.insert(0, action(Phase::Script, disable));
+            if let Some(trigger) = self.after.get(trigger.id) {
+                // It comes before any statement of that phase which gives the trigger a new state.
+                self.actions.insert(0, action(Phase::Last, format!("ALTER {} {enable}", self.reference(trigger))));
+            }
+        }
     }
 
     /// The record of an object that the target has.
@@ -163,15 +213,16 @@ impl<'a> Planner<'a> {
     }
 
     fn put(&mut self, old: Option<&'a Record>, new: &'a Record, circular: bool) {
-        if let Some(extension) = new.extension.and_then(|extension| self.after.get(extension)) {
-            return self.member(old, new, extension);
+        if self.is_left_to_its_extension(old, new) {
+            return;
         }
+        self.leave_extension(old, new);
         if let Some(old) = old {
             self.rename(old, new);
         }
         match &new.def {
             Def::Schema => self.schema(old, new),
-            Def::Extension { version } => self.extension(old, new, version),
+            Def::Extension { version, creator } => self.extension(old, new, version, creator.as_deref()),
             Def::Relation(relation) => self.relation(old, new, relation, circular),
             Def::Sequence(sequence) => self.sequence(old, new, sequence),
             Def::Index(index) => self.index(old, new, index),
@@ -184,6 +235,7 @@ impl<'a> Planner<'a> {
             Def::UserMapping => self.user_mapping(old, new),
             Def::Statement(statement) => self.statement(old, new, statement),
         }
+        self.join_extension(old, new);
         self.owner(old, new);
         self.properties(old, new);
         self.privileges(old, new);
@@ -191,14 +243,20 @@ impl<'a> Planner<'a> {
         self.comment(&self.reference(new), comment, new.comment.as_ref());
     }
 
-    fn emit(&mut self, phase: Phase, sql: String) {
+    fn emit(&mut self, mut phase: Phase, sql: String) {
         let sql = match self.subject.filter(|_| !self.describing) {
+            Some(record) if self.may_be_done_by_script(record) => {
+                if self.old(record.id).is_none() && phase != Phase::Script {
+                    phase = phase.max(Phase::Define);
+                }
+                self.unless_done_by_script(record, phase, &sql)
+            }
             Some(record) if self.is_shared(record) => sql::tolerant(&sql, sql::DONE_BY_ANOTHER),
             // The target has had this schema from the start, and it may belong to someone else.
             Some(record) if objects::is_public_schema(record) => sql::tolerant(&sql, "insufficient_privilege"),
             _ => sql,
         };
-        self.push(phase, Step::Sql(sql));
+        self.push(phase, sql);
     }
 
     fn emit_after_rows(&mut self, phase: Phase, sql: String) {
@@ -206,9 +264,9 @@ impl<'a> Planner<'a> {
         self.actions.last_mut().into_iter().for_each(|action| action.after_rows = true);
     }
 
-    fn push(&mut self, phase: Phase, step: Step) {
+    fn push(&mut self, phase: Phase, sql: String) {
         let object = self.subject.map_or(ObjectId(0), Record::id);
-        self.actions.push(Action { phase, object, step, after_rows: false });
+        self.actions.push(Action { phase, object, sql, after_rows: false });
     }
 
     fn is_shared(&self, record: &Record) -> bool {
@@ -218,6 +276,11 @@ impl<'a> Planner<'a> {
 
     fn name(&self, record: &Record) -> String {
         self.after.name_of(record)
+    }
+
+    /// What messages call an object.
+    fn label(&self, record: &Record) -> String {
+        format!("the {} {}", record.keyword.to_lowercase(), self.after.path(record.id).unwrap_or_default())
     }
 
     fn reference(&self, record: &Record) -> String {

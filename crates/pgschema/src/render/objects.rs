@@ -60,12 +60,32 @@ impl<'a> Planner<'a> {
 
     pub(super) fn owner(&mut self, old: Option<&Record>, new: &Record) {
         let Some(owner) = new.owner.as_ref().filter(|_| !self.settings.roles.no_owner) else { return };
+        if old.is_none() && !new.has_users_access() && !self.describing {
+            return;
+        }
         let follows = new.sequence().is_some_and(|sequence| sequence.identity)
             || old.and_then(Record::sequence).is_some_and(|sequence| sequence.owned_by.is_some());
         if !follows && old.is_none_or(|old| old.owner != new.owner || old.id != new.id) {
-            let sql = format!("ALTER {} OWNER TO {}", self.reference(new), sql::role(self.after, owner));
+            let mut sql = format!("ALTER {} OWNER TO {}", self.reference(new), sql::role(self.after, owner));
+            if matches!(new.keyword.as_str(), "FOREIGN DATA WRAPPER" | "EVENT TRIGGER") && !self.describing {
+                sql = self.to_former_superuser(new, owner, &sql);
+            }
             self.emit(phase_of(new), sql);
         }
+    }
+
+    /// Only a superuser can be given such an object, but it stays with a role that ceases to be one. So the role is made
+    /// one for that statement, which no other session can see. Where that is not allowed, the difference is named.
+    fn to_former_superuser(&self, object: &Record, owner: &str, statement: &str) -> String {
+        let make = |attribute: &str| sql::execute(&format!("ALTER ROLE {} {attribute}", sql::role(self.after, owner)));
+        let warning = sql::warn(&self.label(object), " keeps another owner on the target (%)", &["SQLERRM"]);
+        let (give, raise, lower) = (sql::execute(statement), make("SUPERUSER"), make("NOSUPERUSER"));
+        let role = literal(self.settings.roles.on_target(owner));
+        sql::block(&format!(
+            "IF (SELECT NOT rolsuper FROM pg_catalog.pg_roles WHERE rolname = {role}) \
+             AND pg_catalog.current_setting('is_superuser') = 'on' THEN {raise} {give} {lower} ELSE {give} END IF; \
+             EXCEPTION WHEN insufficient_privilege THEN {warning}"
+        ))
     }
 
     pub(super) fn properties(&mut self, old: Option<&Record>, new: &Record) {
@@ -76,11 +96,12 @@ impl<'a> Planner<'a> {
         for clause in sql::storage_clauses(storage, &new.storage).into_iter().chain(options) {
             self.emit(Phase::Define, format!("{alter} {clause}"));
         }
+        let may_exist = new.keyword == "TEXT SEARCH DICTIONARY" && self.may_be_done_by_script(new);
         let known: &[Clause] = old.map_or(&[], |old| &old.clauses);
         for gone in known.iter().filter(|known| new.clauses.iter().all(|clause| clause.key != known.key)) {
             gone.unset.iter().for_each(|unset| self.emit(phase_of(new), format!("{alter} {unset}")));
         }
-        for clause in new.clauses.iter().filter(|clause| old.is_some() || !clause.inline) {
+        for clause in new.clauses.iter().filter(|clause| old.is_some() || !clause.inline || may_exist) {
             if !known.iter().any(|known| known.key == clause.key && (clause.fixed || known.set == clause.set)) {
                 self.emit(if clause.late { Phase::Defaults } else { phase_of(new) }, format!("{alter} {}", clause.set));
             }
@@ -106,45 +127,6 @@ impl<'a> Planner<'a> {
                 self.emit(Phase::Finish, "COMMENT ON SCHEMA public IS NULL".to_owned());
             }
         }
-    }
-
-    /// The source's version is asked for where the target has it. Another major version gets its own default.
-    pub(super) fn extension(&mut self, old: Option<&Record>, new: &Record, version: &str) {
-        let (name, schema) = (ident(&new.name), ident(self.after.schema_name(new).unwrap_or("public")));
-        let (sql, word) = match old.map(|old| &old.def) {
-            None => (format!("CREATE EXTENSION IF NOT EXISTS {name} SCHEMA {schema}"), "VERSION"),
-            Some(known) if *known != new.def => (format!("ALTER EXTENSION {name} UPDATE"), "TO"),
-            Some(_) => return,
-        };
-        if self.describing || self.settings.source_version != self.settings.target_version {
-            return self.emit(Phase::Define, sql);
-        }
-        let (quoted, version) = (literal(&new.name), literal(version));
-        let (exact, default) = (sql::execute(&format!("{sql} {word} {version}")), sql::execute(&sql));
-        let known = format!(
-            "SELECT FROM pg_catalog.pg_available_extension_versions WHERE name = {quoted} AND version = {version}"
-        );
-        let usual = format!(
-            "SELECT FROM pg_catalog.pg_available_extensions WHERE name = {quoted} AND default_version = {version}"
-        );
-        let body =
-            format!("IF EXISTS ({usual}) THEN {default} ELSIF EXISTS ({known}) THEN {exact} ELSE {default} END IF;");
-        self.emit(Phase::Define, sql::block(&body));
-    }
-
-    /// The extension's script makes it, unless the user added it to the extension.
-    pub(super) fn member(&mut self, old: Option<&Record>, new: &Record, extension: &Record) {
-        let table = new.relation().filter(|relation| relation.relkind == 'r' && old.is_none());
-        if let Some(relation) = table {
-            let columns = sql::list(relation.live().map(|column| self.column_definition(column, true)));
-            self.emit(Phase::Define, format!("CREATE TABLE IF NOT EXISTS {} ({columns})", self.name(new)));
-            self.emit(Phase::Define, format!("DELETE FROM ONLY {}", self.name(new)));
-        }
-        if table.is_some() || old.is_some_and(|old| old.extension.is_none()) {
-            let sql = format!("ALTER EXTENSION {} ADD {}", ident(&extension.name), self.reference(new));
-            self.emit(Phase::Define, sql::tolerant(&sql, "object_not_in_prerequisite_state"));
-        }
-        self.privileges(old, new);
     }
 
     pub(super) fn enumeration(&mut self, old: Option<&Record>, new: &Record, labels: &[(u32, String)]) {
@@ -230,13 +212,19 @@ impl<'a> Planner<'a> {
     }
 
     pub(super) fn statement(&mut self, old: Option<&Record>, new: &Record, statement: &Statement) {
-        let known = old.and_then(|old| if let Def::Statement(known) = &old.def { Some(known) } else { None });
+        let known = old.and_then(Record::statement);
+        // A shell would be made before the extension, and stand in its script's way.
+        if statement.shell && self.may_be_done_by_script(new) {
+            return;
+        }
         if known.is_none() && (statement.shell || statement.unfinished) {
             self.emit(Phase::Shells, format!("CREATE TYPE {}", self.name(new)));
         }
         let due = known.is_none_or(|known| known.unfinished || (statement.replaces && known.sql != statement.sql));
         if due && !statement.unfinished {
-            self.emit(phase_of(new), format!("{}{}", statement.sql, sql::initial_options(&new.options)));
+            let sql = format!("{}{}", statement.sql, sql::initial_options(&new.options));
+            let sql = if known.is_some() { self.keeping_search_path(new, sql) } else { sql };
+            self.emit(phase_of(new), sql);
         }
     }
 }

@@ -92,6 +92,11 @@ pub(super) fn builds_in_parallel(schema: &Schema, record: &Record) -> bool {
     record.index().and(record.parent).and_then(|table| schema.get(table)).is_some_and(|t| t.relkind() == Some('r'))
 }
 
+/// Whether a value such as a `regclass` can name the object.
+pub(super) fn can_be_named(schema: &Schema, record: &Record) -> bool {
+    rank(schema, record) <= Rank::Index
+}
+
 /// The objects that a first copy makes after the rows: the late kinds and what needs them, unless a table needs it.
 pub(super) fn after_rows(schema: &Schema) -> BTreeSet<ObjectId> {
     let spread = |mut waiting: Vec<ObjectId>, next: &dyn Fn(ObjectId) -> Vec<ObjectId>| {

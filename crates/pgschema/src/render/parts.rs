@@ -7,8 +7,9 @@ use txferry_core::ObjectId;
 use txferry_pgwire::{ident, literal};
 
 use super::sql::{self, prefixed, when};
+use super::validity::MAY_MARK;
 use super::{Phase, Planner};
-use crate::record::{Check, Def, ForeignKey, Hook, Index, Policy};
+use crate::record::{Check, ForeignKey, Hook, Index, Policy};
 use crate::{Record, Schema};
 
 /// SQL that disables the chosen triggers and rules which fire for a replica too, and SQL that restores them.
@@ -25,11 +26,7 @@ pub(crate) fn silence(
 /// A domain checks each value that is read in, so one that its NOT VALID check rejects could not be loaded. The
 /// definition is kept in a setting meanwhile, since the record's may name a function that has been renamed.
 pub(crate) fn lift_domain_checks(schema: &Schema, table: ObjectId) -> Vec<(String, String)> {
-    let types = |record: &Record| {
-        let needs = record.needs.iter().filter_map(|id| schema.get(*id));
-        needs.filter(|need| matches!(need.keyword.as_str(), "TYPE" | "DOMAIN" | "TABLE")).collect()
-    };
-    let domains = schema.closure(table, types).into_iter().filter(|record| record.keyword == "DOMAIN");
+    let domains = schema.types_within(table).into_iter().filter(|record| record.keyword == "DOMAIN");
     let checks =
         domains.flat_map(|domain| schema.parts(domain.id)).filter(|part| part.check().is_some_and(|c| c.not_valid));
     let lift = |check: &Record| {
@@ -86,8 +83,13 @@ impl<'a> Planner<'a> {
         let completed = origins.iter().any(|origin| self.delta.rebuilt.contains_key(&origin.id));
         match (known, index.constraint) {
             (None, _) if completed => {}
-            (None, None) => self.emit(Phase::Define, index.sql.clone()),
-            (None, Some(_)) => self.emit(Phase::Define, format!("{alter} ADD CONSTRAINT {name} {}", index.sql)),
+            (None, None) => self.emit(Phase::Define, self.with_search_path(new, index.sql.clone())),
+            (None, Some(_)) => {
+                self.emit(
+                    Phase::Define,
+                    self.with_search_path(new, format!("{alter} ADD CONSTRAINT {name} {}", index.sql)),
+                );
+            }
             (Some(Index { constraint: None, .. }), Some(kind)) => {
                 let (kind, deferral) =
                     (if kind == 'p' { "PRIMARY KEY" } else { "UNIQUE" }, deferral(index.deferrable, index.deferred));
@@ -112,8 +114,7 @@ impl<'a> Planner<'a> {
     }
 
     pub(super) fn check(&mut self, old: Option<&Record>, new: &Record, check: &Check) {
-        let keyword = if sql::is_on_domain(self.after, new) { "DOMAIN" } else { "TABLE" };
-        let (alter, name) = (format!("ALTER {keyword} {}", sql::whole(self.after, new)), ident(&new.name));
+        let add = format!("ALTER {} ADD CONSTRAINT {} {}", self.owner_of(new), ident(&new.name), check.sql);
         let origin = self.after.origin(new).and_then(Record::check);
         let mut known = old.and_then(Record::check);
         if known.is_none() && check.borrowed && !self.table_links_late(new) {
@@ -122,16 +123,17 @@ impl<'a> Planner<'a> {
         match known {
             None if origin.is_some() && !self.table_links_late(new) => {
                 // The parent's has just been copied here. Whether the server takes this as the table's own varies.
-                let sql = format!("{alter} ADD CONSTRAINT {name} {}", check.sql);
-                self.emit(Phase::Define, sql::tolerant(&sql, "duplicate_object OR invalid_object_definition"));
+                self.emit(Phase::Define, sql::tolerant(&add, "duplicate_object OR invalid_object_definition"));
                 if !check.not_valid && origin.is_some_and(|origin| origin.not_valid) {
-                    self.emit(Phase::Define, format!("{alter} VALIDATE CONSTRAINT {name}"));
+                    self.emit(Phase::Define, self.validate(new));
                 }
             }
-            None => self.emit(Phase::Define, format!("{alter} ADD CONSTRAINT {name} {}", check.sql)),
-            Some(known) if known.not_valid && !check.not_valid => {
-                self.emit(Phase::Define, format!("{alter} VALIDATE CONSTRAINT {name}"));
+            None if check.not_valid => self.emit(Phase::Define, add),
+            None if self.is_first_copy && !self.describing && sql::is_on_domain(self.after, new) => {
+                self.domain_check_after_rows(new, check, &add);
             }
+            None => self.emit(Phase::Define, self.add_valid(new, &check.sql)),
+            Some(known) if known.not_valid && !check.not_valid => self.emit(Phase::Define, self.validate(new)),
             Some(_) => {}
         }
         let table = new.parent.and_then(|table| self.after.get(table));
@@ -139,6 +141,21 @@ impl<'a> Planner<'a> {
         if let Some(table) = table.filter(unchanged).filter(|_| check.inherited > 0 && old != Some(new)) {
             self.locality(table);
         }
+    }
+
+    /// A first copy adds a domain's check after the rows, which may break it. But it cannot be validated once an array
+    /// or a composite of the domain is in a table, so there a role that cannot mark it valid adds it first.
+    fn domain_check_after_rows(&mut self, new: &Record, check: &Check, add: &str) {
+        let nests = |user: &Record| match user.relation() {
+            Some(relation) => relation.relkind == 'c' || relation.live().any(|column| column.type_name.ends_with("[]")),
+            None => matches!(user.keyword.as_str(), "TYPE" | "DOMAIN"),
+        };
+        let mut late = self.add_valid(new, &check.sql);
+        if new.parent.is_some_and(|domain| self.after.referrers(domain).any(nests)) {
+            self.emit(Phase::Define, sql::block(&format!("IF NOT {MAY_MARK} THEN {} END IF;", sql::execute(add))));
+            late = sql::block(&format!("IF {MAY_MARK} THEN {} END IF;", sql::execute(&late)));
+        }
+        self.emit_after_rows(Phase::Define, late);
     }
 
     pub(super) fn foreign_key(&mut self, old: Option<&Record>, new: &Record, key: &ForeignKey) {
@@ -149,7 +166,13 @@ impl<'a> Planner<'a> {
                 origin.name == new.name && origin.foreign_key().is_some_and(|k| k.not_valid == key.not_valid)
             };
             if !origin.is_some_and(same) {
-                self.emit(Phase::Define, format!("{alter} ADD CONSTRAINT {name} {}", self.foreign_key_sql(new, key)));
+                let definition = self.foreign_key_sql(new, key);
+                let add = if key.not_valid {
+                    format!("{alter} ADD CONSTRAINT {name} {definition}")
+                } else {
+                    self.add_valid(new, &definition)
+                };
+                self.emit(Phase::Define, add);
             }
             return;
         };
@@ -166,7 +189,7 @@ impl<'a> Planner<'a> {
             );
         }
         if known.not_valid && !key.not_valid {
-            self.emit(Phase::Finish, format!("{alter} VALIDATE CONSTRAINT {name}"));
+            self.emit(Phase::Finish, self.validate(new));
         }
     }
 
@@ -215,12 +238,12 @@ impl<'a> Planner<'a> {
         let clause =
             |word, expression: &Option<String>| prefixed(word, expression.as_ref().map(|e| format!("({e})")).as_ref());
         let rest = format!("TO {roles}{}{}", clause(" USING ", &policy.using), clause(" WITH CHECK ", &policy.check));
-        match old.map(|old| &old.def) {
-            None => self.emit(Phase::Define, format!("CREATE {} {} {rest}", self.reference(new), policy.mode)),
-            Some(Def::Policy(known)) if known != policy => {
-                self.emit(Phase::Define, format!("ALTER {} {rest}", self.reference(new)))
-            }
-            Some(_) => {}
+        if old.is_none() {
+            self.emit(Phase::Define, format!("CREATE {} {} {rest}", self.reference(new), policy.mode));
+        }
+        // A script may have made a policy that the user has altered since.
+        if old.map_or(self.may_be_done_by_script(new), |old| old.def != new.def) {
+            self.emit(Phase::Define, format!("ALTER {} {rest}", self.reference(new)));
         }
     }
 }

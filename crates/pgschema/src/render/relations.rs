@@ -7,8 +7,8 @@ use txferry_pgwire::{ident, literal};
 
 use super::sql::{self, prefixed, when};
 use super::{Phase, Planner};
-use crate::record::{Refresh, Relation};
-use crate::{Record, Schema, Step};
+use crate::record::Relation;
+use crate::{Record, Schema};
 
 /// A view with the right columns that needs nothing else.
 pub(super) fn stub(schema: &Schema, view: &Record) -> String {
@@ -54,7 +54,7 @@ impl<'a> Planner<'a> {
                 self.emit(Phase::Define, stub(self.after, new));
                 return self.emit_after_rows(Phase::Defaults, self.view(new, relation, true));
             }
-            'v' => self.view(new, relation, false),
+            'v' => self.view(new, relation, self.may_be_done_by_script(new)),
             'm' => format!("CREATE MATERIALIZED VIEW {name}{method} AS {} WITH NO DATA", query(relation)),
             'c' => format!("CREATE TYPE {name} AS ({})", columns()),
             'f' => {
@@ -73,6 +73,9 @@ impl<'a> Planner<'a> {
             }
         };
         self.emit(Phase::Define, sql);
+        if self.may_be_done_by_script(new) {
+            self.take_over_table(new, relation);
+        }
     }
 
     fn view(&self, new: &Record, relation: &Relation, replace: bool) -> String {
@@ -203,52 +206,6 @@ impl<'a> Planner<'a> {
                 );
             }
             _ => self.emit(phase, set("NOTHING")),
-        }
-    }
-
-    fn feeds_populated_view(&self, view: &Record) -> bool {
-        let above =
-            |record: &Record| self.after.referrers(record.id).filter(|user| user.relation().is_some()).collect();
-        self.after.closure(view.id, above).iter().any(|user| user.relation().is_some_and(|relation| relation.populated))
-    }
-
-    fn refresh(&mut self, new: &Record, former: Option<&Relation>, relation: &Relation) {
-        let (name, refresh) = (self.name(new), self.delta.refreshed.get(&new.id));
-        let was_populated = former.is_some_and(|former| former.populated);
-        let empty = format!("REFRESH MATERIALIZED VIEW {name} WITH NO DATA");
-        // The query runs as the view's owner, who sees what the policies let through.
-        let sql = sql::with_setting("row_security", "on", &format!("REFRESH MATERIALIZED VIEW {name}"));
-        match refresh {
-            _ if !relation.populated && was_populated => self.emit(Phase::Refresh, empty),
-            // One that was filled from this one can only be filled again while this one is.
-            _ if !relation.populated && former.is_none() && self.feeds_populated_view(new) => {
-                self.emit(Phase::Last, empty);
-                self.emit(Phase::Refresh, sql);
-            }
-            _ if !relation.populated => {}
-            None if was_populated => {}
-            None => self.emit(Phase::Refresh, sql),
-            Some(Refresh { digest, time_zone }) => {
-                let set =
-                    |setting: &str, value: &str| format!("SELECT pg_catalog.set_config('{setting}', {value}, true)");
-                self.emit(Phase::Refresh, set("txferry.time_zone", "pg_catalog.current_setting('TimeZone')"));
-                let zone = format!("SET LOCAL TimeZone = {}", literal(time_zone));
-                self.emit(Phase::Refresh, sql::tolerant(&zone, "invalid_parameter_value"));
-                self.emit(Phase::Refresh, sql);
-                if let Some(digest) = digest {
-                    let path = self.after.path(new.id).unwrap_or_default();
-                    self.emit(Phase::Refresh, set("TimeZone", "'UTC'"));
-                    self.push(Phase::Refresh, Step::Check {
-                        sql: crate::source::digest_of(&name),
-                        expected: digest.clone(),
-                        warning: format!(
-                            "the materialized view {path} was refreshed on the target, and holds other rows than on \
-                             the source: its query is volatile, or another transaction raced the refresh"
-                        ),
-                    });
-                }
-                self.emit(Phase::Refresh, set("TimeZone", "pg_catalog.current_setting('txferry.time_zone')"));
-            }
         }
     }
 }

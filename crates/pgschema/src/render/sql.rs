@@ -1,5 +1,6 @@
 //! Pieces of SQL that several kinds of object share.
 
+use txferry_pgwire::sqlstate::WARNING_FOR_USER;
 use txferry_pgwire::{ident, literal};
 
 use crate::record::Def;
@@ -22,6 +23,19 @@ pub(super) fn execute(sql: &str) -> String {
 
 pub(super) fn tolerant(sql: &str, errors: &str) -> String {
     block(&format!("{} EXCEPTION WHEN {errors} THEN NULL;", execute(sql)))
+}
+
+/// A handler for the errors that say nothing about the statement, and after which it is tried again or the load stops.
+pub(super) const RAISE_IF_PASSING: &str = "WHEN transaction_rollback OR insufficient_resources OR lock_not_available \
+    OR operator_intervention OR system_error THEN RAISE;";
+
+/// Tells the user of a difference, from inside a block. Each `%` in `message` takes one of the SQL expressions.
+///
+/// Unlike a WARNING, an INFO is sent whatever `client_min_messages` is.
+pub(super) fn warn(subject: &str, message: &str, expressions: &[&str]) -> String {
+    let format = literal(&format!("{}{message}", subject.replace('%', "%%")));
+    let arguments: String = expressions.iter().map(|expression| format!(", {expression}")).collect();
+    format!("RAISE INFO {format}{arguments} USING ERRCODE = '{WARNING_FOR_USER}';")
 }
 
 /// Runs a statement with one setting changed.
@@ -69,7 +83,22 @@ pub(super) fn identity(schema: &Schema, record: &Record) -> String {
             let owner = owner.map_or(String::new(), |owner| format!("FOR ROLE {}", role(schema, owner)));
             format!("{owner}{}", prefixed(" IN SCHEMA ", schema.schema_name(record).map(ident).as_ref()))
         }
+        _ if record.keyword == "ROUTINE" => by_inputs(&format!("{name}{}", record.suffix)),
         _ => format!("{name}{}", record.suffix),
+    }
+}
+
+/// A routine's name and input types, marked as such. Without any mode, the list could also be taken for all the
+/// parameters of a procedure that has OUT ones.
+pub(super) fn by_inputs(signature: &str) -> String {
+    let mut is_quoted = false;
+    let opening = signature.find(|c| {
+        is_quoted ^= c == '"';
+        c == '(' && !is_quoted
+    });
+    match opening.map(|at| signature.split_at(at + 1)) {
+        Some((name, types)) if types != ")" => format!("{name}IN {types}"),
+        _ => signature.to_owned(),
     }
 }
 

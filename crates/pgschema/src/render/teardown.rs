@@ -1,7 +1,7 @@
 //! Drops: of objects, each before those that it needs, and of what a surviving table loses. All use the old names.
 
 use txferry_core::ObjectId;
-use txferry_pgwire::ident;
+use txferry_pgwire::{ident, literal};
 
 use super::sql::{self, when};
 use super::{Phase, Planner, order, silence};
@@ -31,7 +31,6 @@ impl<'a> Planner<'a> {
         for old in ordered.into_iter().rev() {
             self.subject = Some(old);
             match (old.relation(), self.after.get(old.id).and_then(Record::relation)) {
-                (Some(_), Some(_)) if old.extension.is_some() => {}
                 (Some(former), Some(relation)) => self.strip(old, former, relation),
                 _ if circular.contains(&old.id) => {
                     self.emit(Phase::Loosen, super::relations::stub(self.before, old));
@@ -54,9 +53,11 @@ impl<'a> Planner<'a> {
         if with_whole && !entangled && !matches!(old.def, Def::UserMapping) {
             return;
         }
+        if old.extension.is_some() && !self.release_for_drop(old) {
+            return;
+        }
         let (whole, name) = (sql::whole(self.before, old), ident(&old.name));
         let sql = match &old.def {
-            _ if old.extension.is_some() => return,
             Def::DefaultPrivileges { .. } if old.schema.is_some_and(|schema| self.is_dropped(schema)) => return,
             Def::DefaultPrivileges { .. } => return self.default_privileges(Some(old), None),
             Def::Sequence(sequence) if sequence.identity => return,
@@ -74,8 +75,16 @@ impl<'a> Planner<'a> {
                 self.drop_entangled_defaults(old);
                 let has_types = matches!(old.keyword.as_str(), "ROUTINE" | "OPERATOR" | "CAST");
                 let fresh = self.delta.identities.get(&old.id).filter(|identity| has_types && !identity.is_empty());
-                let identity = fresh.cloned().unwrap_or_else(|| sql::identity(self.before, old));
-                format!("DROP {} IF EXISTS {identity}", old.keyword)
+                let identity = match fresh {
+                    Some(signature) if old.keyword == "ROUTINE" => sql::by_inputs(signature),
+                    Some(identity) => identity.clone(),
+                    None => sql::identity(self.before, old),
+                };
+                if old.statement().is_some_and(|statement| statement.shell) {
+                    drop_with_own_functions(&identity)
+                } else {
+                    format!("DROP {} IF EXISTS {identity}", old.keyword)
+                }
             }
         };
         self.emit(Phase::Teardown, sql);
@@ -192,11 +201,12 @@ impl<'a> Planner<'a> {
             }
             self.subject = Some(old);
             let name = self.before.name_of(old);
+            // TRUNCATE refuses a table that a foreign key refers to. Only a reload drops those, and only the source's.
+            let deletes = unseen || old.extension.is_some();
             let (off, on) = silence(self.before, old.id, |part| {
-                !self.is_dropped(part.id) && (unseen || part.hook().is_some_and(|h| h.on_truncate))
+                !self.is_dropped(part.id) && (deletes || part.hook().is_some_and(|h| h.on_truncate))
             });
-            // TRUNCATE refuses a table that a foreign key refers to, and only a reload drops those.
-            let empty = if unseen { format!("DELETE FROM ONLY {name}") } else { format!("TRUNCATE ONLY {name}") };
+            let empty = if deletes { format!("DELETE FROM ONLY {name}") } else { format!("TRUNCATE ONLY {name}") };
             off.into_iter().chain([empty]).chain(on).for_each(|sql| self.emit(Phase::Empty, sql));
         }
     }
@@ -204,4 +214,23 @@ impl<'a> Planner<'a> {
 
 pub(super) fn has_default(column: &Attribute) -> bool {
     column.expression.is_some() && column.generated.is_none()
+}
+
+/// A base type and its input and output functions need each other, so only CASCADE drops them. It is used once
+/// nothing else is seen to depend on them. Otherwise the plain statement fails, and names what does.
+fn drop_with_own_functions(name: &str) -> String {
+    let drop = format!("DROP TYPE IF EXISTS {name}");
+    let others = format!(
+        "WITH RECURSIVE own (classid, objid) AS (\
+           SELECT 'pg_catalog.pg_type'::pg_catalog.regclass::pg_catalog.oid, pg_catalog.to_regtype({})::pg_catalog.oid \
+           UNION SELECT d.classid, d.objid FROM pg_catalog.pg_depend d JOIN own \
+           ON (d.refclassid, d.refobjid) = (own.classid, own.objid) WHERE d.deptype = 'i' OR EXISTS (\
+             SELECT FROM pg_catalog.pg_depend back WHERE (back.classid, back.objid, back.refclassid, back.refobjid) \
+             = (own.classid, own.objid, d.classid, d.objid))) \
+         SELECT FROM pg_catalog.pg_depend d JOIN own ON (d.refclassid, d.refobjid) = (own.classid, own.objid) \
+         WHERE (d.classid, d.objid) NOT IN (SELECT classid, objid FROM own)",
+        literal(name)
+    );
+    let (alone, cascading) = (sql::execute(&drop), sql::execute(&format!("{drop} CASCADE")));
+    sql::block(&format!("IF EXISTS ({others}) THEN {alone} ELSE {cascading} END IF;"))
 }

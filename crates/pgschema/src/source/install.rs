@@ -8,12 +8,12 @@ use std::time::{Duration, Instant};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use txferry_core::{Error, ErrorKind, Result, Scope};
-use txferry_pgwire::sqlstate::{INSUFFICIENT_PRIVILEGE, LOCK_NOT_AVAILABLE};
+use txferry_pgwire::sqlstate::LOCK_NOT_AVAILABLE;
 use txferry_pgwire::{Conn, ident, literal};
 
 use super::template::{expand, functions};
 use super::uninstall::remove;
-use super::{PINNED, inspect, looking};
+use super::{PINNED, attempt, inspect, looking, without_event_triggers};
 use crate::FORMAT;
 
 pub(super) const TRIGGERS: [(&str, &str); 4] = [
@@ -22,6 +22,9 @@ pub(super) const TRIGGERS: [(&str, &str); 4] = [
     ("table_rewrite", "table_rewriting"),
     ("ddl_command_end", "command_ended"),
 ];
+
+const IS_RECORDING: &str = "exists (select from pg_event_trigger where evtname = 'txferry_command_ended')";
+pub(super) const IS_SHARED_WITH_OWNER: &str = "has_table_privilege('pg_database_owner', 'txferry.notes', 'select')";
 
 /// How long one step keeps asking for its lock.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -68,8 +71,7 @@ pub fn install(conn: &mut Conn, name: &str, scope: &Scope) -> Result<Installed> 
 /// changed event triggers. Does nothing where there are no triggers.
 pub fn resend(conn: &mut Conn) -> Result<()> {
     step(conn, "record the schema again", |conn| {
-        let recording = holds(conn, "exists (select from pg_event_trigger where evtname = 'txferry_command_ended')")?;
-        if recording { conn.execute("select txferry.resend()") } else { Ok(()) }
+        if holds(conn, IS_RECORDING)? { conn.execute("select txferry.resend()") } else { Ok(()) }
     })
 }
 
@@ -86,7 +88,10 @@ pub(super) fn step<T>(conn: &mut Conn, purpose: &str, work: impl Fn(&mut Conn) -
     let deadline = Instant::now() + PATIENCE;
     loop {
         let begun = conn.execute(&format!("begin isolation level read committed read write; {PINNED}"));
-        let error = match begun.and_then(|()| work(conn)).and_then(|value| conn.execute("commit").map(|()| value)) {
+        let error = match begun
+            .and_then(|()| without_event_triggers(conn, &work))
+            .and_then(|value| conn.execute("commit").map(|()| value))
+        {
             Ok(value) => return Ok(value),
             Err(error) => error,
         };
@@ -99,16 +104,6 @@ pub(super) fn step<T>(conn: &mut Conn, purpose: &str, work: impl Fn(&mut Conn) -
             return Err(Error::new(ErrorKind::Failed, message).with_help(help));
         }
         std::thread::sleep(PAUSE);
-    }
-}
-
-/// Whether the role may run the statement. Managed servers grant rights that no flag shows, so it is tried.
-fn attempt(conn: &mut Conn, sql: &str) -> Result<bool> {
-    match conn.execute(&format!("savepoint attempt; {sql}; release attempt")) {
-        Err(error) if error.code() == Some(INSUFFICIENT_PRIVILEGE) => {
-            conn.execute("rollback to attempt").map(|()| false)
-        }
-        result => result.map(|()| true),
     }
 }
 
@@ -312,8 +307,10 @@ pub(super) fn install_schema(conn: &mut Conn) -> Result<()> {
     if holds(conn, "to_regclass('txferry.installed') is null")? {
         conn.execute(include_str!("../../sql/tables.sql"))?;
     }
+    let mut former_format = FORMAT;
     for row in conn.simple("select format from txferry.installed")? {
-        crate::record::check_format(row.parse(0)?)?;
+        former_format = row.parse(0)?;
+        crate::record::check_format(former_format)?;
     }
     if !holds(conn, &format!("(select digest = '{digest}' from txferry.installed)"))? {
         conn.execute(&functions)?;
@@ -322,5 +319,19 @@ pub(super) fn install_schema(conn: &mut Conn) -> Result<()> {
             "delete from txferry.installed; insert into txferry.installed values ({FORMAT}, '{digest}')"
         ))?;
     }
-    Ok(())
+    if former_format == 1 && holds(conn, IS_RECORDING)? {
+        conn.execute("select txferry.send_since_format_1()")?;
+    }
+    share_with_owner(conn)
+}
+
+/// A transaction that has run DDL holds a lock on the tables. It may be a prepared one, so a later start tries again.
+fn share_with_owner(conn: &mut Conn) -> Result<()> {
+    if holds(conn, IS_SHARED_WITH_OWNER)? {
+        return Ok(());
+    }
+    match conn.execute(concat!("savepoint sharing;", include_str!("../../sql/owner.sql"), "release sharing")) {
+        Err(error) if error.code() == Some(LOCK_NOT_AVAILABLE) => conn.execute("rollback to sharing"),
+        outcome => outcome,
+    }
 }

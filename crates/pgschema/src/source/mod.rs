@@ -4,6 +4,8 @@
 
 mod inspect;
 mod install;
+mod omissions;
+mod quiet;
 mod read;
 mod template;
 mod uninstall;
@@ -11,11 +13,13 @@ mod upkeep;
 
 use txferry_core::{ErrorKind, Result};
 use txferry_pgwire::Conn;
-use txferry_pgwire::sqlstate::LOCK_NOT_AVAILABLE;
+use txferry_pgwire::sqlstate::{INSUFFICIENT_PRIVILEGE, LOCK_NOT_AVAILABLE};
 
 pub use inspect::{Problem, inspect, some_of};
 pub use install::{Installed, install, replications, resend};
-pub use read::{fingerprint, read};
+pub use omissions::{Omission, omissions};
+pub use quiet::{quiet_transaction, without_event_triggers};
+pub use read::{fingerprint, read, read_with_members};
 pub use uninstall::uninstall;
 pub use upkeep::{check, is_sound, maintain};
 
@@ -50,4 +54,14 @@ fn looking<T>(conn: &mut Conn, work: impl FnOnce(&mut Conn) -> Result<T>) -> Res
         _ => error,
     })?;
     ended.map(|()| value)
+}
+
+/// Whether the role may run the statement. Managed servers grant rights that no flag shows, so it is tried.
+fn attempt(conn: &mut Conn, sql: &str) -> Result<bool> {
+    match conn.execute(&format!("savepoint attempt; {sql}; release attempt")) {
+        Err(error) if error.code() == Some(INSUFFICIENT_PRIVILEGE) => {
+            conn.execute("rollback to attempt").map(|()| false)
+        }
+        result => result.map(|()| true),
+    }
 }

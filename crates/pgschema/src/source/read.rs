@@ -15,6 +15,15 @@ const VANISHED: [&str; 3] = ["XX000", "42P01", "42704"];
 ///
 /// The server prints definitions from its newest catalogs. See [`fingerprint`] for how to know that they agree.
 pub fn read(conn: &mut Conn) -> Result<Vec<Record>> {
+    read_records(conn, "false")
+}
+
+/// As [`read`], with every member of every extension, so that two databases' can be compared.
+pub fn read_with_members(conn: &mut Conn) -> Result<Vec<Record>> {
+    read_records(conn, "true")
+}
+
+fn read_records(conn: &mut Conn, all_members: &str) -> Result<Vec<Record>> {
     let version = conn.version();
     let records = looking(conn, |conn| {
         let settings = expand("{settings} {quoting}", version).replace("set ", "; set local ");
@@ -24,7 +33,7 @@ pub fn read(conn: &mut Conn) -> Result<Vec<Record>> {
         let mut records = Vec::new();
         for kind in kinds() {
             let Some(oids) = listed.iter().find(|row| row.opt(0) == Some(kind.catalog)) else { continue };
-            for row in conn.query(&kind.query(version), &[oids.text(1)?, "false"])? {
+            for row in conn.query(&kind.query(version), &[oids.text(1)?, all_members])? {
                 records.push(Record { sent: Sent::Commented, ..Record::from_json(row.text(0)?)? });
             }
         }

@@ -11,10 +11,11 @@ use crate::FORMAT;
 const KINDS: [&str; 2] = [include_str!("../../sql/relations.sql"), include_str!("../../sql/objects.sql")];
 const RECORD: &str = include_str!("../../sql/record.sql");
 const FRAGMENTS: &str = include_str!("../../sql/fragments.sql");
-const FUNCTIONS: [&str; 4] = [
+const FUNCTIONS: [&str; 5] = [
     include_str!("../../sql/publishing.sql"),
     include_str!("../../sql/rows.sql"),
     include_str!("../../sql/changes.sql"),
+    include_str!("../../sql/extensions.sql"),
     include_str!("../../sql/triggers.sql"),
 ];
 

@@ -43,6 +43,7 @@ pub(super) fn remove(conn: &mut Conn, name: &str) -> Result<()> {
             "select txferry.mark_identity(substr(typname, 10)::oid, null) from pg_type \
             where typnamespace = 'txferry'::regnamespace and typname ~ '^identity_[0-9]+$'",
         )?;
+        conn.execute("drop function if exists txferry.refuse_others() cascade")?;
         let functions = "select string_agg(oid::regprocedure::text, ', ') from pg_proc \
             where pronamespace = 'txferry'::regnamespace";
         let functions = conn.query_one(functions, &[])?;

@@ -3,7 +3,9 @@
 use txferry_core::{Error, ErrorKind, Result};
 use txferry_pgwire::{Conn, literal};
 
-use super::install::{self, Installed, TRIGGERS, can_read, exclusively, for_each_relation, holds, step};
+use super::install::{
+    self, IS_SHARED_WITH_OWNER, Installed, TRIGGERS, can_read, exclusively, for_each_relation, holds, step,
+};
 use super::template::functions;
 use super::{inspect, looking};
 
@@ -35,11 +37,11 @@ pub fn is_sound(conn: &mut Conn, name: &str) -> bool {
     looking(conn, |conn| Ok(holds(conn, &intact)? && work_due(conn, name)? == (false, false))).unwrap_or(false)
 }
 
-/// Whether the functions are another release's, and whether a published table has no identity.
+/// Whether the schema is another release's, and whether a published table has no identity.
 fn work_due(conn: &mut Conn, name: &str) -> Result<(bool, bool)> {
     let digest = install::digest(&functions(conn.version()));
     let sql = format!(
-        "select not exists (select from txferry.installed where digest = '{digest}'), \
+        "select not exists (select from txferry.installed where digest = '{digest}') or not {IS_SHARED_WITH_OWNER}, \
          exists (select from pg_class c where c.oid >= 16384 and {})",
         lacks_identity(name)
     );

@@ -4,20 +4,23 @@ use txferry_core::{Error, ErrorKind, Result};
 use txferry_pgschema::{Roles, Schema};
 use txferry_pgwire::{Conn, encode, ident, literal};
 
+use crate::reading;
 use crate::source::sequences;
 use crate::source::snapshot::{stored_columns, table_of};
+use crate::target::first_copy;
 
 /// Replaces their rows in the target's open transaction. Returns how many tables there are.
-pub fn unlogged_tables(source: &mut Conn, target: &mut Conn, schema: &Schema) -> Result<usize> {
+pub fn unlogged_tables(source: &mut Conn, target: &mut Conn, schema: &Schema, users_path: &str) -> Result<usize> {
     let named = |id| Some((id, table_of(schema, id).filter(|table| !table.logged)?, schema.sql_name(id)?));
     let tables: Vec<_> = schema.tables().filter_map(named).collect();
+    reading::use_path(target, users_path)?;
     for (id, table, name) in &tables {
         let columns = stored_columns(table).map(|column| ident(&column.name)).collect::<Vec<_>>().join(", ");
         let list = if columns.is_empty() { String::new() } else { format!("({columns})") };
         let (silence, restore) = schema.loud_triggers(*id);
         let statements = [format!("delete from only {name}"), format!("copy {name} {list} from stdin")];
         silence.iter().chain(&statements).try_for_each(|sql| target.queue(sql, &[]))?;
-        let read = format!("copy (select {columns} from only {name}) to stdout");
+        let read = format!("copy {name} {list} to stdout");
         let copied = source.copy_out(&read, |row| target.queue_copy_data(row)).and_then(|_| {
             target.queue_copy_done()?;
             restore.iter().try_for_each(|sql| target.queue(sql, &[]))?;
@@ -25,6 +28,7 @@ pub fn unlogged_tables(source: &mut Conn, target: &mut Conn, schema: &Schema) ->
         });
         copied.map_err(|error| error.context(format!("cannot copy the unlogged table {name}")))?;
     }
+    target.execute("set local search_path = pg_catalog, pg_temp")?;
     Ok(tables.len())
 }
 
@@ -84,7 +88,7 @@ fn setting(name: &str, value: &str) -> String {
 
 /// Analyzes the tables and materialized views whose statistics are missing or a tenth out of date.
 /// A partition is done through its root, which autovacuum never analyzes.
-pub fn analyze(target: &mut Conn, schema: &Schema) -> Result<()> {
+pub fn analyze(target: &mut Conn, schema: &Schema, users_path: &str) -> Result<()> {
     let sql = "
         with stale as (
             select c.oid from pg_class c
@@ -97,7 +101,7 @@ pub fn analyze(target: &mut Conn, schema: &Schema) -> Result<()> {
     let quoted = |name: String| format!("\"{}\"", name.replace('\\', "\\\\").replace('"', "\\\""));
     let names: Vec<String> = schema.tables().filter_map(|id| schema.sql_name(id)).map(quoted).collect();
     for row in target.query(sql, &[&format!("{{{}}}", names.join(","))])? {
-        target.execute(&format!("analyze {}", row.text(0)?))?;
+        first_copy::analyze(target, row.text(0)?, users_path)?;
     }
     Ok(())
 }

@@ -96,12 +96,12 @@ impl Gate {
             false => format!("select $1 = any (array[{}]::text[])", schemas.collect::<Vec<_>>().join(", ")),
         };
         let (for_rows, for_ddl) = (fill(include_str!("gate.sql")), fill(include_str!("gate_ddl.sql")));
-        match conn.execute(&(for_rows.clone() + &for_ddl.replace("{covers}", &literal(&covers)))) {
+        match quietly(conn, &(for_rows.clone() + &for_ddl.replace("{covers}", &literal(&covers)))) {
             Err(error) if error.code() == Some(INSUFFICIENT_PRIVILEGE) => {
                 tracing::warn!(
                     "this role may not create event triggers, so schema changes on the source are not blocked"
                 );
-                conn.execute(&for_rows)
+                quietly(conn, &for_rows)
             }
             outcome => outcome,
         }
@@ -158,7 +158,7 @@ impl Gate {
 
     /// Makes the block outlast the session, which must be the one that closed the gate.
     pub fn seal(&self, holder: &mut Conn) -> Result<()> {
-        holder.execute(&format!("set local synchronous_commit = on; {}", self.set_sealed(true)))
+        quietly(holder, &format!("set local synchronous_commit = on; {}", self.set_sealed(true)))
     }
 
     fn set_sealed(&self, sealed: bool) -> String {
@@ -179,7 +179,7 @@ impl Gate {
         }
         let was_sealed = self.is_sealed(conn)?;
         if was_sealed {
-            conn.execute(&self.set_sealed(false))?;
+            quietly(conn, &self.set_sealed(false))?;
         }
         let drops = "select string_agg(format('drop trigger if exists %I on %s', tgname, tgrelid::regclass), ';')
                      from pg_trigger where tgfoid = to_regprocedure($1 || '.txferry_guard()') group by tgrelid";
@@ -204,7 +204,7 @@ impl Gate {
             return self.lift(conn).map(drop);
         }
         tracing::info!("the source still blocks writes; `txferry cutover --undo` lifts that");
-        conn.execute(&self.unmark())
+        quietly(conn, &self.unmark())
     }
 }
 
@@ -219,9 +219,14 @@ pub fn await_writers(conn: &mut Conn, obstacle: &mut Obstacle, stop: &Stop) -> R
     wait_until(stop, Duration::MAX, || Ok(!obstacle.see(conn, &remaining, xids.text(0)?)?)).map(drop)
 }
 
+/// Runs DDL in a transaction of its own, without firing the user's event triggers.
+fn quietly(conn: &mut Conn, sql: &str) -> Result<()> {
+    txferry_pgschema::source::quiet_transaction(conn, |conn| conn.execute(sql))
+}
+
 /// Returns false if a lock was not to be had.
 fn try_briefly(conn: &mut Conn, sql: &str) -> Result<bool> {
-    match conn.execute(&format!("{SHORT_WAIT}; {sql}")) {
+    match quietly(conn, &format!("{SHORT_WAIT}; {sql}")) {
         Err(error) if matches!(error.code(), Some(LOCK_NOT_AVAILABLE | DEADLOCK)) => Ok(false),
         outcome => outcome.map(|()| true),
     }

@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 
 use txferry_core::{Error, Result};
 use txferry_pgschema::Roles;
+use txferry_pgschema::source::quiet_transaction;
 use txferry_pgwire::{Conn, encode, ident, literal};
 
 const CHUNK_BYTES: usize = 1 << 20;
@@ -38,7 +39,7 @@ fn list(replication: &str) -> String {
 
 /// For `drop`. The objects stay.
 pub fn forget(target: &mut Conn, replication: &str) -> Result<()> {
-    target.execute(&format!("drop table if exists {}", list(replication)))
+    quiet_transaction(target, |target| target.execute(&format!("drop table if exists {}", list(replication))))
 }
 
 impl<'a> LargeObjects<'a> {
@@ -49,7 +50,10 @@ impl<'a> LargeObjects<'a> {
             "with gone as (delete from {list} where oid in (select oid from {list} limit {PER_ROUND_TRIP}) returning oid)
              select (select lo_unlink(m.oid) from pg_largeobject_metadata m where m.oid = gone.oid) from gone"
         );
-        target.execute(&format!("create table if not exists {list} (oid oid primary key)"))?;
+        let create = format!(
+            "create table if not exists {list} (oid oid primary key); grant select on {list} to pg_database_owner"
+        );
+        quiet_transaction(target, |target| target.execute(&create))?;
         while !target.query(&unlink, &[])?.is_empty() {}
         Ok(LargeObjects { roles, list, copied: BTreeMap::new() })
     }

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use txferry_core::error::BUSY;
 use txferry_core::{Error, ErrorKind, Position, Result};
 use txferry_job::{Job, Stop};
-use txferry_pgschema::{Roles, Schema};
+use txferry_pgschema::{Record, Roles, Schema, Settings};
 use txferry_pgwire::{Conn, ConnInfo};
 
 pub use self::gate::Gate;
@@ -23,7 +23,7 @@ use crate::run;
 use crate::session::{self, End};
 use crate::setup::{Setup, check_source, gone};
 use crate::source::{slot, snapshot};
-use crate::target::store;
+use crate::target::{scheduled_jobs, store};
 
 /// What a cutover did.
 #[derive(Clone, Debug, Default)]
@@ -58,13 +58,23 @@ fn attempt(job: &Job, timed: Job, from: &ConnInfo, to: &ConnInfo, roles: &Roles)
     };
     let mut cutover = Cutover::connect(timed, from, to, roles).map_err(|error| name_timeout(error, "connecting"))?;
     if cutover.gate.is_done(&mut cutover.source)? {
+        scheduled_jobs::resume(&mut cutover.source, &mut cutover.target)?;
         return Ok(None);
     }
     let was_sealed = cutover.gate.is_sealed(&mut cutover.source)?;
     let error = match cutover.perform() {
         Ok(report) => {
+            cutover.source.set_stop(job.stop.clone());
             cutover.target.set_stop(job.stop.clone());
-            if let Err(error) = cutover.held().and_then(|schema| extras::analyze(&mut cutover.target, &schema)) {
+            scheduled_jobs::resume(&mut cutover.source, &mut cutover.target).map_err(|error| {
+                error
+                    .context("the cutover is done, but pg_cron's jobs are still inactive on the target")
+                    .with_help("run `txferry cutover` again")
+            })?;
+            if let Err(error) = cutover
+                .held()
+                .and_then(|schema| extras::analyze(&mut cutover.target, &schema, &cutover.setup.search_path))
+            {
                 tracing::warn!("the last changes were not analyzed: {error}; run ANALYZE on the target");
             }
             return Ok(Some(report));
@@ -155,7 +165,7 @@ impl<'a> Cutover<'a> {
         self.check_schema()?;
         self.begin("analyzing the target");
         let schema = self.held()?;
-        extras::analyze(&mut self.target, &schema)?;
+        extras::analyze(&mut self.target, &schema, &self.setup.search_path)?;
 
         // What this connection brings is committed last, so that a failure leaves none of it.
         let mut loader = session::target(self.to, &stop)?;
@@ -190,7 +200,8 @@ impl<'a> Cutover<'a> {
             self.drain()?;
         }
         self.step = "copying what the stream does not carry";
-        report.unlogged_tables = extras::unlogged_tables(&mut self.source, &mut loader, &schema)?;
+        report.unlogged_tables =
+            extras::unlogged_tables(&mut self.source, &mut loader, &schema, &self.setup.search_path)?;
         if let Some(large_objects) = &mut large_objects {
             report.large_objects = large_objects.bring(&mut self.source, &mut loader, true)?;
         }
@@ -251,16 +262,31 @@ impl<'a> Cutover<'a> {
         })
     }
 
+    /// Names what the target could not be made to match, such as a constraint that stays NOT VALID.
+    fn name_differences(&mut self, present: &Schema) -> Result<()> {
+        let settings = Settings { source_version: self.target.version(), ..self.setup.settings(self.target.version()) };
+        let records = snapshot::read_present_members(&mut self.target, &self.job.stop)?;
+        let target = Schema::new(records.into_iter().map(Record::without_secrets), settings);
+        for (object, detail) in present.shortfalls(&target) {
+            tracing::warn!("{object}: {detail}");
+        }
+        Ok(())
+    }
+
     /// Carries the changes that fire no event trigger. Where the role may not have one, it can only name them.
     fn check_schema(&mut self) -> Result<()> {
         const TRIES: usize = 3;
         const SHOWN: usize = 5;
         let mut differences = Vec::new();
         for _ in 0..TRIES {
-            let present = snapshot::read_present(&mut self.source, &self.job.stop)?;
-            differences = Schema::new(present, self.setup.settings(self.target.version())).differences(&self.held()?);
+            let records = snapshot::read_present(&mut self.source, &self.job.stop)?;
+            let present = Schema::new(
+                records.into_iter().map(Record::without_secrets),
+                self.setup.settings(self.target.version()),
+            );
+            differences = present.unrecorded(&self.held()?);
             if differences.is_empty() {
-                return Ok(());
+                return self.name_differences(&present);
             }
             txferry_pgschema::source::resend(&mut self.source)?;
             self.drain()?;

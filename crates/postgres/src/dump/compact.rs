@@ -76,6 +76,10 @@ impl Compactor {
         {
             self.tables.insert(event.object, description);
         }
+        // An extension's script may have changed the layout of a table that it wrote, and is passed over.
+        if event.kind == Kind::Append {
+            self.tables.remove(&event.object);
+        }
         Ok(())
     }
 

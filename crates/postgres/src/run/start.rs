@@ -4,10 +4,12 @@ use std::path::PathBuf;
 
 use txferry_core::handover::{self, Extent};
 use txferry_core::{ErrorKind, EventId, Position, Result};
-use txferry_pgschema::Schema;
+use txferry_pgschema::source::quiet_transaction;
+use txferry_pgschema::{Record, Schema};
 use txferry_pgwire::Conn;
 
 use super::Run;
+use crate::cutover::Gate;
 use crate::preflight;
 use crate::session::{self, End};
 use crate::setup::{Setup, check_source, from_json, gone, to_json};
@@ -17,6 +19,7 @@ use crate::source::slot::Slot;
 use crate::source::snapshot;
 use crate::target::first_copy::{self, FirstCopy};
 use crate::target::loader::Attached;
+use crate::target::scheduled_jobs;
 use crate::target::store::{self, Stored, Write};
 
 pub(super) struct Start {
@@ -64,9 +67,13 @@ impl Run<'_> {
         }
         bootstrap::widen(&mut source, name, &stored.setup.scope, &self.job.scope)?;
         self.update_setup(&mut target, &mut stored.setup, planned)?;
-        let target = Attached::new(target, name, stored)?;
+        let mut target = Attached::new(target, name, stored)?;
         if crate::target::model::needs_text(&target.model.schema) && !self.feed.text_marker.exists() {
             self.feed.remember_text()?;
+        }
+        // After a cutover that was undone, they are active at both ends.
+        if scheduled_jobs::are_carried(&target.model.schema) && !Gate::of(name).is_done(&mut source)? {
+            quiet_transaction(&mut target.conn, |conn| conn.execute(&scheduled_jobs::pause()))?;
         }
         if !target.model.setup.installed.triggers {
             self.report_schema_changes(&mut source, &target)?;
@@ -171,8 +178,9 @@ impl Run<'_> {
 
     fn report_schema_changes(&self, source: &mut Conn, target: &Attached) -> Result<()> {
         let settings = target.model.setup.settings(target.conn.version());
-        let present = Schema::new(snapshot::read_present(source, &self.job.stop)?, settings);
-        for (object, detail) in present.differences(&target.model.schema) {
+        let records = snapshot::read_present(source, &self.job.stop)?;
+        let present = Schema::new(records.into_iter().map(Record::without_secrets), settings);
+        for (object, detail) in present.unrecorded(&target.model.schema) {
             tracing::warn!(
                 "a schema change was not carried, for lack of event triggers: {object}: {detail}; run `txferry resync`"
             );

@@ -2,8 +2,8 @@
 
 use txferry_core::{Error, Result, Scope};
 use txferry_job::{Finding, Job, Severity, Stop};
-use txferry_pgschema::{Schema, source as catalog};
-use txferry_pgwire::{Conn, ConnInfo};
+use txferry_pgschema::{Schema, Table, source as catalog};
+use txferry_pgwire::{Conn, ConnInfo, Row};
 
 use super::slot::Slot;
 use super::snapshot::{self, Part, Snapshot, table_of};
@@ -91,6 +91,10 @@ impl Rows for Bootstrap<'_> {
         let Some(table) = table_of(&self.schema, part.table) else { return Ok(false) };
         let path = self.schema.path(part.table).unwrap_or_default();
         self.snapshot.copy(conn, &table, part, each).map_err(|error| error.context(format!("cannot copy {path}")))
+    }
+
+    fn ask(&self, conn: &mut Conn, table: &Table, query: &str) -> Result<Option<Row>> {
+        self.snapshot.ask(conn, table, query)
     }
 }
 

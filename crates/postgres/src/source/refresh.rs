@@ -34,7 +34,8 @@ impl Refresh {
         const CHUNK_BYTES: usize = 1 << 20;
         let held = Schema::new(snapshot.records.clone(), self.held.clone());
         let schema = Schema::new(snapshot.records.clone(), Settings { scope: self.scope.clone(), ..self.held.clone() });
-        let wanted = schema.tables().filter(|id| self.stale.contains(id) || held.get(*id).is_none());
+        let is_due = |id: &ObjectId| self.stale.contains(id) || held.get(*id).is_none();
+        let wanted = schema.tables().filter(|id| schema.receivers(*id).iter().any(is_due));
         let tables: Vec<_> = wanted.filter_map(|id| Some((id, table_of(&schema, id).filter(|t| t.logged)?))).collect();
 
         events.begin_own();

@@ -11,10 +11,10 @@ use txferry_core::{Error, ErrorKind, ObjectId, Position, Result};
 use txferry_job::Stop;
 use txferry_pgschema::{Generated, Record, Schema, Table, source};
 use txferry_pgwire::sqlstate::LOCK_NOT_AVAILABLE;
-use txferry_pgwire::{Conn, ConnInfo, ident, literal};
+use txferry_pgwire::{Conn, ConnInfo, Row, ident, literal};
 
 use super::slot::{self, Slot};
-use crate::session;
+use crate::{reading, session};
 
 pub struct Snapshot {
     /// The snapshot holds exactly the transactions that committed up to here.
@@ -126,14 +126,34 @@ impl Snapshot {
         conn.execute("rollback")?;
         Ok(select.is_some())
     }
+
+    /// The one row of a query on a table, unless the table or the names in the query have changed since the snapshot.
+    pub fn ask(&self, conn: &mut Conn, table: &Table, query: &str) -> Result<Option<Row>> {
+        self.enter(conn)?;
+        let answer = lock(conn, table)?.map(|_| conn.query_one(query, &[])).transpose();
+        conn.execute("rollback")?;
+        match answer {
+            Err(error) if error.kind() == ErrorKind::Failed => Ok(None),
+            answer => answer,
+        }
+    }
 }
 
 /// The records as they are now, which is good enough for a check.
 pub fn read_present(conn: &mut Conn, stop: &Stop) -> Result<Vec<Record>> {
+    read_patiently(conn, stop, source::read)
+}
+
+/// As [`read_present`], with every member of every extension.
+pub fn read_present_members(conn: &mut Conn, stop: &Stop) -> Result<Vec<Record>> {
+    read_patiently(conn, stop, source::read_with_members)
+}
+
+fn read_patiently(conn: &mut Conn, stop: &Stop, read: fn(&mut Conn) -> Result<Vec<Record>>) -> Result<Vec<Record>> {
     let mut records = Err(Error::stopped());
     session::wait_until(stop, PATIENCE, || {
         conn.execute("begin isolation level repeatable read read only")?;
-        records = source::read(conn);
+        records = read(conn);
         conn.execute("rollback")?;
         Ok(!records.as_ref().is_err_and(was_blocked))
     })?;
@@ -166,11 +186,10 @@ fn lock(conn: &mut Conn, table: &Table) -> Result<Option<String>> {
     if name == oid {
         return Ok(None);
     }
-    // Unlike LOCK TABLE, this goes no further than the table, and needs no more than the right to read it.
-    match conn.execute(&format!("select from only {name} limit 0")) {
+    let needs_path = match reading::lock(conn, &format!("only {name}")) {
         Err(error) if UNDEFINED.contains(&error.code()) => return Ok(None),
         done => done?,
-    }
+    };
     // pg_class is read under the snapshot, while the functions see the present.
     let unmoved = "select from pg_class where oid = $1::oid and oid = to_regclass($2)
                    and relfilenode = pg_relation_filenode(oid)";
@@ -187,6 +206,10 @@ fn lock(conn: &mut Conn, table: &Table) -> Result<Option<String>> {
             Some(name) if !row.bool(1)? => columns.push(ident(name)),
             _ => return Ok(None),
         }
+    }
+    if needs_path {
+        let path = reading::users_path(conn)?;
+        reading::use_path(conn, &path)?;
     }
     Ok(Some(format!("select {} from only {name}", columns.join(", "))))
 }
@@ -219,11 +242,14 @@ pub fn parts(conn: &mut Conn, schema: &Schema) -> Result<Vec<Part>> {
     let mut parts = Vec::new();
     for (table, row) in tables.iter().zip(rows) {
         let (bytes, page_bytes): (u64, u64) = (row.parse(0)?, row.parse(1)?);
+        // The target's version of an extension may give its table's columns other types.
+        let is_member = schema.get(ObjectId(table.oid.into())).is_some_and(Record::is_member);
+        let binary = !is_member && stored_columns(table).all(|column| column.binary);
         let count = bytes.div_ceil(PART_BYTES).max(1);
         let pages = (bytes / page_bytes.max(1)).div_ceil(count);
         parts.extend((0..count).map(|index| Part {
             table: ObjectId(table.oid.into()),
-            binary: stored_columns(table).all(|column| column.binary),
+            binary,
             bytes: bytes / count,
             first_page: index * pages,
             end_page: (index + 1 < count).then_some((index + 1) * pages),

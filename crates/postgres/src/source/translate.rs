@@ -36,8 +36,8 @@ pub struct Translator {
     notes_table: Option<u32>,
     own_tables: HashSet<u32>,
     current: Option<Current>,
-    /// The streams that are open on this connection, each with the reload that it is in.
-    streams: HashMap<SourceTxnId, Option<Reload>>,
+    /// The streams that are open on this connection, each with the passage that it is in.
+    streams: HashMap<SourceTxnId, Option<Passage>>,
     /// The streams that the server still sends although their abort is logged.
     silenced: HashSet<SourceTxnId>,
 }
@@ -48,13 +48,22 @@ struct Current {
     streamed: bool,
     /// One that turns out to hold nothing is never opened.
     opened: bool,
-    reload: Option<Reload>,
+    passage: Option<Passage>,
+}
+
+/// A run of messages between two notes, which end early if the subtransaction of the first aborts.
+#[derive(Clone, Copy)]
+struct Passage {
+    subxid: u32,
+    content: PassageOf,
 }
 
 #[derive(Clone, Copy)]
-struct Reload {
-    table: u32,
-    subxid: u32,
+enum PassageOf {
+    /// All the rows of this table.
+    Reload(u32),
+    /// What an extension's script writes, which is passed over.
+    Script,
 }
 
 impl Translator {
@@ -83,12 +92,12 @@ impl Translator {
         match pgoutput::parse(bytes, self.current.as_ref().is_some_and(|current| current.streamed))? {
             Message::Within { subxid, content } => return self.content(subxid, content),
             Message::Begin { xid } => {
-                self.current = Some(Current { txn: self.widen(xid), streamed: false, opened: false, reload: None });
+                self.current = Some(Current { txn: self.widen(xid), streamed: false, opened: false, passage: None });
             }
             Message::StreamStart { xid, first } => self.start_stream(xid, first),
             Message::StreamStop => {
-                if let Some(Current { txn, reload, .. }) = self.current.take() {
-                    self.streams.entry(txn).and_modify(|kept| *kept = reload);
+                if let Some(Current { txn, passage, .. }) = self.current.take() {
+                    self.streams.entry(txn).and_modify(|kept| *kept = passage);
                 }
             }
             Message::StreamAbort { xid, subxid } => self.abort_stream(xid, subxid),
@@ -105,8 +114,8 @@ impl Translator {
             self.streams.insert(txn, None);
             self.unsettled.insert(txn);
         }
-        let reload = self.streams.get(&txn).copied().flatten();
-        self.current = Some(Current { txn, streamed: true, opened: true, reload });
+        let passage = self.streams.get(&txn).copied().flatten();
+        self.current = Some(Current { txn, streamed: true, opened: true, passage });
     }
 
     fn abort_stream(&mut self, xid: u32, subxid: u32) {
@@ -114,8 +123,8 @@ impl Translator {
         if xid == subxid {
             self.abort(txn);
             self.silenced.remove(&txn);
-        } else if let Some(reload) = self.streams.get_mut(&txn) {
-            reload.take_if(|reload| reload.subxid == subxid);
+        } else if let Some(passage) = self.streams.get_mut(&txn) {
+            passage.take_if(|passage| passage.subxid == subxid);
             self.block.push(Event { subtxn: SourceTxnId(subxid.into()), ..Event::new(Kind::AbortSubtxn, txn) });
         }
     }
@@ -167,7 +176,10 @@ impl Translator {
 
     #[inline]
     fn content(&mut self, subxid: u32, content: Content) -> Result<()> {
+        let passage = self.current.as_ref().and_then(|current| current.passage);
+        let in_script = matches!(passage, Some(Passage { content: PassageOf::Script, .. }));
         match content {
+            Content::Row { table, .. } if in_script && Some(table) != self.notes_table => Ok(()),
             Content::Row { kind, table, payload } if !self.own_tables.contains(&table) => {
                 self.push(kind, subxid, ObjectId(table.into()), payload)
             }
@@ -180,6 +192,9 @@ impl Translator {
             }
             Content::Relation { table, description } => {
                 self.own_tables.remove(&table);
+                if in_script {
+                    return Ok(());
+                }
                 self.put(subxid, ObjectId(table.into()), &Payload::Describe(description))
             }
             Content::Truncate { mut tables } => {
@@ -187,8 +202,8 @@ impl Translator {
                 tables.into_iter().try_for_each(|table| self.push(Kind::Truncate, subxid, ObjectId(table.into()), &[]))
             }
             Content::Logical { transactional: true, prefix: ROWS_PREFIX, body } => {
-                let Some(reload) = self.current.as_ref().and_then(|current| current.reload) else { return Ok(()) };
-                self.put(reload.subxid, ObjectId(reload.table.into()), &Payload::ReloadRows(body))
+                let Some(Passage { subxid, content: PassageOf::Reload(table) }) = passage else { return Ok(()) };
+                self.put(subxid, ObjectId(table.into()), &Payload::ReloadRows(body))
             }
             Content::Row { .. } | Content::Logical { .. } => Ok(()),
         }
@@ -196,28 +211,34 @@ impl Translator {
 
     fn note(&mut self, subxid: u32, payload: &[u8]) -> Result<()> {
         let body = RowChange::decode(Kind::Insert, payload)?.new.and_then(|row| row.cells().nth(1)?.value());
-        let mut reload = |reload| self.current.iter_mut().for_each(|current| current.reload = reload);
         match Note::parse(&txferry_pgwire::decode(body.unwrap_or_default()))? {
             Note::Command(changes) => self.command(subxid, changes, true),
             Note::RowsBegin { table } => {
-                reload(Some(Reload { table, subxid }));
+                self.set_passage(Some(Passage { subxid, content: PassageOf::Reload(table) }))?;
                 self.put(subxid, ObjectId(table.into()), &Payload::ReloadBegin)
             }
             Note::RowsEnd { table } => {
-                reload(None);
+                self.set_passage(None)?;
                 self.put(subxid, ObjectId(table.into()), &Payload::ReloadEnd)
             }
+            Note::ScriptBegin => self.set_passage(Some(Passage { subxid, content: PassageOf::Script })),
+            Note::ScriptEnd => self.set_passage(None),
             Note::Unsupported { message, stops_load } => {
                 self.put(subxid, ObjectId(0), &Payload::Unsupported(Unsupported { message, stops_load }))
             }
         }
     }
 
+    fn set_passage(&mut self, passage: Option<Passage>) -> Result<()> {
+        self.current.as_mut().ok_or_else(out_of_order)?.passage = passage;
+        Ok(())
+    }
+
     pub fn command(&mut self, subxid: u32, changes: Vec<Change>, mut starts_command: bool) -> Result<()> {
         self.schema_changed = true;
         for change in changes {
             if let Change::Put { record, .. } = &change {
-                self.needs_text |= record.table().is_some_and(|table| table.columns.iter().any(|c| !c.binary));
+                self.needs_text |= record.needs_text();
             }
             self.put(subxid, change.id(), &Payload::Change { starts_command, change: Box::new(change) })?;
             starts_command = false;
@@ -226,7 +247,7 @@ impl Translator {
     }
 
     pub fn begin_own(&mut self) {
-        self.current = Some(Current { txn: OWN_TXN, streamed: false, opened: false, reload: None });
+        self.current = Some(Current { txn: OWN_TXN, streamed: false, opened: false, passage: None });
     }
 
     pub fn commit_own(&mut self) -> Result<()> {

@@ -12,7 +12,6 @@ use txferry_core::row::Format;
 use txferry_core::sequencer::Part;
 use txferry_core::{Error, EventId, ObjectId, Position, Result};
 use txferry_log::Log;
-use txferry_pgschema::Step;
 
 use super::items::{self, Command, Cursor, Flow, GO_ON, Item, Place};
 use super::link::{Expected, Link, Subject};
@@ -39,6 +38,8 @@ pub struct Care {
     pub nullify: bool,
     /// The tables whose changes are not netted.
     pub in_order: HashSet<ObjectId>,
+    /// The tables whose CHECK constraints are lifted while their rows are written.
+    pub unchecked: HashSet<ObjectId>,
     /// A foreign key can forbid a TRUNCATE of leaves that the source made through their parents.
     pub delete_for_truncate: bool,
 }
@@ -84,6 +85,7 @@ pub fn apply(link: &mut Link, model: &mut Model, setting: &Setting, parts: &[Par
         plan: &plan,
         tables,
         last_table: None,
+        lifted: Vec::new(),
         sequences,
         stretch,
         held: 0,
@@ -105,6 +107,8 @@ struct Applier<'a> {
     /// `None` for a table whose rows are not loaded.
     tables: HashMap<ObjectId, Option<TableRows>>,
     last_table: Option<ObjectId>,
+    /// The tables whose checks are lifted at this moment, with the SQL that puts those back.
+    lifted: Vec<(ObjectId, Vec<String>)>,
     sequences: BTreeMap<ObjectId, SequenceValue>,
     stretch: EventId,
     /// Bytes of net changes in memory, bytes written out, and rows of the target that are updated or deleted.
@@ -157,6 +161,9 @@ impl Applier<'_> {
             self.held -= rows.net.bytes();
             rows.flush(self.link, self.model)?;
         }
+        if !setting.care.unchecked.is_empty() {
+            self.lift_checks(table)?;
+        }
         let rows = match self.tables.entry(table) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(unknown) => {
@@ -193,7 +200,20 @@ impl Applier<'_> {
             *self.applied.written.entry(id).or_default() += rows.written;
         }
         self.flushed += std::mem::take(&mut self.held);
-        Ok(())
+        self.restore_checks()
+    }
+
+    fn lift_checks(&mut self, table: ObjectId) -> Result<()> {
+        if !self.setting.care.unchecked.contains(&table) || self.lifted.iter().any(|(lifted, _)| *lifted == table) {
+            return Ok(());
+        }
+        let (lift, restore) = self.model.schema.lift_checks(table).unwrap_or_default();
+        self.lifted.push((table, restore));
+        self.link.alter(lift)
+    }
+
+    fn restore_checks(&mut self) -> Result<()> {
+        self.link.alter(self.lifted.drain(..).rev().flat_map(|(_, restore)| restore))
     }
 
     /// Counts an event on a whole object, and says whether it is to be applied.
@@ -208,28 +228,13 @@ impl Applier<'_> {
         command.changes.retain(|_| ids.next().is_some_and(|id| self.survives(id)));
         if !command.changes.is_empty() || command.adopts.is_some() {
             self.flush()?;
-            for step in self.model.command(command)? {
-                self.step(step)?;
-            }
+            self.link.alter(self.model.command(command)?)?;
         }
         let (plan, log) = (self.plan, self.setting.log);
         for run in plan.put_off.get(&place.id).into_iter().flatten().flat_map(|(_, rows)| rows.runs()) {
             Cursor::new(log).read(run.clone(), |id, event| self.row(place, id, &event).and(GO_ON)).map(drop)?;
         }
         Ok(())
-    }
-
-    fn step(&mut self, step: Step) -> Result<()> {
-        match step {
-            Step::Sql(sql) => self.link.alter([sql]),
-            Step::Check { sql, expected, warning } => {
-                let rows = self.link.scanning(|link| link.wait().and_then(|()| link.conn.simple(&sql)))?;
-                if rows.first().and_then(|row| row.opt(0)) != Some(&expected) {
-                    self.model.warn(warning);
-                }
-                Ok(())
-            }
-        }
     }
 
     /// Tables that were truncated together must be again, if one references another.
@@ -239,8 +244,19 @@ impl Applier<'_> {
             return Ok(());
         }
         self.flush()?;
+        let all: Vec<_> =
+            tables.into_iter().map(|(_, table)| table).filter(|table| self.model.is_table(*table)).collect();
+        let mut tables = Vec::new();
+        for table in &all {
+            if self.model.schema.receivers(*table).iter().all(|receiver| all.contains(receiver)) {
+                tables.push(*table);
+            } else if self.setting.uncommitted {
+                return Err(Error::failed("a partition's rows cannot be told from its siblings' before the commit"));
+            } else {
+                self.link.alter(self.model.copy_siblings_anew(*table)?)?;
+            }
+        }
         let schema = &self.model.schema;
-        let tables = tables.into_iter().map(|(_, table)| table).filter(|table| self.model.is_table(*table));
         let (mut names, mut silence, mut restore) = (Vec::new(), Vec::new(), Vec::new());
         for table in tables {
             let (off, on) = schema.loud_triggers(table);
@@ -266,7 +282,10 @@ impl Applier<'_> {
                 }
             }
             Payload::ReloadRows(rows) if !is_removed => self.reload_rows(object, rows)?,
-            Payload::ReloadEnd if !is_removed => self.link.alter(self.model.end_reload(object))?,
+            Payload::ReloadEnd if !is_removed => {
+                self.restore_checks()?;
+                self.link.alter(self.model.end_reload(object))?;
+            }
             Payload::Sequence(value) => {
                 self.applied.events += 1;
                 if self.sequences.insert(object, value).is_some() {
@@ -284,8 +303,9 @@ impl Applier<'_> {
     }
 
     fn reload_rows(&mut self, id: ObjectId, rows: &[u8]) -> Result<()> {
+        self.lift_checks(id)?;
         let schema = &self.model.schema;
-        let Some((table, name)) = table_of(schema, id).zip(schema.sql_name(id)) else { return Ok(()) };
+        let Some((table, name)) = table_of(schema, id).zip(schema.load_name(id)) else { return Ok(()) };
         let (silence, restore) = schema.loud_triggers(id);
         self.link.alter(silence)?;
         let sql = statements::copy_in(&name, stored_columns(&table), "text");

@@ -7,18 +7,19 @@ use std::collections::BTreeSet;
 use std::sync::{Mutex, PoisonError};
 
 use txferry_core::sequencer::Mark;
-use txferry_core::{Error, EventId, ObjectId, Position, Result};
+use txferry_core::{Error, ErrorKind, EventId, ObjectId, Position, Result};
 use txferry_job::{Job, State, Stop};
-use txferry_pgschema::Schema;
-use txferry_pgwire::{Conn, ConnInfo, encode};
+use txferry_pgschema::source::quiet_transaction;
+use txferry_pgschema::{Record, Schema, Table};
+use txferry_pgwire::{Conn, ConnInfo, Row, encode, literal};
 
 use super::link::{prepare_session, schema_error};
-use super::statements;
 use super::store::{self, Progress, Stored, Write};
+use super::{scheduled_jobs, statements};
 use crate::payload::Time;
 use crate::setup::Setup;
 use crate::source::snapshot::{Part, stored_columns, table_of};
-use crate::{session, workers};
+use crate::{generated, reading, session, workers};
 
 /// Where the rows come from: the source's snapshot, or a dump.
 pub trait Rows: Sync {
@@ -26,6 +27,10 @@ pub trait Rows: Sync {
     fn open(&self, stop: &Stop) -> Result<Self::Reader>;
     /// Hands over a part's COPY data. Returns false if its table has to be copied again later.
     fn read(&self, reader: &mut Self::Reader, part: usize, each: &mut dyn FnMut(&[u8]) -> Result<()>) -> Result<bool>;
+    /// The one row of a query on a table as it was copied, if that can still be asked.
+    fn ask(&self, _reader: &mut Self::Reader, _table: &Table, _query: &str) -> Result<Option<Row>> {
+        Ok(None)
+    }
 }
 
 pub struct FirstCopy<'a> {
@@ -46,21 +51,27 @@ impl FirstCopy<'_> {
         write_all(control, records.chain([Write::setup(name, self.setup)]))?;
         let mut conn = self.connect(&self.job.stop)?;
         run_all(&mut conn, &self.schema.first_copy().before_rows)?;
-
-        let stale = self.copy_rows(rows)?;
-        let mut schema = self.schema.clone();
-        for id in &stale {
-            tracing::info!("{} changed during the first copy, and will be copied again", self.name(*id));
-            schema.set_stale(*id, true);
-            run_all(&mut conn, schema.sql_name(*id).map(|table| format!("truncate only {table}")).as_slice())?;
+        if scheduled_jobs::are_carried(self.schema) {
+            run_all(&mut conn, &[scheduled_jobs::pause()])?;
         }
-        let steps = schema.first_copy();
+
+        // A value such as a `regclass` may name an index, so those tables are filled after the indexes are built.
+        let (late, early): (Vec<_>, Vec<_>) =
+            (0..self.parts.len()).partition(|index| self.schema.names_objects(self.parts[*index].table));
+        let meter = Meter::start(self.job, self.schema, self.parts);
+        let mut stale = self.copy_rows(&mut conn, rows, &early, &meter)?;
+        let steps = self.schema.first_copy();
         let open = |stop: &Stop| self.connect(stop);
         workers::for_each(&self.job.stop, &steps.indexes, open, |conn, group| run_all(conn, group))?;
-        run_all(&mut conn, &steps.after_rows)?;
-        let analyses: Vec<_> =
-            schema.tables().filter_map(|id| schema.sql_name(id)).map(|t| [format!("analyze {t}")]).collect();
-        workers::for_each(&self.job.stop, &analyses, open, |conn, analyze| run_all(conn, analyze))?;
+        run_all(&mut conn, &steps.after_indexes)?;
+        stale.extend(self.copy_rows(&mut conn, rows, &late, &meter)?);
+        meter.finish();
+        let mut schema = self.schema.clone();
+        stale.iter().for_each(|id| schema.set_stale(*id, true));
+        run_all(&mut conn, &schema.first_copy().after_rows)?;
+        let tables: Vec<_> = schema.tables().filter_map(|id| schema.sql_name(id)).collect();
+        workers::for_each(&self.job.stop, &tables, open, |conn, table| analyze(conn, table, &self.setup.search_path))?;
+        self.compare_generated(rows, &stale)?;
 
         // This commit is synchronous, and so makes all before it durable.
         let mark =
@@ -81,14 +92,44 @@ impl FirstCopy<'_> {
         self.schema.path(table).unwrap_or_default().to_string()
     }
 
-    /// Returns the tables that could not be read.
-    fn copy_rows<R: Rows>(&self, rows: &R) -> Result<BTreeSet<ObjectId>> {
-        let meter = Meter::start(self.job, self.schema, self.parts);
-        let (indexes, stale): (Vec<_>, _) = ((0..self.parts.len()).collect(), Mutex::new(BTreeSet::new()));
+    /// The target computes stored generated columns itself, so those that come out otherwise are named.
+    fn compare_generated<R: Rows>(&self, rows: &R, stale: &BTreeSet<ObjectId>) -> Result<()> {
+        let is_copied = |id: &ObjectId| !stale.contains(id) && self.schema.routing_root(*id).is_none();
+        let tables = self.schema.tables().filter(is_copied).filter_map(|id| Some((id, table_of(self.schema, id)?)));
+        let tables: Vec<_> =
+            tables.filter(|(_, table)| table.logged && !generated::columns(table).is_empty()).collect();
+        let open = |stop: &Stop| Ok((rows.open(stop)?, session::target(self.info, stop)?));
+        workers::for_each(&self.job.stop, &tables, open, |(reader, conn), (id, table)| {
+            let columns = generated::columns(table);
+            let from = format!("only {}", self.schema.sql_name(*id).unwrap_or_default());
+            let query = generated::sums(&from, &[], &columns);
+            let Some(ours) = rows.ask(reader, table, &query)? else { return Ok(()) };
+            conn.execute("begin")?;
+            if reading::lock(conn, &from)? {
+                reading::use_path(conn, &self.setup.search_path)?;
+            }
+            let theirs = conn.query_one(&query, &[])?;
+            conn.execute("rollback")?;
+            for column in generated::differing(&columns, &ours, &theirs) {
+                tracing::warn!("{}: {}", self.name(*id), generated::explain(column));
+            }
+            Ok(())
+        })
+    }
+
+    /// Copies the parts at these indexes. Returns the tables that could not be read, which it leaves empty.
+    fn copy_rows<R: Rows>(
+        &self,
+        conn: &mut Conn,
+        rows: &R,
+        indexes: &[usize],
+        meter: &Meter,
+    ) -> Result<BTreeSet<ObjectId>> {
+        let stale = Mutex::new(BTreeSet::new());
         let open = |stop: &Stop| Ok((rows.open(stop)?, self.connect(stop)?));
-        workers::for_each(&self.job.stop, &indexes, open, |(reader, conn), index| {
+        workers::for_each(&self.job.stop, indexes, open, |(reader, conn), index| {
             let part = &self.parts[*index];
-            let table = table_of(self.schema, part.table).zip(self.schema.sql_name(part.table));
+            let table = table_of(self.schema, part.table).zip(self.schema.load_name(part.table));
             let (table, name) = table.ok_or_else(|| Error::failed("rows came for a table that is not defined"))?;
             let mut copy = Some(statements::copy_in(&name, stored_columns(&table), part.format()));
             let mut chunk = Vec::new();
@@ -107,12 +148,19 @@ impl FirstCopy<'_> {
                 conn.finish()
                     .map_err(|failure| failure.error.context(format!("cannot copy {}", self.name(part.table))))?;
             } else {
-                stale.lock().unwrap_or_else(PoisonError::into_inner).insert(part.table);
+                stale.lock().unwrap_or_else(PoisonError::into_inner).extend(self.schema.receivers(part.table));
             }
             Ok(())
         })?;
-        meter.finish();
-        Ok(stale.into_inner().unwrap_or_else(PoisonError::into_inner))
+        let stale = stale.into_inner().unwrap_or_else(PoisonError::into_inner);
+        for id in &stale {
+            tracing::info!("{} changed during the first copy, and will be copied again", self.name(*id));
+            let name = self.schema.sql_name(*id).unwrap_or_default();
+            // An extension's script has made its foreign keys already, and those forbid TRUNCATE.
+            let is_member = self.schema.get(*id).is_some_and(Record::is_member);
+            run_all(conn, &[format!("{} only {name}", if is_member { "delete from" } else { "truncate" })])?;
+        }
+        Ok(stale)
     }
 }
 
@@ -160,7 +208,9 @@ impl<'a> Meter<'a> {
 /// Drops what an unfinished first copy has made.
 pub fn undo(conn: &mut Conn, name: &str, stored: &Stored) -> Result<()> {
     let schema = Schema::new(store::records(conn, name)?, stored.setup.settings(conn.version()));
-    run_all(conn, &schema.first_copy().undo)?;
+    for statements in schema.first_copy().undo.chunks(PER_TRANSACTION) {
+        quiet_transaction(conn, |conn| run_all(conn, statements))?;
+    }
     // From here on, an object of the same name is not ours to drop.
     conn.query("delete from txferry.target_records where name = $1", &[name]).map(drop)
 }
@@ -181,12 +231,26 @@ pub fn abandon(info: &ConnInfo, name: &str) -> bool {
         .unwrap_or(false)
 }
 
-/// Commits every so often, since a transaction holds a lock for each object that it makes.
+/// Statistics only guide the planner, so an index expression that fails on some row does not stop the load.
+pub fn analyze(conn: &mut Conn, table: &str, users_path: &str) -> Result<()> {
+    let path = literal(users_path);
+    match conn.execute(&format!("select pg_catalog.set_config('search_path', {path}, true); analyze {table}")) {
+        Err(error) if error.kind() == ErrorKind::Failed => {
+            tracing::warn!("the target could not analyze {table}: {error}");
+            Ok(())
+        }
+        outcome => outcome,
+    }
+}
+
+/// A transaction holds a lock for each object that it makes or drops, so it takes only this many statements.
+const PER_TRANSACTION: usize = 100;
+
 fn run_all(conn: &mut Conn, statements: &[String]) -> Result<()> {
-    const PER_TRANSACTION: usize = 100;
     for chunk in statements.chunks(PER_TRANSACTION) {
         chunk.iter().try_for_each(|sql| conn.queue(sql, &[]))?;
         conn.finish().map_err(|failure| schema_error(failure.error, &chunk[failure.index]))?;
+        conn.take_warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
     }
     Ok(())
 }

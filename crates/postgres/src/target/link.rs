@@ -133,12 +133,17 @@ impl Link {
         if expected.is_empty() {
             return Ok(());
         }
-        let (index, error) = match self.conn.finish() {
+        let outcomes = self.conn.finish();
+        let warnings = self.conn.take_warnings();
+        let (index, error) = match outcomes {
             Err(failure) => (failure.index, failure.error),
             Ok(outcomes) => {
                 let short =
                     expected.iter().zip(&outcomes).position(|(e, o)| e.rows.is_some_and(|rows| rows != o.count));
-                let Some(index) = short else { return Ok(()) };
+                let Some(index) = short else {
+                    warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+                    return Ok(());
+                };
                 (index, Error::failed("a row is missing").with_code(ROW_MISSING))
             }
         };
@@ -196,7 +201,8 @@ impl Link {
         }
         self.send_plain("set local search_path = pg_catalog, pg_temp")?;
         self.wait()?;
-        let statements = Arc::new(Statements::read(&mut self.conn, name, shape.clone())?);
+        let routing_root = model.schema.routing_root(table).and_then(|root| model.schema.sql_name(root));
+        let statements = Arc::new(Statements::read(&mut self.conn, name, routing_root, shape.clone())?);
         self.send_plain(&format!("select pg_catalog.set_config('search_path', {}, true)", literal(&self.search_path)))?;
         self.tables.insert(table, statements.clone());
         Ok(statements)

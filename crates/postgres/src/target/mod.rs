@@ -12,6 +12,7 @@ pub mod model;
 mod pairs;
 pub mod plan;
 mod rows;
+pub mod scheduled_jobs;
 pub mod shape;
 mod statements;
 pub mod store;

@@ -7,11 +7,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use txferry_core::sequencer::Part;
-use txferry_core::{ObjectId, ObjectPath, Result, Scope};
+use txferry_core::{Error, ObjectId, ObjectPath, Result, Scope};
 use txferry_log::Log;
-use txferry_pgschema::{Change, Record, Schema, Step};
+use txferry_pgschema::{Change, Record, Schema};
 
 use super::items::{self, Command, GO_ON, Item};
+use super::scheduled_jobs;
 use super::store::Write;
 use crate::payload::Payload;
 use crate::setup::Setup;
@@ -26,6 +27,8 @@ pub struct Model {
     stale: BTreeSet<ObjectId>,
     /// Tables that a refresh was asked for, and did not bring.
     not_carried: BTreeSet<ObjectId>,
+    /// Routed partitions that were emptied together, and whose rows are about to arrive.
+    refilling: BTreeSet<ObjectId>,
     target_version: u32,
     edits: Edits,
 }
@@ -42,9 +45,17 @@ pub struct Edits {
 impl Model {
     pub fn new(setup: Setup, records: Vec<Record>, stale: BTreeSet<ObjectId>, target_version: u32) -> Self {
         let schema = Schema::new(records, setup.settings(target_version));
-        let (setup, (not_carried, edits)) = (Arc::new(setup), Default::default());
-        let mut model =
-            Self { schema, setup, generation: 0, stale: BTreeSet::new(), not_carried, target_version, edits };
+        let (setup, (not_carried, refilling, edits)) = (Arc::new(setup), Default::default());
+        let mut model = Self {
+            schema,
+            setup,
+            generation: 0,
+            stale: BTreeSet::new(),
+            not_carried,
+            refilling,
+            target_version,
+            edits,
+        };
         model.learn_stale(stale);
         model.change();
         model
@@ -71,6 +82,10 @@ impl Model {
 
     pub fn has_stale(&self) -> bool {
         !self.stale.is_empty()
+    }
+
+    pub fn first_stale(&self) -> Option<String> {
+        self.stale.first().map(|id| self.name(*id))
     }
 
     pub fn is_exact(&self, scope: &Scope) -> bool {
@@ -114,14 +129,24 @@ impl Model {
         }
     }
 
-    pub fn command(&mut self, command: Command) -> Result<Vec<Step>> {
+    pub fn command(&mut self, command: Command) -> Result<Vec<String>> {
         self.change();
+        self.refilling.clear();
         let adopts = command.adopts.is_some();
         let changes = match command.adopts {
             Some(scope) => self.adopt(scope, command.changes),
             None => command.changes,
         };
+        let before = self.schema.clone();
         let plan = self.schema.apply(&changes)?;
+        let mut statements = Vec::new();
+        for id in changes.iter().map(Change::id) {
+            statements.extend(self.follow_rerouting(&before, id)?);
+        }
+        statements.extend(plan.statements);
+        if changes.iter().any(|change| scheduled_jobs::is_their_table(&self.schema, change.id())) {
+            statements.push(scheduled_jobs::pause());
+        }
         self.edits.records.extend(plan.stored);
         self.edits.warnings.extend(plan.warnings);
         if adopts {
@@ -131,7 +156,55 @@ impl Model {
             void.iter().for_each(|id| self.set_stale(*id, false));
             self.not_carried.extend(void);
         }
-        Ok(plan.steps)
+        Ok(statements)
+    }
+
+    /// Where a table joins or leaves partitions whose rows are routed, the rows on the target cannot follow it. So
+    /// they are all deleted before the command, by the SQL that this returns, and are copied anew.
+    fn follow_rerouting(&mut self, before: &Schema, table: ObjectId) -> Result<Vec<String>> {
+        let (old_root, new_root) = (before.routing_root(table), self.schema.routing_root(table));
+        let leaves = old_root.is_some_and(|root| self.schema.get(root).is_some());
+        // Through a dump a table can still join, if the target's server finds its rows in their place.
+        let joins = new_root.is_some() && before.get(table).is_some() && self.setup.dump.is_none();
+        if old_root == new_root || !(leaves || joins) {
+            return Ok(Vec::new());
+        }
+        self.expect_a_source(&before.path(table).unwrap_or_default().to_string())?;
+        let tables: BTreeSet<_> = before.receivers(table).into_iter().chain(self.schema.receivers(table)).collect();
+        let mut emptied = BTreeSet::new();
+        let mut statements = Vec::new();
+        for id in tables {
+            if before.get(id).and_then(Record::table).is_some() && !emptied.contains(&id) {
+                emptied.extend(before.receivers(id));
+                statements.extend(before.delete_all(id));
+            }
+            self.set_stale(id, self.is_table(id));
+        }
+        Ok(statements)
+    }
+
+    /// For a routed partition that is truncated without its siblings. Returns the SQL that empties them all meanwhile.
+    pub fn copy_siblings_anew(&mut self, table: ObjectId) -> Result<Vec<String>> {
+        self.expect_a_source(&self.name(table))?;
+        Ok(self.empty_siblings(table))
+    }
+
+    fn empty_siblings(&mut self, table: ObjectId) -> Vec<String> {
+        for sibling in self.schema.receivers(table) {
+            self.set_stale(sibling, true);
+        }
+        self.schema.delete_all(table)
+    }
+
+    fn expect_a_source(&self, table: &str) -> Result<()> {
+        if self.setup.dump.is_none() {
+            return Ok(());
+        }
+        Err(Error::failed(format!(
+            "{table} is a hash partition of an enum, whose rows lie in other partitions on the target, so a dump \
+             cannot truncate, detach or drop it by itself"
+        ))
+        .with_help("make a new dump and load it into an empty database"))
     }
 
     /// Widens the scope, and picks from all the source's records the changes that are news to the target.
@@ -163,7 +236,17 @@ impl Model {
     }
 
     pub fn begin_reload(&mut self, table: ObjectId) -> Vec<String> {
-        if self.is_table(table) { self.schema.begin_reload(table) } else { Vec::new() }
+        if !self.is_table(table) {
+            return Vec::new();
+        }
+        let mut statements = Vec::new();
+        // The first of a set of routed partitions empties them all. Any whose rows do not follow stays stale.
+        if self.schema.routing_root(table).is_some() && !self.refilling.remove(&table) {
+            statements = self.empty_siblings(table);
+            self.refilling = self.schema.receivers(table).into_iter().filter(|sibling| *sibling != table).collect();
+        }
+        statements.extend(self.schema.begin_reload(table));
+        statements
     }
 
     pub fn end_reload(&mut self, table: ObjectId) -> Vec<String> {
@@ -202,5 +285,5 @@ impl Model {
 
 /// Whether some table has to be captured as text.
 pub fn needs_text(schema: &Schema) -> bool {
-    schema.records().filter_map(Record::table).any(|table| table.columns.iter().any(|column| !column.binary))
+    schema.records().any(Record::needs_text)
 }

@@ -78,7 +78,7 @@ impl TableRows {
                 Sender { link, table: self.id, format, statements: &statements, names_keys: self.in_order };
             if self.shape.key.is_empty() { self.delete_keyless(&mut sender) } else { self.change_keyed(&mut sender) }?;
         }
-        self.copy_inserts(link, format)?;
+        self.insert(link, model, format)?;
         link.alter(restore)?;
         self.written += self.net.changes().count() as u64;
         Ok(())
@@ -114,7 +114,7 @@ impl TableRows {
         const FEW: usize = 8;
         let (statements, content) = (sender.statements, sender.statements.content());
         let old_rows = self.net.changes().filter_map(|change| change.key);
-        if self.lingers || statements.is_indexed || self.net.existing_rows() <= FEW {
+        if self.lingers || statements.is_indexed || statements.is_routed || self.net.existing_rows() <= FEW {
             for row in old_rows {
                 let mut values = Vec::new();
                 pick(row, &content, &mut Vec::new(), &mut values);
@@ -134,22 +134,38 @@ impl TableRows {
         Expected { rows: Some(rows as u64), subject: Subject::Rows(self.id, None) }
     }
 
-    fn copy_inserts(&self, link: &mut Link, format: Format) -> Result<()> {
-        const BINARY_HEADER: &[u8] = b"PGCOPY\n\xff\r\n\0\0\0\0\0\0\0\0\0";
-        const CHUNK_BYTES: usize = 128 << 10;
+    fn inserted(&self) -> impl Iterator<Item = Row<'_>> {
         let is_insert = |change: &NetChange| change.key.is_none() || self.shape.key.is_empty();
-        let mut rows = self.net.changes().filter(is_insert).filter_map(|change| change.row).peekable();
-        if rows.peek().is_none() {
+        self.net.changes().filter(is_insert).filter_map(|change| change.row)
+    }
+
+    fn insert(&self, link: &mut Link, model: &Model, format: Format) -> Result<()> {
+        if self.inserted().next().is_none() {
             return Ok(());
         }
+        if self.shape.columns.iter().any(|column| column.member_type.is_some()) {
+            let statements = link.statements(model, self.id, &self.name, &self.shape)?;
+            if statements.casts {
+                let mut rows: Vec<_> =
+                    self.inserted().map(|row| NetChange { key: None, row: Some(row), key_changed: false }).collect();
+                let mut sender = Sender { link, table: self.id, format, statements: &statements, names_keys: false };
+                return sender.send(&mut rows, &statements.content(), |rows| statements.insert(rows));
+            }
+        }
+        self.copy_inserts(link, model.schema.load_name(self.id).as_ref().unwrap_or(&self.name), format)
+    }
+
+    fn copy_inserts(&self, link: &mut Link, table: &str, format: Format) -> Result<()> {
+        const BINARY_HEADER: &[u8] = b"PGCOPY\n\xff\r\n\0\0\0\0\0\0\0\0\0";
+        const CHUNK_BYTES: usize = 128 << 10;
         let (format_name, mut chunk) = match format {
             Format::Binary => ("binary", BINARY_HEADER.to_vec()),
             Format::Text => ("text", Vec::new()),
         };
-        let sql = statements::copy_in(&self.name, self.shape.writable().map(|(_, column)| column), format_name);
+        let sql = statements::copy_in(table, self.shape.writable().map(|(_, column)| column), format_name);
         link.send(&sql, format, &[], Expected { rows: None, subject: Subject::Rows(self.id, None) })?;
         let width = self.shape.writable().count() as u16;
-        for row in rows {
+        for row in self.inserted() {
             let cells = row.cells().zip(&self.shape.columns).filter(|(_, column)| column.generated == Generated::No);
             let values = cells.map(|(cell, _)| cell.value());
             match format {

@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use txferry_core::{Error, Result};
-use txferry_pgschema::Generated;
+use txferry_pgschema::{Column, Generated};
 use txferry_pgwire::{Conn, ident, literal};
 
 use super::shape::Shape;
@@ -14,7 +14,8 @@ use super::shape::Shape;
 /// Each column's type, and the equality of a B-tree index that has it.
 const COLUMNS: &str = "
     select a.attname, format_type(a.atttypid, -1), e.operator, e.input = 'anyenum'::regtype, e.leads,
-           a.atttypid = any('{int2,int4,int8,text,varchar,uuid,date,timestamp,timestamptz,bool,numeric}'::regtype[])
+           a.atttypid = any('{int2,int4,int8,text,varchar,uuid,date,timestamp,timestamptz,bool,numeric}'::regtype[]),
+           a.atttypid
     from pg_attribute a left join lateral (
       select format('operator(%s.%s)', o.oprnamespace::regnamespace, o.oprname) as operator, c.opcintype as input,
              k.place = 1 and i.indpred is null as leads
@@ -32,6 +33,10 @@ const BUILT_IN_EQUALS: &str = "operator(pg_catalog.=)";
 pub struct Statements {
     /// Quoted and qualified.
     table: String,
+    /// Whether `table` is the partitioned table above the source's, any of whose partitions may hold a row.
+    pub is_routed: bool,
+    /// Whether some column has another type than on the source, so that its values must be cast.
+    pub casts: bool,
     shape: Arc<Shape>,
     columns: Vec<TargetColumn>,
     /// Whether an index helps to find a keyless row.
@@ -40,7 +45,9 @@ pub struct Statements {
 
 struct TargetColumn {
     name: String,
+    /// What a parameter is cast to: the column's type, after the source's if that is another.
     type_name: String,
+    is_cast: bool,
     equals: Option<String>,
     /// What both sides are cast to before they are compared: a domain over an enum has no operators.
     cast: &'static str,
@@ -55,23 +62,48 @@ pub struct Assignment {
 
 impl Statements {
     /// Needs a `search_path` of `pg_catalog` alone.
-    pub fn read(conn: &mut Conn, table: &str, shape: Arc<Shape>) -> Result<Self> {
+    pub fn read(conn: &mut Conn, table: &str, routing_root: Option<String>, shape: Arc<Shape>) -> Result<Self> {
         let rows = conn.query(COLUMNS, &[table])?;
-        let column = |name: &str| {
+        let column = |sent: &Column| {
+            let name = sent.name.as_str();
             let row = rows.iter().find(|row| row.opt(0) == Some(name)).ok_or_else(|| {
                 Error::failed(format!("the target has drifted: {table} or its column {name:?} is missing"))
                     .with_help("undo that change on the target, and run again")
             })?;
+            let (type_name, type_oid): (_, u32) = (row.text(1)?, row.parse(6)?);
+            let other_type = sent.member_type.as_ref().filter(|(oid, _)| *oid != type_oid);
             Ok(TargetColumn {
                 name: ident(name),
-                type_name: row.text(1)?.to_owned(),
+                type_name: other_type.map_or(type_name.to_owned(), |(_, sent)| format!("{sent}::{type_name}")),
+                is_cast: other_type.is_some(),
                 equals: row.opt(2).or(row.bool(5)?.then_some(BUILT_IN_EQUALS)).map(str::to_owned),
                 cast: if row.opt(3) == Some("t") { "::pg_catalog.anyenum" } else { "" },
             })
         };
-        let columns = shape.columns.iter().map(|sent| column(&sent.name)).collect::<Result<_>>()?;
-        let is_indexed = rows.iter().any(|row| row.opt(4) == Some("t"));
-        Ok(Self { table: table.to_owned(), shape, columns, is_indexed })
+        let columns: Vec<_> = shape.columns.iter().map(column).collect::<Result<_>>()?;
+        Ok(Self {
+            is_routed: routing_root.is_some(),
+            table: routing_root.unwrap_or_else(|| table.to_owned()),
+            casts: columns.iter().any(|column| column.is_cast),
+            is_indexed: rows.iter().any(|row| row.opt(4) == Some("t")),
+            shape,
+            columns,
+        })
+    }
+
+    /// The table as a statement names it to find rows.
+    fn scanned(&self) -> String {
+        if self.is_routed { self.table.clone() } else { format!("only {}", self.table) }
+    }
+
+    /// An insert of the cells of [`Statements::content`], for values that COPY could not read.
+    pub fn insert(&self, rows: usize) -> String {
+        let names = list(self.content().into_iter().map(|cell| self.columns[cell].name.clone()));
+        format!(
+            "insert into {} ({names}) overriding system value select * from {}",
+            self.table,
+            self.values(&self.content(), rows)
+        )
     }
 
     /// `(values …) s(c0, c1, …)`, with a parameter for each of these cells in each row.
@@ -104,7 +136,7 @@ impl Statements {
             let each = self.shape.key.iter().enumerate().map(|(value, cell)| self.equal(alias, *cell, value));
             each.collect::<Vec<_>>().join(" and ")
         };
-        if rows == 1 {
+        if rows == 1 || self.is_routed {
             return format!("{values} where {}", matches("t"));
         }
         let search = format!("select x.ctid as place from only {} x where {} offset 0", self.table, matches("x"));
@@ -112,7 +144,7 @@ impl Statements {
     }
 
     pub fn delete(&self, rows: usize) -> String {
-        format!("delete from only {} t using {}", self.table, self.by_key(&[], rows))
+        format!("delete from {} t using {}", self.scanned(), self.by_key(&[], rows))
     }
 
     /// A key that stays is not written. `identities` lets identity columns be, for [`Statements::reinsert`].
@@ -124,7 +156,7 @@ impl Statements {
     }
 
     pub fn update(&self, Assignment { cells, compared }: &Assignment, rows: usize) -> String {
-        let (table, first) = (&self.table, self.shape.key.len());
+        let (table, first) = (self.scanned(), self.shape.key.len());
         let mut found = self.by_key(&[&cells[..], compared].concat(), rows);
         found.extend(
             (first + cells.len()..)
@@ -132,10 +164,10 @@ impl Statements {
                 .map(|(value, cell)| format!(" and {}", self.equal("t", *cell, value))),
         );
         if cells.is_empty() {
-            return format!("select from only {table} t, {found}");
+            return format!("select from {table} t, {found}");
         }
         let set = (first..).zip(cells).map(|(value, cell)| format!("{} = s.c{value}", self.columns[*cell].name));
-        format!("update only {table} t set {} from {found}", list(set))
+        format!("update {table} t set {} from {found}", list(set))
     }
 
     /// An update of one row as a delete and an insert, which can give an identity column a new value.
@@ -147,8 +179,9 @@ impl Statements {
         let (table, names) =
             (&self.table, list(self.shape.writable().map(|(cell, _)| self.columns[cell].name.clone())));
         let (found, values) = (self.by_key(cells, 1), list(self.shape.writable().map(value)));
+        let scanned = self.scanned();
         format!(
-            "with gone as (delete from only {table} t using {found} returning {values})
+            "with gone as (delete from {scanned} t using {found} returning {values})
              insert into {table} ({names}) overriding system value select * from gone"
         )
     }
@@ -182,10 +215,10 @@ impl Statements {
             _ => Some(format!("{} and ", self.equal("x", cell, value))),
         };
         let narrowed: String = self.content().into_iter().enumerate().filter_map(narrow).collect();
-        let (table, values) = (&self.table, self.values(&self.content(), 1));
+        let (table, values) = (self.scanned(), self.values(&self.content(), 1));
         let (stored, wanted) = (self.stored_text(), self.text(|(value, _)| format!("s.c{value}")));
         format!(
-            "delete from only {table} t where t.ctid = (select x.ctid from only {table} x, {values}
+            "delete from {table} t where (t.tableoid, t.ctid) = (select x.tableoid, x.ctid from {table} x, {values}
              where {narrowed}{stored} = {wanted} limit 1 for update of x skip locked)"
         )
     }
@@ -219,7 +252,7 @@ fn list(items: impl Iterator<Item = String>) -> String {
     items.collect::<Vec<_>>().join(", ")
 }
 
-pub fn copy_in<'a>(table: &str, columns: impl Iterator<Item = &'a txferry_pgschema::Column>, format: &str) -> String {
+pub fn copy_in<'a>(table: &str, columns: impl Iterator<Item = &'a Column>, format: &str) -> String {
     match list(columns.map(|column| ident(&column.name))).as_str() {
         "" => format!("copy {table} from stdin (format {format})"),
         names => format!("copy {table} ({names}) from stdin (format {format})"),

@@ -6,6 +6,7 @@ use txferry_core::sequencer::Mark;
 use txferry_core::{Error, EventId, ObjectId, Position, Result};
 use txferry_job::MapEntry;
 use txferry_pgschema::Record;
+use txferry_pgschema::source::quiet_transaction;
 use txferry_pgwire::sqlstate::INSUFFICIENT_PRIVILEGE;
 use txferry_pgwire::{Conn, Row, literal};
 
@@ -90,7 +91,8 @@ pub fn sources(conn: &mut Conn) -> Result<Vec<String>> {
 
 pub fn records(conn: &mut Conn, name: &str) -> Result<Vec<Record>> {
     let rows = conn.query("select record from txferry.target_records where name = $1", &[name])?;
-    rows.iter().map(|row| from_json("the target's table txferry.target_records", row.text(0)?.as_bytes())).collect()
+    let records: Result<_> = rows.iter().map(|row| Record::from_json(row.text(0)?)).collect();
+    records.map_err(|error| error.context("the target's table txferry.target_records"))
 }
 
 pub fn stale(conn: &mut Conn, name: &str) -> Result<BTreeSet<ObjectId>> {
@@ -120,14 +122,44 @@ pub fn txn_map(conn: &mut Conn, name: &str) -> Result<Vec<MapEntry>> {
 
 /// Records a replication whose first copy is about to start.
 pub fn begin(conn: &mut Conn, name: &str, setup: &Setup) -> Result<()> {
-    conn.execute(&format!("begin; {SERIALIZE}"))?;
-    if !is_installed(conn)? {
-        conn.execute(include_str!("store.sql"))?;
+    quiet_transaction(conn, |conn| {
+        conn.execute(SERIALIZE)?;
+        if !is_installed(conn)? {
+            conn.execute(include_str!("store.sql"))?;
+        }
+        conn.execute(&deletions(name))?;
+        conn.query("insert into txferry.target_replications (name, setup) values ($1, $2)", &[name, &to_json(setup)?])?;
+        conn.query("insert into txferry.target_progress (name) values ($1)", &[name]).map(drop)
+    })?;
+    share_with_owner(conn)
+}
+
+/// Lets the database's owner read the tables, without which that role's `pg_dump` fails.
+///
+/// Records of format 1 hold user mappings' passwords, so those are taken out first.
+pub fn share_with_owner(conn: &mut Conn) -> Result<()> {
+    let is_due = "select pg_catalog.pg_has_role(relowner, 'usage')
+                    and not pg_catalog.has_table_privilege('pg_database_owner', oid, 'select')
+                  from pg_catalog.pg_class where oid = 'txferry.target_records'::pg_catalog.regclass";
+    if !conn.query_one(is_due, &[])?.bool(0)? {
+        return Ok(());
     }
-    conn.execute(&deletions(name))?;
-    conn.query("insert into txferry.target_replications (name, setup) values ($1, $2)", &[name, &to_json(setup)?])?;
-    conn.query("insert into txferry.target_progress (name) values ($1)", &[name])?;
-    conn.execute("commit")
+    quiet_transaction(conn, |conn| {
+        conn.execute(SERIALIZE)?;
+        let mappings = "select name, record from txferry.target_records where record like '%\"user_mapping\"%'";
+        for row in conn.query(mappings, &[])? {
+            let record = Record::from_json(row.text(1)?)?;
+            Write::record(row.text(0)?, record.id(), Some(&record))?.run(conn)?;
+        }
+        let tables =
+            "select pg_catalog.string_agg(pg_catalog.format('txferry.%I', tablename), ', ') from pg_catalog.pg_tables
+                      where schemaname = 'txferry' and tablename ~ '^(target|large_objects)_'";
+        let tables = conn.query_one(tables, &[])?;
+        conn.execute(&format!(
+            "grant usage on schema txferry to pg_database_owner; grant select on {} to pg_database_owner",
+            tables.text(0)?
+        ))
+    })
 }
 
 fn deletions(name: &str) -> String {
@@ -144,14 +176,17 @@ pub fn remove(conn: &mut Conn, name: &str) -> Result<()> {
     for row in conn.query(prepared, &[name])? {
         conn.execute(&format!("rollback prepared {}", literal(row.text(0)?)))?;
     }
-    conn.execute(&format!("begin; {SERIALIZE}; {}", deletions(name)))?;
-    if conn.query("select from txferry.target_replications", &[])?.is_empty() {
+    quiet_transaction(conn, |conn| {
+        conn.execute(&format!("{SERIALIZE}; {}", deletions(name)))?;
+        if !conn.query("select from txferry.target_replications", &[])?.is_empty() {
+            return Ok(());
+        }
+        super::scheduled_jobs::leave(conn)?;
         let tables = NAMED_TABLES.iter().chain(&["format", "scratch"]).map(|table| format!("txferry.target_{table}"));
         conn.execute(&format!("drop table {}", tables.collect::<Vec<_>>().join(", ")))?;
         // The database may be a source too.
-        conn.execute("do 'begin drop schema txferry; exception when dependent_objects_still_exist then null; end'")?;
-    }
-    conn.execute("commit")
+        conn.execute("do 'begin drop schema txferry; exception when dependent_objects_still_exist then null; end'")
+    })
 }
 
 /// A statement on the schema `txferry`, with its parameters as text, for the caller's own transaction.
@@ -202,7 +237,7 @@ impl Write {
         let put = "insert into txferry.target_records values ($1, $2, $3)
                    on conflict (name, id) do update set record = excluded.record";
         Ok(match record {
-            Some(record) => Self::new(put, name, [id, to_json(record)?]),
+            Some(record) => Self::new(put, name, [id, to_json(&record.clone().without_secrets())?]),
             None => Self::new("delete from txferry.target_records where name = $1 and id = $2::int8", name, [id]),
         })
     }

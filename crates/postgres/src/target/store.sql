@@ -23,7 +23,7 @@ create table txferry.target_progress (
   decodes_cut_short int8 not null default 0
 );
 
--- The source's catalog records, as of the position.
+-- The source's catalog records, as of the position. The database's owner can read them, so they hold no secret.
 create table txferry.target_records (
   name text,
   id int8,

@@ -22,7 +22,8 @@ use std::time::{Duration, Instant};
 
 use txferry_core::{Error, ErrorKind, Result};
 use txferry_job::{Difference, Job, State};
-use txferry_pgschema::{Roles, Schema, Settings, source};
+use txferry_pgschema::source::{self, Omission};
+use txferry_pgschema::{Roles, Schema, Settings};
 use txferry_pgwire::{Conn, ConnInfo};
 
 use self::rows::{Comparer, Verdict};
@@ -30,7 +31,7 @@ use self::subject::Subject;
 use self::view::{End, View};
 use crate::source::slot;
 use crate::target::store;
-use crate::{session, workers};
+use crate::{reading, session, workers};
 
 const MAX_ROUNDS: u32 = 8;
 
@@ -52,10 +53,24 @@ pub(crate) fn verify(job: &Job, from: &ConnInfo, to: &ConnInfo, roles: &Roles) -
             settings.scope = setup.scope;
         }
     }
-    let ends = [End { info: from, connect: session::source }, End { info: to, connect: session::target }];
-    let mut check =
-        Check { job, ends, source, target, settings, is_followed, compared: BTreeSet::new(), found: Vec::new() };
+    let users_path = &reading::users_path(&mut source)?;
+    let ends = [
+        End { info: from, connect: session::source, users_path },
+        End { info: to, connect: session::target, users_path },
+    ];
+    let mut check = Check {
+        job,
+        ends,
+        source,
+        target,
+        settings,
+        is_followed,
+        compared: BTreeSet::new(),
+        notes: BTreeSet::new(),
+        found: Vec::new(),
+    };
     check.run()?;
+    check.name_omissions()?;
     check.found.sort_by(|a, b| a.object.cmp(&b.object));
     Ok(check.found)
 }
@@ -70,6 +85,8 @@ struct Check<'a> {
     is_followed: bool,
     /// The tables that need no further round.
     compared: BTreeSet<String>,
+    /// What differs by design, and is named without counting as a difference.
+    notes: BTreeSet<String>,
     found: Vec<Difference>,
 }
 
@@ -109,19 +126,36 @@ impl Check<'_> {
         Ok(())
     }
 
+    /// Names what txferry does not carry and the target lacks. Under a policy, none of that is expected there.
+    fn name_omissions(&mut self) -> Result<()> {
+        if self.settings.scope.is_everything() {
+            for Omission { object, fact, is_difference, .. } in source::omissions(&mut self.source, &mut self.target)? {
+                let detail = format!("{fact} on the source, and not on the target");
+                if is_difference {
+                    self.found.push(Difference { object, detail: format!("{detail} (txferry does not carry that)") });
+                } else {
+                    self.notes.insert(format!("left out: {object}: {detail}"));
+                }
+            }
+        }
+        self.notes.iter().for_each(|note| tracing::warn!("{note}"));
+        Ok(())
+    }
+
     fn round(&mut self) -> Result<Doubts> {
         let ([from, to], stop) = (self.ends, &self.job.stop);
         let target_witness = self.is_followed.then(|| View::take(to, stop)).transpose()?;
         let mut source = View::take(from, stop)?;
         let shape = source.read(source::fingerprint)?;
-        let ours = Schema::new(source.read(source::read)?, self.settings.clone());
+        let ours = Schema::new(source.read(source::read_with_members)?, self.settings.clone());
         let first_values = sequences::read(&mut self.source, &ours)?;
         self.wait_for_the_load()?;
         let mut target = View::take(to, stop)?;
         let source_witness = self.is_followed.then(|| View::take(from, stop)).transpose()?;
         let as_target = Settings { source_version: self.settings.target_version, ..self.settings.clone() };
-        let theirs = Schema::new(target.read(source::read)?, as_target);
+        let theirs = Schema::new(target.read(source::read_with_members)?, as_target);
 
+        self.notes = extension_notes(&ours, &theirs);
         let mut doubts = Doubts::default();
         let mut objects: Vec<Difference> =
             ours.differences(&theirs).into_iter().map(|(object, detail)| Difference { object, detail }).collect();
@@ -215,4 +249,18 @@ impl Check<'_> {
         })
         .map(drop)
     }
+}
+
+fn extension_notes(source: &Schema, target: &Schema) -> BTreeSet<String> {
+    let theirs = target.extension_versions();
+    let mut notes = BTreeSet::new();
+    for (name, ours) in source.extension_versions() {
+        if let Some(theirs) = theirs.get(name).filter(|theirs| **theirs != ours) {
+            notes.insert(format!(
+                "the extension {name} has version {ours} on the source and {theirs} on the target, so its own \
+                 functions, types and views are not compared"
+            ));
+        }
+    }
+    notes
 }

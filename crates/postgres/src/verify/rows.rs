@@ -13,7 +13,7 @@ use txferry_pgwire::{Conn, Row};
 use super::subject::Subject;
 use super::view::View;
 use super::witness::{Suspect, Witness, confirm};
-use crate::workers;
+use crate::{generated, workers};
 
 const ROWS_AT_ONCE: usize = 5000;
 /// How many of a table's rows are named. The rest are counted.
@@ -62,12 +62,13 @@ impl<'a> Comparer<'a> {
     }
 
     fn read(&mut self, subject: &Subject) -> Result<Verdict> {
-        let rows = subject.hashed_rows(self.is_portable);
-        let bucket = format!("key_hash & {}", subject.bucket_mask());
-        let [ours, theirs] = self.at_both_ends(|view, conn| {
-            view.enter(conn, subject.relation.as_deref())?;
+        let rows = [0, 1].map(|end| subject.hashed_rows(end, self.is_portable));
+        let bucket = format!("key_hash & {}::int8", subject.bucket_mask());
+        let [ours, theirs] = self.at_both_ends(|end, view, conn| {
+            view.enter(conn, subject)?;
+            let rows = &rows[end];
             let sums =
-                conn.simple(&format!("select {bucket}, count(*) || ' ' || sum(row_hash) from {rows} group by 1"))?;
+                conn.simple(&format!("select {bucket}, pg_catalog.concat(pg_catalog.count(*), ' ', pg_catalog.sum(row_hash)) from {rows} group by 1"))?;
             sums.iter()
                 .map(|row| Ok((row.text(0)?.to_owned(), row.text(1)?.to_owned())))
                 .collect::<Result<BTreeSet<_>>>()
@@ -75,25 +76,35 @@ impl<'a> Comparer<'a> {
         let unequal: BTreeSet<&str> = ours.symmetric_difference(&theirs).map(|(bucket, _)| bucket.as_str()).collect();
         let mut tally = Tally::default();
         if !unequal.is_empty() {
-            let declare = format!(
-                "declare lines no scroll cursor for
-                 select key_hash, row_hash, count(*) over (partition by key_hash, row_hash), place, left(key, 200)
-                 from {rows} where {bucket} = any('{{{}}}'::int8[]) order by 1, 2; {}",
-                Vec::from_iter(unequal).join(","),
-                fetch()
-            );
-            let first = self.at_both_ends(|_, conn| conn.simple(&declare))?;
+            let buckets = Vec::from_iter(unequal).join(",");
+            let first = self.at_both_ends(|end, _, conn| {
+                conn.simple(&format!(
+                    "declare lines no scroll cursor for
+                     select key_hash, row_hash, pg_catalog.count(*) over (partition by key_hash, row_hash), place,
+                       pg_catalog.left(key, 200)
+                     from {} where {bucket} = any('{{{buckets}}}'::int8[]) order by 1, 2; {}",
+                    rows[end],
+                    fetch()
+                ))
+            })?;
             self.merge(subject, first.map(|rows| rows.into_iter()), &mut tally)?;
         }
         let may_pass = tally.saw_change && (subject.key.is_empty() || subject.is_view);
-        Ok(Verdict { differences: tally.differences(subject), may_pass })
+        let mut differences = tally.differences(subject);
+        if !differences.is_empty() && !subject.generated.is_empty() {
+            let [ours, theirs] = self.at_both_ends(|end, _, conn| conn.query_one(&subject.generated_sums(end), &[]))?;
+            for column in generated::differing(&subject.generated, &ours, &theirs) {
+                differences.push(Difference { object: subject.name.clone(), detail: generated::explain(column) });
+            }
+        }
+        Ok(Verdict { differences, may_pass })
     }
 
-    fn at_both_ends<T: Send>(&mut self, work: impl Fn(&View, &mut Conn) -> Result<T> + Sync) -> Result<[T; 2]> {
+    fn at_both_ends<T: Send>(&mut self, work: impl Fn(usize, &View, &mut Conn) -> Result<T> + Sync) -> Result<[T; 2]> {
         let [(source, source_conn), (target, target_conn)] = &mut self.ends;
         std::thread::scope(|scope| {
-            let theirs = scope.spawn(|| work(target, target_conn));
-            let (ours, theirs) = (work(source, source_conn), workers::joined(theirs.join()));
+            let theirs = scope.spawn(|| work(1, target, target_conn));
+            let (ours, theirs) = (work(0, source, source_conn), workers::joined(theirs.join()));
             Ok([ours.map_err(|error| error.context("source"))?, theirs.map_err(|error| error.context("target"))?])
         })
     }

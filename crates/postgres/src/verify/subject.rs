@@ -3,11 +3,12 @@
 use std::collections::BTreeMap;
 
 use txferry_core::{ObjectId, Result};
-use txferry_pgschema::source::PORTABLE_ENCODING;
 use txferry_pgschema::{Record, Schema};
 use txferry_pgwire::ident;
 
 use super::view::View;
+use crate::generated;
+use crate::target::scheduled_jobs;
 
 const BUCKET_BYTES: u64 = 32 << 10;
 const MAX_BUCKETS: u64 = 1 << 15;
@@ -26,7 +27,13 @@ pub struct Subject {
     pub name: String,
     /// Its name in SQL. Large objects have none.
     pub relation: Option<String>,
+    /// It is a partitioned table whose rows lie in other partitions on the target, so they are compared as one.
+    pub is_routed: bool,
     columns: Vec<String>,
+    /// The stored generated ones among `columns`.
+    pub generated: Vec<String>,
+    /// For each end, what to read in place of the relation.
+    stand_ins: [Option<String>; 2],
     pub key: Vec<String>,
     bytes: u64,
     /// Why the load does not keep it equal.
@@ -47,26 +54,47 @@ impl Subject {
         (self.bytes / BUCKET_BYTES).clamp(16, MAX_BUCKETS).next_power_of_two() - 1
     }
 
+    /// What follows FROM, at the source (0) or the target (1).
+    pub fn scanned(&self, end: usize) -> String {
+        match (&self.stand_ins[end], &self.relation) {
+            (Some(stand_in), _) => stand_in.clone(),
+            (None, None) => LARGE_OBJECTS.to_owned(),
+            (None, Some(relation)) if self.is_routed => relation.clone(),
+            (None, Some(relation)) => format!("only {relation}"),
+        }
+    }
+
+    /// An expression for where a row lies: its `ctid`, after its partition's OID if there are several.
+    pub fn place(&self) -> &'static str {
+        if self.is_routed { "tableoid::text || ctid::text" } else { "ctid" }
+    }
+
+    /// A query for [`generated::differing`].
+    pub fn generated_sums(&self, end: usize) -> String {
+        let others: Vec<String> =
+            self.columns.iter().filter(|column| !self.generated.contains(column)).cloned().collect();
+        generated::sums(&self.scanned(end), &others, &self.generated)
+    }
+
     /// A query for each row's `place`, `key`, `key_hash` and `row_hash`.
-    pub fn hashed_rows(&self, is_portable: bool) -> String {
+    pub fn hashed_rows(&self, end: usize, is_portable: bool) -> String {
         let text = |names: &[String]| {
             format!("row({})::text", names.iter().map(|name| ident(name)).collect::<Vec<_>>().join(", "))
         };
         let hash = |text: &str| match is_portable {
-            true => format!(
-                "('x' || encode(substr(sha256(convert_to({text}, {PORTABLE_ENCODING})), 1, 8), 'hex'))::bit(64)::int8"
-            ),
-            false => format!("hashtextextended({text} collate \"C\", 0)"),
+            true => generated::portable_hash(text),
+            false => format!("pg_catalog.hashtextextended({text} collate \"C\", 0)"),
         };
-        let from = self.relation.as_ref().map_or(LARGE_OBJECTS.to_owned(), |relation| format!("only {relation}"));
+        let (from, place) = (self.scanned(end), self.place());
         let (row, key) = (text(&self.columns), text(&self.key));
         if self.key.is_empty() {
             // The offset keeps the server from hashing each row twice.
-            let rows = format!("select ctid as place, {row} as key, {} as row_hash from {from} offset 0", hash(&row));
+            let rows =
+                format!("select {place} as place, {row} as key, {} as row_hash from {from} offset 0", hash(&row));
             return format!("(select *, row_hash as key_hash from ({rows}) as rows) as rows");
         }
         format!(
-            "(select ctid as place, {key} as key, {} as key_hash, {} as row_hash from {from}) as rows",
+            "(select {place} as place, {key} as key, {} as key_hash, {} as row_hash from {from}) as rows",
             hash(&key),
             hash(&row)
         )
@@ -80,12 +108,18 @@ pub fn subjects(
     whole_database: bool,
 ) -> Result<Vec<Subject>> {
     let theirs = list(target.0, target.1)?;
+    let jobs =
+        source.1.tables().find(|id| scheduled_jobs::is_their_table(source.1, *id)).and_then(|id| source.1.sql_name(id));
     let mut subjects = Vec::new();
     for (relation, mut subject) in list(source.0, source.1)? {
         let Some(other) = theirs.get(&relation) else { continue };
         subject.columns.retain(|column| other.columns.contains(column));
         if !subject.key.iter().all(|column| subject.columns.contains(column)) {
             subject.key.clear();
+        }
+        subject.generated.retain(|column| subject.columns.contains(column));
+        if Some(&relation) == jobs.as_ref() {
+            subject.stand_ins = job_tables(&subject.columns, target.0.read(scheduled_jobs::are_paused)?);
         }
         subject.bytes = subject.bytes.max(other.bytes);
         subjects.push(subject);
@@ -94,6 +128,9 @@ pub fn subjects(
     subjects.extend(whole_database.then(|| Subject {
         name: "large objects".into(),
         relation: None,
+        is_routed: false,
+        generated: Vec::new(),
+        stand_ins: [None, None],
         columns: vec!["oid".into(), "content".into()],
         key: vec!["oid".into()],
         bytes: 0,
@@ -101,6 +138,29 @@ pub fn subjects(
         is_view: false,
     }));
     Ok(subjects)
+}
+
+/// pg_cron's jobs at each end. On the target they are inactive until the cutover, and from then on name its own port
+/// and database where the source's name the source's.
+fn job_tables(columns: &[String], are_paused: bool) -> [Option<String>; 2] {
+    let table = |is_target: bool| {
+        let value = |column: &String| match column.as_str() {
+            "active" if are_paused && is_target => format!("{} as active", scheduled_jobs::ACTIVE_ON_SOURCE),
+            "nodeport" if !are_paused => {
+                "case when active then nullif(nodeport, current_setting('port')::int) else nodeport end as nodeport"
+                    .to_owned()
+            }
+            "database" if !are_paused => {
+                "case when active then nullif(database, current_database()) else database end as database".to_owned()
+            }
+            _ => ident(column),
+        };
+        Some(format!(
+            "(select ctid, {} from cron.job) as job",
+            columns.iter().map(value).collect::<Vec<_>>().join(", ")
+        ))
+    };
+    [table(false), table(true)]
 }
 
 fn list(view: &mut View, schema: &Schema) -> Result<BTreeMap<String, Subject>> {
@@ -112,6 +172,8 @@ fn list(view: &mut View, schema: &Schema) -> Result<BTreeMap<String, Subject>> {
     for row in view.read(|conn| conn.query(sql, &[]))? {
         let (id, is_view) = (ObjectId(row.parse(0)?), row.bool(1)?);
         let table = schema.get(id).and_then(Record::table);
+        let root = schema.routing_root(id);
+        let id = root.unwrap_or(id);
         let (Some(relation), Some(path), true) = (schema.sql_name(id), schema.path(id), is_view || table.is_some())
         else {
             continue;
@@ -121,13 +183,17 @@ fn list(view: &mut View, schema: &Schema) -> Result<BTreeMap<String, Subject>> {
         let subject = Subject {
             name: path.to_string(),
             relation: Some(relation.clone()),
+            is_routed: root.is_some(),
+            generated: table.as_ref().map(generated::columns).unwrap_or_default(),
+            stand_ins: [None, None],
             columns: crate::setup::from_json("a list of columns", row.text(4)?.as_bytes())?,
             key: key.map(|column| column.name.clone()).collect(),
             bytes: row.parse::<u64>(3)?.max(BUCKET_BYTES),
             excuse: row.bool(2)?.then_some("the table is unlogged, so only `txferry cutover` copies its rows"),
             is_view,
         };
-        subjects.insert(relation, subject);
+        let bytes = subject.bytes;
+        subjects.entry(relation).and_modify(|root: &mut Subject| root.bytes += bytes).or_insert(subject);
     }
     Ok(subjects)
 }

@@ -5,6 +5,9 @@ use txferry_job::Stop;
 use txferry_pgwire::sqlstate::LOCK_NOT_AVAILABLE;
 use txferry_pgwire::{Conn, ConnInfo, literal};
 
+use super::subject::Subject;
+use crate::reading;
+
 /// The code of a table whose rows are no longer those of a view.
 const MOVED: &str = "moved";
 
@@ -12,6 +15,8 @@ const MOVED: &str = "moved";
 pub struct End<'a> {
     pub info: &'a ConnInfo,
     pub connect: fn(&ConnInfo, &Stop) -> Result<Conn>,
+    /// The source's default `search_path`.
+    pub users_path: &'a str,
 }
 
 pub struct View<'a> {
@@ -43,22 +48,32 @@ impl<'a> View<'a> {
         (self.end.connect)(self.end.info, stop)
     }
 
-    /// Starts a transaction under this view. If a relation is named, it is locked and checked, because one that has
+    /// Starts a transaction under this view. The subject's relation is locked and checked, because one that has
     /// been truncated or rewritten since would read as empty.
-    pub fn enter(&self, conn: &mut Conn, relation: Option<&str>) -> Result<()> {
+    pub fn enter(&self, conn: &mut Conn, subject: &Subject) -> Result<()> {
         let snapshot = literal(&self.snapshot);
         let begin = format!(
             "begin isolation level repeatable read read only; set transaction snapshot {snapshot};
              set local lock_timeout = '2s'"
         );
-        let Some(relation) = relation else { return conn.execute(&begin) };
+        let Some(relation) = &subject.relation else { return conn.execute(&begin) };
+        let oid = format!("to_regclass({})", literal(relation));
+        let (only, tables) = if subject.is_routed {
+            ("", format!("select relid from pg_partition_tree({oid}) where isleaf"))
+        } else {
+            ("only", format!("select {oid}"))
+        };
+        conn.execute(&begin)?;
+        let needs_path = reading::lock(conn, &format!("{only} {relation}"))?;
         // pg_class is read under the snapshot, while the functions see the present.
-        let unmoved = conn.simple(&format!(
-            "{begin}; select from only {relation} limit 0;
-             select from pg_class where oid = to_regclass({}) and relfilenode = pg_relation_filenode(oid)",
-            literal(relation)
+        let moved = conn.simple(&format!(
+            "select bool_or(relfilenode is distinct from pg_relation_filenode(id) or oid is null)
+             from ({tables}) as tables (id) left join pg_class on oid = id"
         ))?;
-        if unmoved.is_empty() { Err(Error::failed("it was rewritten meanwhile").with_code(MOVED)) } else { Ok(()) }
+        if moved.iter().any(|row| row.opt(0) == Some("t")) {
+            return Err(Error::failed("it was rewritten meanwhile").with_code(MOVED));
+        }
+        if needs_path { reading::use_path(conn, self.end.users_path) } else { Ok(()) }
     }
 }
 

@@ -39,10 +39,13 @@ impl Witness<'_> {
             none => none.insert(view.connect(&self.stop)?),
         };
         if !conn.in_transaction() {
-            view.enter(conn, Some(relation))?;
+            view.enter(conn, subject)?;
         }
-        let sql = format!("select ctid from only {relation} where ctid = any($1::tid[])");
-        let rows = conn.query(&sql, &[&format!("{{\"{}\"}}", places.join("\",\""))])?;
+        let only = if subject.is_routed { "" } else { "only" };
+        let sql = format!("select {} from {only} {relation} where ctid = any($1::tid[])", subject.place());
+        let ctids: Vec<&str> =
+            places.iter().map(|place| place.trim_start_matches(|c: char| c.is_ascii_digit())).collect();
+        let rows = conn.query(&sql, &[&format!("{{\"{}\"}}", ctids.join("\",\""))])?;
         rows.iter().map(|row| Ok(row.text(0)?.to_owned())).collect::<Result<_>>().map(Some)
     }
 }

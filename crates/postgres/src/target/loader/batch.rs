@@ -3,6 +3,8 @@
 //! A batch that fails is rolled back and tried again with more care, down to each event by itself in the source's
 //! order. What fails even then is the target's fault, and stops the load.
 
+use std::time::{Duration, Instant};
+
 use txferry_core::nullify::Tally;
 use txferry_core::row::Format;
 use txferry_core::sequencer::Batch;
@@ -16,6 +18,10 @@ use crate::target::link::{Expected, ROW_MISSING, Subject};
 use crate::target::model::Model;
 use crate::target::pairs;
 use crate::target::store::{Progress, Write};
+
+const UNIQUE_VIOLATION: &str = "23505";
+/// For how long after a check has failed its table is loaded without it, rather than trying it again in each batch.
+const UNCHECKED_FOR: Duration = Duration::from_secs(10);
 
 impl Loader<'_> {
     pub(super) fn load(&mut self, batch: Batch) -> Result<()> {
@@ -65,19 +71,49 @@ impl Loader<'_> {
     fn load_with_care(&mut self, batch: &Batch) -> Result<()> {
         self.colliding.retain(|_, batches| std::mem::replace(batches, batches.saturating_sub(1)) > 0);
         let in_order = self.colliding.keys().copied().collect();
-        let mut care = Care { nullify: self.job.nullify, in_order, delete_for_truncate: false };
+        let is_recent = |(table, since): (&ObjectId, &Instant)| (since.elapsed() < UNCHECKED_FOR).then_some(*table);
+        let unchecked = self.unchecked.iter().filter_map(is_recent).collect();
+        let mut care = Care { nullify: self.job.nullify, in_order, unchecked, delete_for_truncate: false };
+        let mut broken = Vec::new();
         loop {
             let mut model = self.model.clone();
             let error = match self.try_load(batch, &care, &mut model) {
                 Err(error) if error.kind() == ErrorKind::Failed => error,
-                done => return done,
+                Err(error) => return Err(error),
+                Ok(()) => {
+                    self.report_broken_checks(broken);
+                    return Ok(());
+                }
             };
             let culprit = self.link.culprit.take();
             self.link.roll_back("rollback")?;
-            if !self.take_more_care(&mut care, &error, culprit) {
+            let may_break_check = !matches!(error.code(), Some(ROW_MISSING | UNIQUE_VIOLATION));
+            let suspect = culprit.filter(|table| {
+                may_break_check && !care.unchecked.contains(table) && model.schema.lift_checks(*table).is_some()
+            });
+            // A check may only need its table's rows in the source's order, so lifting it is the last resort.
+            let goes_first = suspect.is_some() && !care.unchecked.is_empty();
+            if goes_first || !self.take_more_care(&mut care, &error, culprit) {
+                if let Some(table) = suspect {
+                    care.unchecked.insert(table);
+                    care.nullify = self.job.nullify;
+                    broken.push((table, error));
+                    continue;
+                }
                 return Err(explain(error, culprit.map(|table| model.name(table))));
             }
             tracing::debug!("loading a batch again, with more care: {error}");
+        }
+    }
+
+    fn report_broken_checks(&mut self, broken: Vec<(ObjectId, Error)>) {
+        for (table, error) in broken {
+            if self.unchecked.insert(table, Instant::now()).is_none() {
+                let table = self.model.name(table);
+                tracing::warn!(
+                    "a CHECK of {table} does not hold on the target ({error}), so its rows are loaded unchecked"
+                );
+            }
         }
     }
 
@@ -153,7 +189,6 @@ impl Loader<'_> {
 }
 
 fn explain(error: Error, table: Option<String>) -> Error {
-    const UNIQUE_VIOLATION: &str = "23505";
     let Some(table) = table else { return error };
     let what = match error.code() {
         Some(ROW_MISSING | UNIQUE_VIOLATION) => format!("{table} has drifted on the target"),

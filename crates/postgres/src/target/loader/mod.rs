@@ -51,6 +51,7 @@ pub struct Attached {
 
 impl Attached {
     pub fn new(mut conn: Conn, name: &str, stored: Stored) -> Result<Self> {
+        store::share_with_owner(&mut conn)?;
         let (records, stale) = (store::records(&mut conn, name)?, store::stale(&mut conn, name)?);
         Ok(Self { model: Model::new(stored.setup, records, stale, conn.version()), conn, progress: stored.progress })
     }
@@ -72,6 +73,8 @@ pub struct Loader<'a> {
     watchdog: Watchdog,
     /// Tables whose net changes have collided on a unique index, and for how many more batches they go in order.
     colliding: HashMap<ObjectId, u32>,
+    /// Tables whose rows have broken a CHECK on the target, and when one last did.
+    unchecked: HashMap<ObjectId, Instant>,
     unloaded_bytes: u64,
     /// What has been counted but not stored yet.
     dropped: Tally,
@@ -105,6 +108,7 @@ impl<'a> Loader<'a> {
             decodes_cut_short: job.monitor.update(|now| now.decodes_cut_short),
             awaits_refresh: false,
             colliding: HashMap::default(),
+            unchecked: HashMap::default(),
             unloaded_bytes: 0,
             dropped: Tally::default(),
             job,

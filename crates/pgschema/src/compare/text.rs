@@ -1,81 +1,15 @@
-//! Compares two databases' schemas, by the DDL that would make each object.
-
-use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
-
-use txferry_core::ObjectPath;
-
-use crate::record::Def;
-use crate::{Record, Roles, Schema, Settings, render};
+//! Statements as text: when two that a server has printed mean the same, and how one is shown to the user.
 
 /// The most of a statement that a difference quotes.
 const QUOTED_CHARS: usize = 200;
 
-impl Schema {
-    /// The objects that `target` has already, and that a first copy would stumble on or its undoing would drop.
-    pub fn clashes(&self, target: &Schema) -> Vec<ObjectPath> {
-        let key = |schema: &Schema, record: &Record| {
-            let names_a_type = matches!(record.def, Def::Relation(_) | Def::Sequence(_) | Def::Index(_))
-                || matches!(record.keyword.as_str(), "TYPE" | "DOMAIN");
-            let kind = if names_a_type { "TYPE" } else { &record.keyword };
-            format!("{kind} {}{}", schema.name_of(record), record.suffix)
-        };
-        let is_made = |record: &&Record| match record.def {
-            Def::Schema | Def::Extension { .. } | Def::DefaultPrivileges { .. } => false,
-            _ => record.extension.is_none() && (record.parent.is_none() || record.schema.is_some()),
-        };
-        let taken: BTreeSet<String> = target.records().filter(is_made).map(|record| key(target, record)).collect();
-        let ours = self.records().filter(is_made).filter(|record| !self.is_shared(record));
-        ours.filter(|record| taken.contains(&key(self, record))).filter_map(|record| self.path(record.id)).collect()
-    }
-
-    /// Each object that `target` lacks, has too many or has otherwise, by name, with what differs.
-    pub fn differences(&self, target: &Schema) -> Vec<(String, String)> {
-        let versions = [self, target].map(|schema| schema.settings.source_version);
-        let describe = |schema: &Schema, map: &BTreeMap<String, String>| {
-            let roles = Roles { no_owner: self.settings.roles.no_owner, map: map.clone() };
-            let settings =
-                Settings { roles, target_version: versions[0].min(versions[1]), ..(*schema.settings).clone() };
-            let mut schema = schema.clone();
-            schema.settings = Arc::new(settings);
-            render::describe(&schema)
-        };
-        let (ours, mut theirs) = (describe(self, &self.settings.roles.map), describe(target, &BTreeMap::new()));
-        let between_versions = versions[0] != versions[1];
-        let only_in = |some: &[String], others: &[String]| {
-            let others: BTreeSet<Vec<Word>> = others.iter().map(|sql| essence(sql)).collect();
-            let is_missing = |sql: &&String| {
-                let words = essence(sql);
-                !(others.contains(&words) || (between_versions && others.iter().any(|other| are_alike(&words, other))))
-            };
-            some.iter().find(is_missing).map(|sql| shorten(&hide_secrets(sql)))
-        };
-        let mut found = Vec::new();
-        for (key, (name, statements)) in ours {
-            let difference = match theirs
-                .remove(&key)
-                .map(|(_, other)| (only_in(&statements, &other), only_in(&other, &statements)))
-            {
-                None => "the target lacks it".to_owned(),
-                Some((None, None)) => continue,
-                Some((Some(sql), None)) => format!("only the source has: {sql}"),
-                Some((None, Some(sql))) => format!("only the target has: {sql}"),
-                Some((Some(source), Some(target))) => format!("the source has: {source}; the target has: {target}"),
-            };
-            found.push((name, difference));
-        }
-        found.extend(theirs.into_values().map(|(name, _)| (name, "only the target has it".to_owned())));
-        found
-    }
-}
-
-fn shorten(sql: &str) -> String {
+pub(super) fn shorten(sql: &str) -> String {
     let line = sql.split_whitespace().collect::<Vec<_>>().join(" ");
     line.char_indices().nth(QUOTED_CHARS).map_or(line.clone(), |(at, _)| format!("{}…", &line[..at]))
 }
 
 /// Leaves out the values of a user mapping's options, and those of any other options that look like secrets.
-fn hide_secrets(mut sql: &str) -> String {
+pub(super) fn hide_secrets(mut sql: &str) -> String {
     const IN_NAMES: [&str; 7] = ["pass", "pwd", "secret", "token", "key", "credential", "auth"];
     /// Of a connection string or a URL with a login.
     const IN_VALUES: [&str; 6] = ["password", "pwd", "secret", "token", "key=", "@"];
@@ -98,7 +32,7 @@ fn hide_secrets(mut sql: &str) -> String {
 
 /// A token, or a name with its qualifiers.
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
-struct Word<'a> {
+pub(super) struct Word<'a> {
     parts: Vec<&'a str>,
     /// It is a quoted name, and stands where neither a function nor a type must.
     may_be_column: bool,
@@ -119,7 +53,7 @@ impl Word<'_> {
 
 /// A statement less what changes when the server reads it back from its own text: casts to text move into an array,
 /// and nested ANDs and ORs flatten.
-fn essence(sql: &str) -> Vec<Word<'_>> {
+pub(super) fn essence(sql: &str) -> Vec<Word<'_>> {
     const OPERATORS: [&str; 11] = ["AND", "OR", "+", "-", "*", "/", "%", "^", "|", "&", "#"];
     let word = |token| Word { parts: vec![token], may_be_column: false };
     let tokens = tokens(sql);
@@ -175,9 +109,14 @@ fn essence(sql: &str) -> Vec<Word<'_>> {
     }
 }
 
+/// An object's name in DDL, in a form that does not depend on the version that printed it.
+pub(super) fn key(name: &str) -> String {
+    essence(name).iter().map(|word| word.parts.join(".")).collect::<Vec<_>>().join(" ")
+}
+
 /// Whether two versions could print one statement so. Either may leave out a column's qualifier or its label, but
 /// where both print one, it must be the same.
-fn are_alike<'a>(mut one: &'a [Word<'a>], mut other: &'a [Word<'a>]) -> bool {
+pub(super) fn are_alike<'a>(mut one: &'a [Word<'a>], mut other: &'a [Word<'a>]) -> bool {
     let after_label = |words: &'a [Word<'a>]| match words {
         [word, label, rest @ ..] if word.is("AS") && label.parts[0].starts_with('"') => Some(rest),
         _ => None,

@@ -1,0 +1,88 @@
+//! Refreshing materialized views. No statement can write to one, so the target runs its query.
+//!
+//! The query can fail there, or give other rows. Either is named, and the load goes on.
+
+use txferry_pgwire::literal;
+
+use super::sql::{self, RAISE_IF_PASSING};
+use super::{Phase, Planner};
+use crate::Record;
+use crate::record::{Refresh, Relation};
+use crate::source::digest_of;
+
+impl Planner<'_> {
+    pub(super) fn refresh(&mut self, new: &Record, former: Option<&Relation>, relation: &Relation) {
+        let refresh = self.delta.refreshed.get(&new.id);
+        let was_populated = former.is_some_and(|former| former.populated);
+        let empty = format!("REFRESH MATERIALIZED VIEW {} WITH NO DATA", self.name(new));
+        if relation.populated {
+            if refresh.is_some() || !was_populated {
+                self.fill(new, refresh);
+            }
+        } else if was_populated {
+            self.emit(Phase::Refresh, empty);
+        } else if former.is_none() && !self.describing && self.feeds_populated_view(new) {
+            // One that was filled from this one can only be filled again while this one is.
+            self.fill(new, None);
+            self.emit(Phase::Last, empty);
+        }
+    }
+
+    fn feeds_populated_view(&self, view: &Record) -> bool {
+        let above =
+            |record: &Record| self.after.referrers(record.id).filter(|user| user.relation().is_some()).collect();
+        self.after.closure(view.id, above).iter().any(|user| user.relation().is_some_and(|relation| relation.populated))
+    }
+
+    fn fill(&mut self, view: &Record, refresh: Option<&Refresh>) {
+        let (name, label) = (self.name(view), self.label(view));
+        let statement = format!("REFRESH MATERIALIZED VIEW {name}");
+        if self.describing {
+            return self.emit(Phase::Refresh, statement);
+        }
+        // The query runs as the view's owner, who sees what the policies let through.
+        let statement = sql::with_setting("row_security", "on", &self.with_search_path(view, statement));
+        let body = match refresh {
+            Some(refresh) => as_on_the_source(&statement, refresh, &name, &label),
+            None => sql::execute(&statement),
+        };
+        let advice = " could not be refreshed on the target (%); refresh it there once its query works";
+        let or_warn =
+            format!("{body} EXCEPTION {RAISE_IF_PASSING} WHEN OTHERS THEN {}", sql::warn(&label, advice, &["SQLERRM"]));
+        if !self.is_first_copy {
+            return self.emit(Phase::Refresh, sql::block(&or_warn));
+        }
+        self.emit(Phase::Refresh, sql::block(&format!("{body} EXCEPTION {RAISE_IF_PASSING} WHEN OTHERS THEN NULL;")));
+        let is_empty = format!(
+            "SELECT NOT relispopulated FROM pg_catalog.pg_class WHERE oid = {}::pg_catalog.regclass",
+            literal(&name)
+        );
+        self.emit(Phase::RefreshAgain, sql::block(&format!("IF ({is_empty}) THEN BEGIN {or_warn} END; END IF;")));
+    }
+}
+
+/// Refreshes in the time zone of the source's session, and compares the rows with the source's digest.
+fn as_on_the_source(statement: &str, refresh: &Refresh, name: &str, label: &str) -> String {
+    let set_zone = |zone: &str| format!("PERFORM pg_catalog.set_config('TimeZone', {zone}, true);");
+    let mut body = format!(
+        "BEGIN {} EXCEPTION WHEN invalid_parameter_value THEN NULL; END; {}",
+        set_zone(&literal(&refresh.time_zone)),
+        sql::execute(statement)
+    );
+    if let Some(digest) = &refresh.digest {
+        let advice = " was refreshed on the target, and holds other rows than on the source: its query is volatile, or \
+            another transaction raced the refresh";
+        body += &format!(
+            "{} EXECUTE {} INTO digest; IF digest <> {} THEN {} END IF;",
+            set_zone("'UTC'"),
+            literal(&digest_of(name)),
+            literal(digest),
+            sql::warn(label, advice, &[])
+        );
+    }
+    format!(
+        "DECLARE zone pg_catalog.text := pg_catalog.current_setting('TimeZone'); digest pg_catalog.text; \
+         BEGIN {body} {} END;",
+        set_zone("zone")
+    )
+}
