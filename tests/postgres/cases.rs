@@ -1,14 +1,20 @@
 //! Replicates each folder of `tests/cases`, and compares the two databases.
 //!
-//! `setup.sql` runs before the replication starts, and `work.sql` after. A first line `-- needs 18` asks for that version.
-//! By default each case runs on one of the two versions, as a batch and in one other mode, or in those that a line such
-//! as `-- modes batch,live` names. With `TEST_PG`, or if `TEST_CASES=name,name` picks it, it runs in every mode.
+//! `setup.sql` runs before the replication starts, and `work.sql` after. By default each case runs on one of the two
+//! usual versions, as a batch and in one other mode. If `TEST_CASES=name,name` picks it, or `TEST_MODES=all`, it runs in
+//! every mode. Lines of `setup.sql` can ask for more:
+//!
+//! - `-- needs 16`: a source of at least that version.
+//! - `-- before 17`: no server of that version or later.
+//! - `-- on usual` or `-- on newest`: the server that has the case's extensions.
+//! - `-- modes batch,live`: these modes by default.
+//! - `-- verify names …`: `verify` is not expected to find the two equal, for the reason that follows.
 
 use std::fs;
 use std::panic::catch_unwind;
 use std::path::{Path, PathBuf};
 
-use txferry_test_support::{Trial, Version};
+use txferry_test_support::{Cluster, Trial, Version};
 
 const IDENTITIES: &str = "select oid::regclass::text, relreplident from pg_class
     where oid > 16383 and relkind = 'r' and relpersistence = 'p' order by 1";
@@ -30,17 +36,36 @@ enum Mode {
     Compact,
 }
 
+/// The servers that a case runs on, or `None` if `TEST_PG` asks for versions that the case is not for.
+fn servers(setup: &str, turn: usize) -> Option<[Cluster; 2]> {
+    let word = |prefix: &str| setup.lines().find_map(|line| line.strip_prefix(prefix)?.split([' ', '.', ':']).next());
+    let number = |prefix: &str| word(prefix).map(|word| word.parse::<u32>().unwrap());
+    let (needs, before) = (number("-- needs "), number("-- before "));
+    let is_chosen = std::env::var_os("TEST_PG").is_some();
+    let versions = match word("-- on ") {
+        Some("usual") => [Version::Usual; 2],
+        Some("newest") => [Version::Newest; 2],
+        _ if needs.is_some() && !is_chosen => [Version::Newest; 2],
+        _ if before.is_some() && !is_chosen => [Version::Usual; 2],
+        _ => Version::ends_of_turn(turn),
+    };
+    let [source, target] = versions.map(Cluster::lease);
+    let fits =
+        needs.is_none_or(|needs| source.version() >= needs) && before.is_none_or(|before| target.version() < before);
+    fits.then_some([source, target])
+}
+
 fn replicate(case: &Path, mode: Mode, place: usize) {
     let setup = fs::read_to_string(case.join("setup.sql")).unwrap() + BYSTANDER;
     let modes = setup.lines().find_map(|line| line.strip_prefix("-- modes "));
     let is_listed = |modes: &str| modes.split(',').any(|listed| listed.eq_ignore_ascii_case(&format!("{mode:?}")));
     let has_its_turn = mode == Mode::Batch || mode as usize == 1 + place / 2 % 5;
-    let runs_all = ["TEST_CASES", "TEST_PG"].iter().any(|name| std::env::var_os(name).is_some());
+    let runs_all = std::env::var_os("TEST_CASES").is_some() || std::env::var("TEST_MODES").as_deref() == Ok("all");
     if !runs_all && !modes.map_or(has_its_turn, is_listed) {
         return;
     }
-    let version = if setup.starts_with("-- needs") { Version::Newest } else { Version::of_turn(place + mode as usize) };
-    let mut trial = Trial::on(version, &setup);
+    let Some([source, target]) = servers(&setup, place + mode as usize) else { return };
+    let mut trial = Trial::between(source, target, &setup);
     match mode {
         Mode::Plain => trial.ferry.flags.push("--no-nullify".into()),
         Mode::Compact => trial.ferry.flags.push("--compact".into()),
@@ -69,6 +94,9 @@ fn replicate(case: &Path, mode: Mode, place: usize) {
         trial.settle(&mut runner);
     }
     carry();
+    if mode == Mode::Batch && !setup.contains("-- verify names") {
+        ferry.succeeds("verify", &[]);
+    }
 
     ferry.succeeds("drop", &["--yes"]);
     assert_eq!(source.installed() + &target.installed(), "", "drop left something behind");
@@ -118,3 +146,4 @@ macro_rules! in_every_mode {
 
 in_every_mode!(rows);
 in_every_mode!(schema);
+in_every_mode!(extensions);

@@ -44,7 +44,7 @@ impl Drop for Finish<'_> {
 
 fn the_books_balance(version: Version) {
     let number = |name, default| std::env::var(name).map_or(default, |text| text.parse().unwrap());
-    let (faults, seed) = (number("TEST_FAULTS", 15), number("TEST_SEED", 1) + version as u64);
+    let (faults, seed) = (number("TEST_FAULTS", 15), number("TEST_SEED", 1) + u64::from(version == Version::Newest));
     let trial = Trial::on(version, SETUP);
     let Trial { source, target, ferry, .. } = &trial;
     trial.stream_early();

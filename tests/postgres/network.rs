@@ -90,3 +90,24 @@ fn connections_that_are_half_open_are_made_anew() {
         trial.settle(&mut runner);
     }
 }
+
+#[test]
+fn settings_hold_behind_a_proxy_that_drops_start_up_parameters() {
+    let trial = Trial::new(
+        "create table t (id int primary key, day date, span interval, rel regclass, name text);
+         insert into t values (1, '2024-02-03', '-1 day 2 hours', 't', 'Zoë');
+         alter database trial set datestyle = 'SQL, DMY'; alter database trial set intervalstyle = sql_standard;
+         alter database trial set client_encoding = latin1",
+    );
+    let proxies = [&trial.source_cluster, &trial.target_cluster].map(|cluster| Proxy::to(cluster.port()));
+    proxies.iter().for_each(Proxy::drop_parameters);
+    let ferry = trial.ferry.with(|ferry| {
+        ferry.from = proxies[0].url(&ferry.from) + "?sslmode=disable";
+        ferry.to = proxies[1].url(&ferry.to) + "?sslmode=disable";
+    });
+    ferry.catch_up();
+    let mut runner = ferry.follow();
+    trial.source.sql("insert into t select 2, day + 1, span, rel, name from t");
+    trial.settle(&mut runner);
+    ferry.succeeds("verify", &[]);
+}

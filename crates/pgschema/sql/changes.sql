@@ -185,6 +185,22 @@ begin
     select oid from above), 0, true);
 end $$;
 
+-- The views on these relations that name two relations alike. The server prints such a view with an alias that it makes
+-- up from the name, and that the target's view then has for good. So they must be sent again after a rename.
+create or replace function txferry.views_with_made_up_aliases(relations oid[], since int8) returns int8[]
+language plpgsql as $$
+begin
+  return array(
+    select distinct r.ev_class::int8 from pg_class c
+    join pg_depend d on (d.refclassid, d.refobjid, d.classid) = (1259, c.oid, 'pg_rewrite'::regclass)
+    join pg_rewrite r on r.oid = d.objid and r.rulename = '_RETURN'
+    where c.oid = any (relations) and {written c} and (select relkind = 'v' from pg_class where oid = r.ev_class limit 1)
+      and exists (
+        select from regexp_matches(r.ev_action::text, ':alias (<>)?\S* ?(?::aliasname \S+ [^}]*} )?:eref .ALIAS :aliasname (\S+)',
+          'g') entry
+        group by entry[2] having count(*) > 1 and count(entry[1]) > 0));
+end $$;
+
 -- Sends every record again, for the changes that fire no trigger.
 create or replace function txferry.resend() returns void language plpgsql {trusted} as $$
 begin

@@ -72,14 +72,16 @@ exists (
 '^(txferry(_cutover_.*)?|information_schema|pg_toast.*|pg_temp.*)$'
 
 -- fragment short-lived
--- The objects that need a temporary one. They go when its session ends, and no trigger tells of that.
-with recursive passing (classid, objid) as (
-  select 'pg_namespace'::regclass::oid, oid from pg_namespace where nspname >= 'pg_temp_' and nspname < 'pg_temp`'
-  union
-  select d.classid, d.objid from passing, lateral (
-    select * from pg_depend where (refclassid, refobjid) = (passing.classid, passing.objid) offset 0) d
-  where d.objsubid = 0)
-select * from passing
+-- Whether one of the objects with the ids $1 needs a temporary one, and so goes with its session, unseen by any trigger.
+exists (
+  with recursive above (classid, objid) as (
+    select coalesce(nullif(id >> 32, 0), 1259)::oid, (id & 4294967295)::oid from unnest($1) id
+    union
+    select d.refclassid, d.refobjid from above, lateral (
+      select * from pg_depend where (classid, objid, objsubid) = (above.classid, above.objid, 0) offset 0) d
+    where d.refobjid >= 16384)
+  select from above where classid = 'pg_namespace'::regclass
+    and (objid = pg_my_temp_schema() or pg_is_other_temp_schema(objid)))
 
 -- fragment user mappings
 (select umid as oid, '0'::xid as xmin, '0'::cid as cmin, '(0,0)'::tid as ctid, * from pg_user_mappings)

@@ -23,8 +23,9 @@ left join pg_namespace n on n.oid = k.namespace
 -- A composite type is read from pg_class, but its privileges and its membership are those of its row in pg_type.
 cross join lateral (
   select case when k.body ? 'id' then 'pg_type'::regclass::oid else {class} end,
-    coalesce((k.body ->> 'id')::int8 & 4294967295, o.oid::int8)::oid
-) own (classid, objid)
+    coalesce((k.body ->> 'id')::int8 & 4294967295, o.oid::int8)::oid,
+    k.pieces || ({base} + o.oid::int8)
+) own (classid, objid, ids)
 left join lateral (
   select {pg_extension} + e.oid::int8,
     nullif(k.body -> 'acl', 'null') is distinct from (
@@ -50,7 +51,7 @@ cross join lateral (
   select array_agg(distinct id) filter (where not soft), array_agg(distinct id) filter (where soft)
   from (
     select top.id, piece.soft or (k.body ->> 'keyword' = 'DOMAIN' and d.refclassid = 'pg_proc'::regclass)
-    from (select unnest(k.pieces || ({base} + o.oid::int8)), false union all select unnest(k.defaults), true) piece (id,
+    from (select unnest(own.ids), false union all select unnest(k.defaults), true) piece (id,
       soft)
     cross join lateral (
       select refclassid, refobjid from pg_depend
@@ -79,7 +80,7 @@ cross join lateral (
 where o.oid = any ($1) and (o.oid >= 16384 or {base} + o.oid::int8 = {pg_namespace} + 2200) and ({filter})
   and coalesce(n.nspname !~ {not carried}, true)
   and (k.whole = 0 or (select bool_and({user relation}) from pg_class c where c.oid = k.whole))
-  and (own.classid, own.objid) not in ({short-lived})
+  and (k.body ->> 'keyword' = 'TABLE' or not {short-lived own.ids})
   and (member.extension is null or $2 or member.regranted or not member.unwritten
     or {class} in ('pg_class'::regclass, 'pg_namespace'::regclass))
 order by o.oid, age(o.xmin)

@@ -69,7 +69,7 @@ from (
           select nullif(bool_or({text only}), false) from inside, lateral (select * from pg_type
             where oid = inside.oid offset 0) t) end,
         'expression', case when d.oid is null then null
-          when a.attgenerated <> '' or ('pg_attrdef'::regclass::oid, d.oid) not in ({short-lived})
+          when a.attgenerated <> '' or not {short-lived d.ids}
           then pg_get_expr(d.adbin, o.oid) end,
         'expression_oid', d.oid::int8,
         'expression_unseen', nullif(a.atthasdef and d.oid is null, false),
@@ -96,8 +96,8 @@ from (
     from pg_attribute a
     left join lateral (select * from pg_type where oid = a.atttypid limit 1) t on true
     left join lateral (
-      select * from pg_attrdef where (adrelid, adnum) = (o.oid, a.attnum) and a.atthasdef order by age(xmin) limit 1) d
-        on true
+      select *, array[{pg_attrdef} + oid::int8] as ids from pg_attrdef
+      where (adrelid, adnum) = (o.oid, a.attnum) and a.atthasdef order by age(xmin) limit 1) d on true
     where a.attrelid = o.oid and a.attnum > 0
     order by a.attnum, age(a.xmin)
   ) each_column (attnum, expression, generated, body)

@@ -201,6 +201,9 @@ begin
   if family <> '{}' then
     ids := ids || txferry.written_around(family, since, false);
   end if;
+  if tag in ('ALTER TABLE', 'ALTER VIEW') and current_query() ~* 'rename' then
+    ids := ids || txferry.views_with_made_up_aliases(family, since);
+  end if;
   -- DETACH CONCURRENTLY gives the partition a check in an earlier transaction, which fires no trigger.
   if tag = 'ALTER TABLE' and exists (select from pg_partitioned_table where partrelid = any (family)) then
     ids := ids || array(select {pg_constraint} + k.oid::int8 from pg_class c join pg_constraint k on k.conrelid = c.oid

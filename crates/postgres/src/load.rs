@@ -50,7 +50,7 @@ pub fn load(job: &Job, place: &str, info: &ConnInfo, roles: &Roles) -> Result<()
         }
         if stored.progress.mark.last_event.0 + 1 >= dump.next_id().0 {
             tracing::info!("the target already has all of this dump");
-            return Ok(());
+            return expect_whole(&Attached::new(conn, &job.name, stored)?);
         }
         load_events(job, info, &dump, Attached::new(conn, &job.name, stored)?)
     })

@@ -5,7 +5,7 @@ use std::sync::Mutex;
 
 use txferry_pgserver::Server;
 
-use crate::Database;
+use crate::{Database, tool};
 
 static IDLE: Mutex<Vec<(Version, Server)>> = Mutex::new(Vec::new());
 
@@ -20,36 +20,47 @@ const SWEEP: &str = r"
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Version {
-    /// `PG_BIN`, or else the system's.
+    /// `PG_BIN`, which `scripts/test` sets to the newest release among the system's packages.
     Usual,
     /// 18: `PG18_BIN`, or else the one that `scripts/test` installs.
     Newest,
+    /// This major version, as `scripts/test-versions` installs it.
+    Major(u32),
 }
 
 impl Version {
-    /// One of the two, by the running test's name, so that the suite uses both. `TEST_PG=usual` or `newest` chooses.
+    /// One of the first two, by the running test's name, so that the suite uses both. `TEST_PG` chooses another.
     pub fn of_this_test() -> Self {
         Self::of_turn(std::thread::current().name().unwrap_or_default().bytes().map(usize::from).sum())
     }
 
     /// As [`Version::of_this_test`], for a test that takes them in turns.
     pub fn of_turn(turn: usize) -> Self {
-        match std::env::var("TEST_PG").as_deref() {
-            Ok("usual") => Self::Usual,
-            Ok("newest") => Self::Newest,
-            Ok(other) => panic!("TEST_PG is {other}, not usual or newest"),
-            Err(_) => [Self::Usual, Self::Newest][turn % 2],
-        }
+        Self::ends_of_turn(turn)[0]
+    }
+
+    /// The versions of a source and a target. They differ if `TEST_PG` is a pair, such as `15-18`.
+    pub fn ends_of_turn(turn: usize) -> [Self; 2] {
+        let Ok(chosen) = std::env::var("TEST_PG") else { return [[Self::Usual, Self::Newest][turn % 2]; 2] };
+        let (source, target) = chosen.split_once('-').unwrap_or((&chosen, &chosen));
+        [source, target].map(|name| match name {
+            "usual" => Self::Usual,
+            "newest" | "18" => Self::Newest,
+            _ => Self::Major(name.parse().expect("TEST_PG is usual, newest, a major version, or a pair such as 15-18")),
+        })
     }
 
     pub fn bin(self) -> PathBuf {
-        if self == Self::Usual {
-            return txferry_pgserver::programs().unwrap();
-        }
-        let bin = std::env::var_os("PG18_BIN").map_or_else(|| crate::tool("postgresql-18/bin"), PathBuf::from);
+        let bin = match self {
+            Self::Usual => return txferry_pgserver::programs().unwrap(),
+            Self::Newest => std::env::var_os("PG18_BIN").map_or_else(|| tool("postgresql-18/bin"), PathBuf::from),
+            Self::Major(major) => Some(tool(&format!("debian/usr/lib/postgresql/{major}/bin")))
+                .filter(|debian| debian.exists())
+                .unwrap_or_else(|| tool(&format!("postgresql-{major}/bin"))),
+        };
         assert!(
             bin.join("initdb").exists(),
-            "{} has no PostgreSQL 18: run scripts/test, or set PG18_BIN",
+            "{} has no server: run scripts/test or scripts/test-versions",
             bin.display()
         );
         bin

@@ -21,6 +21,24 @@ const CONTENTS: &str = r"
       and nspname not in ('pg_catalog', 'information_schema', 'txferry')
     order by convert_to(c.oid::regclass::text, 'UTF8') \gexec";
 
+/// `pg_dump` prints nothing of an extension's tables, nor of what users have put on them.
+const EXTENSIONS_TABLES: &str = "
+    with member as (select objid as oid from pg_depend join pg_class c on c.oid = objid
+                    where classid = 'pg_class'::regclass and deptype = 'e' and relkind in ('r', 'p'))
+    select concat_ws(' ', oid::regclass, relowner::regrole, relrowsecurity, nullif(relacl, acldefault('r', relowner)))
+      from pg_class join member using (oid)
+    union all select concat_ws(' ', oid::regclass, attname, format_type(atttypid, atttypmod), attnotnull,
+      (select pg_get_expr(adbin, adrelid) from pg_attrdef where (adrelid, adnum) = (attrelid, attnum)))
+      from pg_attribute join member on oid = attrelid where attnum > 0 and not attisdropped
+    union all select pg_get_indexdef(indexrelid) from pg_index join member on oid = indrelid
+    union all select concat_ws(' ', conrelid::regclass, conname, pg_get_constraintdef(k.oid))
+      from pg_constraint k join member m on m.oid = conrelid where contype <> 'n'
+    union all select pg_get_triggerdef(t.oid) from pg_trigger t join member m on m.oid = tgrelid
+      where not tgisinternal and tgname !~ '^txferry'
+    union all select concat_ws(' ', polrelid::regclass, polname, pg_get_expr(polqual, polrelid))
+      from pg_policy join member m on m.oid = polrelid
+    order by 1";
+
 const INSTALLED: &str = "select nspname from pg_namespace where nspname ~ '^txferry'
     union all select pubname from pg_publication union all select evtname from pg_event_trigger where evtname ~ '^txferry'
     union all select slot_name from pg_replication_slots where not temporary and database = current_database()
@@ -100,20 +118,17 @@ impl Database {
     }
 
     fn describe(&self, with_schema: bool) -> Result<Vec<String>, String> {
-        let mut lines = if with_schema { self.schema()? } else { Vec::new() };
+        let mut lines = Vec::new();
+        if with_schema {
+            lines = self.schema()?;
+            lines.extend(self.try_sql(EXTENSIONS_TABLES)?.lines().map(str::to_owned));
+        }
         lines.extend(self.try_sql(CONTENTS)?.lines().map(str::to_owned));
         Ok(lines)
     }
 
-    /// What `pg_dump` prints, less what replication installs.
     fn schema(&self) -> Result<Vec<String>, String> {
-        let flags = ["-s", "-E", "UTF8", "--no-publications", "--no-subscriptions", "-N", "txferry"];
-        let dump = run(&mut self.program("pg_dump", &flags), "");
-        if dump.code != Some(0) {
-            return Err(dump.stderr);
-        }
-        let mut entries: Vec<&str> = dump.stdout.split("--\n-- Name: ").skip(1).collect();
-        entries.retain(|entry| !entry.split(';').next().unwrap().contains("txferry"));
+        let mut entries = self.dump_entries(&self.bin)?;
         entries.sort_unstable();
         let is_noise = |line: &&str| {
             line.is_empty()
@@ -123,12 +138,57 @@ impl Database {
         let lines = entries.iter().flat_map(|entry| entry.lines().skip(1));
         Ok(lines.filter(|line| !is_noise(line)).map(str::to_owned).collect())
     }
+
+    /// What the `pg_dump` in `bin` prints of the schema, less what replication installs. Each entry starts with its name.
+    fn dump_entries(&self, bin: &Path) -> Result<Vec<String>, String> {
+        let flags = ["-s", "-E", "UTF8", "--no-publications", "--no-subscriptions", "-N", "txferry"];
+        let dump = run(&mut Self { bin: bin.to_owned(), ..self.clone() }.program("pg_dump", &flags), "");
+        if dump.code != Some(0) {
+            return Err(dump.stderr);
+        }
+        let entries = dump.stdout.split("--\n-- Name: ").skip(1);
+        Ok(entries.filter(|entry| !entry.split(';').next().unwrap().contains("txferry")).map(str::to_owned).collect())
+    }
+
+    /// The schema that `pg_dump` and `psql` would make of this one on another server, as that server prints it.
+    fn schema_restored_beside(&self, other: &Database) -> Result<Vec<String>, String> {
+        let entries = self.dump_entries(&other.bin)?;
+        let lines =
+            entries.iter().flat_map(|entry| entry.lines().skip(1)).filter(|line| !line.starts_with("\\unrestrict"));
+        let url = format!("{}/restored", other.url.rsplit_once('/').unwrap().0);
+        let restored = Self { url, name: "restored".into(), ..other.clone() };
+        other.try_sql("drop database if exists restored; create database restored")?;
+        let head = ["set check_function_bodies = off;", "set search_path = '';"];
+        restored.try_sql(&head.into_iter().chain(lines).collect::<Vec<_>>().join("\n"))?;
+        restored.schema()
+    }
 }
 
-/// The lines of [`Database::visible`] that differ. Schemas count only between equal versions, which print them alike.
+/// A line of a newer server's schema, less what an older source had nothing to say about.
+fn without_novelties(line: &str, source_version: u32) -> String {
+    let mut line = line.to_owned();
+    if source_version < 17 {
+        line = line.replace("GRANT SELECT,INSERT,REFERENCES,DELETE,TRIGGER,TRUNCATE,UPDATE ON", "GRANT ALL ON");
+    }
+    // From 18 on, a NOT NULL constraint has a name.
+    let named = line.split_once(" CONSTRAINT ").and_then(|(head, rest)| Some((head, rest.split_once(" NOT NULL")?)));
+    match named {
+        Some((head, (name, tail))) if source_version < 18 && !name.contains('(') => format!("{head} NOT NULL{tail}"),
+        _ => line,
+    }
+}
+
+/// The lines of [`Database::visible`] that differ.
+///
+/// Versions print equal schemas differently, so across versions the source's is first restored on the target's server.
 pub fn differences(source: &Database, target: &Database) -> Result<Vec<String>, String> {
-    let with_schema = source.version == target.version;
-    let (ours, theirs) = (source.describe(with_schema)?, target.describe(with_schema)?);
+    let is_same_version = source.version == target.version;
+    let (mut ours, mut theirs) = (source.describe(is_same_version)?, target.describe(is_same_version)?);
+    if !is_same_version && ours == theirs {
+        let comparable =
+            |lines: Vec<String>| lines.iter().map(|line| without_novelties(line, source.version)).collect();
+        (ours, theirs) = (comparable(source.schema_restored_beside(target)?), comparable(target.schema()?));
+    }
     let Some(first) = (0..ours.len().max(theirs.len())).find(|line| ours.get(*line) != theirs.get(*line)) else {
         return Ok(Vec::new());
     };

@@ -22,6 +22,7 @@ struct Shared {
     /// The next answer to a request that holds these bytes is lost, with its connection.
     doomed_request: Mutex<Option<Vec<u8>>>,
     stalled: AtomicBool,
+    drops_parameters: AtomicBool,
     closed: AtomicBool,
     links: Mutex<Vec<Arc<Link>>>,
 }
@@ -78,6 +79,11 @@ impl Proxy {
         self.shared.cuts.load(SeqCst)
     }
 
+    /// From now on it passes on only the start-up parameters that some hosted services do. Use `sslmode=disable`.
+    pub fn drop_parameters(&self) {
+        self.shared.drops_parameters.store(true, SeqCst);
+    }
+
     /// While stalled, connections are accepted and nothing moves on them.
     pub fn set_stalled(&self, stalled: bool) {
         self.shared.stalled.store(stalled, SeqCst);
@@ -96,7 +102,11 @@ impl Shared {
     fn carry(&self, link: &Arc<Link>, is_request: bool, delay: Duration) {
         let (from, mut to) = if is_request { (&link.client, &link.server) } else { (&link.server, &link.client) };
         let _ = to.set_nodelay(true);
-        for (sent_at, buffer) in arrivals(from.try_clone().unwrap()) {
+        let mut edits_next = is_request && self.drops_parameters.load(SeqCst);
+        for (sent_at, mut buffer) in arrivals(from.try_clone().unwrap()) {
+            if std::mem::take(&mut edits_next) {
+                buffer = with_few_parameters(&buffer);
+            }
             let length = buffer.len();
             std::thread::sleep(delay.saturating_sub(sent_at.elapsed()));
             while self.stalled.load(SeqCst) && !self.closed.load(SeqCst) {
@@ -120,6 +130,14 @@ impl Shared {
             self.links.lock().unwrap().retain(|other| !Arc::ptr_eq(other, link));
         }
     }
+}
+
+fn with_few_parameters(startup: &[u8]) -> Vec<u8> {
+    const KEPT: [&[u8]; 4] = [b"user", b"database", b"application_name", b"replication"];
+    let words: Vec<&[u8]> = startup[8..].split(|byte| *byte == 0).collect();
+    let kept = words.chunks_exact(2).filter(|pair| KEPT.contains(&pair[0]));
+    let body: Vec<u8> = kept.flatten().flat_map(|word| word.iter().copied().chain([0])).collect();
+    [&(body.len() as u32 + 9).to_be_bytes(), &startup[4..8], &body, b"\0"].concat()
 }
 
 /// What a socket receives, with the time. It is read ahead, so that a delay does not slow the flow.

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use txferry_core::ObjectPath;
 
-use self::text::{Word, are_alike, essence, hide_secrets, shorten};
+use self::text::{Word, are_alike, essence, excerpt};
 use crate::record::Def;
 use crate::{Record, Roles, Schema, Settings, render};
 
@@ -163,13 +163,17 @@ impl Comparison<'_> {
                 !(others.contains(&words)
                     || (self.between_versions && others.iter().any(|other| are_alike(&words, other))))
             };
-            some.iter().filter(|sql| counts(sql)).find(is_missing).map(|sql| shorten(&hide_secrets(sql)))
+            some.iter().filter(|sql| counts(sql)).find(is_missing).cloned()
         };
         match (only_in(ours, theirs), only_in(theirs, ours)) {
             (None, None) => None,
-            (Some(sql), None) => Some(format!("only the source has: {sql}")),
-            (None, Some(sql)) => Some(format!("only the target has: {sql}")),
-            (Some(source), Some(target)) => Some(format!("the source has: {source}; the target has: {target}")),
+            (Some(sql), None) => Some(format!("only the source has: {}", excerpt(&sql, ""))),
+            (None, Some(sql)) => Some(format!("only the target has: {}", excerpt(&sql, ""))),
+            (Some(source), Some(target)) => Some(format!(
+                "the source has: {}; the target has: {}",
+                excerpt(&source, &target),
+                excerpt(&target, &source)
+            )),
         }
     }
 }

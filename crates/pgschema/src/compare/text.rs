@@ -3,13 +3,19 @@
 /// The most of a statement that a difference quotes.
 const QUOTED_CHARS: usize = 200;
 
-pub(super) fn shorten(sql: &str) -> String {
-    let line = sql.split_whitespace().collect::<Vec<_>>().join(" ");
-    line.char_indices().nth(QUOTED_CHARS).map_or(line.clone(), |(at, _)| format!("{}…", &line[..at]))
+/// Part of a statement on one line, without secrets. If it is long, that is the part where it departs from `other`.
+pub(super) fn excerpt(sql: &str, other: &str) -> String {
+    let on_one_line = |sql: &str| hide_secrets(sql).split_whitespace().collect::<Vec<_>>().join(" ");
+    let (line, other) = (on_one_line(sql), on_one_line(other));
+    let shared = line.chars().zip(other.chars()).take_while(|(ours, theirs)| ours == theirs).count();
+    let skipped = if shared > QUOTED_CHARS * 3 / 4 { shared - QUOTED_CHARS / 2 } else { 0 };
+    let shown: String = line.chars().skip(skipped).take(QUOTED_CHARS).collect();
+    let ellipsis = |is_cut: bool| if is_cut { "…" } else { "" };
+    format!("{}{shown}{}", ellipsis(skipped > 0), ellipsis(line.chars().count() > skipped + QUOTED_CHARS))
 }
 
 /// Leaves out the values of a user mapping's options, and those of any other options that look like secrets.
-pub(super) fn hide_secrets(mut sql: &str) -> String {
+fn hide_secrets(mut sql: &str) -> String {
     const IN_NAMES: [&str; 7] = ["pass", "pwd", "secret", "token", "key", "credential", "auth"];
     /// Of a connection string or a URL with a login.
     const IN_VALUES: [&str; 6] = ["password", "pwd", "secret", "token", "key=", "@"];
@@ -65,6 +71,8 @@ pub(super) fn essence(sql: &str) -> Vec<Word<'_>> {
         rest = match rest {
             [] => return kept.into_iter().filter(|word| !word.is("")).collect(),
             [":", ":", "\"text\"", "[", "]", rest @ ..] | [":", ":", "\"text\"", rest @ ..] => rest,
+            // XMLSERIALIZE's default, printed from 16 on.
+            ["NO", "INDENT", rest @ ..] => rest,
             // A keyword from 17 on, and then printed without quotes.
             ["json", rest @ ..] => {
                 kept.push(word("\"json\""));
@@ -125,6 +133,9 @@ pub(super) fn are_alike<'a>(mut one: &'a [Word<'a>], mut other: &'a [Word<'a>]) 
         (one, other) = match (one, other) {
             ([], []) => return true,
             ([a, one @ ..], [b, other @ ..]) if a.parts == b.parts || a.qualifies(b) || b.qualifies(a) => (one, other),
+            // Only some versions put AS before a table's alias.
+            ([word, one @ ..], [alias, ..]) if word.is("AS") && one.first() == Some(alias) => (one, other),
+            ([alias, ..], [word, other @ ..]) if word.is("AS") && other.first() == Some(alias) => (one, other),
             _ => match (after_label(one), after_label(other)) {
                 (Some(one), _) => (one, other),
                 (_, Some(other)) => (one, other),
@@ -181,6 +192,8 @@ mod tests {
         for (older, newer) in [
             (r#"SELECT "t"."a" FROM "s"."t""#, r#"SELECT "a" FROM "s"."t""#),
             (r#"SELECT "t"."t", ("t"."a")."f", "x""y"."b""#, r#"SELECT "t", ("a")."f", "b""#),
+            (r#"UPDATE "s"."t" "x" SET"#, r#"UPDATE "s"."t" AS "x" SET"#),
+            (r#"XMLSERIALIZE(CONTENT "a" AS "text")"#, r#"XMLSERIALIZE(CONTENT "a" AS "text" NO INDENT)"#),
             (r#"SELECT 1, EXTRACT(day FROM "t"."a")"#, r#"SELECT 1 AS "?column?", EXTRACT("day" FROM "a")"#),
         ] {
             assert!(

@@ -109,9 +109,11 @@ impl<'a> Planner<'a> {
     /// Either the source kept the stored values, or the table is empty here until they all arrive.
     fn conversion(&self, table: &Record, known: &Attribute, column: &Attribute) -> String {
         let has_rows = |member: &&Record| member.table().is_some_and(|t| t.logged) && !self.after.is_held(member.id);
+        // The server takes no USING where the change reaches a foreign table, so the source had none either.
+        let has_foreign_table = self.after.family(table.id).iter().any(|member| member.relkind() == Some('f'));
         let name = ident(&column.name);
         match [known, column].map(|column| column.type_key.0) {
-            _ if column.generated.is_some() || table.relkind() == Some('f') => String::new(),
+            _ if column.generated.is_some() || has_foreign_table => String::new(),
             _ if !self.after.family(table.id).iter().any(has_rows) => " USING NULL".to_owned(),
             // The source rewrites nothing only if its session's time zone is UTC.
             [from, to] if from != to && TIMESTAMPS.contains(&from) && TIMESTAMPS.contains(&to) => {

@@ -85,7 +85,14 @@ impl Planner<'_> {
         if let Some(extension) = extension.filter(|_| is_code && is_on_code && !is_access) {
             body = format!("IF {} THEN {body} END IF;", is_same_version(extension));
         }
-        let done = if self.old(record.id).is_some() { format!("{EXISTS} OR {GONE}") } else { EXISTS.to_owned() };
+        let mut done = EXISTS.to_owned();
+        if self.old(record.id).is_some() {
+            done += &format!(" OR {GONE}");
+        }
+        // Most members that have a record are as the script made them, and on a hosted server they are not ours to alter.
+        if !record.has_users_access() {
+            done += " OR insufficient_privilege";
+        }
         let advice = " could not be made as it is on the source (%); `txferry verify` shows what differs";
         let warning = sql::warn(&self.label(record), advice, &["SQLERRM"]);
         sql::block(&format!("{body} EXCEPTION {RAISE_IF_PASSING} WHEN {done} THEN NULL; WHEN OTHERS THEN {warning}"))

@@ -60,11 +60,17 @@ pub(super) fn creation<'a>(schema: &'a Schema, mut records: Vec<&'a Record>) -> 
         let origin = schema.origin(record).filter(|_| record.foreign_key().is_none()).map(Record::id);
         record.prerequisites().chain(origin).filter_map(|id| members.get(&id).copied()).collect()
     };
+    // A stub needs only its columns' types.
+    let awaited = |record: &'a Record, stubs: &BTreeSet<ObjectId>| -> Vec<&'a Record> {
+        let is_stub = stubs.contains(&record.id);
+        earlier(record).into_iter().filter(|need| !is_stub || rank(schema, need) <= Rank::Type).collect()
+    };
     let mut circular = BTreeSet::new();
     'again: loop {
         let (mut ordered, mut seen) = (Vec::new(), BTreeSet::new());
         for root in &records {
-            let mut path: Vec<_> = seen.insert(root.id).then(|| (*root, earlier(root))).into_iter().collect();
+            let mut path: Vec<_> =
+                seen.insert(root.id).then(|| (*root, awaited(root, &circular))).into_iter().collect();
             while let Some((record, waiting)) = path.last_mut() {
                 let record = *record;
                 let Some(next) = waiting.pop() else {
@@ -73,9 +79,7 @@ pub(super) fn creation<'a>(schema: &'a Schema, mut records: Vec<&'a Record>) -> 
                     continue;
                 };
                 if seen.insert(next.id) {
-                    let is_type = |need: &&Record| rank(schema, need) <= Rank::Type;
-                    let stub = circular.contains(&next.id);
-                    path.push((next, earlier(next).into_iter().filter(|need| !stub || is_type(need)).collect()));
+                    path.push((next, awaited(next, &circular)));
                 } else if let Some(start) = path.iter().position(|(on_path, _)| on_path.id == next.id) {
                     let view = path[start..].iter().find(|(on_path, _)| on_path.relkind() == Some('v'));
                     if view.is_some_and(|(view, _)| circular.insert(view.id)) {

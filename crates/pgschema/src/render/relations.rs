@@ -54,7 +54,7 @@ impl<'a> Planner<'a> {
                 self.emit(Phase::Define, stub(self.after, new));
                 return self.emit_after_rows(Phase::Defaults, self.view(new, relation, true));
             }
-            'v' => self.view(new, relation, self.may_be_done_by_script(new)),
+            'v' => self.view(new, relation, false),
             'm' => format!("CREATE MATERIALIZED VIEW {name}{method} AS {} WITH NO DATA", query(relation)),
             'c' => format!("CREATE TYPE {name} AS ({})", columns()),
             'f' => {
@@ -87,6 +87,8 @@ impl<'a> Planner<'a> {
         self.rename_columns(new, former, relation);
         let alter = format!("ALTER {}", self.reference(new));
         match relation.relkind {
+            // A query can change when it is read back from its text, so the script's own is kept.
+            'v' if new.is_member() && self.may_be_done_by_script(new) => {}
             'v' if former.query != relation.query => self.emit(Phase::Define, self.view(new, relation, true)),
             'v' | 'm' => {}
             _ => self.alter_columns(new, former, relation),

@@ -13,7 +13,7 @@ use txferry_pgschema::source::quiet_transaction;
 use txferry_pgschema::{Record, Schema, Table};
 use txferry_pgwire::{Conn, ConnInfo, Row, encode, literal};
 
-use super::link::{prepare_session, schema_error};
+use super::link::{encoding_help, prepare_session, schema_error};
 use super::store::{self, Progress, Stored, Write};
 use super::{scheduled_jobs, statements};
 use crate::payload::Time;
@@ -145,8 +145,13 @@ impl FirstCopy<'_> {
             if intact {
                 send(conn, &mut chunk)?;
                 conn.queue_copy_done()?;
-                conn.finish()
-                    .map_err(|failure| failure.error.context(format!("cannot copy {}", self.name(part.table))))?;
+                conn.finish().map_err(|failure| {
+                    let error = failure.error.context(format!("cannot copy {}", self.name(part.table)));
+                    match encoding_help(&error) {
+                        Some(help) => error.with_help(help),
+                        None => error,
+                    }
+                })?;
             } else {
                 stale.lock().unwrap_or_else(PoisonError::into_inner).extend(self.schema.receivers(part.table));
             }

@@ -218,7 +218,15 @@ pub fn schema_error(error: Error, sql: &str) -> Error {
     let head: String = sql.split(" OPTIONS").next().unwrap_or_default().chars().take(SHOWN_CHARS).collect();
     let help = match error.to_string() {
         message if message.starts_with("role ") => "create the role on the target, or use --map-role or --no-owner",
-        _ => "put that right on the target, and run again; nothing is lost meanwhile",
+        _ => encoding_help(&error).unwrap_or("put that right on the target, and run again; nothing is lost meanwhile"),
     };
     error.context(format!("the target refused `{head}`")).with_help(help)
+}
+
+/// The way out of text that the target's encoding cannot hold, if that is what the error is about.
+pub fn encoding_help(error: &Error) -> Option<&'static str> {
+    const NOT_IN_ENCODING: [&str; 2] = ["22021", "22P05"];
+    let help = "the target's encoding cannot hold this text: create the target with the source's encoding, or correct \
+        the text on the source and copy again";
+    error.code().is_some_and(|code| NOT_IN_ENCODING.contains(&code)).then_some(help)
 }

@@ -27,3 +27,9 @@ alter table pet no inherit animal;
 alter table pet drop constraint has_legs;
 delete from pet where id = 5;
 drop table animal cascade;
+-- A change of type that reaches a foreign table takes no USING.
+create foreign data wrapper nowhere;
+create server far_away foreign data wrapper nowhere;
+create table local_parent (code int);
+create foreign table far_child () inherits (local_parent) server far_away;
+alter table local_parent alter code type text;

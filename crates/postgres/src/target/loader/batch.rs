@@ -14,7 +14,7 @@ use super::Loader;
 use crate::payload::Time;
 use crate::target::apply::{self, Applied, Care, Setting};
 use crate::target::items::{Cursor, GO_ON};
-use crate::target::link::{Expected, ROW_MISSING, Subject};
+use crate::target::link::{Expected, ROW_MISSING, Subject, encoding_help};
 use crate::target::model::Model;
 use crate::target::pairs;
 use crate::target::store::{Progress, Write};
@@ -194,6 +194,9 @@ fn explain(error: Error, table: Option<String>) -> Error {
         Some(ROW_MISSING | UNIQUE_VIOLATION) => format!("{table} has drifted on the target"),
         _ => format!("cannot load {table}"),
     };
+    if let Some(help) = encoding_help(&error) {
+        return error.context(what).with_help(help);
+    }
     error.context(what).with_help(format!(
         "put the target right and run again, or copy the table anew with `txferry resync {table}`; \
              `txferry verify` lists what differs"

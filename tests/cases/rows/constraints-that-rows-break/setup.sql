@@ -1,0 +1,18 @@
+create domain fresh as timestamptz check (value > now());
+create table ticket (id int primary key, ends fresh, history fresh[]);
+create table tenant_row (id int, tenant int, constraint own check (tenant = current_setting('app.tenant')::int)) partition by range (id);
+create table tenant_row_0 partition of tenant_row for values from (0) to (10);
+create table tenant_row_1 partition of tenant_row default;
+comment on constraint own on tenant_row is 'only the present tenant';
+create table shop (id int primary key) partition by list (id);
+create table shop_all partition of shop default;
+create table sale (id int primary key, shop int references shop) partition by range (id);
+create table sale_0 partition of sale for values from (0) to (10);
+create table sale_1 partition of sale default;
+set app.tenant = 1;
+insert into tenant_row values (1, 1), (11, 1);
+insert into ticket select 1, soon, array[soon] from (select now() + interval '10 ms') later (soon);
+set session_replication_role = replica;
+insert into sale values (1, 404), (11, 404);
+reset session_replication_role;
+select pg_sleep(0.02);

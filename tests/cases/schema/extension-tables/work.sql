@@ -1,0 +1,18 @@
+select make_queue('later');
+alter table first add headers text default 'none', alter due drop not null;
+insert into first (due) values (null);
+create trigger unchanged before update on first for each row execute function suppress_redundant_updates_trigger();
+alter policy own on later using (id > 1);
+drop index first_due_idx;
+alter table first rename to renamed;
+alter extension hstore drop table second;
+drop table second;
+alter extension hstore drop table third;
+select make_queue('passing');
+alter extension hstore drop table passing;
+drop table passing;
+create function helper() returns int language sql return 1;
+alter extension hstore add function helper();
+alter extension hstore drop function akeys(hstore);
+drop function akeys(hstore);
+alter function avals(hstore) owner to pg_monitor;
