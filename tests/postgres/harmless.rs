@@ -2,7 +2,7 @@
 
 use txferry_test_support::{Database, Trial, run};
 
-const SECRET: &str = "correct-horse";
+pub const SECRET: &str = "correct-horse";
 
 #[track_caller]
 pub fn assert_the_owner_can_dump(end: &Database) {

@@ -2,12 +2,15 @@
 //!
 //! In each, `dump` was made by running `history.sql` and dumping at each of its marks. `target.sql` is what `pg_dump`
 //! printed of a target, with its schema `txferry`, that had loaded all but the last increment. `source.sql.gz` is the
-//! same of a source, and `state` the state folder, of a `run` through that history.
+//! same of a source, and `state` the state folder, of a `run` through that history. A sample has
+//! only those of these that differ from an earlier sample's.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use txferry_test_support::{Trial, run};
+
+use crate::harmless::{SECRET, assert_the_owner_can_dump};
 
 fn folder(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/samples").join(name)
@@ -70,5 +73,66 @@ fn a_state_folder_of_format_1_opens() {
     run(Command::new("cp").arg("-R").arg(folder("postgres-1").join("state")).arg(&trial.ferry.state), "").succeeded();
     trial.carry();
     trial.source.sql("insert into notes values ('new')");
+    trial.carry();
+}
+
+#[test]
+fn records_that_hold_the_servers_own_options_load() {
+    let (trial, _) = sample("postgres-1-attver");
+    trial.ferry.succeeds("load", &[]);
+    trial.assert_equal();
+}
+
+#[test]
+fn a_dump_and_a_target_of_format_2_load() {
+    let (trial, folder) = sample("postgres-2");
+    trial.ferry.succeeds("load", &[]);
+    trial.assert_equal();
+    trial.empty_target();
+    trial.target.file(&folder.join("target.sql"));
+    trial.ferry.succeeds("load", &[]);
+    trial.assert_equal();
+}
+
+#[test]
+fn a_source_of_format_2_serves() {
+    let trial = Trial::new("");
+    let script = run(Command::new("gzip").arg("-dc").arg(folder("postgres-2").join("source.sql.gz")), "");
+    trial.source.sql(&script.succeeded().stdout);
+    let other = trial.ferry.with(|ferry| ferry.name = "other".into());
+    for work in ["select", "alter table queue drop note"] {
+        trial.source.sql(work);
+        other.catch_up();
+        trial.assert_equal();
+    }
+}
+
+#[test]
+fn the_owner_can_dump_the_ends_of_format_1_after_a_start() {
+    let (trial, folder) = sample("postgres-1");
+    let owner = "create role app login in role pg_read_all_data; alter database trial owner to app;";
+    trial.target.file(&folder.join("target.sql"));
+    trial.target.sql(&format!(
+        r#"{owner} insert into txferry.target_records values ('another', 1, '{{"format": 1, "id": 1,
+           "keyword": "USER MAPPING", "options": ["password={SECRET}"], "def": {{"kind": "user_mapping"}}}}')"#
+    ));
+    trial.ferry.succeeds("load", &[]);
+    assert_the_owner_can_dump(&trial.target);
+
+    let trial = Trial::new(owner);
+    let script = run(Command::new("gzip").arg("-dc").arg(folder.join("source.sql.gz")), "");
+    trial.source.sql(&script.succeeded().stdout);
+    trial.ferry.with(|ferry| ferry.name = "other".into()).catch_up();
+    assert_the_owner_can_dump(&trial.source);
+}
+
+/// Format 1 had no record of an index on an extension's table, so the target never got it.
+#[test]
+fn an_upgrade_from_format_1_brings_the_parts_of_extensions_tables() {
+    let trial = Trial::started(
+        "create extension hstore; create table queue (id int); alter extension hstore add table queue; create index due on queue (id)",
+    );
+    trial.source.sql("update txferry.installed set format = 1, digest = ''");
+    trial.target.sql(r#"drop index due; delete from txferry.target_records where record like '%"name":"due"%'"#);
     trial.carry();
 }

@@ -66,11 +66,18 @@ pub(super) fn essence(sql: &str) -> Vec<Word<'_>> {
     let mut kept: Vec<Word> = Vec::new();
     // For each open parenthesis: its place in `kept`, and its operator.
     let mut open: Vec<(usize, &str)> = Vec::new();
+    // The depths at which the first arm of a set operation has ended. The other arms' labels mean nothing.
+    let mut later_arms: Vec<usize> = Vec::new();
     let mut rest = tokens.as_slice();
     loop {
+        later_arms.retain(|depth| *depth <= open.len());
+        if matches!(rest, ["UNION" | "INTERSECT" | "EXCEPT", ..]) {
+            later_arms.push(open.len());
+        }
         rest = match rest {
             [] => return kept.into_iter().filter(|word| !word.is("")).collect(),
             [":", ":", "\"text\"", "[", "]", rest @ ..] | [":", ":", "\"text\"", rest @ ..] => rest,
+            ["AS", label, rest @ ..] if label.starts_with('"') && later_arms.contains(&open.len()) => rest,
             // XMLSERIALIZE's default, printed from 16 on.
             ["NO", "INDENT", rest @ ..] => rest,
             // A keyword from 17 on, and then printed without quotes.
@@ -181,6 +188,7 @@ mod tests {
                 r#"CHECK ((("k")::"text" = ANY ((ARRAY['a'::character varying])::"text"[])))"#,
                 r#"CHECK ((("k")::"text" = ANY (ARRAY[('a'::character varying)::"text"])))"#,
             ),
+            (r#"SELECT "a" UNION SELECT 'x'::"name""#, r#"SELECT "a" UNION SELECT 'x'::"name" AS "name""#),
             (r#"CHECK (((("a" >= 1) AND ("a" <= 2)) AND "b"))"#, r#"CHECK ((("a" >= 1) AND ("a" <= 2) AND "b"))"#),
         ] {
             assert_eq!(essence(first), essence(again));
@@ -221,6 +229,7 @@ mod tests {
             ("DEFAULT 'a  b'", "DEFAULT 'a b'"),
             ("DEFAULT 1.5", "DEFAULT 2.5"),
             ("DEFAULT 1.5", "DEFAULT 5"),
+            (r#"SELECT 1 AS "a" UNION SELECT 2"#, r#"SELECT 1 AS "b" UNION SELECT 2"#),
             (r#"FROM "a"."t""#, r#"FROM "b"."t""#),
             (r#"DEFAULT "s"."now"()"#, r#"DEFAULT "now"()"#),
             (r#"NULL::"s"."date""#, r#"NULL::"date""#),
