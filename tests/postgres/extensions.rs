@@ -1,6 +1,7 @@
 //! Extensions, beyond what a case can show: scripts that write rows, other versions, and jobs that must not run twice.
 
 use std::fs;
+use std::sync::Mutex;
 
 use txferry_test_support::{Cluster, Database, Trial, Version, wait_for};
 
@@ -25,6 +26,8 @@ const LEDGER: [(&str, &str); 4] = [
 /// Puts the extension beside the server's own, where it stays for later runs.
 fn offer_ledger(server: &Database) {
     let folder = server.sql("select setting || '/extension' from pg_config where name = 'SHAREDIR'");
+    static WRITING: Mutex<()> = Mutex::new(());
+    let _alone = WRITING.lock().unwrap();
     for (name, text) in LEDGER {
         let path = format!("{folder}/{name}");
         if fs::read_to_string(&path).ok().as_deref() != Some(text) {
@@ -145,4 +148,16 @@ fn doctor_finds_a_target_that_cannot_have_pg_cron() {
     let (source, target) = (Cluster::private(Version::Usual, &settings), Cluster::lease(Version::Usual));
     let trial = Trial::between(source, target, "create extension pg_cron");
     trial.refuses(&trial.ferry, "doctor", "cron.database_name");
+}
+
+#[test]
+fn a_wider_policy_brings_a_foreign_key_to_an_extensions_table() {
+    let trial = Trial::new("");
+    offer_ledger(&trial.source);
+    trial.source.sql(
+        "create extension test_ledger; create schema app; create table app.price (code text references rate);
+         insert into app.price values ('a')",
+    );
+    trial.ferry.with_flags(&["--policy", "app.*"]).catch_up().names("price_code_fkey is not carried");
+    trial.carry();
 }

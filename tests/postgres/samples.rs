@@ -130,9 +130,13 @@ fn the_owner_can_dump_the_ends_of_format_1_after_a_start() {
 #[test]
 fn an_upgrade_from_format_1_brings_the_parts_of_extensions_tables() {
     let trial = Trial::started(
-        "create extension hstore; create table queue (id int); alter extension hstore add table queue; create index due on queue (id)",
+        "create extension hstore; create table queue (id int); alter extension hstore add table queue; create index due on queue (id);
+         alter table queue owner to pg_monitor; insert into queue values (1)",
     );
     trial.source.sql("update txferry.installed set format = 1, digest = ''");
-    trial.target.sql(r#"drop index due; delete from txferry.target_records where record like '%"name":"due"%'"#);
+    trial.target.sql(
+        r#"drop index due; alter table queue owner to postgres; delete from txferry.target_records where record like '%"name":"due"%';
+           update txferry.target_records set record = replace(record, '"format":2', '"format":1')"#,
+    );
     trial.carry();
 }

@@ -194,3 +194,31 @@ fn the_targets_own_objects_stop_a_drop_rather_than_vanish() {
     trial.target.sql("drop view report");
     trial.carry();
 }
+
+#[test]
+fn functions_may_rely_on_the_applications_own_search_path() {
+    const PATH: &str = "set search_path = app, addons;";
+    let trial = Trial::on(
+        Version::Usual,
+        &format!(
+            "create schema app; create schema addons; create extension unaccent schema addons; {PATH}
+             create table article (id int primary key, code text, title text);
+             create table label (code text primary key, text text); insert into label values ('a', 'Apple');
+             create function text_of(text) returns text language sql immutable as 'select text from label where code = $1';
+             create function plain(text) returns text language sql immutable as 'select lower(unaccent($1))';
+             alter table article add label text generated always as (text_of(code)) stored;
+             create index on article (plain(title)); insert into article values (1, 'a', 'Étude')"
+        ),
+    );
+    for work in [
+        "select",
+        "insert into article values (2, 'a', 'Über'); update article set title = 'Año' where id = 1",
+        "alter table article add luck float8 default random(); create materialized view titles as select plain(title) from article",
+    ] {
+        trial.source.sql(&format!("{PATH} {work}"));
+        trial.ferry.catch_up();
+        let rows = format!("{PATH} table article order by id");
+        assert_eq!(trial.source.sql(&rows), trial.target.sql(&rows));
+        trial.ferry.succeeds("verify", &[]);
+    }
+}

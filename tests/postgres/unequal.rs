@@ -180,3 +180,30 @@ fn verify_names_what_is_left_out() {
     trial.target.sql("alter table till disable trigger all; revoke execute on function pg_sleep from public");
     trial.ferry.succeeds("verify", &[]);
 }
+
+#[test]
+fn an_index_that_the_sources_own_rows_break_is_left_out() {
+    let trial = Trial::new(
+        "create function fold(text) returns text language plpgsql immutable as 'begin return $1; end';
+         create table member (id int primary key, name text); create unique index one_name on member (fold(name));
+         comment on index one_name is 'no twins'; insert into member values (1, 'Ann'), (2, 'ann');
+         create or replace function fold(text) returns text language plpgsql immutable as 'begin return lower($1); end'",
+    );
+    trial.ferry.catch_up().names("one_name is left out");
+    assert_eq!(trial.ferry.call("verify", &[]).names("one_name").code, Some(1));
+    trial.source.sql(
+        "delete from member where id = 2; drop index one_name; create unique index one_name on member (fold(name))",
+    );
+    trial.carry();
+}
+
+#[test]
+fn a_cutover_brings_unlogged_rows_that_the_target_would_refuse() {
+    let trial = Trial::started(&format!(
+        "{}; create unlogged table session (ends timestamptz check (ends > now())); insert into session values (now() + '1 ms')",
+        SALES.replace("create table visit_", "create unlogged table visit_")
+    ));
+    trial.ferry.succeeds("cutover", &["--yes"]);
+    trial.ferry.succeeds("verify", &[]);
+    assert_eq!(trial.target.sql("select count(*) from session union all select count(*) from visit"), "1\n24");
+}

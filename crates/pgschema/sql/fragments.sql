@@ -83,6 +83,26 @@ exists (
   select from above where classid = 'pg_namespace'::regclass
     and (objid = pg_my_temp_schema() or pg_is_other_temp_schema(objid)))
 
+-- fragment users path
+-- The search_path under which users' functions find what they name without its schema. It is the session's default.
+-- An application may set its own, so then come the schemas of the functions that run when rows are written or a view is
+-- refreshed, and those of extensions.
+(with called (schema) as (
+  select p.pronamespace from pg_depend d join pg_proc p on p.oid = d.refobjid join pg_language l on l.oid = p.prolang
+  where d.refclassid = 'pg_proc'::regclass and d.refobjid >= 16384 and l.lanname not in ('c', 'internal')
+    and p.prosqlbody is null and case d.classid
+      when 'pg_attrdef'::regclass then exists (
+        select from pg_attrdef e join pg_attribute on (attrelid, attnum) = (adrelid, adnum)
+        where e.oid = d.objid and attgenerated <> '' offset 0)
+      when 'pg_rewrite'::regclass then exists (
+        select from pg_rewrite r join pg_class c on c.oid = ev_class where r.oid = d.objid and relkind = 'm' offset 0)
+      else d.classid in ('pg_class'::regclass, 'pg_constraint'::regclass, 'pg_statistic_ext'::regclass) end)
+select concat_ws(', ', nullif(reset_val, ''), (
+    select string_agg(quote_ident(nspname), ', ' order by nspname) from pg_namespace
+    where oid in (table called union select extnamespace from pg_extension where exists (table called))
+      and nspname !~ '^pg_' and quote_ident(nspname) <> all (regexp_split_to_array(reset_val, ' *, *'))))
+  from pg_settings where name = 'search_path')
+
 -- fragment user mappings
 (select umid as oid, '0'::xid as xmin, '0'::cid as cmin, '(0,0)'::tid as ctid, * from pg_user_mappings)
 

@@ -38,6 +38,12 @@ select distinct 'table ' || tgrelid::regclass, format('the triggers of its const
 from pg_trigger join pg_constraint k on k.oid = tgconstraint join pg_class c on c.oid = tgrelid
 where tgisinternal and tgenabled <> 'O' and contype <> 't' and {user relation}
 union all
+select 'domain ' || contypid::regtype, format('it has the constraint %I', conname), null, true
+from pg_constraint join pg_depend on (classid, objid, deptype) = ('pg_type'::regclass, contypid, 'e') where contype = 'c'
+union all
+select pg_describe_object(classid, objid, 0), 'it exists', null, true from pg_depend
+where (refclassid, refobjid) = ('pg_namespace'::regclass, to_regnamespace('information_schema')::oid) and objid >= 16384
+union all
 select 'index ' || indexrelid::regclass, 'it exists as an invalid index', null, false
 from pg_index join pg_class c on c.oid = indexrelid where not indisvalid and relkind = 'i' and {user relation}
 union all

@@ -26,7 +26,7 @@ begin
     return rows;
   end if;
   -- So such a query runs as the table's owner, who gains nothing by it, through a view that lends the right to read.
-  -- Those functions may name objects without their schema, so it has the session's default search_path.
+  -- Those functions may name objects without their schema, so it has the users' search_path.
   -- It runs to its end here, before any row is sent: messages that those functions emit do not count.
   perform txferry.run(format($f$
     create view %1$s (line) as %3$s;
@@ -37,7 +37,7 @@ begin
     alter function %1$s() set search_path from current;
     select pg_catalog.set_config('search_path', 'pg_catalog, pg_temp', true) $f$,
     reader, (select relowner::regrole from pg_class where oid = rel order by age(xmin) limit 1), query,
-    (select reset_val from pg_settings where name = 'search_path')));
+    {users path}));
   open rows scroll for execute format('select * from %s()', reader);
   move next in rows;
   if pg_catalog.current_setting('search_path') operator(pg_catalog.<>) 'pg_catalog, pg_temp' then

@@ -16,7 +16,10 @@ impl Schema {
     /// The table through which a partition's rows must be written, if they cannot be written to it.
     pub fn routing_root(&self, table: ObjectId) -> Option<ObjectId> {
         self.get(table)?.relation()?.bound.as_ref()?;
-        self.lineage(table).into_iter().skip(1).rfind(|above| self.hashes_oids(above)).map(Record::id)
+        let root = self.lineage(table).into_iter().skip(1).rfind(|above| self.hashes_oids(above))?;
+        // Logged rows must never be routed into an unlogged partition, which a crash or a cutover empties.
+        let leaves: Vec<_> = self.family(root.id).into_iter().filter_map(Record::table).collect();
+        leaves.windows(2).all(|pair| pair[0].logged == pair[1].logged).then_some(root.id)
     }
 
     /// The tables that can hold one of this table's rows on the target: itself, or all below its routing root.

@@ -180,6 +180,13 @@ impl Schema {
         self.types_within(table).iter().any(has_names)
     }
 
+    /// Whether a stored generated column of the table calls a user's function, which may read other tables.
+    pub fn computes_with_functions(&self, table: ObjectId) -> bool {
+        let Some(record) = self.get(table) else { return false };
+        record.relation().is_some_and(|relation| relation.live().any(|column| column.generated.is_some()))
+            && record.needs.iter().filter_map(|id| self.get(*id)).any(|need| need.keyword == "ROUTINE")
+    }
+
     /// Whether this is the table of that name which belongs to the extension.
     pub fn is_extension_table(&self, id: ObjectId, extension: &str, table: &str) -> bool {
         let record = self.get(id).filter(|record| record.name == table && record.table().is_some());

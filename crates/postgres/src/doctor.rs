@@ -40,8 +40,7 @@ pub fn doctor(job: &Job, from: &ConnInfo, to: &ConnInfo, roles: &Roles) -> Resul
             Some(stored) => found.check(SEE_LOG, existing(job, source, stored))?,
             None => {
                 found.check(SEE_LOG, preflight::source(source, &job.scope))?;
-                let planned =
-                    found.attempt(SEE_LOG, |_| bootstrap::plan(job, from, source))?.filter(|_| target.is_some());
+                let planned = found.attempt(SEE_LOG, |_| bootstrap::plan(job, source))?.filter(|_| target.is_some());
                 found.attempt(SEE_LOG, |_| {
                     planned.map(|setup| bootstrap::check_name_is_free(source, &setup, name)).transpose()
                 })?;

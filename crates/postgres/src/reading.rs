@@ -8,12 +8,6 @@ use txferry_pgwire::{Conn, literal};
 
 const NOT_FOUND: [&str; 3] = ["42883", "42P01", "42704"];
 
-/// The `search_path` that the server gives a new session.
-pub fn users_path(source: &mut Conn) -> Result<String> {
-    let row = source.query_one("select reset_val from pg_catalog.pg_settings where name = 'search_path'", &[])?;
-    Ok(row.text(0)?.to_owned())
-}
-
 /// Locks a table for reading in the caller's transaction. Returns whether a query on it needs [`use_path`] first.
 ///
 /// Unlike LOCK TABLE, this goes no further than `from` says, and needs no more than the right to read.

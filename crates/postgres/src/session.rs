@@ -54,12 +54,9 @@ pub fn target(info: &ConnInfo, stop: &Stop) -> Result<Conn> {
     open(info, stop, false, NEUTRAL).map_err(|error| error.context("target"))
 }
 
-/// The `search_path` and `TimeZone` that the source gives a new session.
-pub fn source_defaults(info: &ConnInfo, stop: &Stop) -> Result<(String, String)> {
-    let mut conn = open(info, stop, false, &[]).map_err(|error| error.context("source"))?;
-    let sql = "select pg_catalog.current_setting('search_path'), pg_catalog.current_setting('TimeZone')";
-    let row = conn.query_one(sql, &[])?;
-    Ok((row.text(0)?.to_owned(), row.text(1)?.to_owned()))
+/// The `TimeZone` that the server gives a new session.
+pub fn default_time_zone(conn: &mut Conn) -> Result<String> {
+    Ok(conn.query_one("select reset_val from pg_settings where name = 'TimeZone'", &[])?.text(0)?.to_owned())
 }
 
 fn open(info: &ConnInfo, stop: &Stop, replication: bool, more: &[(&str, &str)]) -> Result<Conn> {

@@ -272,7 +272,9 @@ impl Record {
     /// Everything that it refers to.
     pub(crate) fn references(&self) -> impl Iterator<Item = ObjectId> {
         let owner = self.sequence().and_then(|sequence| sequence.owned_by).map(|(table, _)| table);
-        self.prerequisites().chain(self.uses.iter().copied()).chain(self.from).chain(owner)
+        // Where the referenced table is an extension's, `needs` has only the extension.
+        let referenced = self.foreign_key().map(|key| key.table);
+        self.prerequisites().chain(self.uses.iter().copied()).chain(self.from).chain(owner).chain(referenced)
     }
 }
 

@@ -66,7 +66,7 @@ impl Planner<'_> {
         if self.describing || record.keyword == "EXTENSION" {
             return false;
         }
-        let is_unknown = self.before.get(self.delta.former(record.id)).is_none();
+        let is_unknown = self.old(record.id).is_none();
         // Format 1 took an extension's composite types for the user's.
         let may_be_member = record.format == 1 && record.relkind() == Some('c');
         let was_member = self.delta.departed.contains_key(&record.id);
@@ -132,7 +132,9 @@ impl Planner<'_> {
             return;
         }
         let name = self.name(new);
-        self.emit(Phase::Define, format!("DELETE FROM ONLY {name}"));
+        if self.before.get(new.id).is_none() {
+            self.emit(Phase::Define, format!("DELETE FROM ONLY {name}"));
+        }
         for column in relation.live() {
             self.emit(Phase::Define, format!("ALTER TABLE {name} ADD COLUMN {}", self.column_definition(column, true)));
         }

@@ -6,6 +6,7 @@
 //! Nothing is dropped with CASCADE while following, so an object of the target's own stops the load rather than vanish.
 
 mod access;
+mod broken_indexes;
 mod columns;
 mod extensions;
 mod objects;
@@ -209,7 +210,13 @@ impl<'a> Planner<'a> {
 
     /// The record of an object that the target has.
     fn old(&self, id: ObjectId) -> Option<&'a Record> {
-        self.before.present(self.delta.former(id))
+        // Of an extension's table in format 1, the target was given only the columns and the privileges.
+        let is_outgrown = |old: &&Record| {
+            old.is_member()
+                && old.format == 1
+                && self.after.get(id).is_some_and(|new| new.format > 1 && new.is_member())
+        };
+        self.before.present(self.delta.former(id)).filter(|old| !is_outgrown(old))
     }
 
     fn put(&mut self, old: Option<&'a Record>, new: &'a Record, circular: bool) {
@@ -251,6 +258,7 @@ impl<'a> Planner<'a> {
                 }
                 self.unless_done_by_script(record, phase, &sql)
             }
+            Some(record) if self.may_leave_out(record) => self.or_left_out(record, &sql),
             Some(record) if self.is_shared(record) => sql::tolerant(&sql, sql::DONE_BY_ANOTHER),
             // The target has had this schema from the start, and it may belong to someone else.
             Some(record) if objects::is_public_schema(record) => sql::tolerant(&sql, "insufficient_privilege"),

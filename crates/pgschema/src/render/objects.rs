@@ -103,7 +103,9 @@ impl<'a> Planner<'a> {
         }
         for clause in new.clauses.iter().filter(|clause| old.is_some() || !clause.inline || may_exist) {
             if !known.iter().any(|known| known.key == clause.key && (clause.fixed || known.set == clause.set)) {
-                self.emit(if clause.late { Phase::Defaults } else { phase_of(new) }, format!("{alter} {}", clause.set));
+                // A wrapper's validator may be newer than options that it would refuse.
+                let is_late = clause.late || (self.is_first_copy && new.keyword == "FOREIGN DATA WRAPPER");
+                self.emit(if is_late { Phase::Defaults } else { phase_of(new) }, format!("{alter} {}", clause.set));
             }
         }
     }

@@ -54,7 +54,9 @@ pub(super) fn creation<'a>(schema: &'a Schema, mut records: Vec<&'a Record>) -> 
     // A partition's foreign key goes first, so that its parent's adopts it.
     let depth =
         |record: &Record| record.foreign_key().and(record.parent).map_or(0, |table| schema.lineage(table).len());
-    records.sort_by_cached_key(|record| (rank(schema, record), Reverse(depth(record)), record.id));
+    // The server looks into a generated column's function when it makes the table, so what that names must be there.
+    let computes = |record: &Record| schema.computes_with_functions(record.id);
+    records.sort_by_cached_key(|record| (rank(schema, record), computes(record), Reverse(depth(record)), record.id));
     let members: BTreeMap<ObjectId, &Record> = records.iter().map(|record| (record.id, *record)).collect();
     let earlier = |record: &'a Record| -> Vec<&'a Record> {
         let origin = schema.origin(record).filter(|_| record.foreign_key().is_none()).map(Record::id);

@@ -20,7 +20,7 @@ impl Planner<'_> {
     }
 
     /// A statement that runs the functions of an index or a view. If they cannot find what they name, it gives them the
-    /// session's `search_path`, which is the source's default, and tries again.
+    /// session's `search_path`, which is that of the source's users, and tries again.
     pub(super) fn with_search_path(&self, record: &Record, statement: String) -> String {
         if !self.narrows_search_path() {
             return statement;

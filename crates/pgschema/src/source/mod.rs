@@ -19,7 +19,7 @@ pub use inspect::{Problem, inspect, some_of};
 pub use install::{Installed, install, replications, resend};
 pub use omissions::{Omission, omissions};
 pub use quiet::{quiet_transaction, without_event_triggers};
-pub use read::{fingerprint, read, read_with_members};
+pub use read::{fingerprint, read, read_with_members, users_path};
 pub use uninstall::uninstall;
 pub use upkeep::{check, is_sound, maintain};
 

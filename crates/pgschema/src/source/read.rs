@@ -51,3 +51,9 @@ pub fn fingerprint(conn: &mut Conn) -> Result<String> {
     let sql = expand(include_str!("../../sql/fingerprint.sql"), conn.version());
     looking(conn, |conn| Ok(conn.query_one(&sql, &[])?.text(0)?.to_owned()))
 }
+
+/// The `search_path` under which the functions of the source's users find what they name without its schema.
+pub fn users_path(conn: &mut Conn) -> Result<String> {
+    let sql = expand("select {users path}", conn.version());
+    Ok(conn.query_one(&sql, &[])?.text(0)?.to_owned())
+}

@@ -14,12 +14,19 @@ pub fn unlogged_tables(source: &mut Conn, target: &mut Conn, schema: &Schema, us
     let named = |id| Some((id, table_of(schema, id).filter(|table| !table.logged)?, schema.sql_name(id)?));
     let tables: Vec<_> = schema.tables().filter_map(named).collect();
     reading::use_path(target, users_path)?;
+    // Routed partitions can hold one another's rows, so all are emptied before any is filled.
+    for sql in tables.iter().flat_map(|(id, ..)| schema.delete_all(*id)) {
+        target.execute(&sql)?;
+    }
     for (id, table, name) in &tables {
         let columns = stored_columns(table).map(|column| ident(&column.name)).collect::<Vec<_>>().join(", ");
         let list = if columns.is_empty() { String::new() } else { format!("({columns})") };
-        let (silence, restore) = schema.loud_triggers(*id);
-        let statements = [format!("delete from only {name}"), format!("copy {name} {list} from stdin")];
-        silence.iter().chain(&statements).try_for_each(|sql| target.queue(sql, &[]))?;
+        let (mut lift, mut restore) = schema.loud_triggers(*id);
+        let (lift_checks, restore_checks) = schema.lift_checks(*id).unwrap_or_default();
+        lift.extend(lift_checks);
+        lift.push(format!("copy {} {list} from stdin", schema.load_name(*id).unwrap_or_default()));
+        restore.extend(restore_checks);
+        lift.iter().try_for_each(|sql| target.queue(sql, &[]))?;
         let read = format!("copy {name} {list} to stdout");
         let copied = source.copy_out(&read, |row| target.queue_copy_data(row)).and_then(|_| {
             target.queue_copy_done()?;

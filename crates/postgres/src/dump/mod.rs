@@ -27,13 +27,14 @@ use crate::source::bootstrap::{self, Bootstrap};
 use crate::source::capture::{Bookmark, Capture};
 use crate::source::refresh::Refresh;
 use crate::source::slot::Slot;
-use crate::target::first_copy::{CHUNK_BYTES, Meter, Rows};
+use crate::target::first_copy::{CHUNK_BYTES, Rows};
+use crate::target::meter::Meter;
 use crate::{preflight, workers};
 
 pub fn dump(job: &Job, info: &ConnInfo, place: &str, compact: bool) -> Result<()> {
     outlive(job, || {
         let (dump, mut conn) = (Dump::open(place)?, session::source(info, &job.stop)?);
-        let planned = bootstrap::plan(job, info, &mut conn)?;
+        let planned = bootstrap::plan(job, &mut conn)?;
         let increment = dump.begin(BACKEND, &planned.origin(&job.name))?;
         session::lock(&mut conn, End::Source, &job.name, &job.stop)?;
         let marker = FirstDump::of(job, place);

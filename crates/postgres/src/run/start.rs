@@ -48,7 +48,7 @@ impl Run<'_> {
         };
         preflight::refuse(&preflight::ends(&mut source, &mut target)?)?;
         session::lock(&mut target, End::Target, name, stop)?;
-        let mut planned = bootstrap::plan(self.job, self.from, &mut source)?;
+        let mut planned = bootstrap::plan(self.job, &mut source)?;
         let stored = store::read(&mut target, name)?;
         stored.iter().try_for_each(|stored| check_source(name, &stored.setup, &planned.source))?;
         session::lock(&mut source, End::Source, name, stop)?;

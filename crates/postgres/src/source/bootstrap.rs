@@ -21,15 +21,14 @@ pub struct Bootstrap<'a> {
 }
 
 /// Describes a replication that is not installed yet.
-pub fn plan(job: &Job, info: &ConnInfo, conn: &mut Conn) -> Result<Setup> {
-    let (search_path, time_zone) = session::source_defaults(info, &job.stop)?;
+pub fn plan(job: &Job, conn: &mut Conn) -> Result<Setup> {
     Ok(Setup {
         source: session::identity(conn)?,
         source_version: conn.version(),
         installed: Default::default(),
         scope: job.scope.clone(),
-        search_path,
-        time_zone,
+        search_path: catalog::users_path(conn)?,
+        time_zone: session::default_time_zone(conn)?,
         roles: Default::default(),
         dump: None,
     })

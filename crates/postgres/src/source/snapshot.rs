@@ -208,7 +208,7 @@ fn lock(conn: &mut Conn, table: &Table) -> Result<Option<String>> {
         }
     }
     if needs_path {
-        let path = reading::users_path(conn)?;
+        let path = source::users_path(conn)?;
         reading::use_path(conn, &path)?;
     }
     Ok(Some(format!("select {} from only {name}", columns.join(", "))))

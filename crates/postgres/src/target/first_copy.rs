@@ -8,12 +8,13 @@ use std::sync::{Mutex, PoisonError};
 
 use txferry_core::sequencer::Mark;
 use txferry_core::{Error, ErrorKind, EventId, ObjectId, Position, Result};
-use txferry_job::{Job, State, Stop};
+use txferry_job::{Job, Stop};
 use txferry_pgschema::source::quiet_transaction;
 use txferry_pgschema::{Record, Schema, Table};
 use txferry_pgwire::{Conn, ConnInfo, Row, encode, literal};
 
 use super::link::{encoding_help, prepare_session, schema_error};
+use super::meter::Meter;
 use super::store::{self, Progress, Stored, Write};
 use super::{scheduled_jobs, statements};
 use crate::payload::Time;
@@ -31,6 +32,16 @@ pub trait Rows: Sync {
     fn ask(&self, _reader: &mut Self::Reader, _table: &Table, _query: &str) -> Result<Option<Row>> {
         Ok(None)
     }
+}
+
+/// When a table is filled.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    First,
+    /// Its generated columns may read other tables.
+    AfterOtherRows,
+    /// Its values may name indexes.
+    AfterIndexes,
 }
 
 pub struct FirstCopy<'a> {
@@ -55,16 +66,14 @@ impl FirstCopy<'_> {
             run_all(&mut conn, &[scheduled_jobs::pause()])?;
         }
 
-        // A value such as a `regclass` may name an index, so those tables are filled after the indexes are built.
-        let (late, early): (Vec<_>, Vec<_>) =
-            (0..self.parts.len()).partition(|index| self.schema.names_objects(self.parts[*index].table));
         let meter = Meter::start(self.job, self.schema, self.parts);
-        let mut stale = self.copy_rows(&mut conn, rows, &early, &meter)?;
+        let mut stale = self.copy_rows(&mut conn, rows, Stage::First, &meter)?;
+        stale.extend(self.copy_rows(&mut conn, rows, Stage::AfterOtherRows, &meter)?);
         let steps = self.schema.first_copy();
         let open = |stop: &Stop| self.connect(stop);
         workers::for_each(&self.job.stop, &steps.indexes, open, |conn, group| run_all(conn, group))?;
         run_all(&mut conn, &steps.after_indexes)?;
-        stale.extend(self.copy_rows(&mut conn, rows, &late, &meter)?);
+        stale.extend(self.copy_rows(&mut conn, rows, Stage::AfterIndexes, &meter)?);
         meter.finish();
         let mut schema = self.schema.clone();
         stale.iter().for_each(|id| schema.set_stale(*id, true));
@@ -117,17 +126,23 @@ impl FirstCopy<'_> {
         })
     }
 
-    /// Copies the parts at these indexes. Returns the tables that could not be read, which it leaves empty.
-    fn copy_rows<R: Rows>(
-        &self,
-        conn: &mut Conn,
-        rows: &R,
-        indexes: &[usize],
-        meter: &Meter,
-    ) -> Result<BTreeSet<ObjectId>> {
+    fn stage_of(&self, table: ObjectId) -> Stage {
+        if self.schema.names_objects(table) {
+            Stage::AfterIndexes
+        } else if self.schema.computes_with_functions(table) {
+            Stage::AfterOtherRows
+        } else {
+            Stage::First
+        }
+    }
+
+    /// Copies the parts of one stage. Returns the tables that could not be read, which it leaves empty.
+    fn copy_rows<R: Rows>(&self, conn: &mut Conn, rows: &R, stage: Stage, meter: &Meter) -> Result<BTreeSet<ObjectId>> {
+        let indexes: Vec<_> =
+            (0..self.parts.len()).filter(|index| self.stage_of(self.parts[*index].table) == stage).collect();
         let stale = Mutex::new(BTreeSet::new());
         let open = |stop: &Stop| Ok((rows.open(stop)?, self.connect(stop)?));
-        workers::for_each(&self.job.stop, indexes, open, |(reader, conn), index| {
+        workers::for_each(&self.job.stop, &indexes, open, |(reader, conn), index| {
             let part = &self.parts[*index];
             let table = table_of(self.schema, part.table).zip(self.schema.load_name(part.table));
             let (table, name) = table.ok_or_else(|| Error::failed("rows came for a table that is not defined"))?;
@@ -170,45 +185,6 @@ impl FirstCopy<'_> {
 }
 
 pub const CHUNK_BYTES: usize = 256 << 10;
-
-/// Shows how far the rows of a first copy have come.
-pub struct Meter<'a> {
-    job: &'a Job,
-    schema: &'a Schema,
-}
-
-impl<'a> Meter<'a> {
-    pub fn start(job: &'a Job, schema: &'a Schema, parts: &[Part]) -> Self {
-        let meter = Self { job, schema };
-        job.monitor.update(|now| {
-            (now.state, now.blocked_by) = (State::Copying, None);
-            (now.done, now.total) = (0, parts.iter().map(|part| part.bytes).sum());
-            now.tables.clear();
-            parts.iter().for_each(|part| now.table(&meter.name(part)).bytes_total += part.bytes);
-        });
-        meter
-    }
-
-    fn name(&self, part: &Part) -> String {
-        self.schema.path(part.table).unwrap_or_default().to_string()
-    }
-
-    pub fn add(&self, part: &Part, bytes: usize) {
-        let name = self.name(part);
-        self.job.monitor.update(|now| {
-            now.table(&name).bytes_copied += bytes as u64;
-            now.done += bytes as u64;
-            now.total = now.total.max(now.done);
-        });
-    }
-
-    pub fn finish(self) {
-        self.job.monitor.update(|now| {
-            now.done = now.total;
-            now.tables.values_mut().for_each(|table| table.copied = true);
-        });
-    }
-}
 
 /// Drops what an unfinished first copy has made.
 pub fn undo(conn: &mut Conn, name: &str, stored: &Stored) -> Result<()> {

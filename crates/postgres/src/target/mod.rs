@@ -8,6 +8,7 @@ pub mod first_copy;
 pub mod items;
 mod link;
 pub mod loader;
+pub mod meter;
 pub mod model;
 mod pairs;
 pub mod plan;

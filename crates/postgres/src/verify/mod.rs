@@ -31,7 +31,7 @@ use self::subject::Subject;
 use self::view::{End, View};
 use crate::source::slot;
 use crate::target::store;
-use crate::{reading, session, workers};
+use crate::{session, workers};
 
 const MAX_ROUNDS: u32 = 8;
 
@@ -53,7 +53,7 @@ pub(crate) fn verify(job: &Job, from: &ConnInfo, to: &ConnInfo, roles: &Roles) -
             settings.scope = setup.scope;
         }
     }
-    let users_path = &reading::users_path(&mut source)?;
+    let users_path = &source::users_path(&mut source)?;
     let ends = [
         End { info: from, connect: session::source, users_path },
         End { info: to, connect: session::target, users_path },

@@ -15,7 +15,7 @@ const MOVED: &str = "moved";
 pub struct End<'a> {
     pub info: &'a ConnInfo,
     pub connect: fn(&ConnInfo, &Stop) -> Result<Conn>,
-    /// The source's default `search_path`.
+    /// The `search_path` of the source's users.
     pub users_path: &'a str,
 }
 

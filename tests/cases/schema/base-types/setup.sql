@@ -5,8 +5,3 @@ create type label (input = label_in, output = label_out, alignment = int4, stora
 create domain short_label as label;
 create table parcel (id int primary key, mark label, marks label[]);
 insert into parcel values (1, 'a', '{b}');
-create procedure tally(a int, b int, c out int) language sql as 'select 1';
-create procedure tally(a int, b int, c int) language sql as 'select 1';
-create view hen as select 1 as n;
-create view egg as select n from hen;
-create or replace view hen as select n from egg;

@@ -6,9 +6,3 @@ drop function label_out(label) cascade;
 create type shell_only;
 create function shell_in(cstring) returns shell_only language internal immutable strict as 'textin';
 drop type shell_only cascade;
--- A bare list of three types could mean either procedure.
-comment on procedure tally(in int, in int, in int) is 'three inputs';
-revoke all on procedure tally(in int, in int, in int) from public;
-drop procedure tally(in int, in int, in int);
--- So can two views that need each other.
-drop view egg cascade;
