@@ -161,3 +161,31 @@ fn a_wider_policy_brings_a_foreign_key_to_an_extensions_table() {
     trial.ferry.with_flags(&["--policy", "app.*"]).catch_up().names("price_code_fkey is not carried");
     trial.carry();
 }
+
+#[test]
+fn a_table_of_the_targets_own_is_not_taken_for_an_extensions() {
+    let make = |name: &str| format!("create table {name} (id int); alter extension hstore add table {name};");
+    let trial = Trial::new(&format!("create extension hstore; {}", make("first")));
+    trial.target.sql("create table first as select 1 as id; create table later as select 2 as id");
+    trial.refuses(&trial.ferry, "run", "already has public.first");
+    trial.target.sql("drop table first");
+    trial.ferry.catch_up();
+    trial.source.sql(&make("later"));
+    trial.refuses(&trial.ferry, "run", "later");
+    assert_eq!(trial.target.sql("table later"), "2");
+}
+
+#[test]
+fn rows_that_an_event_trigger_writes_around_an_extension_arrive() {
+    for counts in ["on", "off"] {
+        let trial = Trial::started(
+            "create table ddl_log (tag text);
+             create function log_ddl() returns event_trigger language plpgsql as 'begin insert into public.ddl_log values (tg_tag); end';
+             create event trigger audit on ddl_command_end when tag in ('CREATE EXTENSION') execute function log_ddl()",
+        );
+        trial.source.sql(&format!(
+            "set track_counts = {counts}; create extension citext; create extension if not exists citext"
+        ));
+        trial.carry();
+    }
+}

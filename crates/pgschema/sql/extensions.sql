@@ -26,11 +26,15 @@ begin
       select jsonb_object_agg(({id classid objid})::text, extname)
       from pg_depend join pg_extension e on e.oid = refobjid
       where refclassid = 'pg_extension'::regclass and deptype = 'e'),
-    'writes', (
+    'writes', case when current_setting('track_counts')::boolean then (
       select jsonb_object_agg(c.oid::text, writes) from pg_class c, lateral (
         select pg_stat_get_xact_tuples_inserted(c.oid) + pg_stat_get_xact_tuples_updated(c.oid)
           + pg_stat_get_xact_tuples_deleted(c.oid)) counted (writes)
-      where c.relkind = 'r' and writes > 0 and {user relation}));
+      where c.relkind = 'r' and writes > 0 and {user relation})
+    else (
+      -- Without the counts, each table that is locked for writing counts as written again.
+      select jsonb_object_agg(c.oid::text, clock_timestamp()) from pg_locks join pg_class c on c.oid = relation
+      where pid = pg_backend_pid() and mode = 'RowExclusiveLock' and c.relkind = 'r' and {user relation}) end);
 end $$;
 
 create or replace function txferry.extension_command_started(tag text) returns void language plpgsql {trusted} as $$

@@ -328,7 +328,7 @@ begin
       return;
     end if;
     pending := txferry.unstash();
-    if named is null and pending = '{}' and unnamed is not true and strangers is null then
+    if named is null and pending = '{}' and unnamed is not true and strangers is null and extensions is null then
       return;
     end if;
     if strangers is not null then

@@ -27,19 +27,21 @@ struct Described<'a> {
 impl Schema {
     /// The objects that `target` has already, and that a first copy would stumble on or its undoing would drop.
     pub fn clashes(&self, target: &Schema) -> Vec<ObjectPath> {
-        let made = |schema: &'_ Schema, record: &Record| {
+        let key = |schema: &Schema, record: &Record| {
             let is_made = match record.def {
                 Def::Schema | Def::Extension { .. } | Def::DefaultPrivileges { .. } => false,
-                _ => schema.extension_of(record).is_none() && (record.parent.is_none() || record.schema.is_some()),
+                _ => record.parent.is_none() || record.schema.is_some(),
             };
             let names_a_type = matches!(record.def, Def::Relation(_) | Def::Sequence(_) | Def::Index(_))
                 || matches!(record.keyword.as_str(), "TYPE" | "DOMAIN");
             let kind = if names_a_type { "TYPE" } else { &record.keyword };
             is_made.then(|| format!("{kind} {}{}", schema.name_of(record), record.suffix))
         };
-        let taken: BTreeSet<String> = target.records().filter_map(|record| made(target, record)).collect();
+        // The target may have an extension already, and what belongs to that is taken over.
+        let theirs = target.records().filter(|record| target.extension_of(record).is_none());
+        let taken: BTreeSet<String> = theirs.filter_map(|record| key(target, record)).collect();
         let ours = self.records().filter(|record| !self.is_shared(record));
-        let clashing = ours.filter(|record| made(self, record).is_some_and(|key| taken.contains(&key)));
+        let clashing = ours.filter(|record| key(self, record).is_some_and(|key| taken.contains(&key)));
         clashing.filter_map(|record| self.path(record.id)).collect()
     }
 

@@ -28,6 +28,15 @@ fn is_same_version(extension: &Record) -> String {
     format!("EXISTS (SELECT FROM pg_catalog.pg_extension WHERE extname = {name} AND extversion = {version})")
 }
 
+/// An SQL condition: the target has a table of this name that belongs to no extension.
+pub(super) fn is_no_member(table: &str) -> String {
+    format!(
+        "EXISTS (SELECT FROM pg_catalog.pg_class c WHERE c.oid = pg_catalog.to_regclass({}) AND NOT EXISTS (\
+         SELECT FROM pg_catalog.pg_depend WHERE classid = c.tableoid AND objid = c.oid AND deptype = 'e'))",
+        literal(table)
+    )
+}
+
 impl Planner<'_> {
     /// The source's version is asked for where the target has it. Another major version gets its own default.
     pub(super) fn extension(&mut self, old: Option<&Record>, new: &Record, version: &str, creator: Option<&str>) {
@@ -124,6 +133,16 @@ impl Planner<'_> {
         let sql = format!("ALTER EXTENSION {} DROP {}", ident(&extension.name), sql::reference(self.before, old));
         self.emit(Phase::Loosen, sql::tolerant(&sql, &format!("object_not_in_prerequisite_state OR {GONE}")));
         true
+    }
+
+    /// Stops the load if a new member table has the name of one of the target's own, whose rows would be replaced.
+    pub(super) fn expect_no_namesake(&mut self, new: &Record) {
+        if new.is_member() && new.table().is_some() && self.before.get(new.id).is_none() && !self.describing {
+            let name = self.name(new);
+            let message = literal(&format!("the target has a table of its own named {name}"));
+            let refuse = format!("RAISE duplicate_table USING MESSAGE = {message};");
+            self.push(Phase::Define, sql::block(&format!("IF {} THEN {refuse} END IF;", is_no_member(&name))));
+        }
     }
 
     /// Readies a table that a script may have made for the source's rows, which replace the script's.

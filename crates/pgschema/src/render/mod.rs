@@ -223,6 +223,7 @@ impl<'a> Planner<'a> {
         if self.is_left_to_its_extension(old, new) {
             return;
         }
+        self.expect_no_namesake(new);
         self.leave_extension(old, new);
         if let Some(old) = old {
             self.rename(old, new);

@@ -20,7 +20,13 @@ pub(super) fn undo(schema: &Schema) -> Vec<String> {
         let sql = format!("DROP {} IF EXISTS {}", record.keyword, sql::identity(schema, record));
         format!("{sql} CASCADE")
     };
-    ordered.into_iter().rev().map(drop).collect()
+    let mut statements: Vec<String> = ordered.into_iter().rev().map(drop).collect();
+    // The copy may have made a table, and ended before it added that to its extension.
+    for table in schema.records().filter(|record| record.is_member() && record.keyword == "TABLE" && !record.brought) {
+        let is_ours = super::extensions::is_no_member(&schema.name_of(table));
+        statements.push(sql::block(&format!("IF {is_ours} THEN {} END IF;", sql::execute(&drop(table)))));
+    }
+    statements
 }
 
 impl<'a> Planner<'a> {

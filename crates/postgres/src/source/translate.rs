@@ -224,6 +224,10 @@ impl Translator {
             Note::ScriptBegin => self.set_passage(Some(Passage { subxid, content: PassageOf::Script })),
             Note::ScriptEnd => self.set_passage(None),
             Note::Unsupported { message, stops_load } => {
+                // A trigger that has failed may not have sent the end of its passage.
+                if stops_load {
+                    self.set_passage(None)?;
+                }
                 self.put(subxid, ObjectId(0), &Payload::Unsupported(Unsupported { message, stops_load }))
             }
         }
