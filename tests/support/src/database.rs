@@ -153,14 +153,25 @@ impl Database {
     /// The schema that `pg_dump` and `psql` would make of this one on another server, as that server prints it.
     fn schema_restored_beside(&self, other: &Database) -> Result<Vec<String>, String> {
         let entries = self.dump_entries(&other.bin)?;
-        let lines =
-            entries.iter().flat_map(|entry| entry.lines().skip(1)).filter(|line| !line.starts_with("\\unrestrict"));
+        let lines = entries.iter().flat_map(|entry| entry.lines().skip(1));
+        let lines: Vec<String> = lines.filter(|line| !line.starts_with("\\unrestrict")).map(without_attver).collect();
         let url = format!("{}/restored", other.url.rsplit_once('/').unwrap().0);
         let restored = Self { url, name: "restored".into(), ..other.clone() };
         other.try_sql("drop database if exists restored; create database restored")?;
-        let head = ["set check_function_bodies = off;", "set search_path = '';"];
-        restored.try_sql(&head.into_iter().chain(lines).collect::<Vec<_>>().join("\n"))?;
+        restored.try_sql(&format!("set check_function_bodies = off; set search_path = '';\n{}", lines.join("\n")))?;
         restored.schema()
+    }
+}
+
+/// A `pg_dump` that is older than the column option `pg_attver` takes it for the user's, and no server takes it back.
+fn without_attver(line: &str) -> String {
+    match line.split_once(" SET (").filter(|_| line.contains("pg_attver=")) {
+        Some((head, options)) => {
+            let options = options.trim_end_matches(");").split(", ");
+            let own: Vec<&str> = options.filter(|option| !option.starts_with("pg_attver=")).collect();
+            if own.is_empty() { String::new() } else { format!("{head} SET ({});", own.join(", ")) }
+        }
+        None => line.to_owned(),
     }
 }
 
@@ -180,14 +191,15 @@ fn without_novelties(line: &str, source_version: u32) -> String {
 
 /// The lines of [`Database::visible`] that differ.
 ///
-/// Versions print equal schemas differently, so across versions the source's is first restored on the target's server.
+/// Versions print equal schemas differently, so across versions each is first restored on the target's server.
 pub fn differences(source: &Database, target: &Database) -> Result<Vec<String>, String> {
     let is_same_version = source.version == target.version;
     let (mut ours, mut theirs) = (source.describe(is_same_version)?, target.describe(is_same_version)?);
     if !is_same_version && ours == theirs {
         let comparable =
             |lines: Vec<String>| lines.iter().map(|line| without_novelties(line, source.version)).collect();
-        (ours, theirs) = (comparable(source.schema_restored_beside(target)?), comparable(target.schema()?));
+        (ours, theirs) =
+            (comparable(source.schema_restored_beside(target)?), comparable(target.schema_restored_beside(target)?));
     }
     let Some(first) = (0..ours.len().max(theirs.len())).find(|line| ours.get(*line) != theirs.get(*line)) else {
         return Ok(Vec::new());
