@@ -8,7 +8,7 @@
 //! - `-- before 17`: no server of that version or later.
 //! - `-- on usual` or `-- on newest`: the server that has the case's extensions.
 //! - `-- modes batch,live`: these modes by default.
-//! - `-- verify names …`: `verify` is not expected to find the two equal, for the reason that follows.
+//! - `-- unrestorable`: not across versions, where the comparison has to restore a `pg_dump`.
 
 use std::fs;
 use std::panic::catch_unwind;
@@ -38,21 +38,23 @@ enum Mode {
 
 /// The servers that a case runs on, or `None` if `TEST_PG` asks for versions that the case is not for.
 fn servers(setup: &str, turn: usize) -> Option<[Cluster; 2]> {
-    let word = |prefix: &str| setup.lines().find_map(|line| line.strip_prefix(prefix)?.split([' ', '.', ':']).next());
+    let word =
+        |prefix: &str| setup.lines().find_map(|line| line.strip_prefix(prefix)?.split([' ', '.', ':', ',']).next());
     let number = |prefix: &str| word(prefix).map(|word| word.parse::<u32>().unwrap());
     let (needs, before) = (number("-- needs "), number("-- before "));
     let is_chosen = std::env::var_os("TEST_PG").is_some();
     let versions = match word("-- on ") {
         Some("usual") => [Version::Usual; 2],
         Some("newest") => [Version::Newest; 2],
-        _ if needs.is_some() && !is_chosen => [Version::Newest; 2],
+        _ if needs > Some(15) && !is_chosen => [Version::Newest; 2],
         _ if before.is_some() && !is_chosen => [Version::Usual; 2],
         _ => Version::ends_of_turn(turn),
     };
     let [source, target] = versions.map(Cluster::lease);
     let fits =
         needs.is_none_or(|needs| source.version() >= needs) && before.is_none_or(|before| target.version() < before);
-    fits.then_some([source, target])
+    let is_comparable = source.version() == target.version() || !setup.contains("-- unrestorable");
+    (fits && is_comparable).then_some([source, target])
 }
 
 fn replicate(case: &Path, mode: Mode, place: usize) {
@@ -94,7 +96,7 @@ fn replicate(case: &Path, mode: Mode, place: usize) {
         trial.settle(&mut runner);
     }
     carry();
-    if mode == Mode::Batch && !setup.contains("-- verify names") {
+    if mode == Mode::Batch {
         ferry.succeeds("verify", &[]);
     }
 

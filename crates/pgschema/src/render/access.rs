@@ -165,6 +165,11 @@ impl Planner<'_> {
                 statements.extend(given.map(|sql| self.as_grantor(record, &grant, sql)));
             }
         }
+        // Before 17 an owner could vacuum, reindex and refresh whatever its privileges. From then on that is one of them.
+        let gains_maintain = self.settings.source_version < 17 && self.settings.target_version >= 17;
+        if let Some(owner) = record.owner.as_ref().filter(|_| gains_maintain && on.starts_with("ON TABLE ")) {
+            statements.push(format!("GRANT MAINTAIN {on} TO {}", self.grantee(record, owner)));
+        }
         statements
     }
 

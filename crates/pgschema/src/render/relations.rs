@@ -156,12 +156,14 @@ impl<'a> Planner<'a> {
         let columns = names(relation.live().filter(|column| column.borrowed).map(|column| &column.name).collect());
         let borrowed = names(constraints.iter().filter(|(.., borrowed)| *borrowed).map(|(name, ..)| *name).collect());
         let oid = format!("{}::pg_catalog.regclass::pg_catalog.oid", literal(&self.name(table)));
+        // Before 18 a child loses NOT NULL with its parent, as one that is merely inherited does from 18 on.
+        let or_not_null = when(self.settings.source_version < 18 && !self.describing, " OR contype = 'n'");
         let body = format!(
             "UPDATE pg_catalog.pg_attribute SET attislocal = NOT attislocal \
              WHERE attrelid = {oid} AND attinhcount > 0 AND attislocal = (attname = ANY ({columns})); \
              UPDATE pg_catalog.pg_constraint SET conislocal = NOT conislocal \
              WHERE conrelid = {oid} AND coninhcount > 0 AND contype IN ('c', 'n') \
-             AND conislocal = (conname = ANY ({borrowed})); \
+             AND conislocal = (conname = ANY ({borrowed}){or_not_null}); \
              EXCEPTION WHEN insufficient_privilege THEN NULL;"
         );
         self.emit(Phase::Finish, sql::block(&body));

@@ -68,7 +68,7 @@ impl<'a> Planner<'a> {
             Def::DefaultPrivileges { .. } => return self.default_privileges(Some(old), None),
             Def::Sequence(sequence) if sequence.identity => return,
             Def::Sequence(sequence) if sequence.owned_by.is_some_and(|(table, _)| self.is_dropped(table)) => return,
-            _ if self.before.origin(old).is_some() => return,
+            _ if self.before.origin(old).is_some() && !self.is_lost_in_detach(old) => return,
             Def::Check(_) if sql::is_on_domain(self.before, old) => {
                 format!("ALTER DOMAIN {whole} DROP CONSTRAINT IF EXISTS {name}")
             }
@@ -94,6 +94,12 @@ impl<'a> Planner<'a> {
             }
         };
         self.emit(Phase::Teardown, sql);
+    }
+
+    /// PostgreSQL 14 can drop a partition's copy of a foreign key as it detaches it, where later versions keep it.
+    fn is_lost_in_detach(&self, part: &Record) -> bool {
+        let table = part.parent.and_then(|table| self.after.get(table));
+        part.foreign_key().is_some() && table.is_some_and(|table| table.parents().is_empty())
     }
 
     /// A default can need an object that needs the default's own table.

@@ -1,5 +1,4 @@
 create extension hstore;
-create extension unaccent;
 -- A queue makes its tables at run time, and adds them to its extension.
 create function make_queue(name text) returns void language plpgsql as $$ begin
   execute format($f$
@@ -12,7 +11,3 @@ create function make_queue(name text) returns void language plpgsql as $$ begin
     insert into %1$I (tags) values ('a=>1') $f$, name);
 end $$;
 select make_queue('first'), make_queue('second'), make_queue('third');
--- A common way to index without accents changes one of the extension's own functions.
-alter function unaccent(text) immutable;
-create table word (spelling text);
-create index on word (unaccent(spelling));

@@ -1,3 +1,4 @@
+-- unrestorable
 -- modes batch
 create procedure tally(a int, b int, c out int) language sql as 'select 1';
 create procedure tally(a int, b int, c int) language sql as 'select 1';

@@ -1,3 +1,4 @@
+-- needs 15, since the tests' 14 is built without ICU
 -- modes batch,plain
 create extension postgres_fdw;
 create extension seg version '1.1';
