@@ -8,7 +8,7 @@
 //! - `-- before 17`: no server of that version or later.
 //! - `-- on usual` or `-- on newest`: the server that has the case's extensions.
 //! - `-- modes batch,live`: these modes by default.
-//! - `-- unrestorable`: not across versions, where the comparison has to restore a `pg_dump`.
+//! - `-- unrestorable`: its `pg_dump` cannot be restored, so across versions only `verify` judges its schema.
 
 use std::fs;
 use std::panic::catch_unwind;
@@ -53,8 +53,7 @@ fn servers(setup: &str, turn: usize) -> Option<[Cluster; 2]> {
     let [source, target] = versions.map(Cluster::lease);
     let fits =
         needs.is_none_or(|needs| source.version() >= needs) && before.is_none_or(|before| target.version() < before);
-    let is_comparable = source.version() == target.version() || !setup.contains("-- unrestorable");
-    (fits && is_comparable).then_some([source, target])
+    fits.then_some([source, target])
 }
 
 fn replicate(case: &Path, mode: Mode, place: usize) {
@@ -68,6 +67,7 @@ fn replicate(case: &Path, mode: Mode, place: usize) {
     }
     let Some([source, target]) = servers(&setup, place + mode as usize) else { return };
     let mut trial = Trial::between(source, target, &setup);
+    trial.source.is_restorable = !setup.contains("-- unrestorable");
     match mode {
         Mode::Plain => trial.ferry.flags.push("--no-nullify".into()),
         Mode::Compact => trial.ferry.flags.push("--compact".into()),

@@ -24,7 +24,9 @@ fn a_first_copy_makes_what_a_history_left_also_on_a_newer_version() {
     for name in RICH_CASES {
         let ends = [Version::Usual, Version::Newest].map(Cluster::lease);
         let [source, target] = ends;
-        let trial = Trial::between(source, target, &(case(name, "setup.sql") + &case(name, "work.sql")));
+        let history = case(name, "setup.sql") + &case(name, "work.sql");
+        let mut trial = Trial::between(source, target, &history);
+        trial.source.is_restorable = !history.contains("-- unrestorable");
         // A first copy can only refresh it.
         trial
             .source

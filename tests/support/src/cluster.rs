@@ -91,7 +91,13 @@ impl Cluster {
     }
 
     pub fn database(&self, name: &str) -> Database {
-        Database { url: self.url(name), name: name.to_owned(), bin: self.bin().to_owned(), version: self.version() }
+        Database {
+            url: self.url(name),
+            name: name.to_owned(),
+            bin: self.bin().to_owned(),
+            version: self.version(),
+            is_restorable: true,
+        }
     }
 
     pub fn admin(&self) -> Database {

@@ -49,6 +49,8 @@ pub struct Database {
     pub url: String,
     pub name: String,
     pub version: u32,
+    /// Whether its `pg_dump` can be restored. If not, only its contents are compared across versions.
+    pub is_restorable: bool,
     pub(crate) bin: PathBuf,
 }
 
@@ -169,7 +171,11 @@ fn without_attver(line: &str) -> String {
         Some((head, options)) => {
             let options = options.trim_end_matches(");").split(", ");
             let own: Vec<&str> = options.filter(|option| !option.starts_with("pg_attver=")).collect();
-            if own.is_empty() { String::new() } else { format!("{head} SET ({});", own.join(", ")) }
+            if own.is_empty() {
+                format!("{head} RESET (pg_attver);")
+            } else {
+                format!("{head} SET ({});", own.join(", "))
+            }
         }
         None => line.to_owned(),
     }
@@ -195,7 +201,7 @@ fn without_novelties(line: &str, source_version: u32) -> String {
 pub fn differences(source: &Database, target: &Database) -> Result<Vec<String>, String> {
     let is_same_version = source.version == target.version;
     let (mut ours, mut theirs) = (source.describe(is_same_version)?, target.describe(is_same_version)?);
-    if !is_same_version && ours == theirs {
+    if !is_same_version && source.is_restorable && ours == theirs {
         let comparable =
             |lines: Vec<String>| lines.iter().map(|line| without_novelties(line, source.version)).collect();
         (ours, theirs) =

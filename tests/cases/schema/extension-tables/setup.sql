@@ -1,3 +1,4 @@
+-- unrestorable
 create extension hstore;
 -- A queue makes its tables at run time, and adds them to its extension.
 create function make_queue(name text) returns void language plpgsql as $$ begin

@@ -1,3 +1,4 @@
+-- unrestorable
 -- needs 15, since the tests' 14 is built without ICU
 -- modes batch,plain
 create extension postgres_fdw;
