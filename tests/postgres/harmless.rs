@@ -43,6 +43,8 @@ fn no_command_fires_the_users_event_triggers() {
          alter event trigger always enable always; alter event trigger replica enable replica",
     );
     trial.carry();
+    // No trigger tells of this, so the cutover has every record sent again.
+    trial.source.sql("alter event trigger usual rename to ordinary");
     for (verb, flag) in [("cutover", "--yes"), ("cutover", "--undo"), ("drop", "--yes")] {
         trial.ferry.succeeds(verb, &[flag]);
     }

@@ -196,9 +196,8 @@ begin
     join pg_rewrite r on r.oid = d.objid and r.rulename = '_RETURN'
     where c.oid = any (relations) and {written c} and (select relkind = 'v' from pg_class where oid = r.ev_class limit 1)
       and exists (
-        select from regexp_matches(r.ev_action::text, ':alias (<>)?\S* ?(?::aliasname \S+ [^}]*} )?:eref .ALIAS :aliasname (\S+)',
-          'g') entry
-        group by entry[2] having count(*) > 1 and count(entry[1]) > 0));
+        select from regexp_matches(r.ev_action::text, ':alias <> :eref .ALIAS :aliasname (\S+) [^}]*} :rtekind 0 ', 'g') name
+        group by name having count(*) > 1));
 end $$;
 
 -- Sends every record again, for the changes that fire no trigger.

@@ -119,7 +119,9 @@ create or replace function txferry.send_since_format_1() returns void language p
 declare
   members int8[] := array(
     select txferry.recorded_as({id classid objid}) from pg_depend
-    where refclassid = 'pg_extension'::regclass and deptype = 'e' and refobjid >= 16384);
+    where refclassid = 'pg_extension'::regclass and deptype = 'e' and refobjid >= 16384
+      -- The caller may have disabled these for the moment.
+      and classid <> 'pg_event_trigger'::regclass);
   textual int8[] := array(
     select distinct attrelid::int8 from pg_attribute join pg_type t on t.oid = atttypid
     where attrelid >= 16384 and (t.typelem = 'tsquery'::regtype or {text only}));

@@ -8,6 +8,7 @@
 mod access;
 mod broken_indexes;
 mod columns;
+mod event_triggers;
 mod extensions;
 mod objects;
 mod order;
@@ -24,12 +25,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use txferry_core::ObjectId;
 
 pub(crate) use access::roles_named;
+pub(crate) use event_triggers::unheard;
 pub(crate) use parts::{lift_domain_checks, silence};
 pub(crate) use validity::lift_checks;
 
 use crate::advance::Delta;
 use crate::record::Def;
-use crate::schema::EVENT_TRIGGERS;
 use crate::{FirstCopy, Record, Schema, Settings};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -86,28 +87,6 @@ pub(crate) fn statements(before: &Schema, after: &Schema, delta: &Delta) -> Vec<
     planner.plan();
     planner.silence_event_triggers();
     planner.finish().into_iter().map(|action| action.sql).collect()
-}
-
-/// The source's event triggers that fire for a replica too, each with the clause that enables it so.
-fn loud_event_triggers(schema: &Schema) -> impl Iterator<Item = (&Record, &str)> {
-    schema.referrers(EVENT_TRIGGERS).filter_map(|trigger| {
-        let state =
-            trigger.clauses.iter().find(|clause| matches!(clause.set.as_str(), "ENABLE ALWAYS" | "ENABLE REPLICA"));
-        Some((trigger, state?.set.as_str()))
-    })
-}
-
-/// The statements, with the source's event triggers disabled around them.
-pub(crate) fn unheard(schema: &Schema, mut statements: Vec<String>) -> Vec<String> {
-    if statements.is_empty() {
-        return statements;
-    }
-    for (trigger, enable) in loud_event_triggers(schema) {
-        let alter = format!("ALTER {}", sql::reference(schema, trigger));
-        statements.insert(0, format!("{alter} DISABLE"));
-        statements.push(format!("{alter} {enable}"));
-    }
-    statements
 }
 
 fn from_nothing(schema: &Schema, describing: bool) -> Vec<Action> {
@@ -190,22 +169,6 @@ impl<'a> Planner<'a> {
     fn finish(mut self) -> Vec<Action> {
         self.actions.sort_by_key(|action| action.phase);
         self.actions
-    }
-
-    /// What the source's event triggers did there arrives by itself, so they must not do it again here.
-    fn silence_event_triggers(&mut self) {
-        if self.actions.is_empty() {
-            return;
-        }
-        for (trigger, enable) in loud_event_triggers(self.before) {
-            let action = |phase, sql| Action { phase, object: trigger.id, sql, after_rows: false };
-            let disable = format!("ALTER {} DISABLE", sql::reference(self.before, trigger));
-            self.actions.insert(0, action(Phase::Script, disable));
-            if let Some(trigger) = self.after.get(trigger.id) {
-                // It comes before any statement of that phase which gives the trigger a new state.
-                self.actions.insert(0, action(Phase::Last, format!("ALTER {} {enable}", self.reference(trigger))));
-            }
-        }
     }
 
     /// The record of an object that the target has.

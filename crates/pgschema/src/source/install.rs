@@ -70,7 +70,8 @@ pub fn install(conn: &mut Conn, name: &str, scope: &Scope) -> Result<Installed> 
 /// Notes every record again, which carries what fires no event trigger: CLUSTER's mark, REASSIGN OWNED, and new or
 /// changed event triggers. Does nothing where there are no triggers.
 pub fn resend(conn: &mut Conn) -> Result<()> {
-    step(conn, "record the schema again", |conn| {
+    // It runs no DDL, and must see the user's event triggers as they are.
+    transaction(conn, "record the schema again", |conn| {
         if holds(conn, IS_RECORDING)? { conn.execute("select txferry.resend()") } else { Ok(()) }
     })
 }
@@ -83,15 +84,16 @@ pub(super) fn exclusively<T>(conn: &mut Conn, work: impl FnOnce(&mut Conn) -> Re
     result.and_then(|value| unlocked.map(|()| value))
 }
 
-/// One transaction, tried again while it cannot get a lock.
+/// One transaction, tried again while it cannot get a lock. It does not fire the user's event triggers.
 pub(super) fn step<T>(conn: &mut Conn, purpose: &str, work: impl Fn(&mut Conn) -> Result<T>) -> Result<T> {
+    transaction(conn, purpose, |conn| without_event_triggers(conn, &work))
+}
+
+fn transaction<T>(conn: &mut Conn, purpose: &str, work: impl Fn(&mut Conn) -> Result<T>) -> Result<T> {
     let deadline = Instant::now() + PATIENCE;
     loop {
         let begun = conn.execute(&format!("begin isolation level read committed read write; {PINNED}"));
-        let error = match begun
-            .and_then(|()| without_event_triggers(conn, &work))
-            .and_then(|value| conn.execute("commit").map(|()| value))
-        {
+        let error = match begun.and_then(|()| work(conn)).and_then(|value| conn.execute("commit").map(|()| value)) {
             Ok(value) => return Ok(value),
             Err(error) => error,
         };
