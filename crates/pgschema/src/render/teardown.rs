@@ -86,7 +86,7 @@ impl<'a> Planner<'a> {
                     Some(identity) => identity.clone(),
                     None => sql::identity(self.before, old),
                 };
-                if old.statement().is_some_and(|statement| statement.shell) {
+                if old.statement().is_some_and(|statement| statement.shell && !statement.unfinished) {
                     drop_with_own_functions(&identity)
                 } else {
                     format!("DROP {} IF EXISTS {identity}", old.keyword)
