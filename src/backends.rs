@@ -32,7 +32,7 @@ impl Kind {
     }
 
     pub fn of_dump(place: &str) -> Result<Kind> {
-        match txferry_log::dump::backend_of(place)?.as_str() {
+        match txferry_dump::backend_of(place)?.as_str() {
             "postgres" => Ok(Kind::Postgres),
             "hive" => Ok(Kind::Hive),
             other => {

@@ -5,13 +5,15 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use clap::CommandFactory;
-use txferry_core::{Error, ErrorKind, EventId, Result, Scope};
-use txferry_job::{EventQuery, Job, Monitor, Severity, State, Stop};
+use txferry_core::{Error, ErrorKind, EventId, Result, Scope, Stop};
+use txferry_job::{EventQuery, Job, Monitor, Severity, State};
 
 use crate::backends::{self, Kind};
 use crate::cli::{self, Cli, Command, Ends, Identity, Mapping};
-use crate::output::{self, Output};
 use crate::{listen, published, watch};
+use crate::output::{self, Output};
+
+
 
 pub fn perform(command: Command, stop: &Stop) -> Result<ExitCode> {
     let done = |()| true;

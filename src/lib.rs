@@ -54,7 +54,7 @@ impl Query {
 
 /// Reads a batch from a dump of either back end (a folder or `s3://…`), or from a metastore (`thrift://…`).
 pub fn events(place: &str, query: &Query) -> Result<Vec<Event>> {
-    let is_hive = place.starts_with("thrift://") || txferry_log::dump::backend_of(place)? == "hive";
+    let is_hive = place.starts_with("thrift://") || txferry_dump::backend_of(place)? == "hive";
     let backend: &dyn Backend =
         if is_hive { &txferry_hive::Hive::default() } else { &txferry_postgres::Postgres::default() };
     let mut events = Vec::new();

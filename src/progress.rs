@@ -4,7 +4,7 @@ use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressStyle};
-use txferry_job::{Snapshot, State};
+use txferry_job::{Activity, State};
 
 use crate::logging;
 use crate::output::{bytes, printable, seconds};
@@ -32,7 +32,7 @@ impl Progress {
         Progress { last_line: Instant::now(), last_state: State::Stopped }
     }
 
-    pub fn show(&mut self, now: &Snapshot) {
+    pub fn show(&mut self, now: &Activity) {
         if now.state == State::Stopped {
             return;
         }
@@ -54,7 +54,7 @@ impl Drop for Progress {
     }
 }
 
-fn draw(now: &Snapshot) {
+fn draw(now: &Activity) {
     const STEPS: u64 = 1000;
     let bar = BAR.get_or_init(|| ProgressBar::new(STEPS));
     let share = share_done(now);
@@ -67,12 +67,12 @@ fn draw(now: &Snapshot) {
     bar.set_position((share.unwrap_or(0.0) * STEPS as f64) as u64);
 }
 
-fn share_done(now: &Snapshot) -> Option<f64> {
+fn share_done(now: &Activity) -> Option<f64> {
     let working = matches!(now.state, State::Copying | State::CatchingUp | State::Verifying) && now.total > 0;
     working.then(|| (now.done as f64 / now.total as f64).min(1.0))
 }
 
-fn details(now: &Snapshot) -> String {
+fn details(now: &Activity) -> String {
     match (now.state, &now.blocked_by) {
         (State::Blocked, Some(blocker)) => printable(blocker),
         (State::Verifying, _) => format!("{} of about {}", bytes(now.done), bytes(now.total)),

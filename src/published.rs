@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use txferry_core::{Error, ErrorKind};
-use txferry_job::{Snapshot, State, Status};
+use txferry_job::{Activity, State, Status};
 
 const FILE_NAME: &str = "status.json";
 const VERSION: u32 = 1;
@@ -34,18 +34,18 @@ impl Publisher {
         Publisher { folder: folder.to_owned(), held: [None, None] }
     }
 
-    pub fn publish(&mut self, snapshot: Snapshot) {
+    pub fn publish(&mut self, snapshot: Activity) {
         if let Err(error) = self.write(snapshot) {
             tracing::debug!("cannot write {FILE_NAME} in {}: {error}", self.folder.display());
         }
     }
 
-    pub fn finish(mut self, snapshot: Snapshot, error: Option<&Error>) {
+    pub fn finish(mut self, snapshot: Activity, error: Option<&Error>) {
         let last_error = error.filter(|error| error.kind() != ErrorKind::Stopped).map(Error::to_string);
-        self.publish(Snapshot { state: State::Stopped, last_error, blocked_by: None, ..snapshot });
+        self.publish(Activity { state: State::Stopped, last_error, blocked_by: None, ..snapshot });
     }
 
-    fn write(&mut self, snapshot: Snapshot) -> io::Result<()> {
+    fn write(&mut self, snapshot: Activity) -> io::Result<()> {
         let path = self.folder.join(FILE_NAME);
         if self.held[1].is_none() && File::open(&path).is_ok_and(|file| is_locked(&file)) {
             return Err(io::Error::other("another process is writing it"));
@@ -66,7 +66,7 @@ fn is_locked(file: &File) -> bool {
 }
 
 /// The last word of a `run` with this state folder. If that process is gone, its state is `Stopped`.
-pub fn read(folder: &Path) -> Option<Snapshot> {
+pub fn read(folder: &Path) -> Option<Activity> {
     let path = folder.join(FILE_NAME);
     let mut file = File::open(&path).ok()?;
     let alive = is_locked(&file);
@@ -77,14 +77,14 @@ pub fn read(folder: &Path) -> Option<Snapshot> {
         tracing::warn!("ignoring {}: it has version {version}, and this txferry reads up to {VERSION}", path.display());
         return None;
     }
-    let snapshot: Snapshot = serde_json::from_value(snapshot).ok()?;
+    let snapshot: Activity = serde_json::from_value(snapshot).ok()?;
     let age = file.metadata().ok()?.modified().ok()?.elapsed().unwrap_or_default();
     Some(match alive {
-        false => Snapshot { state: State::Stopped, blocked_by: None, ..snapshot },
+        false => Activity { state: State::Stopped, blocked_by: None, ..snapshot },
         true if age < SILENCE => snapshot,
         true => {
             let blocked_by = Some(format!("the process has reported nothing for {} s", age.as_secs()));
-            Snapshot { state: State::Blocked, blocked_by, ..snapshot }
+            Activity { state: State::Blocked, blocked_by, ..snapshot }
         }
     })
 }
@@ -96,7 +96,7 @@ pub fn forget(folder: &Path) {
 }
 
 /// Adds what the process says to what the servers say.
-pub fn merge(status: &mut Status, process: Snapshot) {
+pub fn merge(status: &mut Status, process: Activity) {
     // The servers may know of a `run` that uses another state folder.
     if process.state == State::Stopped && status.state != State::Stopped {
         return;
@@ -117,8 +117,8 @@ pub fn merge(status: &mut Status, process: Snapshot) {
 mod tests {
     use super::*;
 
-    fn in_state(state: State) -> Snapshot {
-        Snapshot { state, ..Default::default() }
+    fn in_state(state: State) -> Activity {
+        Activity { state, ..Default::default() }
     }
 
     #[test]

@@ -2,8 +2,7 @@
 
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
-use txferry_core::{Error, Result};
-use txferry_job::Stop;
+use txferry_core::{Error, Result, Stop};
 
 pub fn stop_on_signal() -> Result<Stop> {
     let failed = |error| Error::failed(format!("cannot listen for signals: {error}"));

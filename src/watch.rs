@@ -2,11 +2,13 @@
 
 use std::time::Duration;
 
-use txferry_core::Result;
-use txferry_job::{Job, Stop};
+use txferry_core::{Result, Stop};
+use txferry_job::Job;
 
 use crate::progress::Progress;
 use crate::published::Publisher;
+
+
 
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const PAUSE: Duration = Duration::from_millis(500);

@@ -4,12 +4,14 @@ use std::hint::black_box;
 use std::time::Instant;
 
 use txferry_core::EventId;
-use txferry_core::nullify::rows::NetRows;
-use txferry_core::row::RowChange;
-use txferry_postgres::pgoutput::{self, Content, Message};
+use txferry_stream::netting::rows::NetRows;
+use txferry_stream::pgoutput::{self, Content, Message};
+use txferry_stream::row::RowChange;
 
-use crate::rig::{self, timed};
 use crate::{Options, quantile, table};
+use crate::rig::{self, timed};
+
+
 
 /// Each has one table, whose key is its first column.
 const WORKLOADS: [&str; 2] = ["queue", "scatter"];

@@ -5,8 +5,9 @@ use std::io::Read;
 use std::sync::LazyLock;
 
 use txferry_core::EventId;
+use txferry_dump::Dump;
 use txferry_fuzz::{Patch, patched_sample};
-use txferry_log::dump::Dump;
+
 
 fn content(patches: &[Patch], reseal: bool) -> Option<Vec<u8>> {
     let folder = patched_sample("dump-1", patches, |path, content| {

@@ -2,7 +2,7 @@
 #![no_main]
 
 use txferry_core::event::{Block, events};
-use txferry_core::row::RowChange;
+use txferry_stream::row::RowChange;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     for event in events(bytes).flatten() {

@@ -3,8 +3,10 @@
 
 use std::sync::LazyLock;
 
+use txferry_core::event::Frame;
 use txferry_fuzz::{Patch, patched_sample};
-use txferry_log::{Frame, Limits, Log};
+use txferry_log::{Limits, Log};
+
 
 fn frames(patches: &[Patch]) -> Option<Vec<Frame>> {
     let folder = patched_sample("log-1", patches, |_, _| ());

@@ -1,7 +1,7 @@
 //! The messages of PostgreSQL's logical decoding.
 #![no_main]
 
-use txferry_postgres::pgoutput;
+use txferry_stream::pgoutput;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     for in_stream in [false, true] {

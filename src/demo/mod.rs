@@ -5,14 +5,16 @@
 use std::io::{self, IsTerminal, Write};
 use std::time::{Duration, Instant};
 
-use txferry_core::{Error, Result, Scope};
-use txferry_job::{Backend, Job, MapEntry, Monitor, State, Stop};
+use txferry_core::{Error, Result, Scope, Stop};
+use txferry_job::{Backend, Job, MapEntry, Monitor, State};
 use txferry_pgserver::{Scratch, Server};
 use txferry_pgwire::{Conn, ConnInfo, Options};
 
 use crate::backends::Kind;
 use crate::cli::Mapping;
 use crate::output::write_error;
+
+
 
 const PATIENCE: Duration = Duration::from_secs(120);
 /// Time to read one act before the next, on a terminal.

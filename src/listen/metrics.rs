@@ -3,11 +3,11 @@
 use std::fmt::Display;
 
 use txferry_core::nullify::Rule;
-use txferry_job::{Snapshot, State, TableProgress};
+use txferry_job::{Activity, State, TableProgress};
 
 use super::Remote;
 
-pub(super) fn render(name: &str, now: &Snapshot, remote: &Remote) -> String {
+pub(super) fn render(name: &str, now: &Activity, remote: &Remote) -> String {
     let mut out = Exposition { name, text: String::new() };
     let states = [State::Copying, State::CatchingUp, State::Following, State::Blocked, State::Stopped];
     let states = states.map(|state| (state.to_string().replace(' ', "_"), u8::from(state == now.state)));

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use serde::Serialize;
 use txferry_core::{Error, Result};
-use txferry_job::{Job, MapEntry, Snapshot, State, Status};
+use txferry_job::{Job, MapEntry, Activity, State, Status};
 
 use self::http::Response;
 
@@ -102,7 +102,7 @@ impl Observer {
         }
     }
 
-    fn now(&self) -> Snapshot {
+    fn now(&self) -> Activity {
         let mut now = self.job.monitor.snapshot();
         let remote = lock(&self.remote);
         // A blocked process measures nothing.

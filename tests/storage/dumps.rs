@@ -3,7 +3,8 @@
 use std::io::{Read, Write};
 
 use txferry_core::Position;
-use txferry_log::dump::Dump;
+use txferry_dump::Dump;
+
 
 #[test]
 fn of_two_racing_dumps_one_is_published_whole() {

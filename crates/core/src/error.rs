@@ -7,6 +7,9 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 /// The [`Error::code`] of a refusal because another process has the replication.
 pub const BUSY: &str = "busy";
 
+/// The [`Error::code`] of a log or a dump whose bytes are not those that were written.
+pub const DAMAGED: &str = "damaged";
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ErrorKind {
     /// The command line is wrong.
@@ -54,6 +57,12 @@ impl Error {
 
     pub fn stopped() -> Self {
         Self::new(ErrorKind::Stopped, "stopped on request")
+    }
+
+    /// The refusal of something that a newer txferry has stored.
+    pub fn newer_format(what: impl Display, version: u32, known: u32) -> Self {
+        Self::failed(format!("{what} has format version {version}, and this txferry reads up to version {known}"))
+            .with_help("use the newer txferry that wrote it")
     }
 
     /// Puts a few words before the message: `"{context}: {message}"`.

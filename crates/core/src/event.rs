@@ -4,6 +4,7 @@
 //! length) and the payload, which only its back end understands. Logs and dumps hold this form, so a kind's number
 //! never changes.
 
+pub use crate::frame::Frame;
 use crate::{Error, ObjectId, Position, Result, SourceTxnId};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -26,7 +27,7 @@ pub enum Kind {
     /// A change to an object that is copied whole.
     Append = 13,
     /// What a back end tells its own loader. It changes nothing by itself.
-    Note = 14,
+    Control = 14,
     /// The source has nothing more up to `position`.
     Progress = 15,
     /// The source starts again at `position`, and will send anew each transaction that is open and not prepared.
@@ -48,7 +49,7 @@ impl Kind {
         Kind::Update,
         Kind::Delete,
         Kind::Append,
-        Kind::Note,
+        Kind::Control,
         Kind::Progress,
         Kind::Resume,
     ];
@@ -69,7 +70,7 @@ impl Kind {
             Kind::Update => "UPDATE",
             Kind::Delete => "DELETE",
             Kind::Append => "APPEND",
-            Kind::Note => "NOTE",
+            Kind::Control => "NOTE",
             Kind::Progress => "PROGRESS",
             Kind::Resume => "RESUME",
         }

@@ -5,7 +5,7 @@
 
 /// What became of the target transaction that the map pairs with a source transaction.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Pair {
+pub enum EntryState {
     /// The map has no pair. `loaded` says whether the target's position has passed the transaction's end.
     Absent {
         loaded: bool,
@@ -42,28 +42,28 @@ pub enum OnAbort {
     RemovePair,
 }
 
-impl Pair {
+impl EntryState {
     pub fn on_open(self) -> OnOpen {
         match self {
-            Pair::Absent { loaded: true } | Pair::Valid | Pair::Committed => OnOpen::Nothing,
-            Pair::Absent { loaded: false } | Pair::Aborted => OnOpen::Open,
+            EntryState::Absent { loaded: true } | EntryState::Valid | EntryState::Committed => OnOpen::Nothing,
+            EntryState::Absent { loaded: false } | EntryState::Aborted => OnOpen::Open,
         }
     }
 
     pub fn on_commit(self) -> OnCommit {
         match self {
-            Pair::Absent { loaded: true } => OnCommit::Nothing,
-            Pair::Valid => OnCommit::Commit,
-            Pair::Committed => OnCommit::RemovePair,
-            Pair::Absent { loaded: false } | Pair::Aborted => OnCommit::Load,
+            EntryState::Absent { loaded: true } => OnCommit::Nothing,
+            EntryState::Valid => OnCommit::Commit,
+            EntryState::Committed => OnCommit::RemovePair,
+            EntryState::Absent { loaded: false } | EntryState::Aborted => OnCommit::Load,
         }
     }
 
     pub fn on_abort(self) -> OnAbort {
         match self {
-            Pair::Absent { .. } => OnAbort::Nothing,
-            Pair::Valid => OnAbort::Abort,
-            Pair::Committed | Pair::Aborted => OnAbort::RemovePair,
+            EntryState::Absent { .. } => OnAbort::Nothing,
+            EntryState::Valid => OnAbort::Abort,
+            EntryState::Committed | EntryState::Aborted => OnAbort::RemovePair,
         }
     }
 }

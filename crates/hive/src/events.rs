@@ -4,11 +4,11 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
+use txferry_core::{Error, EventId, ObjectPath, Position, Result, Scope, SourceTxnId};
 use txferry_core::event::{self, Block, Kind};
 use txferry_core::nullify::objects::Removal;
-use txferry_core::{Error, EventId, ObjectPath, Position, Result, Scope, SourceTxnId};
+use txferry_dump::{Dump, IncrementWriter};
 use txferry_job::{EventQuery, ListedEvent};
-use txferry_log::dump::{Dump, IncrementWriter};
 
 use crate::acid;
 use crate::dump::Meta;
@@ -18,6 +18,8 @@ use crate::names::lower_case;
 use crate::source::change::{Change, Verb};
 use crate::source::feed::{self, Record};
 use crate::source::history::History;
+
+
 
 const BLOCK_BYTES: usize = 1 << 20;
 /// How many notifications before a batch are searched for the writes of the transactions that commit in it.

@@ -1,9 +1,10 @@
 //! `load`: applies the increments of a dump that a target lacks. All are checked before the target is touched.
 
 use txferry_core::{Error, Result};
+use txferry_dump::{Dump, Manifest};
 use txferry_job::{Job, State, outlive};
-use txferry_log::dump::{Dump, Manifest};
 
+use crate::{Hive, merge};
 use crate::dump::{IncrementKind, Meta, read_image};
 use crate::files::Files;
 use crate::files::sync::Supply;
@@ -11,7 +12,7 @@ use crate::lock::Lock;
 use crate::names::Selection;
 use crate::target::Target;
 use crate::target::bookmark::Bookmark;
-use crate::{Hive, merge};
+
 
 pub fn load(hive: &Hive, job: &Job, place: &str, to: &str, prune: bool) -> Result<()> {
     let (dump, files) = (Dump::open_existing(place)?, Files::new(job, &hive.copy));

@@ -3,10 +3,12 @@
 use std::path::PathBuf;
 
 use serde::Serialize;
+use txferry_core::{EventId, Result, Scope, SourceTxnId, Stop, TargetTxnId};
 use txferry_core::nullify::Rule;
-use txferry_core::{EventId, Result, Scope, SourceTxnId, TargetTxnId};
 
-use crate::{Monitor, State, Stop, TableProgress};
+use crate::{Monitor, State, TableProgress};
+
+
 
 /// The checked settings of one replication.
 #[derive(Clone)]

@@ -3,9 +3,12 @@
 mod backend;
 mod findings;
 mod monitor;
-mod stop;
+mod lock;
+mod retry;
+pub mod workers;
 
 pub use backend::{Backend, Difference, EventQuery, Finding, Job, ListedEvent, MapEntry, Severity, Status};
 pub use findings::Findings;
-pub use monitor::{Monitor, Snapshot, State, TableProgress};
-pub use stop::{Stop, outlive};
+pub use monitor::{Monitor, Activity, State, TableProgress};
+pub use lock::FolderLock;
+pub use retry::outlive;

@@ -57,7 +57,7 @@ impl TableProgress {
 /// The counts are those of this process.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Snapshot {
+pub struct Activity {
     pub state: State,
     pub events_read: u64,
     pub events_nullified: BTreeMap<Rule, u64>,
@@ -72,7 +72,7 @@ pub struct Snapshot {
     pub tables: BTreeMap<String, TableProgress>,
 }
 
-impl Snapshot {
+impl Activity {
     pub fn count(&mut self, events_read: u64, nullified: &Tally) {
         self.events_read += events_read;
         for (rule, events) in nullified.by_rule().filter(|(_, events)| *events > 0) {
@@ -90,14 +90,14 @@ impl Snapshot {
 }
 
 #[derive(Clone, Debug, Default)]
-pub struct Monitor(Arc<Mutex<Snapshot>>);
+pub struct Monitor(Arc<Mutex<Activity>>);
 
 impl Monitor {
-    pub fn update<T>(&self, change: impl FnOnce(&mut Snapshot) -> T) -> T {
+    pub fn update<T>(&self, change: impl FnOnce(&mut Activity) -> T) -> T {
         change(&mut self.0.lock().unwrap_or_else(PoisonError::into_inner))
     }
 
-    pub fn snapshot(&self) -> Snapshot {
+    pub fn snapshot(&self) -> Activity {
         self.update(|snapshot| snapshot.clone())
     }
 }
@@ -108,7 +108,7 @@ mod tests {
 
     #[test]
     fn tables_past_the_limit_are_counted_together() {
-        let mut now = Snapshot::default();
+        let mut now = Activity::default();
         (0..MAX_TABLES + 5).chain([0]).for_each(|number| now.table(&format!("s.t{number}")).changes_applied += 1);
         assert_eq!(now.tables.len(), MAX_TABLES + 1);
         assert_eq!([OTHER_TABLES, "s.t0"].map(|name| now.tables[name].changes_applied), [5, 2]);

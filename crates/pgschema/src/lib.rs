@@ -11,16 +11,16 @@
 
 mod advance;
 mod compare;
-mod note;
+mod control;
 mod record;
 mod reload;
 mod render;
 mod routing;
 mod schema;
 mod select;
-pub mod source;
+pub mod install;
 mod tasks;
 
-pub use note::{Change, Note};
+pub use control::{Change, ControlEvent};
 pub use record::{Column, FORMAT, Generated, Record, Table};
-pub use schema::{FirstCopy, Plan, Roles, Schema, Settings};
+pub use schema::{FirstCopy, SchemaUpdate, Roles, Schema, Settings};

@@ -16,7 +16,7 @@ impl Schema {
     /// Empties a table that is about to arrive whole, and drops the constraints that stand in the way.
     ///
     /// A partition with a routing root is left for the caller to empty, since it may hold its siblings' rows.
-    pub fn begin_reload(&mut self, table: ObjectId) -> Vec<String> {
+    pub fn begin_sync(&mut self, table: ObjectId) -> Vec<String> {
         if self.get(table).is_none() {
             return Vec::new();
         }
@@ -31,7 +31,7 @@ impl Schema {
     }
 
     /// Puts back the constraints that wait for no other table's rows.
-    pub fn end_reload(&mut self, table: ObjectId) -> Vec<String> {
+    pub fn end_sync(&mut self, table: ObjectId) -> Vec<String> {
         let mut before = self.clone();
         before.emptied.insert_mut(table);
         self.emptied.remove_mut(&table);
@@ -40,7 +40,7 @@ impl Schema {
     }
 
     /// Puts back the constraints of emptied tables whose rows were nullified. To be called before each commit.
-    pub fn finish_reloads(&mut self) -> Vec<String> {
+    pub fn finish_syncs(&mut self) -> Vec<String> {
         if self.emptied.is_empty() {
             return Vec::new();
         }
@@ -50,7 +50,7 @@ impl Schema {
     }
 
     /// A stale table is empty until a later reload, and lacks the constraints that a reload puts back.
-    pub fn set_stale(&mut self, table: ObjectId, stale: bool) {
+    pub fn set_needs_sync(&mut self, table: ObjectId, stale: bool) {
         if stale {
             self.stale.insert_mut(table);
         } else {
@@ -58,8 +58,8 @@ impl Schema {
         }
     }
 
-    /// The other tables whose rows [`Schema::end_reload`] reads.
-    pub fn reload_reads(&self, table: ObjectId) -> Vec<ObjectId> {
+    /// The other tables whose rows [`Schema::end_sync`] reads.
+    pub fn sync_reads(&self, table: ObjectId) -> Vec<ObjectId> {
         let keys = self.suspendable(table).filter_map(|id| self.get(id));
         let ends = keys.filter_map(|record| Some([record.parent?, record.foreign_key()?.table])).flatten();
         let tables: BTreeSet<ObjectId> = ends.flat_map(|end| self.family(end)).map(Record::id).collect();

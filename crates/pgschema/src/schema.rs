@@ -51,7 +51,7 @@ pub struct FirstCopy {
 
 /// What one command comes to on the target.
 #[derive(Clone, Debug, Default)]
-pub struct Plan {
+pub struct SchemaUpdate {
     pub statements: Vec<String>,
     /// The records that changed, or with `None` went.
     pub stored: Vec<(ObjectId, Option<Record>)>,
@@ -104,6 +104,11 @@ impl Schema {
         self.records.get(&id)
     }
 
+    /// The table with this id, if the object is one.
+    pub fn table(&self, id: ObjectId) -> Option<crate::Table> {
+        self.get(id).and_then(Record::table)
+    }
+
     pub fn records(&self) -> impl Iterator<Item = &Record> {
         self.records.values()
     }
@@ -147,7 +152,7 @@ impl Schema {
 
     /// SQL that lifts what would act on a table's rows as they are loaded, and SQL that restores it in the same
     /// transaction: the source's ALWAYS and REPLICA triggers and rules, and the NOT VALID checks of its domains.
-    pub fn loud_triggers(&self, table: ObjectId) -> (Vec<String>, Vec<String>) {
+    pub fn always_triggers(&self, table: ObjectId) -> (Vec<String>, Vec<String>) {
         let (mut lift, mut restore) = (Vec::new(), Vec::new());
         for receiver in self.receivers(table) {
             let (off, on) = render::silence(self, receiver, |_| true);
@@ -206,9 +211,9 @@ impl Schema {
 
     /// Takes the changes of one command, and returns what makes the target follow.
     ///
-    /// A table that is `reloaded` is left empty. Its rows go between [`Schema::begin_reload`] and
-    /// [`Schema::end_reload`].
-    pub fn apply(&mut self, changes: &[Change]) -> Result<Plan> {
+    /// A table that is `reloaded` is left empty. Its rows go between [`Schema::begin_sync`] and
+    /// [`Schema::end_sync`].
+    pub fn apply(&mut self, changes: &[Change]) -> Result<SchemaUpdate> {
         for change in changes {
             if let Change::Put { record, .. } = change {
                 check_format(record.format)?;
@@ -227,7 +232,7 @@ impl Schema {
             self.stale.remove_mut(id);
         }
         delta.touched.extend(self.around_held_tables().chain(before.around_held_tables()));
-        Ok(Plan { statements: render::statements(&before, self, &delta), stored, warnings: delta.warnings })
+        Ok(SchemaUpdate { statements: render::statements(&before, self, &delta), stored, warnings: delta.warnings })
     }
 
     pub(crate) fn insert(&mut self, record: Record) {

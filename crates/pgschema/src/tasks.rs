@@ -66,7 +66,7 @@ impl Schema {
             reads.extend(self.reads(old, new, reloaded, refreshed));
         }
         if old.is_some_and(|old| !old.parents().is_empty() && new.is_some_and(|new| new.parents().is_empty())) {
-            reads.extend(before.reload_reads(id));
+            reads.extend(before.sync_reads(id));
         }
         Task {
             op,
@@ -110,14 +110,14 @@ impl Schema {
                 let former = old.and_then(Record::relation);
                 if relation.parents != former.map_or(&[][..], |former| &former.parents) {
                     tables.extend(&relation.parents);
-                    tables.extend(self.reload_reads(new.id));
+                    tables.extend(self.sync_reads(new.id));
                 }
                 if reloaded {
-                    return tables.into_iter().chain(self.reload_reads(new.id)).collect();
+                    return tables.into_iter().chain(self.sync_reads(new.id)).collect();
                 }
                 if former.is_some_and(|former| scans(former, relation)) {
                     tables.push(new.id);
-                    tables.extend(self.reload_reads(new.id));
+                    tables.extend(self.sync_reads(new.id));
                 }
             }
             Def::Index(_) | Def::Check(_) | Def::ForeignKey(_) => {

@@ -6,15 +6,16 @@
 use std::collections::{BTreeSet, HashMap};
 use std::time::Duration;
 
-use txferry_core::{Error, ErrorKind, Result};
-use txferry_job::Stop;
+use txferry_core::{Error, ErrorKind, Result, Stop};
 
+use crate::{Canceller, ConnInfo, Row, encode, literal, startup};
 use crate::message::{self, unexpected};
 use crate::pipeline::Pipeline;
 use crate::socket::Patience;
 use crate::sqlstate::WARNING_FOR_USER;
 use crate::wire::{Frame, Wire};
-use crate::{Canceller, ConnInfo, Row, encode, literal, startup};
+
+
 
 /// How long the rest of an unwanted answer may take.
 pub(crate) const DRAIN_TIMEOUT: Duration = Duration::from_secs(3);

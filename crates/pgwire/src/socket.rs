@@ -8,10 +8,11 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use socket2::{Domain, SockAddr, Socket, TcpKeepalive, Type};
-use txferry_core::{Error, Result};
-use txferry_job::Stop;
+use txferry_core::{Error, Result, Stop};
 
 use crate::conninfo::{Host, Tcp};
+
+
 
 const STOP_CHECK_INTERVAL: Duration = Duration::from_millis(100);
 

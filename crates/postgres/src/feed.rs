@@ -4,13 +4,18 @@ use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
+use txferry_core::{Error, EventId, Position, Result};
 use txferry_core::event::Block;
-use txferry_core::{Error, EventId, Position, Result, handover};
 use txferry_log::{Limits, Log};
+use txferry_stream::confirmation;
+use txferry_stream::payload::Time;
 
-use crate::payload::Time;
-use crate::source::capture::{Pace, Sink};
-use crate::source::refresh::Refresh;
+use crate::capture::{Pace, Sink};
+use crate::capture::table_sync::SyncRequest;
+
+
+
+
 
 pub struct Feed {
     pub log: Log,
@@ -35,7 +40,7 @@ pub struct Signals {
     pub detached_since: Option<Instant>,
     /// Whether the loader can do nothing without more events.
     pub starving: bool,
-    pub refresh: Option<Refresh>,
+    pub refresh: Option<SyncRequest>,
     /// When the target was last known to lack nothing.
     pub current_at: Option<Time>,
 }
@@ -83,7 +88,7 @@ impl Sink for Feed {
 
     fn safe_position(&self) -> Result<Position> {
         let Signals { durable, detached_since, .. } = *self.signals();
-        let takes_over = handover::log_takes_over(detached_since.map(|since| since.elapsed()), self.log.bytes());
+        let takes_over = confirmation::log_takes_over(detached_since.map(|since| since.elapsed()), self.log.bytes());
         Ok(if takes_over { self.log.sync()?.max(durable) } else { durable })
     }
 
@@ -103,7 +108,7 @@ impl Sink for Feed {
         (signals.live, signals.in_backlog) = (false, false);
     }
 
-    fn take_refresh(&self) -> Option<Refresh> {
+    fn take_refresh(&self) -> Option<SyncRequest> {
         self.signals().refresh.take()
     }
 }

@@ -1,45 +1,31 @@
 //! The PostgreSQL back end.
 //!
 //! ```text
-//! source::capture ──► feed (the log) ──► target::loader      run
-//! source::capture ──► dump                                   dump
+//! install::capture ──► feed (the log) ──► target::loader      run
+//! install::capture ──► dump                                   dump
 //!                     dump ──► feed ──► target::loader       load
 //! ```
 //!
 //! Each command has a file of its own here. Schemas are the business of `txferry_pgschema`.
 
-mod cutover;
-mod doctor;
-mod dump;
-mod events;
+mod apply;
+mod capture;
+mod commands;
 mod feed;
-mod generated;
-mod load;
-mod payload;
-mod preflight;
-mod reading;
-mod releases;
-mod remove;
-mod resync;
-mod run;
-mod session;
-mod setup;
-mod source;
-mod status;
-mod target;
-mod verify;
-mod workers;
+mod server;
+mod state;
+mod sync;
 
 use std::time::Duration;
 
-pub use cutover::Report as CutoverReport;
-/// For the benchmarks and the fuzzer.
-#[doc(hidden)]
-pub use source::pgoutput;
 use txferry_core::Result;
 use txferry_job::{Backend, Difference, EventQuery, Finding, Job, ListedEvent, Status};
-pub use txferry_pgschema::Roles;
 use txferry_pgwire::ConnInfo;
+
+pub use commands::cutover::Report as CutoverReport;
+pub use txferry_pgschema::Roles;
+
+use crate::commands::{cutover, doctor, dump, events, load, remove, resync, run, status, verify};
 
 #[derive(Clone, Debug, Default)]
 pub struct Postgres {

@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 
 use txferry_core::event::{Event, Kind};
-use txferry_core::row::{Row, RowChange};
+use txferry_stream::row::{Row, RowChange};
+
 
 /// A promise that does not hold.
 pub type Broken = String;

@@ -5,22 +5,23 @@
 use std::collections::BTreeMap;
 
 use fastrand::Rng;
-use txferry_core::catalog::{Catalog, Snapshot, Writer};
-use txferry_core::sequencer::{Batch, Mark, Part, Sequencer};
-use txferry_core::txn_map::{OnAbort, OnCommit, OnOpen, Pair};
 use txferry_core::{ErrorKind, ObjectId, Position, SourceTxnId};
+use txferry_core::txn_map::{OnAbort, OnCommit, OnOpen, EntryState};
 use txferry_log::Log;
+use txferry_stream::catalog::{Catalog, HistoricSnapshot, CatalogTxn};
+use txferry_stream::sequencer::{Batch, Checkpoint, EventRun, Sequencer};
 
-use crate::Planted;
+use crate::{Planted, load};
 use crate::data::{Broken, Change, Database};
-use crate::load;
 use crate::source::Source;
 use crate::world::Counts;
+
+
 
 #[derive(Default)]
 pub struct Target {
     pub state: Database,
-    pub mark: Mark,
+    pub mark: Checkpoint,
     pub map: BTreeMap<SourceTxnId, TargetTxn>,
     /// The tables' shapes as of the mark, which is behind `state` between a paired commit and its recording.
     shapes: Vec<(ObjectId, u8)>,
@@ -40,12 +41,12 @@ impl Target {
         self.map.values_mut().filter(|txn| **txn == TargetTxn::Open).for_each(|txn| *txn = TargetTxn::Aborted);
     }
 
-    fn pair(&self, txn: SourceTxnId) -> Pair {
+    fn pair(&self, txn: SourceTxnId) -> EntryState {
         match self.map.get(&txn) {
-            None => Pair::Absent { loaded: false },
-            Some(TargetTxn::Open | TargetTxn::Prepared(_)) => Pair::Valid,
-            Some(TargetTxn::Committed) => Pair::Committed,
-            Some(TargetTxn::Aborted) => Pair::Aborted,
+            None => EntryState::Absent { loaded: false },
+            Some(TargetTxn::Open | TargetTxn::Prepared(_)) => EntryState::Valid,
+            Some(TargetTxn::Committed) => EntryState::Committed,
+            Some(TargetTxn::Aborted) => EntryState::Aborted,
         }
     }
 }
@@ -55,8 +56,8 @@ pub struct Loader {
     sequencer: Sequencer,
     catalog: Catalog<u8>,
     /// What loaders of open transactions have been offered, and will look up some time later.
-    offers: Vec<(SourceTxnId, Vec<Part>, bool)>,
-    writers: BTreeMap<SourceTxnId, Writer>,
+    offers: Vec<(SourceTxnId, Vec<EventRun>, bool)>,
+    writers: BTreeMap<SourceTxnId, CatalogTxn>,
     attached_at: Position,
     planted: Option<Planted>,
 }
@@ -123,7 +124,7 @@ impl Loader {
         if let Some(txn) = self.sequencer.txn(id).filter(|_| target.map.get(&id) == Some(&TargetTxn::Open)) {
             self.writers.insert(id, txn.writer().clone());
             let writer = Some(txn.writer().clone());
-            let parts = txn.events.runs().iter().map(|ids| Part { ids: ids.clone(), writer: writer.clone() }).collect();
+            let parts = txn.events.runs().iter().map(|ids| EventRun { ids: ids.clone(), writer: writer.clone() }).collect();
             self.offers.push((id, parts, txn.prepared_after.is_some()));
         }
     }
@@ -138,7 +139,7 @@ impl Loader {
         };
         for event in &events {
             let Some(Change::Row { shape, .. }) = event.change else { continue };
-            match self.catalog.lookup(Snapshot::uncommitted(writer, event.id), event.table) {
+            match self.catalog.lookup(HistoricSnapshot::uncommitted(writer, event.id), event.table) {
                 Ok(found) if found.as_deref() == Some(&shape) => {}
                 Err(error) if error.kind() == ErrorKind::TransactionRollback => {
                     counts.count("decodes cut short");

@@ -2,30 +2,32 @@
 
 use std::collections::BTreeMap;
 
-use txferry_core::catalog::{Catalog, Snapshot};
+use txferry_core::{EventId, ObjectId, Position, SourceTxnId};
 use txferry_core::event::{Event, Kind};
 use txferry_core::nullify::objects::{self, Op, Task};
-use txferry_core::nullify::rows::NetRows;
-use txferry_core::row::RowChange;
-use txferry_core::sequencer::Part;
-use txferry_core::{EventId, ObjectId, Position, SourceTxnId};
 use txferry_log::Log;
+use txferry_stream::catalog::{Catalog, HistoricSnapshot};
+use txferry_stream::netting::rows::NetRows;
+use txferry_stream::row::RowChange;
+use txferry_stream::sequencer::EventRun;
 
 use crate::Planted;
 use crate::data::{self, Broken, Change, Database};
 
+
+
 /// An event that has been read back from the log.
 pub struct Logged<'a> {
     pub id: EventId,
-    pub part: &'a Part,
+    pub part: &'a EventRun,
     pub kind: Kind,
     pub position: Position,
     pub table: ObjectId,
     pub change: Option<Change>,
 }
 
-pub fn read<'a>(log: &Log, parts: &'a [Part]) -> Result<Vec<Logged<'a>>, Broken> {
-    let one = |part: &'a Part, id| {
+pub fn read<'a>(log: &Log, parts: &'a [EventRun]) -> Result<Vec<Logged<'a>>, Broken> {
+    let one = |part: &'a EventRun, id| {
         let frame = log.frame(id).ok().flatten().ok_or_else(|| format!("event {id} is missing from the log"))?;
         let (_, event) = frame.events().flatten().find(|(other, _)| *other == id).ok_or("a frame is damaged")?;
         Ok(Logged {
@@ -73,7 +75,7 @@ pub fn apply(
         match change {
             _ if removal.is_some() => nullified += 1,
             Change::Row { shape, .. } => {
-                let found = catalog.lookup(Snapshot::committed(event.part.writer.as_ref(), event.id), event.table);
+                let found = catalog.lookup(HistoricSnapshot::committed(event.part.writer.as_ref(), event.id), event.table);
                 if found.ok().flatten().as_deref() != Some(&shape) {
                     return Err(format!("the catalog gave the wrong shape for event {}", event.id));
                 }

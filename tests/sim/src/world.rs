@@ -4,16 +4,18 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use fastrand::Rng;
-use txferry_core::event::Block;
-use txferry_core::handover::{self, Extent, Start};
 use txferry_core::{EventId, Position};
+use txferry_core::event::Block;
 use txferry_log::{Limits, Log};
+use txferry_stream::confirmation::{self, Extent, Start};
 
 use crate::Planted;
 use crate::data::Broken;
 use crate::disk::SimDisk;
 use crate::ferry::{Loader, Target, TargetTxn};
 use crate::source::{Decoder, Source};
+
+
 
 const STEPS: u32 = 3000;
 const STEP: Duration = Duration::from_millis(200);
@@ -174,7 +176,7 @@ impl World {
         };
         let (mark, extent) =
             (self.target.mark, log.origin().map(|_| Extent { floor: log.floor(), position: log.position() }));
-        let position = match handover::start(mark, self.source.confirmed, extent) {
+        let position = match confirmation::start(mark, self.source.confirmed, extent) {
             Start::Gap => return Err("changes were lost: neither the source nor the log has them".to_owned()),
             Start::ResetLog(position) if log.reset("source", EventId(mark.last_event.0 + 1), position).is_ok() => {
                 position
@@ -196,7 +198,7 @@ impl World {
     fn confirm(&mut self) {
         let Some(process) = &self.process else { return };
         let down_for = process.loader.is_none().then(|| self.clock - process.detached_since);
-        let safe = match handover::log_takes_over(down_for, process.log.bytes()) {
+        let safe = match confirmation::log_takes_over(down_for, process.log.bytes()) {
             _ if self.planted == Some(Planted::ConfirmedTooEarly) => Ok(process.log.position()),
             true => process.log.sync().map(|synced| synced.max(process.durable)),
             false => Ok(process.durable),

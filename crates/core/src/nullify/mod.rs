@@ -4,7 +4,6 @@
 //! committed events are given to either.
 
 pub mod objects;
-pub mod rows;
 
 use serde::{Deserialize, Serialize};
 

@@ -2,15 +2,17 @@
 
 use std::io::{BufWriter, Write};
 
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use serde::de::DeserializeOwned;
 use txferry_core::{Error, Result};
-use txferry_log::dump::{BlobReader, Dump, IncrementWriter, Manifest};
+use txferry_dump::{BlobReader, Dump, IncrementWriter, Manifest};
 use txferry_store::failure;
 
 use crate::BACKEND;
 use crate::image::{Cursor, File, Image};
 use crate::names::Selection;
+
+
 
 pub(super) const VERSION: u32 = 1;
 pub(super) const IMAGE: &str = "image";

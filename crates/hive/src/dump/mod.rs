@@ -10,19 +10,21 @@ use std::io::Write;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use txferry_core::{Position, Result};
+use txferry_dump::{Dump, IncrementWriter};
 use txferry_job::{Job, State, outlive};
-use txferry_log::dump::{Dump, IncrementWriter};
 
-use self::format::{IMAGE, INVENTORY, VERSION, read_json, write_json};
-pub use self::format::{IncrementKind, Meta, open_file, read_image};
-use self::inventory::Inventory;
+use crate::{BACKEND, Hive, events, merge};
 use crate::files::{Files, stale};
 use crate::image::{Cursor, File, Folder, Image, Level, Want};
 use crate::metastore::Metastore;
 use crate::names::Selection;
 use crate::run::{MAX_PASSES, never_settles};
 use crate::source::{Request, Source};
-use crate::{BACKEND, Hive, events, merge};
+use self::format::{IMAGE, INVENTORY, VERSION, read_json, write_json};
+use self::inventory::Inventory;
+
+
+pub use self::format::{IncrementKind, Meta, open_file, read_image};
 
 pub fn dump(hive: &Hive, job: &Job, from: &str, place: &str, then_compact: bool) -> Result<()> {
     let (files, mut metastore) = (Files::new(job, &hive.copy), Metastore::new("source", from, &job.stop)?);

@@ -6,16 +6,18 @@ pub mod sync;
 
 use std::collections::HashMap;
 use std::io::{Read, Write};
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, PoisonError};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant, SystemTime};
 
-use txferry_core::{Error, Result};
-use txferry_job::{Job, Monitor, Stop};
+use txferry_core::{Error, Result, Stop};
+use txferry_job::{Job, Monitor};
 use txferry_store::{Entry, NOT_FOUND, Store, failure};
 
-use crate::image::{File, Folder};
 use crate::{CopyOptions, acid};
+use crate::image::{File, Folder};
+
+
 
 /// The [`Error::code`] of a transactional table's file that went or changed before it had been copied.
 pub const STALE: &str = "stale";

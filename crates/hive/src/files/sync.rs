@@ -8,12 +8,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, SystemTime};
 
 use txferry_core::{Error, Result};
-use txferry_log::dump::Dump;
+use txferry_dump::Dump;
 use txferry_store::{Store, TEMPORARY_PREFIX};
 
-use super::{Files, distcp, file_of, is_hidden, stale};
 use crate::acid::{self, AcidFolder};
 use crate::image::{File, Folder, Level, Writes};
+use super::{Files, distcp, file_of, is_hidden, stale};
+
+
 
 /// Hive's readers skip names that start with `_`.
 pub const STAGING: &str = "_txferry_";

@@ -6,15 +6,16 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
-use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, ServerName};
-use txferry_core::{Error, Result};
-use txferry_job::Stop;
+use rustls::pki_types::pem::PemObject;
+use txferry_core::{Error, Result, Stop};
 use txferry_store::failure;
 
+use crate::thrift::wire::{MAX_BYTES, Protocol, Reply, TOO_LARGE, fill};
 use super::address::{Address, Endpoint};
 use super::sasl::Session;
-use crate::thrift::wire::{MAX_BYTES, Protocol, Reply, TOO_LARGE, fill};
+
+
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
 const GREETING_SECONDS: u64 = 12;

@@ -13,13 +13,14 @@ mod txns;
 use std::time::Instant;
 
 use address::Address;
-pub use catalog::BATCH;
 use link::Link;
-use txferry_core::{Error, ErrorKind, Result};
-use txferry_job::Stop;
-pub use txns::{Notification, TxnSnapshot, WriteIds};
+use txferry_core::{Error, ErrorKind, Result, Stop};
 
 use crate::thrift::{Struct, Value, fields};
+
+pub use catalog::BATCH;
+pub use txns::{Notification, TxnSnapshot, WriteIds};
+
 
 /// Hive 3 answers a call that it breaks down over by closing the connection, so that is not tried for ever.
 const MAX_DROPS: u32 = 4;

@@ -11,7 +11,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::SystemTime;
 
-use txferry_core::txn_map::{OnAbort, OnCommit, OnOpen, Pair};
+use txferry_core::txn_map::{OnAbort, OnCommit, OnOpen, EntryState};
 use txferry_core::{Error, ErrorKind, Result, SourceTxnId, TargetTxnId};
 use txferry_job::MapEntry;
 
@@ -141,7 +141,7 @@ impl TxnMap {
     fn paired(&mut self, target: &mut Metastore, policy: usize, txn: u64, loaded: bool) -> Result<Option<Entry>> {
         let known = self.entries.get(&txn).filter(|_| txn != FILLER).into_iter().flatten();
         let entry = known.filter(|entry| entry.policy == policy).max_by_key(|entry| entry.is_open).copied();
-        if entry.map_or(Pair::Absent { loaded }, |entry| entry.pair()).on_open() == OnOpen::Nothing {
+        if entry.map_or(EntryState::Absent { loaded }, |entry| entry.pair()).on_open() == OnOpen::Nothing {
             return Ok(entry);
         }
         // Hive 3 never removes the row of a transaction that someone else aborted, and gives it again for its key.
@@ -199,8 +199,8 @@ impl TxnMap {
 }
 
 impl Entry {
-    fn pair(&self) -> Pair {
-        if self.is_open { Pair::Valid } else { Pair::Aborted }
+    fn pair(&self) -> EntryState {
+        if self.is_open { EntryState::Valid } else { EntryState::Aborted }
     }
 }
 

@@ -3,8 +3,9 @@
 use std::collections::VecDeque;
 
 use txferry_core::EventId;
+use txferry_core::event::Frame;
 
-use crate::Frame;
+
 
 /// What a frame costs in memory besides its bytes.
 const FRAME_OVERHEAD: usize = 128;

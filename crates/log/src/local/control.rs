@@ -6,10 +6,12 @@
 use std::io;
 
 use bytes::{Buf, BufMut};
-use txferry_core::{EventId, Position};
+use txferry_core::{Error, EventId, Position};
 
-use super::damage;
 use crate::disk::Disk;
+use super::damage;
+
+
 
 pub(super) const NAME: &str = "control";
 const DRAFT: &str = "control.new";
@@ -41,7 +43,7 @@ impl Control {
         let mut numbers = head.strip_prefix(MAGIC).ok_or_else(bad)?;
         let version = numbers.get_u32_le();
         if version > VERSION {
-            return Err(io::Error::other(crate::newer_format("it", version, VERSION)));
+            return Err(io::Error::other(Error::newer_format("it", version, VERSION)));
         }
         let control = Self {
             origin: String::from_utf8_lossy(origin).into_owned(),

@@ -18,14 +18,16 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use bytes::Bytes;
-use txferry_core::event::Block;
 use txferry_core::{Error, EventId, Position, Result};
+use txferry_core::error::DAMAGED;
+use txferry_core::event::{Block, Frame};
 
+use crate::disk::{Disk, DiskFile, Folder};
 use self::cache::Cache;
 use self::control::Control;
 use self::segment::{HEADER_BYTES, Header, Segment};
-use crate::disk::{Disk, DiskFile, Folder};
-use crate::{DAMAGED, Frame};
+
+
 
 /// A larger frame is neither copied nor cached.
 const MAX_COPIED_BYTES: usize = 4 << 20;

@@ -5,10 +5,12 @@ use std::ops::Range;
 
 use bytes::{Buf, BufMut, Bytes};
 use txferry_core::{EventId, Position};
+use txferry_core::event::Frame;
 
-use super::damage;
-use crate::Frame;
 use crate::disk::DiskFile;
+use super::damage;
+
+
 
 pub(super) const HEADER_BYTES: usize = 36;
 /// A span is read in one call. It is one frame, or smaller than this.

@@ -3,10 +3,12 @@
 use proptest::prelude::*;
 use proptest::test_runner::{Config, TestCaseResult, TestRunner};
 use txferry_core::{ErrorKind, EventId, Position};
-use txferry_log::{Frame, Limits, Log};
+use txferry_core::event::Frame;
+use txferry_log::{Limits, Log};
 
 use crate::block;
 use crate::sim::SimDisk;
+
 
 #[derive(Clone, Debug)]
 enum Step {

@@ -5,9 +5,13 @@ use std::path::Path;
 use std::time::Duration;
 
 use txferry_core::{EventId, Position, Result};
-use txferry_log::{DAMAGED, Frame, Limits, Log};
+use txferry_core::error::DAMAGED;
+use txferry_core::event::Frame;
+use txferry_log::{Limits, Log};
 
 use crate::{block, files};
+
+
 
 fn limits(segment_bytes: u64) -> Limits {
     Limits { segment_bytes, cache_bytes: 0, lock_wait: Duration::ZERO, ..Limits::default() }

@@ -1,7 +1,6 @@
 //! The log and dumps, through their public interface.
 
 mod crash;
-mod dump;
 mod local;
 mod samples;
 mod sim;

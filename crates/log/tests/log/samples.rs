@@ -7,7 +7,7 @@ use tempfile::TempDir;
 use txferry_core::{EventId, Position};
 use txferry_log::{Limits, Log};
 
-use crate::{block, dump, files, local};
+use crate::{block, files, local};
 
 fn copy_of(sample: &str) -> TempDir {
     let (from, to) =
@@ -40,16 +40,3 @@ fn a_log_of_version_1_opens() {
     assert!(refusal.to_string().contains("format version 2"), "{refusal}");
 }
 
-#[test]
-fn a_dump_of_version_1_opens() {
-    let folder = copy_of("dump-1");
-    let frames = (2..6).map(|position| block(position, 2, 6).bytes().to_vec());
-    assert_eq!(
-        dump::read(folder.path()).unwrap(),
-        frames.chain([b"short".to_vec(), vec![1; 300_000]]).collect::<Vec<_>>()
-    );
-
-    set_byte(&folder.path().join("00000002.manifest"), "txferry-dump ".len(), b'2');
-    let refusal = dump::read(folder.path()).unwrap_err();
-    assert!(refusal.to_string().contains("format version 2"), "{refusal}");
-}

@@ -278,17 +278,24 @@ impl Record {
     }
 }
 
+impl Table {
+    /// The columns whose values are copied, which leaves out the generated ones.
+    pub fn stored_columns(&self) -> impl Iterator<Item = &Column> {
+        self.columns.iter().filter(|column| column.generated == Generated::No)
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::Note;
+    use crate::ControlEvent;
 
     #[test]
     fn a_newer_format_is_refused_by_name_whatever_it_holds() {
         for error in [
             Record::from_json(r#"{"format": 1000, "id": 1}"#).unwrap_err(),
             Record::from_json(r#"{"format": 1000, "def": {"kind": "unheard_of"}}"#).unwrap_err(),
-            Note::parse(r#"{"format": 1000, "note": {"unheard_of": []}}"#).unwrap_err(),
+            ControlEvent::parse(r#"{"format": 1000, "note": {"unheard_of": []}}"#).unwrap_err(),
         ] {
             assert!(error.to_string().contains("format 1000"), "{error}");
         }

@@ -8,7 +8,7 @@ use super::sql::{self, RAISE_IF_PASSING};
 use super::{Phase, Planner};
 use crate::Record;
 use crate::record::{Refresh, Relation};
-use crate::source::digest_of;
+use crate::install::digest_of;
 
 impl Planner<'_> {
     pub(super) fn refresh(&mut self, new: &Record, former: Option<&Relation>, relation: &Relation) {

@@ -5,10 +5,10 @@ mod login;
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use txferry_core::{Error, ErrorKind};
-use txferry_job::Stop;
+use txferry_core::{Error, ErrorKind, Stop};
 use txferry_pgserver::Server;
 use txferry_pgwire::{Conn, ConnInfo, Options, Replication, ident, literal, parse_lsn};
+
 
 static SERVER: LazyLock<Server> = LazyLock::new(|| Server::start(&[]).unwrap());
 

@@ -1,0 +1,12 @@
+//! One file or folder for each command. `drop` is `remove`.
+
+pub mod cutover;
+pub mod doctor;
+pub mod dump;
+pub mod events;
+pub mod load;
+pub mod remove;
+pub mod resync;
+pub mod run;
+pub mod status;
+pub mod verify;

@@ -1,0 +1,7 @@
+//! Sessions on a server, and what every command reads through them.
+
+pub mod generated;
+pub mod reading;
+pub mod releases;
+pub mod sequences;
+pub mod session;

@@ -1,0 +1,6 @@
+//! What a replication keeps on the two servers.
+
+pub mod fence;
+pub mod scheduled_jobs;
+pub mod slot;
+pub mod store;

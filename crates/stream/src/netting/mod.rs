@@ -1,0 +1,3 @@
+//! Netting.
+
+pub mod rows;

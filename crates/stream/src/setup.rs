@@ -1,0 +1,71 @@
+//! What stays the same through a replication's life. It is stored on the target, and in each increment of a dump.
+
+use serde::{Deserialize, Serialize};
+use txferry_core::{Error, Result, Scope};
+use txferry_pgschema::{Roles, Settings};
+use txferry_pgschema::install::Installed;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Setup {
+    /// The source database's identity.
+    pub source: String,
+    pub source_version: u32,
+    pub installed: Installed,
+    /// What the target holds. A wider scope takes effect when its new tables have been copied.
+    pub scope: Scope,
+    /// The source's defaults, under which its users' functions run on the target.
+    pub search_path: String,
+    pub time_zone: String,
+    pub roles: Roles,
+    /// The dump whose event ids the target's progress refers to, if it is fed by one.
+    #[serde(default)]
+    pub dump: Option<String>,
+}
+
+impl Setup {
+    /// What logs and dumps say that they are of.
+    pub fn origin(&self, name: &str) -> String {
+        format!("{}/{name}", self.source)
+    }
+
+    /// Role options are remembered, so later commands need not repeat them. Returns whether they changed.
+    pub fn set_roles(&mut self, roles: &Roles) -> bool {
+        let is_new = *roles != Roles::default() && *roles != self.roles;
+        if is_new {
+            self.roles = roles.clone();
+        }
+        is_new
+    }
+
+    pub fn settings(&self, target_version: u32) -> Settings {
+        Settings {
+            scope: self.scope.clone(),
+            roles: self.roles.clone(),
+            source_version: self.source_version,
+            target_version,
+        }
+    }
+}
+
+pub fn to_json(value: &impl Serialize) -> Result<String> {
+    serde_json::to_string(value).map_err(|error| Error::failed(format!("cannot write JSON: {error}")))
+}
+
+pub fn from_json<'a, T: Deserialize<'a>>(what: &str, bytes: &'a [u8]) -> Result<T> {
+    serde_json::from_slice(bytes)
+        .map_err(|error| Error::failed(format!("{what} is damaged, or was written by a newer txferry: {error}")))
+}
+
+pub fn check_source(name: &str, stored: &Setup, source: &str) -> Result<()> {
+    if stored.source == source {
+        return Ok(());
+    }
+    Err(Error::failed(format!("the target's replication {name:?} belongs to another source"))
+        .with_note("nothing was changed")
+        .with_help("check which source and target were meant, or give this replication another --name"))
+}
+
+pub fn gone(name: &str) -> Error {
+    Error::failed(format!("the target has no replication named {name:?} with a finished first copy"))
+        .with_help("check --to and --name, or start one with `txferry run`")
+}

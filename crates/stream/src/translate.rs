@@ -1,0 +1,292 @@
+//! Turns `pgoutput`'s messages into events. It does no I/O.
+//!
+//! Rows of the schema `txferry` are not data. Those of its notes table are schema changes, and are the only proof that
+//! a logical message holds a rewritten table's rows: any user may send a message, but none may write a note.
+
+use std::collections::BTreeSet;
+
+use foldhash::{HashMap, HashSet};
+use txferry_core::{Error, ObjectId, Position, Result, SourceTxnId};
+use txferry_core::event::{Block, Event, Kind};
+use txferry_pgschema::{Change, ControlEvent};
+
+use crate::payload::{Payload, Time, Unsupported};
+use crate::pgoutput::{self, Content, Message};
+use crate::row::RowChange;
+
+
+
+
+
+const OWN_SCHEMA: &str = "txferry";
+const ROWS_PREFIX: &[u8] = b"txferry";
+/// The transaction of what txferry itself adds to the log.
+const OWN_TXN: SourceTxnId = SourceTxnId(0);
+
+#[derive(Default)]
+pub struct Translator {
+    /// The events that are not in the log yet.
+    pub block: Block,
+    /// Everything that ended up to here has become events.
+    pub position: Position,
+    /// The transactions that were streamed and have not been seen to end.
+    pub unsettled: BTreeSet<SourceTxnId>,
+    /// A recent transaction id, which gives the others their epoch.
+    pub recent_xid: u64,
+    /// Whether some table has a column whose binary form would not cross servers.
+    pub needs_text: bool,
+    pub schema_changed: bool,
+    pub commits: u64,
+    notes_table: Option<u32>,
+    own_tables: HashSet<u32>,
+    current: Option<Current>,
+    /// The streams that are open on this connection, each with the passage that it is in.
+    streams: HashMap<SourceTxnId, Option<Passage>>,
+    /// The streams that the server still sends although their abort is logged.
+    silenced: HashSet<SourceTxnId>,
+}
+
+/// The transaction whose changes are arriving.
+struct Current {
+    txn: SourceTxnId,
+    streamed: bool,
+    /// One that turns out to hold nothing is never opened.
+    opened: bool,
+    passage: Option<Passage>,
+}
+
+/// A run of messages between two notes, which end early if the subtransaction of the first aborts.
+#[derive(Clone, Copy)]
+struct Passage {
+    subxid: u32,
+    content: PassageOf,
+}
+
+#[derive(Clone, Copy)]
+enum PassageOf {
+    /// All the rows of this table.
+    Reload(u32),
+    /// What an extension's script writes, which is passed over.
+    Script,
+}
+
+impl Translator {
+    pub fn new(notes_table: Option<u32>, position: Position) -> Self {
+        Self { notes_table, position, ..Self::default() }
+    }
+
+    /// The source is about to send from `position` on, as to a new client.
+    pub fn resume(&mut self) {
+        self.current = None;
+        self.streams.clear();
+        self.silenced.clear();
+        self.end(Kind::Resume, OWN_TXN, self.position, Time::now());
+    }
+
+    pub fn is_between_transactions(&self) -> bool {
+        self.current.is_none()
+    }
+
+    pub fn has_open_streams(&self) -> bool {
+        !self.streams.is_empty()
+    }
+
+    #[inline]
+    pub fn accept(&mut self, bytes: &[u8]) -> Result<()> {
+        match pgoutput::parse(bytes, self.current.as_ref().is_some_and(|current| current.streamed))? {
+            Message::Within { subxid, content } => return self.content(subxid, content),
+            Message::Begin { xid } => {
+                self.current = Some(Current { txn: self.widen(xid), streamed: false, opened: false, passage: None });
+            }
+            Message::StreamStart { xid, first } => self.start_stream(xid, first),
+            Message::StreamStop => {
+                if let Some(Current { txn, passage, .. }) = self.current.take() {
+                    self.streams.entry(txn).and_modify(|kept| *kept = passage);
+                }
+            }
+            Message::StreamAbort { xid, subxid } => self.abort_stream(xid, subxid),
+            Message::End { kind, xid, position, time } => return self.end_transaction(kind, xid, position, time),
+            Message::Other => {}
+        }
+        Ok(())
+    }
+
+    fn start_stream(&mut self, xid: u32, first: bool) {
+        let txn = self.widen(xid);
+        if first {
+            self.block.push(Event::new(Kind::OpenTxn, txn));
+            self.streams.insert(txn, None);
+            self.unsettled.insert(txn);
+        }
+        let passage = self.streams.get(&txn).copied().flatten();
+        self.current = Some(Current { txn, streamed: true, opened: true, passage });
+    }
+
+    fn abort_stream(&mut self, xid: u32, subxid: u32) {
+        let txn = self.widen(xid);
+        if xid == subxid {
+            self.abort(txn);
+            self.silenced.remove(&txn);
+        } else if let Some(passage) = self.streams.get_mut(&txn) {
+            passage.take_if(|passage| passage.subxid == subxid);
+            self.block.push(Event { subtxn: SourceTxnId(subxid.into()), ..Event::new(Kind::AbortSubtxn, txn) });
+        }
+    }
+
+    /// Logs the abort of a streamed transaction, once, whether or not the source has mentioned it.
+    pub fn abort(&mut self, txn: SourceTxnId) {
+        if self.streams.remove(&txn).is_some() {
+            self.silenced.insert(txn);
+        }
+        if self.unsettled.remove(&txn) {
+            self.block.push(Event::new(Kind::AbortTxn, txn));
+        }
+    }
+
+    #[inline]
+    fn end_transaction(&mut self, kind: Kind, xid: Option<u32>, position: Position, time: Time) -> Result<()> {
+        let current = self.current.take();
+        let txn = xid.map(|xid| self.widen(xid)).or(current.as_ref().map(|current| current.txn));
+        let txn = txn.ok_or_else(out_of_order)?;
+        if !(self.streams.is_empty() && self.unsettled.is_empty() && self.silenced.is_empty()) {
+            self.streams.remove(&txn);
+            self.unsettled.remove(&txn);
+            if self.silenced.remove(&txn) {
+                return Ok(());
+            }
+        }
+        if current.is_some_and(|current| !current.opened) {
+            if kind == Kind::CommitTxn {
+                self.end(Kind::Progress, OWN_TXN, position, time);
+                return Ok(());
+            }
+            self.block.push(Event::new(Kind::OpenTxn, txn));
+        }
+        self.commits += 1;
+        self.end(kind, txn, position, time);
+        Ok(())
+    }
+
+    #[inline]
+    fn end(&mut self, kind: Kind, txn: SourceTxnId, position: Position, time: Time) {
+        self.position = self.position.max(position);
+        self.block.push(Event { position, payload: &time.0.to_be_bytes(), ..Event::new(kind, txn) });
+    }
+
+    /// The source has nothing more up to `position`.
+    pub fn progress(&mut self, position: Position) {
+        self.end(Kind::Progress, OWN_TXN, self.position.max(position), Time::now());
+    }
+
+    #[inline]
+    fn content(&mut self, subxid: u32, content: Content) -> Result<()> {
+        let passage = self.current.as_ref().and_then(|current| current.passage);
+        let in_script = matches!(passage, Some(Passage { content: PassageOf::Script, .. }));
+        match content {
+            Content::Row { table, .. } if in_script && Some(table) != self.notes_table => Ok(()),
+            Content::Row { kind, table, payload } if !self.own_tables.contains(&table) => {
+                self.push(kind, subxid, ObjectId(table.into()), payload)
+            }
+            Content::Row { kind: Kind::Insert, table, payload } if Some(table) == self.notes_table => {
+                self.note(subxid, payload)
+            }
+            Content::Relation { table, description } if description.path.db == OWN_SCHEMA => {
+                self.own_tables.insert(table);
+                Ok(())
+            }
+            Content::Relation { table, description } => {
+                self.own_tables.remove(&table);
+                if in_script {
+                    return Ok(());
+                }
+                self.put(subxid, ObjectId(table.into()), &Payload::Describe(description))
+            }
+            Content::Truncate { mut tables } => {
+                tables.retain(|table| !self.own_tables.contains(table));
+                tables.into_iter().try_for_each(|table| self.push(Kind::Truncate, subxid, ObjectId(table.into()), &[]))
+            }
+            Content::Logical { transactional: true, prefix: ROWS_PREFIX, body } => {
+                let Some(Passage { subxid, content: PassageOf::Reload(table) }) = passage else { return Ok(()) };
+                self.put(subxid, ObjectId(table.into()), &Payload::SyncRows(body))
+            }
+            Content::Row { .. } | Content::Logical { .. } => Ok(()),
+        }
+    }
+
+    fn note(&mut self, subxid: u32, payload: &[u8]) -> Result<()> {
+        let body = RowChange::decode(Kind::Insert, payload)?.new.and_then(|row| row.cells().nth(1)?.value());
+        match ControlEvent::parse(&txferry_pgwire::decode(body.unwrap_or_default()))? {
+            ControlEvent::Command(changes) => self.command(subxid, changes, true),
+            ControlEvent::RowsBegin { table } => {
+                self.set_passage(Some(Passage { subxid, content: PassageOf::Reload(table) }))?;
+                self.put(subxid, ObjectId(table.into()), &Payload::SyncBegin)
+            }
+            ControlEvent::RowsEnd { table } => {
+                self.set_passage(None)?;
+                self.put(subxid, ObjectId(table.into()), &Payload::SyncEnd)
+            }
+            ControlEvent::ScriptBegin => self.set_passage(Some(Passage { subxid, content: PassageOf::Script })),
+            ControlEvent::ScriptEnd => self.set_passage(None),
+            ControlEvent::Unsupported { message, stops_load } => {
+                // A trigger that has failed may not have sent the end of its passage.
+                if stops_load {
+                    self.set_passage(None)?;
+                }
+                self.put(subxid, ObjectId(0), &Payload::Unsupported(Unsupported { message, stops_load }))
+            }
+        }
+    }
+
+    fn set_passage(&mut self, passage: Option<Passage>) -> Result<()> {
+        self.current.as_mut().ok_or_else(out_of_order)?.passage = passage;
+        Ok(())
+    }
+
+    pub fn command(&mut self, subxid: u32, changes: Vec<Change>, mut starts_command: bool) -> Result<()> {
+        self.schema_changed = true;
+        for change in changes {
+            if let Change::Put { record, .. } = &change {
+                self.needs_text |= record.needs_text();
+            }
+            self.put(subxid, change.id(), &Payload::Change { starts_command, change: Box::new(change) })?;
+            starts_command = false;
+        }
+        Ok(())
+    }
+
+    pub fn begin_own(&mut self) {
+        self.current = Some(Current { txn: OWN_TXN, streamed: false, opened: false, passage: None });
+    }
+
+    pub fn commit_own(&mut self) -> Result<()> {
+        self.end_transaction(Kind::CommitTxn, None, self.position, Time::now())
+    }
+
+    pub fn put(&mut self, subxid: u32, object: ObjectId, payload: &Payload) -> Result<()> {
+        self.push(payload.kind(), subxid, object, &payload.encode()?)
+    }
+
+    #[inline]
+    fn push(&mut self, kind: Kind, subxid: u32, object: ObjectId, payload: &[u8]) -> Result<()> {
+        let current = self.current.as_mut().ok_or_else(out_of_order)?;
+        if !std::mem::replace(&mut current.opened, true) {
+            self.block.push(Event::new(Kind::OpenTxn, current.txn));
+        }
+        if !self.silenced.contains(&current.txn) {
+            let subtxn = SourceTxnId(if subxid == current.txn.0 as u32 { 0 } else { subxid.into() });
+            self.block.push(Event { subtxn, object, payload, ..Event::new(kind, current.txn) });
+        }
+        Ok(())
+    }
+
+    /// The 64-bit id nearest to a recent one, as `pg_current_xact_id()` gives it.
+    #[inline]
+    fn widen(&self, xid: u32) -> SourceTxnId {
+        let distance = xid.wrapping_sub(self.recent_xid as u32) as i32;
+        SourceTxnId(self.recent_xid.checked_add_signed(distance.into()).unwrap_or(xid.into()))
+    }
+}
+
+fn out_of_order() -> Error {
+    Error::failed("the source sent a replication message outside any transaction")
+}
