@@ -10,10 +10,8 @@ use txferry_job::{EventQuery, Job, Monitor, Severity, State};
 
 use crate::backends::{self, Kind};
 use crate::cli::{self, Cli, Command, Ends, Identity, Mapping};
-use crate::{listen, published, watch};
 use crate::output::{self, Output};
-
-
+use crate::{listen, published, watch};
 
 pub fn perform(command: Command, stop: &Stop) -> Result<ExitCode> {
     let done = |()| true;
@@ -32,7 +30,11 @@ pub fn perform(command: Command, stop: &Stop) -> Result<ExitCode> {
         Command::Completions { shell } => completions(shell).map(done),
         Command::Man { folder } => man(folder.as_deref()).map(done),
     };
-    Ok(if passed? { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    Ok(if passed? {
+        ExitCode::SUCCESS
+    } else {
+        ExitCode::FAILURE
+    })
 }
 
 /// A job that ends by itself. By default each server and database has its own state folders.
@@ -40,9 +42,16 @@ fn job(identity: &Identity, end: &str, stop: &Stop) -> Result<Job> {
     let parent = match &identity.state {
         Some(folder) => folder.clone(),
         None => {
-            let variable = |name| std::env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
-            let home = variable("XDG_STATE_HOME").or_else(|| Some(std::env::home_dir()?.join(".local/state")));
-            let home = home.ok_or_else(|| Error::usage("there is no home folder").with_help("give --state DIR"))?;
+            let variable = |name| {
+                std::env::var_os(name)
+                    .map(PathBuf::from)
+                    .filter(|path| path.is_absolute())
+            };
+            let home = variable("XDG_STATE_HOME")
+                .or_else(|| Some(std::env::home_dir()?.join(".local/state")));
+            let home = home.ok_or_else(|| {
+                Error::usage("there is no home folder").with_help("give --state DIR")
+            })?;
             home.join("txferry").join(backends::folder_name(end)?)
         }
     };
@@ -64,15 +73,24 @@ fn kind_and_job(ends: &Ends, stop: &Stop) -> Result<(Kind, Job)> {
 
 fn run(args: cli::Run, stop: &Stop) -> Result<()> {
     let (kind, job) = kind_and_job(&args.ends, stop)?;
-    let job =
-        Job { scope: args.selection.into(), nullify: !args.no_nullify, until_caught_up: args.until_caught_up, ..job };
+    let job = Job {
+        scope: args.selection.into(),
+        nullify: !args.no_nullify,
+        until_caught_up: args.until_caught_up,
+        ..job
+    };
     let backend = kind.backend_with(&args.ends.mapping, &args.hive)?;
     let (from, to) = (&args.ends.source.from, &args.ends.target.to);
     job.monitor.update(|now| now.state = State::CatchingUp);
     if let Some(address) = args.listen {
-        let (asker, asked) = (kind.backend(&args.ends.mapping)?, (job.clone(), from.clone(), to.clone()));
+        let (asker, asked) = (
+            kind.backend(&args.ends.mapping)?,
+            (job.clone(), from.clone(), to.clone()),
+        );
         let ends = [backends::describe(from)?, backends::describe(to)?];
-        listen::start(address, &job, ends, move || asker.status(&asked.0, &asked.1, &asked.2))?;
+        listen::start(address, &job, ends, move || {
+            asker.status(&asked.0, &asked.1, &asked.2)
+        })?;
     }
     match watch::published(&job, || backend.run(&job, from, to)) {
         // Exit code 0 would say that the target has caught up.
@@ -88,14 +106,20 @@ fn run(args: cli::Run, stop: &Stop) -> Result<()> {
 fn dump(args: cli::Dump, stop: &Stop) -> Result<()> {
     let from = &args.source.from;
     let backend = Kind::of(Some(from), None)?.backend_with(&Mapping::default(), &args.hive)?;
-    let job = Job { scope: args.selection.into(), ..job(&args.identity, from, stop)? };
+    let job = Job {
+        scope: args.selection.into(),
+        ..job(&args.identity, from, stop)?
+    };
     watch::shown(&job, || backend.dump(&job, from, &args.out, args.compact))
 }
 
 fn load(args: cli::Load, stop: &Stop) -> Result<()> {
     let to = &args.target.to;
     let backend = Kind::of(None, Some(to))?.backend_with(&args.mapping, &args.hive)?;
-    let job = Job { nullify: !args.no_nullify, ..job(&args.identity, to, stop)? };
+    let job = Job {
+        nullify: !args.no_nullify,
+        ..job(&args.identity, to, stop)?
+    };
     watch::shown(&job, || backend.load(&job, &args.place, to, args.prune))
 }
 
@@ -120,23 +144,34 @@ fn events(args: cli::Events, stop: &Stop) -> Result<()> {
         stop: stop.clone(),
     };
     let mut output = Output::new(args.json);
-    kind.backend(&Mapping::default())?.events(&place, &query, &mut |event| {
-        stop.check()?;
-        if event.rule.is_none() || args.explain { output.item(&event) } else { Ok(()) }
-    })?;
+    kind.backend(&Mapping::default())?
+        .events(&place, &query, &mut |event| {
+            stop.check()?;
+            if event.rule.is_none() || args.explain {
+                output.item(&event)
+            } else {
+                Ok(())
+            }
+        })?;
     output.finish()
 }
 
 fn status(args: cli::Status, stop: &Stop) -> Result<bool> {
     let (kind, job) = kind_and_job(&args.ends, stop)?;
-    let asked = kind.backend(&args.ends.mapping)?.status(&job, &args.ends.source.from, &args.ends.target.to);
+    let asked = kind.backend(&args.ends.mapping)?.status(
+        &job,
+        &args.ends.source.from,
+        &args.ends.target.to,
+    );
     let status = match (asked, published::read(&job.state)) {
         (Ok(mut status), Some(process)) => {
             published::merge(&mut status, process);
             status
         }
         (Err(error), Some(process)) if error.note().is_none() => {
-            let reason = process.last_error.map_or(String::new(), |error| format!("; its last error: {error}"));
+            let reason = process
+                .last_error
+                .map_or(String::new(), |error| format!("; its last error: {error}"));
             return Err(error.with_note(format!("txferry run is {}{reason}", process.state)));
         }
         (asked, _) => asked?,
@@ -146,20 +181,34 @@ fn status(args: cli::Status, stop: &Stop) -> Result<bool> {
         State::Blocked | State::Copying => Some(format!("the replication is {}", status.state)),
         _ if status.unfit.is_some() => status.unfit.map(str::to_owned),
         _ if status.lag_seconds <= limit.as_secs_f64() => None,
-        _ => {
-            Some(format!("the target is {} behind, which is more than --max-lag", output::seconds(status.lag_seconds)))
-        }
+        _ => Some(format!(
+            "the target is {} behind, which is more than --max-lag",
+            output::seconds(status.lag_seconds)
+        )),
     });
-    Ok(complaint.inspect(|complaint| tracing::error!("{complaint}")).is_none())
+    Ok(complaint
+        .inspect(|complaint| tracing::error!("{complaint}"))
+        .is_none())
 }
 
 fn verify(args: cli::Inspect, stop: &Stop) -> Result<bool> {
     let (kind, job) = kind_and_job(&args.ends, stop)?;
-    let (backend, job) = (kind.backend(&args.ends.mapping)?, Job { scope: args.selection.into(), ..job });
-    let differences = watch::shown(&job, || backend.verify(&job, &args.ends.source.from, &args.ends.target.to))?;
+    let (backend, job) = (
+        kind.backend(&args.ends.mapping)?,
+        Job {
+            scope: args.selection.into(),
+            ..job
+        },
+    );
+    let differences = watch::shown(&job, || {
+        backend.verify(&job, &args.ends.source.from, &args.ends.target.to)
+    })?;
     let closing = match differences.len() {
         0 => "the target equals the source".to_owned(),
-        count => format!("the target differs from the source: {}", counted(count, "difference")),
+        count => format!(
+            "the target differs from the source: {}",
+            counted(count, "difference")
+        ),
     };
     Output::new(args.json).all(&differences, Some(closing))?;
     Ok(differences.is_empty())
@@ -167,13 +216,33 @@ fn verify(args: cli::Inspect, stop: &Stop) -> Result<bool> {
 
 fn doctor(args: cli::Inspect, stop: &Stop) -> Result<bool> {
     let (kind, job) = kind_and_job(&args.ends, stop)?;
-    let job = Job { scope: args.selection.into(), ..job };
-    let mut findings = kind.backend(&args.ends.mapping)?.doctor(&job, &args.ends.source.from, &args.ends.target.to)?;
+    let job = Job {
+        scope: args.selection.into(),
+        ..job
+    };
+    let mut findings = kind.backend(&args.ends.mapping)?.doctor(
+        &job,
+        &args.ends.source.from,
+        &args.ends.target.to,
+    )?;
     findings.sort_by_key(|finding| finding.severity);
-    let count = |severity| findings.iter().filter(|finding| finding.severity == severity).count();
+    let count = |severity| {
+        findings
+            .iter()
+            .filter(|finding| finding.severity == severity)
+            .count()
+    };
     let [errors, warnings, notes] = [Severity::Error, Severity::Warning, Severity::Note].map(count);
-    let verdict = if errors == 0 { "ready to replicate" } else { "not ready to replicate" };
-    let counts = [counted(errors, "error"), counted(warnings, "warning"), counted(notes, "note")];
+    let verdict = if errors == 0 {
+        "ready to replicate"
+    } else {
+        "not ready to replicate"
+    };
+    let counts = [
+        counted(errors, "error"),
+        counted(warnings, "warning"),
+        counted(notes, "note"),
+    ];
     Output::new(args.json).all(&findings, Some(format!("{verdict}: {}", counts.join(", "))))?;
     Ok(errors == 0)
 }
@@ -188,27 +257,40 @@ fn resync(args: cli::Resync, stop: &Stop) -> Result<()> {
         return Err(Error::usage("resync is for PostgreSQL"));
     }
     let (from, to) = (&args.ends.source.from, &args.ends.target.to);
-    watch::shown(&job, || backends::postgres(&args.ends.mapping).resync(&job, from, to, &args.table))
+    watch::shown(&job, || {
+        backends::postgres(&args.ends.mapping).resync(&job, from, to, &args.table)
+    })
 }
 
 fn cutover(args: cli::Cutover, stop: &Stop) -> Result<()> {
     let from = &args.source.from;
     if Kind::of(Some(from), args.to.as_deref())? != Kind::Postgres {
-        return Err(
-            Error::usage("cutover is for PostgreSQL").with_help("stop the writers, then run with --until-caught-up")
-        );
+        return Err(Error::usage("cutover is for PostgreSQL")
+            .with_help("stop the writers, then run with --until-caught-up"));
     }
-    let (postgres, job) = (backends::postgres(&args.mapping), job(&args.identity, from, stop)?);
+    let (postgres, job) = (
+        backends::postgres(&args.mapping),
+        job(&args.identity, from, stop)?,
+    );
     let lines = match args.to.filter(|_| !args.undo) {
         None if postgres.undo_cutover(&job, from)? => vec![
             "the source takes writes again".to_owned(),
             "whatever was written to the target since the cutover is not on the source".to_owned(),
         ],
-        None => vec![format!("no cutover of the replication {} was blocking the source", job.name)],
+        None => vec![format!(
+            "no cutover of the replication {} was blocking the source",
+            job.name
+        )],
         Some(to) => {
-            confirm(args.yes, &format!("block all writes to {}", backends::describe(from)?), stop)?;
+            confirm(
+                args.yes,
+                &format!("block all writes to {}", backends::describe(from)?),
+                stop,
+            )?;
             match watch::shown(&job, || postgres.cutover(&job, from, &to, args.timeout))? {
-                None => vec!["this replication was cut over already; nothing was changed".to_owned()],
+                None => {
+                    vec!["this replication was cut over already; nothing was changed".to_owned()]
+                }
                 Some(report) => vec![
                     format!(
                         "writes were blocked for {:.3} s before the target was ready",
@@ -236,8 +318,20 @@ fn remove(args: cli::Remove, stop: &Stop) -> Result<()> {
     let (from, to) = (args.from.as_deref(), args.to.as_deref());
     let backend = Kind::of(from, to)?.backend(&args.mapping)?;
     let job = job(&args.identity, from.or(to).unwrap_or_default(), stop)?;
-    let ends: Vec<String> = from.into_iter().chain(to).map(backends::describe).collect::<Result<_>>()?;
-    confirm(args.yes, &format!("remove the replication {} from {}", job.name, ends.join(" and ")), stop)?;
+    let ends: Vec<String> = from
+        .into_iter()
+        .chain(to)
+        .map(backends::describe)
+        .collect::<Result<_>>()?;
+    confirm(
+        args.yes,
+        &format!(
+            "remove the replication {} from {}",
+            job.name,
+            ends.join(" and ")
+        ),
+        stop,
+    )?;
     backend.remove(&job, from, to)?;
     published::forget(&job.state);
     Ok(())
@@ -262,7 +356,9 @@ fn confirm(yes: bool, action: &str, stop: &Stop) -> Result<()> {
     while answered.sleep(std::time::Duration::from_secs(60)).is_ok() {}
     stop.check()?;
     match reader.join() {
-        Ok(Some(Ok(answer))) if ["y", "yes"].contains(&answer.trim().to_lowercase().as_str()) => Ok(()),
+        Ok(Some(Ok(answer))) if ["y", "yes"].contains(&answer.trim().to_lowercase().as_str()) => {
+            Ok(())
+        }
         _ => Err(Error::failed("not confirmed").with_note("nothing was changed")),
     }
 }
@@ -275,7 +371,8 @@ fn completions(shell: clap_complete::Shell) -> Result<()> {
 
 fn man(folder: Option<&Path>) -> Result<()> {
     let written = match folder {
-        Some(folder) => std::fs::create_dir_all(folder).and_then(|()| clap_mangen::generate_to(Cli::command(), folder)),
+        Some(folder) => std::fs::create_dir_all(folder)
+            .and_then(|()| clap_mangen::generate_to(Cli::command(), folder)),
         None => clap_mangen::Man::new(Cli::command()).render(&mut io::stdout()),
     };
     written.map_err(output::write_error)

@@ -52,11 +52,15 @@ impl Query {
     }
 }
 
-/// Reads a batch from a dump of either back end (a folder or `s3://…`), or from a metastore (`thrift://…`).
+/// Reads a batch from a dump of either back end (a folder or `s3://…`), or from a metastore
+/// (`thrift://…`).
 pub fn events(place: &str, query: &Query) -> Result<Vec<Event>> {
     let is_hive = place.starts_with("thrift://") || txferry_dump::backend_of(place)? == "hive";
-    let backend: &dyn Backend =
-        if is_hive { &txferry_hive::Hive::default() } else { &txferry_postgres::Postgres::default() };
+    let backend: &dyn Backend = if is_hive {
+        &txferry_hive::Hive::default()
+    } else {
+        &txferry_postgres::Postgres::default()
+    };
     let mut events = Vec::new();
     backend.events(place, &query.batch, &mut |event| {
         events.extend((query.keeps_removed || event.rule.is_none()).then_some(event));

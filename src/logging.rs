@@ -23,15 +23,22 @@ pub fn start(format: LogFormat, level: LogLevel) {
         LogLevel::Debug => LevelFilter::DEBUG,
     };
     // Libraries' debug logs can hold credentials.
-    let filter = Targets::new().with_target("txferry", level).with_default(level.min(LevelFilter::WARN));
-    let layer =
-        tracing_subscriber::fmt::layer().with_writer(|| AboveTheBar).with_target(false).log_internal_errors(false);
+    let filter = Targets::new()
+        .with_target("txferry", level)
+        .with_default(level.min(LevelFilter::WARN));
+    let layer = tracing_subscriber::fmt::layer()
+        .with_writer(|| AboveTheBar)
+        .with_target(false)
+        .log_internal_errors(false);
     let layer = match format {
         LogFormat::Json => layer.json().flatten_event(true).boxed(),
         LogFormat::Text if is_for_a_person() => layer.without_time().boxed(),
         LogFormat::Text => layer.boxed(),
     };
-    tracing_subscriber::registry().with(layer).with(filter).init();
+    tracing_subscriber::registry()
+        .with(layer)
+        .with(filter)
+        .init();
 }
 
 pub fn is_for_a_person() -> bool {
@@ -40,10 +47,19 @@ pub fn is_for_a_person() -> bool {
 
 pub fn report(error: &Error) {
     if FORMAT.get() == Some(&LogFormat::Json) {
-        return tracing::error!(code = error.code(), note = error.note(), help = error.help(), "{error}");
+        return tracing::error!(
+            code = error.code(),
+            note = error.note(),
+            help = error.help(),
+            "{error}"
+        );
     }
     let message = error.to_string();
-    for (label, text) in [("error", Some(message.as_str())), (" note", error.note()), (" help", error.help())] {
+    for (label, text) in [
+        ("error", Some(message.as_str())),
+        (" note", error.note()),
+        (" help", error.help()),
+    ] {
         if let Some(text) = text {
             let lines: Vec<String> = text.lines().map(printable).collect();
             writeln!(io::stderr(), "{label}: {}", lines.join("\n       ")).ok();

@@ -1,4 +1,5 @@
-//! A panic on any thread ends the process, which is as safe as any crash. The other threads would wait for that one for good.
+//! A panic on any thread ends the process, which is as safe as any crash. The other threads would
+//! wait for that one for good.
 
 pub fn exit_on_panic() {
     let report = std::panic::take_hook();
@@ -22,7 +23,11 @@ mod tests {
             return std::thread::sleep(Duration::from_secs(30));
         }
         let mut child = Command::new(std::env::current_exe().unwrap());
-        let output = child.args(["panics::tests", "--nocapture"]).env(CHILD, "1").output().unwrap();
+        let output = child
+            .args(["panics::tests", "--nocapture"])
+            .env(CHILD, "1")
+            .output()
+            .unwrap();
         assert_eq!(output.status.code(), Some(1));
         assert!(String::from_utf8_lossy(&output.stderr).contains("planted"));
     }

@@ -29,7 +29,10 @@ pub struct Progress {
 
 impl Progress {
     pub fn new() -> Self {
-        Progress { last_line: Instant::now(), last_state: State::Stopped }
+        Progress {
+            last_line: Instant::now(),
+            last_state: State::Stopped,
+        }
     }
 
     pub fn show(&mut self, now: &Activity) {
@@ -39,11 +42,22 @@ impl Progress {
         if logging::is_for_a_person() {
             return draw(now);
         }
-        let settled = now.state == self.last_state && matches!(now.state, State::Following | State::Blocked);
-        if self.last_line.elapsed() >= if settled { FOLLOWING_LINE_INTERVAL } else { WORKING_LINE_INTERVAL } {
-            let share = share_done(now).map_or(String::new(), |share| format!(" {:.0}%", share * 100.0));
+        let settled =
+            now.state == self.last_state && matches!(now.state, State::Following | State::Blocked);
+        if self.last_line.elapsed()
+            >= if settled {
+                FOLLOWING_LINE_INTERVAL
+            } else {
+                WORKING_LINE_INTERVAL
+            }
+        {
+            let share =
+                share_done(now).map_or(String::new(), |share| format!(" {:.0}%", share * 100.0));
             tracing::info!("{}{share}: {}", now.state, details(now));
-            *self = Progress { last_line: Instant::now(), last_state: now.state };
+            *self = Progress {
+                last_line: Instant::now(),
+                last_state: now.state,
+            };
         }
     }
 }
@@ -58,7 +72,11 @@ fn draw(now: &Activity) {
     const STEPS: u64 = 1000;
     let bar = BAR.get_or_init(|| ProgressBar::new(STEPS));
     let share = share_done(now);
-    let template = if share.is_some() { "{prefix} [{bar:24}] {percent}% {wide_msg}" } else { "{prefix}: {wide_msg}" };
+    let template = if share.is_some() {
+        "{prefix} [{bar:24}] {percent}% {wide_msg}"
+    } else {
+        "{prefix}: {wide_msg}"
+    };
     if let Ok(style) = ProgressStyle::with_template(template) {
         bar.set_style(style.progress_chars("=> "));
     }
@@ -68,7 +86,10 @@ fn draw(now: &Activity) {
 }
 
 fn share_done(now: &Activity) -> Option<f64> {
-    let working = matches!(now.state, State::Copying | State::CatchingUp | State::Verifying) && now.total > 0;
+    let working = matches!(
+        now.state,
+        State::Copying | State::CatchingUp | State::Verifying
+    ) && now.total > 0;
     working.then(|| (now.done as f64 / now.total as f64).min(1.0))
 }
 
@@ -78,11 +99,19 @@ fn details(now: &Activity) -> String {
         (State::Verifying, _) => format!("{} of about {}", bytes(now.done), bytes(now.total)),
         (State::Copying, _) => {
             let copied = now.tables.values().filter(|table| table.copied).count();
-            format!("{}, {copied} of {} tables done", bytes(now.done), now.tables.len())
+            format!(
+                "{}, {copied} of {} tables done",
+                bytes(now.done),
+                now.tables.len()
+            )
         }
         _ => {
             let nullified: u64 = now.events_nullified.values().sum();
-            format!("{} events read, {nullified} nullified, {} behind", now.events_read, seconds(now.lag_seconds))
+            format!(
+                "{} events read, {nullified} nullified, {} behind",
+                now.events_read,
+                seconds(now.lag_seconds)
+            )
         }
     }
 }

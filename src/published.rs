@@ -1,7 +1,8 @@
 //! What `run` tells `status` in another process, through a file in the state folder.
 //!
-//! The writer holds a lock on the file, which the system lifts when the process dies. Nothing depends on the file: it
-//! is not synced, and a failure to write or read it only makes `status` say less.
+//! The writer holds a lock on the file, which the system lifts when the process dies. Nothing
+//! depends on the file: it is not synced, and a failure to write or read it only makes `status` say
+//! less.
 
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Read, Write};
@@ -25,24 +26,38 @@ struct Contents<T> {
 
 pub struct Publisher {
     folder: PathBuf,
-    /// The last two files, still locked: a reader may have opened the older just before it was replaced.
+    /// The last two files, still locked: a reader may have opened the older just before it was
+    /// replaced.
     held: [Option<File>; 2],
 }
 
 impl Publisher {
     pub fn new(folder: &Path) -> Self {
-        Publisher { folder: folder.to_owned(), held: [None, None] }
+        Publisher {
+            folder: folder.to_owned(),
+            held: [None, None],
+        }
     }
 
     pub fn publish(&mut self, snapshot: Activity) {
         if let Err(error) = self.write(snapshot) {
-            tracing::debug!("cannot write {FILE_NAME} in {}: {error}", self.folder.display());
+            tracing::debug!(
+                "cannot write {FILE_NAME} in {}: {error}",
+                self.folder.display()
+            );
         }
     }
 
     pub fn finish(mut self, snapshot: Activity, error: Option<&Error>) {
-        let last_error = error.filter(|error| error.kind() != ErrorKind::Stopped).map(Error::to_string);
-        self.publish(Activity { state: State::Stopped, last_error, blocked_by: None, ..snapshot });
+        let last_error = error
+            .filter(|error| error.kind() != ErrorKind::Stopped)
+            .map(Error::to_string);
+        self.publish(Activity {
+            state: State::Stopped,
+            last_error,
+            blocked_by: None,
+            ..snapshot
+        });
     }
 
     fn write(&mut self, snapshot: Activity) -> io::Result<()> {
@@ -54,7 +69,10 @@ impl Publisher {
         let draft = self.folder.join(format!("{FILE_NAME}.new"));
         let mut file = File::create(&draft)?;
         file.try_lock()?;
-        file.write_all(&serde_json::to_vec(&Contents { version: VERSION, snapshot })?)?;
+        file.write_all(&serde_json::to_vec(&Contents {
+            version: VERSION,
+            snapshot,
+        })?)?;
         fs::rename(draft, path)?;
         self.held = [self.held[1].take(), Some(file)];
         Ok(())
@@ -65,26 +83,48 @@ fn is_locked(file: &File) -> bool {
     matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock))
 }
 
-/// The last word of a `run` with this state folder. If that process is gone, its state is `Stopped`.
+/// The last word of a `run` with this state folder. If that process is gone, its state is
+/// `Stopped`.
 pub fn read(folder: &Path) -> Option<Activity> {
     let path = folder.join(FILE_NAME);
     let mut file = File::open(&path).ok()?;
     let alive = is_locked(&file);
     let mut bytes = Vec::new();
     file.read_to_end(&mut bytes).ok()?;
-    let Contents::<serde_json::Value> { version, snapshot } = serde_json::from_slice(&bytes).ok()?;
+    let Contents::<serde_json::Value> { version, snapshot } =
+        serde_json::from_slice(&bytes).ok()?;
     if version > VERSION {
-        tracing::warn!("ignoring {}: it has version {version}, and this txferry reads up to {VERSION}", path.display());
+        tracing::warn!(
+            "ignoring {}: it has version {version}, and this txferry reads up to {VERSION}",
+            path.display()
+        );
         return None;
     }
     let snapshot: Activity = serde_json::from_value(snapshot).ok()?;
-    let age = file.metadata().ok()?.modified().ok()?.elapsed().unwrap_or_default();
+    let age = file
+        .metadata()
+        .ok()?
+        .modified()
+        .ok()?
+        .elapsed()
+        .unwrap_or_default();
     Some(match alive {
-        false => Activity { state: State::Stopped, blocked_by: None, ..snapshot },
+        false => Activity {
+            state: State::Stopped,
+            blocked_by: None,
+            ..snapshot
+        },
         true if age < SILENCE => snapshot,
         true => {
-            let blocked_by = Some(format!("the process has reported nothing for {} s", age.as_secs()));
-            Activity { state: State::Blocked, blocked_by, ..snapshot }
+            let blocked_by = Some(format!(
+                "the process has reported nothing for {} s",
+                age.as_secs()
+            ));
+            Activity {
+                state: State::Blocked,
+                blocked_by,
+                ..snapshot
+            }
         }
     })
 }
@@ -102,12 +142,17 @@ pub fn merge(status: &mut Status, process: Activity) {
         return;
     }
     status.state = process.state;
-    status.lag_seconds =
-        if process.state == State::Stopped { status.lag_seconds } else { status.lag_seconds.max(process.lag_seconds) };
+    status.lag_seconds = if process.state == State::Stopped {
+        status.lag_seconds
+    } else {
+        status.lag_seconds.max(process.lag_seconds)
+    };
     status.last_error = process.last_error.or(status.last_error.take());
     status.blocked_by = process.blocked_by.or(status.blocked_by.take());
     if !process.tables.is_empty() {
-        status.tables.retain(|table| !process.tables.contains_key(&table.name));
+        status
+            .tables
+            .retain(|table| !process.tables.contains_key(&table.name));
         status.tables.extend(process.tables.into_values());
         status.tables.sort_by(|a, b| a.name.cmp(&b.name));
     }
@@ -118,7 +163,10 @@ mod tests {
     use super::*;
 
     fn in_state(state: State) -> Activity {
-        Activity { state, ..Default::default() }
+        Activity {
+            state,
+            ..Default::default()
+        }
     }
 
     #[test]
@@ -126,7 +174,10 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let mut first = Publisher::new(folder.path());
         first.publish(in_state(State::Following));
-        Publisher::new(folder.path()).finish(in_state(State::Copying), Some(&Error::failed("already running")));
+        Publisher::new(folder.path()).finish(
+            in_state(State::Copying),
+            Some(&Error::failed("already running")),
+        );
         let seen = read(folder.path()).unwrap();
         assert_eq!((seen.state, seen.last_error), (State::Following, None));
         drop(first);
@@ -142,8 +193,18 @@ mod tests {
         fs::write(folder.path().join(FILE_NAME), sample).unwrap();
         let mut status = Status::default();
         merge(&mut status, read(folder.path()).unwrap());
-        assert_eq!((status.last_error.as_deref(), status.tables[0].changes_applied), (Some("drifted"), 3));
-        fs::write(folder.path().join(FILE_NAME), sample.replace("\"version\":1", "\"version\":2")).unwrap();
+        assert_eq!(
+            (
+                status.last_error.as_deref(),
+                status.tables[0].changes_applied
+            ),
+            (Some("drifted"), 3)
+        );
+        fs::write(
+            folder.path().join(FILE_NAME),
+            sample.replace("\"version\":1", "\"version\":2"),
+        )
+        .unwrap();
         assert!(read(folder.path()).is_none());
     }
 }

@@ -1,4 +1,5 @@
-//! The first SIGTERM or Ctrl-C asks for a clean stop. A second ends the process, which is as safe as any crash.
+//! The first SIGTERM or Ctrl-C asks for a clean stop. A second ends the process, which is as safe
+//! as any crash.
 
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
@@ -17,6 +18,9 @@ pub fn stop_on_signal() -> Result<Stop> {
             requested.request();
         }
     };
-    std::thread::Builder::new().name("signals".to_owned()).spawn(listen).map_err(failed)?;
+    std::thread::Builder::new()
+        .name("signals".to_owned())
+        .spawn(listen)
+        .map_err(failed)?;
     Ok(stop)
 }

@@ -1,4 +1,5 @@
-//! Watching a job from a thread of its own, so that a slow terminal or disk never holds the work up.
+//! Watching a job from a thread of its own, so that a slow terminal or disk never holds the work
+//! up.
 
 use std::time::Duration;
 
@@ -7,8 +8,6 @@ use txferry_job::Job;
 
 use crate::progress::Progress;
 use crate::published::Publisher;
-
-
 
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const PAUSE: Duration = Duration::from_millis(500);
@@ -35,7 +34,11 @@ pub fn published(job: &Job, work: impl FnOnce() -> Result<()>) -> Result<()> {
     outcome
 }
 
-fn watch<T>(job: &Job, mut publisher: Option<&mut Publisher>, work: impl FnOnce() -> Result<T>) -> Result<T> {
+fn watch<T>(
+    job: &Job,
+    mut publisher: Option<&mut Publisher>,
+    work: impl FnOnce() -> Result<T>,
+) -> Result<T> {
     let done = Stop::default();
     std::thread::scope(|scope| {
         let _finished = Finished(done.clone());

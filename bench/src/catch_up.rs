@@ -8,7 +8,8 @@ use crate::{Options, chart, quantile, table};
 pub const WORKLOADS: [&str; 4] = ["queue", "oltp", "bulk", "scatter"];
 const CONTENDERS: [&str; 3] = ["built-in", "txferry", "decode only"];
 
-/// Reads the backlog out of the source by the quickest way known, and applies nothing: the limit for any replicator.
+/// Reads the backlog out of the source by the quickest way known, and applies nothing: the limit
+/// for any replicator.
 const DECODE: &str = "copy (select lsn, data from pg_logical_slot_peek_binary_changes('peer', null, null,
     'proto_version', '2', 'publication_names', 'peer', 'binary', 'true', 'streaming', 'on')) to stdout (format binary)";
 
@@ -21,8 +22,13 @@ struct Turn {
 /// In the order of [`CONTENDERS`].
 fn round(options: &Options, name: &str) -> [Turn; 3] {
     let (first, second) = (rig::cluster("off"), rig::cluster("off"));
-    let (source, theirs, ours) = (first.create("race", ""), second.create("theirs", ""), second.create("ours", ""));
-    let setup = rig::workload(options, name, "setup.sql") + "create table finish_line (id int primary key);";
+    let (source, theirs, ours) = (
+        first.create("race", ""),
+        second.create("theirs", ""),
+        second.create("ours", ""),
+    );
+    let setup = rig::workload(options, name, "setup.sql")
+        + "create table finish_line (id int primary key);";
     source.sql(&format!("{setup} vacuum analyze"));
     theirs.sql(&format!("{setup}\n{}", rig::for_all_tables("truncate")));
     let (subscriber, _) = Subscriber::start(&source, &theirs, &source.url, "off");
@@ -32,12 +38,23 @@ fn round(options: &Options, name: &str) -> [Turn; 3] {
     catch_up();
     theirs.sql("vacuum analyze");
     ours.sql("vacuum analyze");
-    source.sql(&(rig::workload(options, name, "work.sql") + "insert into finish_line values (1); checkpoint"));
+    source.sql(
+        &(rig::workload(options, name, "work.sql")
+            + "insert into finish_line values (1); checkpoint"),
+    );
 
     let turn = |contender: &dyn Fn() -> f64| {
         second.admin().sql("checkpoint");
-        let (wal, cost, seconds) = (second.wal_bytes(), Cost::so_far(&first, "txferry|peer"), contender());
-        Turn { seconds, target_wal_megabytes: (second.wal_bytes() - wal) as f64 / 1e6, source: cost.since(&first) }
+        let (wal, cost, seconds) = (
+            second.wal_bytes(),
+            Cost::so_far(&first, "txferry|peer"),
+            contender(),
+        );
+        Turn {
+            seconds,
+            target_wal_megabytes: (second.wal_bytes() - wal) as f64 / 1e6,
+            source: cost.since(&first),
+        }
     };
     let decode = turn(&|| timed(&mut source.psql(&["-o", "/dev/null", "-c", DECODE])).0);
     let built_in = turn(&|| {
@@ -64,7 +81,11 @@ pub fn run(options: &Options, names: &[&str]) {
         for (place, contender) in CONTENDERS.iter().enumerate() {
             println!(
                 "| {} | {contender} | {:.2} | {:.2}x | {:.0} | {:.1} | {:.0} |",
-                if place == 0 { format!("`{name}`") } else { String::new() },
+                if place == 0 {
+                    format!("`{name}`")
+                } else {
+                    String::new()
+                },
                 seconds[place],
                 median(&|turns| turns[0].seconds / turns[place].seconds),
                 median(&|turns| turns[place].target_wal_megabytes),
@@ -76,9 +97,22 @@ pub fn run(options: &Options, names: &[&str]) {
     }
     if names == WORKLOADS {
         // A trial run must not replace the page's chart.
-        let path = rig::project().join(if options.scale == 1.0 { "docs" } else { "target" }).join("performance.svg");
-        std::fs::write(&path, chart::bars("Seconds to catch up on a backlog (shorter is better)", CONTENDERS, &bars))
-            .unwrap();
+        let path = rig::project()
+            .join(if options.scale == 1.0 {
+                "docs"
+            } else {
+                "target"
+            })
+            .join("performance.svg");
+        std::fs::write(
+            &path,
+            chart::bars(
+                "Seconds to catch up on a backlog (shorter is better)",
+                CONTENDERS,
+                &bars,
+            ),
+        )
+        .unwrap();
         eprintln!("drew {}", path.display());
     }
 }

@@ -10,8 +10,13 @@ const GROUP: usize = 3 * BAR + 16;
 
 /// A group of three bars for each name.
 pub fn bars(title: &str, series: [&str; 3], groups: &[(&str, [f64; 3])]) -> String {
-    let (height, largest) =
-        (TOP + groups.len() * GROUP, groups.iter().flat_map(|it| it.1).fold(f64::MIN_POSITIVE, f64::max));
+    let (height, largest) = (
+        TOP + groups.len() * GROUP,
+        groups
+            .iter()
+            .flat_map(|it| it.1)
+            .fold(f64::MIN_POSITIVE, f64::max),
+    );
     let mut svg = vec![
         format!(
             r#"<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{height}" viewBox="0 0 {WIDTH} {height}" role="img">"#
@@ -22,15 +27,26 @@ pub fn bars(title: &str, series: [&str; 3], groups: &[(&str, [f64; 3])]) -> Stri
     ];
     for (place, (name, values)) in groups.iter().enumerate() {
         let top = TOP + place * GROUP;
-        svg.push(format!(r#"<text x="16" y="{}" font-weight="600">{name}</text>"#, top + BAR + 14));
+        svg.push(format!(
+            r#"<text x="16" y="{}" font-weight="600">{name}</text>"#,
+            top + BAR + 14
+        ));
         for (row, value) in values.iter().enumerate() {
-            let (y, length) = (top + row * BAR, (value / largest * LONGEST_BAR) as usize + 1);
+            let (y, length) = (
+                top + row * BAR,
+                (value / largest * LONGEST_BAR) as usize + 1,
+            );
             svg.push(format!(
                 r#"<rect x="{LEFT}" y="{y}" width="{length}" height="{}" fill="{}"/>"#,
                 BAR - 2,
                 COLOURS[row]
             ));
-            svg.push(format!(r#"<text x="{}" y="{}">{value:.1} s, {}</text>"#, LEFT + length + 6, y + 14, series[row]));
+            svg.push(format!(
+                r#"<text x="{}" y="{}">{value:.1} s, {}</text>"#,
+                LEFT + length + 6,
+                y + 14,
+                series[row]
+            ));
         }
     }
     svg.join("\n") + "\n</g>\n</svg>\n"

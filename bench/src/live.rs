@@ -1,4 +1,5 @@
-//! Waits while following. Each contender gets servers of its own, and both commit synchronously on the target.
+//! Waits while following. Each contender gets servers of its own, and both commit synchronously on
+//! the target.
 
 use std::time::Duration;
 
@@ -18,7 +19,10 @@ enum Contender {
     Txferry,
 }
 
-const CONTENDERS: [(&str, Contender); 2] = [("built-in", Contender::BuiltIn), ("txferry", Contender::Txferry)];
+const CONTENDERS: [(&str, Contender); 2] = [
+    ("built-in", Contender::BuiltIn),
+    ("txferry", Contender::Txferry),
+];
 
 struct Pair {
     source: Database,
@@ -29,10 +33,15 @@ struct Pair {
 impl Pair {
     fn new() -> Self {
         let clusters = [rig::cluster("on"), rig::cluster("on")];
-        Self { source: clusters[0].create("live", ""), target: clusters[1].create("live", ""), clusters }
+        Self {
+            source: clusters[0].create("live", ""),
+            target: clusters[1].create("live", ""),
+            clusters,
+        }
     }
 
-    /// Makes the first copy, and does `work` while following. Gives the copy's seconds, and the source's cost meanwhile.
+    /// Makes the first copy, and does `work` while following. Gives the copy's seconds, and the
+    /// source's cost meanwhile.
     ///
     /// The subscriber runs inside the target, so its distance is on its link to the source.
     fn replicate<T>(
@@ -41,11 +50,20 @@ impl Pair {
         round_trip: Duration,
         work: impl FnOnce(&mut Pulse) -> T,
     ) -> (f64, T, Cost) {
-        let Self { source, target, clusters } = self;
+        let Self {
+            source,
+            target,
+            clusters,
+        } = self;
         source.sql(&format!("{BEATS} vacuum analyze; checkpoint"));
         let far_end = usize::from(contender == Contender::Txferry);
-        let proxy = (!round_trip.is_zero()).then(|| Proxy::with_delay(clusters[far_end].port(), round_trip / 2));
-        let url = |end: &Database| proxy.as_ref().map_or(end.url.clone(), |proxy| proxy.url(&end.url));
+        let proxy = (!round_trip.is_zero())
+            .then(|| Proxy::with_delay(clusters[far_end].port(), round_trip / 2));
+        let url = |end: &Database| {
+            proxy
+                .as_ref()
+                .map_or(end.url.clone(), |proxy| proxy.url(&end.url))
+        };
         let ferry = Ferry::new(&source.url, &url(target));
         let (seconds, stop): (f64, Box<dyn FnOnce()>) = match contender {
             Contender::BuiltIn => {
@@ -56,11 +74,21 @@ impl Pair {
                 (seconds, Box::new(move || subscriber.pause()))
             }
             Contender::Txferry => {
-                let (seconds, runner) = (timed(&mut ferry.command("run", &["--until-caught-up"])).0, ferry.follow());
-                (seconds, Box::new(move || drop(runner.terminate().succeeded())))
+                let (seconds, runner) = (
+                    timed(&mut ferry.command("run", &["--until-caught-up"])).0,
+                    ferry.follow(),
+                );
+                (
+                    seconds,
+                    Box::new(move || drop(runner.terminate().succeeded())),
+                )
             }
         };
-        let mut pulse = Pulse { writer: source.session(), reader: target.session(), beats: 0 };
+        let mut pulse = Pulse {
+            writer: source.session(),
+            reader: target.session(),
+            beats: 0,
+        };
         pulse.reader.sql("set statement_timeout = '30min'");
         pulse.beat("");
         let outcome = work(&mut pulse);
@@ -87,10 +115,17 @@ impl Pulse {
     fn beat(&mut self, end: &str) -> f64 {
         const NOW: &str = "select extract(epoch from clock_timestamp()) * 1000";
         self.beats += 1;
-        let sent = self.writer.sql(&format!("insert into beats values ({}); {end} {NOW}", self.beats));
-        let seen = self
-            .reader
-            .sql(&format!("{}; {NOW}", rig::until(&format!("exists (select from beats where id = {})", self.beats))));
+        let sent = self.writer.sql(&format!(
+            "insert into beats values ({}); {end} {NOW}",
+            self.beats
+        ));
+        let seen = self.reader.sql(&format!(
+            "{}; {NOW}",
+            rig::until(&format!(
+                "exists (select from beats where id = {})",
+                self.beats
+            ))
+        ));
         seen.parse::<f64>().unwrap() - sent.parse::<f64>().unwrap()
     }
 
@@ -110,28 +145,60 @@ pub fn near(options: &Options) {
 }
 
 pub fn distant(options: &Options) {
-    waits(options, "Waits, with 20 ms of round trip to the target", Duration::from_millis(20));
+    waits(
+        options,
+        "Waits, with 20 ms of round trip to the target",
+        Duration::from_millis(20),
+    );
 }
 
-/// A first copy of two million rows, then 500 transactions a second, then a million rows that take ten seconds to write.
+/// A first copy of two million rows, then 500 transactions a second, then a million rows that take
+/// ten seconds to write.
 fn waits(options: &Options, title: &str, round_trip: Duration) {
-    table(title, "Contender | First copy, s | Steady lag, median, ms | 99th percentile, ms | Large commit, ms");
-    let (rows, script) = (options.sized(1_000_000), tempfile::NamedTempFile::new().unwrap());
-    std::fs::write(&script, format!("\\set id random(1, {rows})\nupdate a set n = n + 1 where id = :id;\n")).unwrap();
+    table(
+        title,
+        "Contender | First copy, s | Steady lag, median, ms | 99th percentile, ms | Large commit, ms",
+    );
+    let (rows, script) = (
+        options.sized(1_000_000),
+        tempfile::NamedTempFile::new().unwrap(),
+    );
+    std::fs::write(
+        &script,
+        format!("\\set id random(1, {rows})\nupdate a set n = n + 1 where id = :id;\n"),
+    )
+    .unwrap();
     for (name, contender) in CONTENDERS {
         let pair = Pair::new();
-        let fill = |table| format!("insert into {table} select g, md5(g::text), 0 from generate_series(1, {rows}) g;");
+        let fill = |table| {
+            format!(
+                "insert into {table} select g, md5(g::text), 0 from generate_series(1, {rows}) g;"
+            )
+        };
         pair.source.sql(&[TABLES, &fill("a"), &fill("b")].concat());
         let (copy, (waits, large), _) = pair.replicate(contender, round_trip, |pulse| {
-            let arguments =
-                ["-n", "-f", script.path().to_str().unwrap(), "-R", "500", "-T", &options.sized(10).to_string()];
+            let arguments = [
+                "-n",
+                "-f",
+                script.path().to_str().unwrap(),
+                "-R",
+                "500",
+                "-T",
+                &options.sized(10).to_string(),
+            ];
             let load = Background::start(&mut pair.source.program("pgbench", &arguments));
             let (waits, _) = pulse.during(load, Duration::from_millis(13));
             pulse.writer.sql("begin");
             for step in 0..20 {
-                let (low, high, pause) = (rows * step / 20, rows * (step + 1) / 20 - 1, 0.4 * options.scale);
+                let (low, high, pause) = (
+                    rows * step / 20,
+                    rows * (step + 1) / 20 - 1,
+                    0.4 * options.scale,
+                );
                 let rows = format!("select g, md5(g::text) from generate_series({low}, {high}) g");
-                pulse.writer.sql(&format!("insert into big {rows}; select pg_sleep({pause})"));
+                pulse
+                    .writer
+                    .sql(&format!("insert into big {rows}; select pg_sleep({pause})"));
             }
             (waits, pulse.beat("commit;"))
         });
@@ -149,27 +216,55 @@ pub fn flat_out(options: &Options) {
     );
     let prepared = || {
         let pair = Pair::new();
-        timed(&mut pair.source.program("pgbench", &["-iq", "-s", &options.sized(10).to_string()]));
+        timed(
+            &mut pair
+                .source
+                .program("pgbench", &["-iq", "-s", &options.sized(10).to_string()]),
+        );
         pair
     };
     let load = |pair: &Pair| {
-        Background::start(&mut pair.source.program("pgbench", &["-n", "-c", "4", "-M", "prepared", "-T", &seconds]))
+        Background::start(&mut pair.source.program(
+            "pgbench",
+            &["-n", "-c", "4", "-M", "prepared", "-T", &seconds],
+        ))
     };
-    let rate =
-        |report: &str| -> f64 { report.split_once("tps = ").unwrap().1.split(' ').next().unwrap().parse().unwrap() };
+    let rate = |report: &str| -> f64 {
+        report
+            .split_once("tps = ")
+            .unwrap()
+            .1
+            .split(' ')
+            .next()
+            .unwrap()
+            .parse()
+            .unwrap()
+    };
     let alone = prepared();
     alone.source.sql("checkpoint");
-    println!("| none | {:.0} | | | | | |", rate(&load(&alone).wait().succeeded().stdout));
+    println!(
+        "| none | {:.0} | | | | | |",
+        rate(&load(&alone).wait().succeeded().stdout)
+    );
     drop(alone);
     for (name, contender) in CONTENDERS {
         let pair = prepared();
-        let work = |pulse: &mut Pulse| (pulse.during(load(&pair), Duration::from_millis(100)), pulse.beat(""));
-        let (_, ((mut waits, report), drain), cost) = pair.replicate(contender, Duration::ZERO, work);
+        let work = |pulse: &mut Pulse| {
+            (
+                pulse.during(load(&pair), Duration::from_millis(100)),
+                pulse.beat(""),
+            )
+        };
+        let (_, ((mut waits, report), drain), cost) =
+            pair.replicate(contender, Duration::ZERO, work);
         // The beat that was under way when the load stopped, and then whatever was left.
         let end = waits.pop().unwrap() + drain;
         waits.push(end);
         let [median, worst] = [0.5, 1.0].map(|share| quantile(waits.iter().copied(), share));
-        let Cost { cpu_seconds, temporary_megabytes } = cost;
+        let Cost {
+            cpu_seconds,
+            temporary_megabytes,
+        } = cost;
         println!(
             "| {name} | {:.0} | {median:.1} | {worst:.0} | {end:.0} | {cpu_seconds:.1} | {temporary_megabytes:.0} |",
             rate(&report)

@@ -1,4 +1,5 @@
-//! The benchmarks. Each runs txferry and its rival on the same work, checks the result, and prints a Markdown table.
+//! The benchmarks. Each runs txferry and its rival on the same work, checks the result, and prints
+//! a Markdown table.
 
 mod catch_up;
 mod chart;
@@ -45,13 +46,29 @@ impl Options {
 }
 
 fn parse(mut words: impl Iterator<Item = String>) -> Option<(Options, Vec<String>)> {
-    let (mut options, mut names) = (Options { rounds: 3, scale: 1.0 }, Vec::new());
+    let (mut options, mut names) = (
+        Options {
+            rounds: 3,
+            scale: 1.0,
+        },
+        Vec::new(),
+    );
     while let Some(word) = words.next() {
         match word.as_str() {
-            "--rounds" => options.rounds = words.next()?.parse().ok().filter(|rounds| *rounds > 0)?,
-            "--scale" => options.scale = words.next()?.parse().ok().filter(|scale| (0.001..=1.0).contains(scale))?,
+            "--rounds" => {
+                options.rounds = words.next()?.parse().ok().filter(|rounds| *rounds > 0)?
+            }
+            "--scale" => {
+                options.scale = words
+                    .next()?
+                    .parse()
+                    .ok()
+                    .filter(|scale| (0.001..=1.0).contains(scale))?
+            }
             "catch-up" => names.extend(catch_up::WORKLOADS.map(str::to_owned)),
-            name if catch_up::WORKLOADS.contains(&name) || GROUPS.iter().any(|group| group.0 == name) => {
+            name if catch_up::WORKLOADS.contains(&name)
+                || GROUPS.iter().any(|group| group.0 == name) =>
+            {
                 names.push(word)
             }
             _ => return None,
@@ -71,13 +88,19 @@ fn main() -> ExitCode {
     if !workloads.is_empty() {
         catch_up::run(&options, &workloads);
     }
-    GROUPS.iter().filter(|(name, _)| is_chosen(name)).for_each(|(_, run)| run(&options));
+    GROUPS
+        .iter()
+        .filter(|(name, _)| is_chosen(name))
+        .for_each(|(_, run)| run(&options));
     ExitCode::SUCCESS
 }
 
 /// Prints a heading and the top of a table. `columns` are separated by ` | `.
 fn table(title: &str, columns: &str) {
-    println!("\n### {title}\n\n| {columns} |\n|---|{}", "--:|".repeat(columns.matches('|').count()));
+    println!(
+        "\n### {title}\n\n| {columns} |\n|---|{}",
+        "--:|".repeat(columns.matches('|').count())
+    );
 }
 
 /// The value that this share of them does not exceed.

@@ -8,10 +8,8 @@ use txferry_stream::netting::rows::NetRows;
 use txferry_stream::pgoutput::{self, Content, Message};
 use txferry_stream::row::RowChange;
 
-use crate::{Options, quantile, table};
 use crate::rig::{self, timed};
-
-
+use crate::{Options, quantile, table};
 
 /// Each has one table, whose key is its first column.
 const WORKLOADS: [&str; 2] = ["queue", "scatter"];
@@ -24,10 +22,15 @@ fn messages(options: &Options, name: &str) -> Vec<Vec<u8>> {
     source
         .sql("create publication every for all tables; select pg_create_logical_replication_slot('parts', 'pgoutput')");
     source.sql(&(rig::workload(options, name, "work.sql") + "checkpoint"));
-    let read = "select encode(data, 'hex') from pg_logical_slot_get_binary_changes('parts', null, null,
+    let read =
+        "select encode(data, 'hex') from pg_logical_slot_get_binary_changes('parts', null, null,
         'proto_version', '2', 'publication_names', 'every', 'binary', 'true')";
     let byte = |digits: &[u8]| u8::from_str_radix(str::from_utf8(digits).unwrap(), 16).unwrap();
-    timed(&mut source.psql(&["-c", read])).1.lines().map(|line| line.as_bytes().chunks(2).map(byte).collect()).collect()
+    timed(&mut source.psql(&["-c", read]))
+        .1
+        .lines()
+        .map(|line| line.as_bytes().chunks(2).map(byte).collect())
+        .collect()
 }
 
 fn millions_a_second(count: usize, mut work: impl FnMut()) -> f64 {
@@ -41,9 +44,10 @@ fn millions_a_second(count: usize, mut work: impl FnMut()) -> f64 {
 
 fn parse(bytes: &[u8]) -> Option<RowChange<'_>> {
     match pgoutput::parse(bytes, false).unwrap() {
-        Message::Within { content: Content::Row { kind, payload, .. }, .. } => {
-            Some(RowChange::decode(kind, payload).unwrap())
-        }
+        Message::Within {
+            content: Content::Row { kind, payload, .. },
+            ..
+        } => Some(RowChange::decode(kind, payload).unwrap()),
         other => black_box((other, None)).1,
     }
 }
@@ -55,15 +59,25 @@ pub fn run(options: &Options) {
     );
     for name in WORKLOADS {
         let messages = messages(options, name);
-        let parser =
-            millions_a_second(messages.len(), || messages.iter().for_each(|bytes| _ = black_box(parse(bytes))));
+        let parser = millions_a_second(messages.len(), || {
+            messages
+                .iter()
+                .for_each(|bytes| _ = black_box(parse(bytes)))
+        });
         let changes: Vec<RowChange> = messages.iter().filter_map(|bytes| parse(bytes)).collect();
         let (mut net, mut survivors) = (NetRows::new(vec![0]), 0);
         let nullifier = millions_a_second(changes.len(), || {
             net.clear();
-            changes.iter().zip(1..).for_each(|(change, id)| net.add(EventId(id), change, |_, _, _| ()).unwrap());
+            changes
+                .iter()
+                .zip(1..)
+                .for_each(|(change, id)| net.add(EventId(id), change, |_, _, _| ()).unwrap());
             survivors = net.changes().count();
         });
-        println!("| `{name}` | {} | {parser:.1} | {} | {nullifier:.1} | {survivors} |", messages.len(), changes.len());
+        println!(
+            "| `{name}` | {} | {parser:.1} | {} | {nullifier:.1} | {survivors} |",
+            messages.len(),
+            changes.len()
+        );
     }
 }

@@ -8,13 +8,18 @@ use txferry_core::EventId;
 use txferry_dump::Dump;
 use txferry_fuzz::{Patch, patched_sample};
 
-
 fn content(patches: &[Patch], reseal: bool) -> Option<Vec<u8>> {
     let folder = patched_sample("dump-1", patches, |path, content| {
-        if let Some(json) =
-            content.splitn(2, |byte| *byte == b'\n').nth(1).filter(|_| reseal && path.extension().is_some())
+        if let Some(json) = content
+            .splitn(2, |byte| *byte == b'\n')
+            .nth(1)
+            .filter(|_| reseal && path.extension().is_some())
         {
-            *content = [format!("txferry-dump 1 {:08x}\n", crc32c::crc32c(json)).as_bytes(), json].concat();
+            *content = [
+                format!("txferry-dump 1 {:08x}\n", crc32c::crc32c(json)).as_bytes(),
+                json,
+            ]
+            .concat();
         }
     });
     let (dump, mut all) = (Dump::open(folder.path().to_str()?).ok()?, Vec::new());
@@ -23,7 +28,10 @@ fn content(patches: &[Patch], reseal: bool) -> Option<Vec<u8>> {
     }
     for increment in dump.increments() {
         for (name, _) in increment.blobs() {
-            dump.blob(increment, name).ok()?.read_to_end(&mut all).ok()?;
+            dump.blob(increment, name)
+                .ok()?
+                .read_to_end(&mut all)
+                .ok()?;
         }
     }
     Some(all)

@@ -10,7 +10,11 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         block.push(event);
         assert_eq!(events(block.bytes()).next().unwrap().unwrap(), event);
         if let Ok(change) = RowChange::decode(event.kind, event.payload) {
-            change.old.iter().chain(&change.new).for_each(|row| assert_eq!(row.cells().count(), change.width));
+            change
+                .old
+                .iter()
+                .chain(&change.new)
+                .for_each(|row| assert_eq!(row.cells().count(), change.width));
         }
     }
     drop(str::from_utf8(bytes).map(txferry_pgschema::Note::parse));

@@ -7,12 +7,14 @@ use txferry_core::event::Frame;
 use txferry_fuzz::{Patch, patched_sample};
 use txferry_log::{Limits, Log};
 
-
 fn frames(patches: &[Patch]) -> Option<Vec<Frame>> {
     let folder = patched_sample("log-1", patches, |_, _| ());
     let log = Log::open(&folder, Limits::default()).ok()?;
     let mut frames: Vec<Frame> = Vec::new();
-    while let Some(frame) = log.frame(frames.last().map_or(log.first_id(), Frame::end)).ok()? {
+    while let Some(frame) = log
+        .frame(frames.last().map_or(log.first_id(), Frame::end))
+        .ok()?
+    {
         frames.push(frame);
     }
     Some(frames)

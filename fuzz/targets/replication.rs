@@ -10,7 +10,11 @@ use txferry_core::Result;
 use txferry_pgwire::{Conn, ConnInfo, Options};
 
 /// AuthenticationOk, ReadyForQuery and CopyBothResponse.
-const GREETING: [&[u8]; 3] = [b"R\0\0\0\x08\0\0\0\0", b"Z\0\0\0\x05I", b"W\0\0\0\x07\0\0\0"];
+const GREETING: [&[u8]; 3] = [
+    b"R\0\0\0\x08\0\0\0\0",
+    b"Z\0\0\0\x05I",
+    b"W\0\0\0\x07\0\0\0",
+];
 
 fn converse(info: &ConnInfo, stage: usize) -> Result<()> {
     let mut conn = Conn::connect(info, &Options::default())?;
@@ -28,9 +32,15 @@ fn converse(info: &ConnInfo, stage: usize) -> Result<()> {
 }
 
 libfuzzer_sys::fuzz_target!(|input: (u8, &[u8])| {
-    let (stage, folder) = (usize::from(input.0) % (GREETING.len() + 1), tempfile::tempdir().unwrap());
+    let (stage, folder) = (
+        usize::from(input.0) % (GREETING.len() + 1),
+        tempfile::tempdir().unwrap(),
+    );
     let listener = UnixListener::bind(folder.path().join(".s.PGSQL.5432")).unwrap();
-    let address = format!("host={} hostaddr='' port=5432 user=me password=mine", folder.path().display());
+    let address = format!(
+        "host={} hostaddr='' port=5432 user=me password=mine",
+        folder.path().display()
+    );
     std::thread::scope(|scope| {
         scope.spawn(move || {
             let mut client = listener.accept()?.0;

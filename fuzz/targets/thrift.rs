@@ -13,7 +13,10 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         drop(protocol.read_reply(&mut &*bytes));
         if let Ok(value) = protocol.decode(bytes) {
             let encoded = protocol.encode(&value);
-            assert_eq!(protocol.encode(&protocol.decode(&encoded).unwrap()), encoded);
+            assert_eq!(
+                protocol.encode(&protocol.decode(&encoded).unwrap()),
+                encoded
+            );
         }
     }
     if let Ok(Ok(value)) = str::from_utf8(bytes).map(json::decode) {

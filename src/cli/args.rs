@@ -1,4 +1,5 @@
-//! Every command and flag. Help, the man page, completions, variables and the file's keys all come from here.
+//! Every command and flag. Help, the man page, completions, variables and the file's keys all come
+//! from here.
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -32,10 +33,22 @@ pub struct Cli {
     #[arg(long, global = true, value_name = "FILE", help_heading = "General")]
     pub config: Option<PathBuf>,
     /// How to write logs, which go to standard error
-    #[arg(long, global = true, value_name = "FORMAT", default_value = "text", help_heading = "General")]
+    #[arg(
+        long,
+        global = true,
+        value_name = "FORMAT",
+        default_value = "text",
+        help_heading = "General"
+    )]
     pub log_format: LogFormat,
     /// The least that is worth logging
-    #[arg(long, global = true, value_name = "LEVEL", default_value = "info", help_heading = "General")]
+    #[arg(
+        long,
+        global = true,
+        value_name = "LEVEL",
+        default_value = "info",
+        help_heading = "General"
+    )]
     pub log_level: LogLevel,
 }
 
@@ -62,10 +75,14 @@ pub enum Command {
   txferry run --from thrift://old:9083 --to thrift://new:9083 --policy 'sales.*'")]
     Run(Run),
     /// Write a bootstrap, or the events since the last dump, to a folder or S3
-    #[command(after_help = "Example:\n  txferry dump --from postgres://old/shop --out s3://backups/shop")]
+    #[command(
+        after_help = "Example:\n  txferry dump --from postgres://old/shop --out s3://backups/shop"
+    )]
     Dump(Dump),
     /// Apply what a target lacks from a dump
-    #[command(after_help = "Example:\n  txferry load --in s3://backups/shop --to postgres://new/shop")]
+    #[command(
+        after_help = "Example:\n  txferry load --in s3://backups/shop --to postgres://new/shop"
+    )]
     Load(Load),
     /// List the events of a dump or a metastore
     #[command(after_help = "Examples:
@@ -78,10 +95,14 @@ pub enum Command {
     )]
     Status(Status),
     /// Compare schema and data, and name what differs
-    #[command(after_help = "Example:\n  txferry verify --from postgres://old/shop --to postgres://new/shop")]
+    #[command(
+        after_help = "Example:\n  txferry verify --from postgres://old/shop --to postgres://new/shop"
+    )]
     Verify(Inspect),
     /// List what would stop a replication, be altered or be left behind; change nothing
-    #[command(after_help = "Example:\n  txferry doctor --from postgres://old/shop --to postgres://new/shop")]
+    #[command(
+        after_help = "Example:\n  txferry doctor --from postgres://old/shop --to postgres://new/shop"
+    )]
     Doctor(Inspect),
     /// Copy one table again (PostgreSQL)
     #[command(
@@ -94,16 +115,22 @@ pub enum Command {
   txferry cutover --from postgres://old/shop --undo")]
     Cutover(Cutover),
     /// Remove what txferry installed; the copied data stays
-    #[command(after_help = "Example:\n  txferry drop --from postgres://old/shop --to postgres://new/shop --yes")]
+    #[command(
+        after_help = "Example:\n  txferry drop --from postgres://old/shop --to postgres://new/shop --yes"
+    )]
     Drop(Remove),
     /// Show a replication at work between two throwaway PostgreSQL servers
-    #[command(after_help = "Examples:\n  txferry demo\n  PG_BIN=/usr/lib/postgresql/18/bin txferry demo")]
+    #[command(
+        after_help = "Examples:\n  txferry demo\n  PG_BIN=/usr/lib/postgresql/18/bin txferry demo"
+    )]
     Demo,
     /// Print a completion script for a shell
     #[command(after_help = "Example:\n  txferry completions bash > /etc/bash_completion.d/txferry")]
     Completions { shell: clap_complete::Shell },
     /// Print the man page, or write a page for each command to a folder
-    #[command(after_help = "Examples:\n  txferry man | man -l -\n  txferry man /usr/local/share/man/man1")]
+    #[command(
+        after_help = "Examples:\n  txferry man | man -l -\n  txferry man /usr/local/share/man/man1"
+    )]
     Man { folder: Option<PathBuf> },
 }
 
@@ -144,7 +171,10 @@ pub struct Selection {
 
 impl From<Selection> for Scope {
     fn from(selection: Selection) -> Scope {
-        Scope { include: selection.policy, exclude: selection.exclude }
+        Scope {
+            include: selection.policy,
+            exclude: selection.exclude,
+        }
     }
 }
 
@@ -205,7 +235,8 @@ pub struct Dump {
     pub identity: Identity,
     #[command(flatten)]
     pub selection: Selection,
-    /// Leave out what later events undo: within the new increment, or for Hive by merging all increments
+    /// Leave out what later events undo: within the new increment, or for Hive by merging all
+    /// increments
     #[arg(long)]
     pub compact: bool,
     #[command(flatten)]
@@ -264,7 +295,8 @@ pub struct Events {
 pub struct Status {
     #[command(flatten)]
     pub ends: Ends,
-    /// Exit 1 if the target is further behind than this (30s, 5m), is blocked, or is still being copied
+    /// Exit 1 if the target is further behind than this (30s, 5m), is blocked, or is still being
+    /// copied
     #[arg(long, value_name = "TIME", value_parser = values::duration)]
     pub max_lag: Option<Duration>,
     /// Print one JSON object

@@ -25,7 +25,12 @@ pub struct HiveRun {
     #[arg(long, value_name = "SIZE", value_parser = size, help_heading = "Hive")]
     distcp_above: Option<u64>,
     /// DistCp's program and first arguments, split at spaces [default: hadoop distcp]
-    #[arg(long, value_name = "WORDS", allow_hyphen_values = true, help_heading = "Hive")]
+    #[arg(
+        long,
+        value_name = "WORDS",
+        allow_hyphen_values = true,
+        help_heading = "Hive"
+    )]
     distcp_command: Option<String>,
 }
 
@@ -34,8 +39,10 @@ pub trait HiveFlags: Default + PartialEq {
     fn apply(&self, hive: &mut Hive);
 
     fn expect_none(&self) -> Result<()> {
-        let refusal =
-            || Error::usage("a flag that is only for Hive was given").with_help("--help lists them under Hive");
+        let refusal = || {
+            Error::usage("a flag that is only for Hive was given")
+                .with_help("--help lists them under Hive")
+        };
         (*self == Self::default()).then_some(()).ok_or_else(refusal)
     }
 }
@@ -63,11 +70,21 @@ impl HiveFlags for HiveRun {
 
 fn size(text: &str) -> Result<u64, &'static str> {
     let text = text.to_ascii_lowercase();
-    let (number, unit) = text.split_at(text.find(|c: char| c.is_alphabetic()).unwrap_or(text.len()));
+    let (number, unit) =
+        text.split_at(text.find(|c: char| c.is_alphabetic()).unwrap_or(text.len()));
     let unit = unit.strip_suffix('b').unwrap_or(unit);
-    let (prefix, base) = unit.strip_suffix('i').map_or((unit, 1000f64), |prefix| (prefix, 1024.0));
-    let power = ["", "k", "m", "g", "t"].iter().position(|other| *other == prefix);
-    let bytes = number.trim().parse::<f64>().ok().zip(power).map(|(number, power)| number * base.powi(power as i32));
+    let (prefix, base) = unit
+        .strip_suffix('i')
+        .map_or((unit, 1000f64), |prefix| (prefix, 1024.0));
+    let power = ["", "k", "m", "g", "t"]
+        .iter()
+        .position(|other| *other == prefix);
+    let bytes = number
+        .trim()
+        .parse::<f64>()
+        .ok()
+        .zip(power)
+        .map(|(number, power)| number * base.powi(power as i32));
     bytes
         .filter(|bytes| (0.0..1e18).contains(bytes))
         .map(|bytes| bytes as u64)
@@ -85,8 +102,16 @@ mod tests {
 
     #[test]
     fn sizes_take_decimal_and_binary_units() {
-        assert_eq!(["7", "1.5kB", "2 MiB", "1g"].map(size), [7, 1500, 2 << 20, 1_000_000_000].map(Ok));
+        assert_eq!(
+            ["7", "1.5kB", "2 MiB", "1g"].map(size),
+            [7, 1500, 2 << 20, 1_000_000_000].map(Ok)
+        );
         assert_eq!(rate("3MB/s"), Ok(3_000_000));
-        assert!(["", "-1", "0", "5 parsecs", "inf", "1e30"].map(rate).iter().all(Result::is_err));
+        assert!(
+            ["", "-1", "0", "5 parsecs", "inf", "1e30"]
+                .map(rate)
+                .iter()
+                .all(Result::is_err)
+        );
     }
 }

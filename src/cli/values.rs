@@ -9,23 +9,33 @@ use txferry_core::Policy;
 const LONGEST_NAME: usize = 40;
 
 pub fn name(text: &str) -> Result<String, String> {
-    let fits = (1..=LONGEST_NAME).contains(&text.len()) && text.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
-    fits.then(|| text.to_ascii_lowercase()).ok_or(format!("a name is up to {LONGEST_NAME} letters, digits and _"))
+    let fits = (1..=LONGEST_NAME).contains(&text.len())
+        && text.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
+    fits.then(|| text.to_ascii_lowercase()).ok_or(format!(
+        "a name is up to {LONGEST_NAME} letters, digits and _"
+    ))
 }
 
 pub fn policy(text: &str) -> Result<Policy, String> {
-    text.parse().map_err(|error: txferry_core::Error| error.help().unwrap_or_default().to_owned())
+    text.parse()
+        .map_err(|error: txferry_core::Error| error.help().unwrap_or_default().to_owned())
 }
 
 pub fn role_pair(text: &str) -> Result<(String, String), &'static str> {
-    let pair = text.split_once('=').filter(|(old, new)| !old.is_empty() && !new.is_empty());
-    pair.map(|(old, new)| (old.to_owned(), new.to_owned())).ok_or("write OLD=NEW")
+    let pair = text
+        .split_once('=')
+        .filter(|(old, new)| !old.is_empty() && !new.is_empty());
+    pair.map(|(old, new)| (old.to_owned(), new.to_owned()))
+        .ok_or("write OLD=NEW")
 }
 
 pub fn place(text: &str) -> Result<String, &'static str> {
-    let has_login =
-        text.split_once("://").is_some_and(|(_, rest)| rest.split('/').next().unwrap_or(rest).contains('@'));
-    let is_database = ["postgres://", "postgresql://", "thrift://", "password="].iter().any(|mark| text.contains(mark));
+    let has_login = text
+        .split_once("://")
+        .is_some_and(|(_, rest)| rest.split('/').next().unwrap_or(rest).contains('@'));
+    let is_database = ["postgres://", "postgresql://", "thrift://", "password="]
+        .iter()
+        .any(|mark| text.contains(mark));
     if text.is_empty() || has_login || is_database {
         Err("write a folder or s3://BUCKET/PREFIX")
     } else {
@@ -34,19 +44,35 @@ pub fn place(text: &str) -> Result<String, &'static str> {
 }
 
 pub fn duration(text: &str) -> Result<Duration, &'static str> {
-    let units = [("ms", 0.001), ("s", 1.0), ("min", 60.0), ("m", 60.0), ("h", 3600.0), ("d", 86_400.0), ("", 1.0)];
-    let seconds =
-        units.iter().find_map(|(unit, seconds)| Some(text.strip_suffix(unit)?.trim().parse::<f64>().ok()? * seconds));
-    let duration =
-        seconds.filter(|seconds| *seconds < 1e9).and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    let units = [
+        ("ms", 0.001),
+        ("s", 1.0),
+        ("min", 60.0),
+        ("m", 60.0),
+        ("h", 3600.0),
+        ("d", 86_400.0),
+        ("", 1.0),
+    ];
+    let seconds = units.iter().find_map(|(unit, seconds)| {
+        Some(text.strip_suffix(unit)?.trim().parse::<f64>().ok()? * seconds)
+    });
+    let duration = seconds
+        .filter(|seconds| *seconds < 1e9)
+        .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
     duration.ok_or("write a time such as 30, 500ms, 30s, 5m or 2h")
 }
 
 /// A port alone means loopback.
 pub fn address(text: &str) -> Result<SocketAddr, &'static str> {
-    let on_loopback =
-        text.strip_prefix(':').unwrap_or(text).parse().ok().map(|port: u16| (Ipv4Addr::LOCALHOST, port).into());
-    on_loopback.or_else(|| text.to_socket_addrs().ok()?.next()).ok_or("write PORT or ADDRESS:PORT")
+    let on_loopback = text
+        .strip_prefix(':')
+        .unwrap_or(text)
+        .parse()
+        .ok()
+        .map(|port: u16| (Ipv4Addr::LOCALHOST, port).into());
+    on_loopback
+        .or_else(|| text.to_socket_addrs().ok()?.next())
+        .ok_or("write PORT or ADDRESS:PORT")
 }
 
 #[cfg(test)]
@@ -55,9 +81,14 @@ mod tests {
 
     #[test]
     fn durations_take_units_and_default_to_seconds() {
-        for (text, millis) in
-            [("30", 30_000), ("0.5", 500), ("250ms", 250), ("5m", 300_000), ("2 h", 7_200_000), ("0", 0)]
-        {
+        for (text, millis) in [
+            ("30", 30_000),
+            ("0.5", 500),
+            ("250ms", 250),
+            ("5m", 300_000),
+            ("2 h", 7_200_000),
+            ("0", 0),
+        ] {
             assert_eq!(duration(text), Ok(Duration::from_millis(millis)), "{text}");
         }
         for text in ["", "-1", "soon", "nan", "inf", "1e30", "5 weeks"] {
@@ -67,7 +98,11 @@ mod tests {
 
     #[test]
     fn a_port_alone_is_on_loopback() {
-        for (text, expected) in [("9187", "127.0.0.1:9187"), (":80", "127.0.0.1:80"), ("[::]:80", "[::]:80")] {
+        for (text, expected) in [
+            ("9187", "127.0.0.1:9187"),
+            (":80", "127.0.0.1:80"),
+            ("[::]:80", "[::]:80"),
+        ] {
             assert_eq!(address(text).unwrap().to_string(), expected);
         }
     }

@@ -1,4 +1,5 @@
-//! `run --listen`: metrics, a health check and a page. It only reads, and no failure here touches the replication.
+//! `run --listen`: metrics, a health check and a page. It only reads, and no failure here touches
+//! the replication.
 
 mod http;
 mod metrics;
@@ -10,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use serde::Serialize;
 use txferry_core::{Error, Result};
-use txferry_job::{Job, MapEntry, Activity, State, Status};
+use txferry_job::{Activity, Job, MapEntry, State, Status};
 
 use self::http::Response;
 
@@ -56,16 +57,31 @@ pub fn start(
     ask_servers: impl Fn() -> Result<Status> + Send + 'static,
 ) -> Result<()> {
     let failed = |error| {
-        Error::failed(format!("cannot listen on {address}: {error}")).with_help("give --listen another port or address")
+        Error::failed(format!("cannot listen on {address}: {error}"))
+            .with_help("give --listen another port or address")
     };
     let listener = TcpListener::bind(address).map_err(failed)?;
-    tracing::info!("serving the status page on http://{}/", listener.local_addr().map_err(failed)?);
-    let observer = Arc::new(Observer { job: job.clone(), ends, history: Mutex::default(), remote: Mutex::default() });
+    tracing::info!(
+        "serving the status page on http://{}/",
+        listener.local_addr().map_err(failed)?
+    );
+    let observer = Arc::new(Observer {
+        job: job.clone(),
+        ends,
+        history: Mutex::default(),
+        remote: Mutex::default(),
+    });
     let [sampler, asker] = [observer.clone(), observer.clone()];
     let thread = || std::thread::Builder::new().name("listen".to_owned());
-    thread().spawn(move || sampler.keep_sampling()).map_err(failed)?;
-    thread().spawn(move || asker.keep_asking(ask_servers)).map_err(failed)?;
-    thread().spawn(move || http::serve(&listener, &|path| observer.answer(path))).map_err(failed)?;
+    thread()
+        .spawn(move || sampler.keep_sampling())
+        .map_err(failed)?;
+    thread()
+        .spawn(move || asker.keep_asking(ask_servers))
+        .map_err(failed)?;
+    thread()
+        .spawn(move || http::serve(&listener, &|path| observer.answer(path)))
+        .map_err(failed)?;
     Ok(())
 }
 
@@ -95,9 +111,21 @@ impl Observer {
         let mut pause = SAMPLE_INTERVAL;
         while self.job.stop.sleep(pause).is_ok() {
             // No figure is better than a stale one.
-            let answer = ask_servers().inspect_err(|error| tracing::debug!("cannot read the status: {error}"));
-            let Status { lag_bytes, wal_retained_bytes, lag_seconds, txn_map, .. } = answer.unwrap_or_default();
-            *lock(&self.remote) = Remote { lag_bytes, wal_retained_bytes, lag_seconds, txn_map };
+            let answer = ask_servers()
+                .inspect_err(|error| tracing::debug!("cannot read the status: {error}"));
+            let Status {
+                lag_bytes,
+                wal_retained_bytes,
+                lag_seconds,
+                txn_map,
+                ..
+            } = answer.unwrap_or_default();
+            *lock(&self.remote) = Remote {
+                lag_bytes,
+                wal_retained_bytes,
+                lag_seconds,
+                txn_map,
+            };
             pause = ASK_INTERVAL;
         }
     }
@@ -123,9 +151,16 @@ impl Observer {
             "/page.json" => Response::ok("application/json", self.page_data()),
             "/metrics" => {
                 let now = self.now();
-                Response::ok("text/plain; version=0.0.4", metrics::render(&self.job.name, &now, &lock(&self.remote)))
+                Response::ok(
+                    "text/plain; version=0.0.4",
+                    metrics::render(&self.job.name, &now, &lock(&self.remote)),
+                )
             }
-            "/health" => match self.job.monitor.update(|now| (now.state, now.blocked_by.clone())) {
+            "/health" => match self
+                .job
+                .monitor
+                .update(|now| (now.state, now.blocked_by.clone()))
+            {
                 (state @ (State::Blocked | State::Stopped), reason) => {
                     let reason = reason.map_or(String::new(), |reason| format!(": {reason}"));
                     Response::plain("503 Service Unavailable", &format!("{state}{reason}"))

@@ -1,6 +1,8 @@
-//! Replicates each folder of `tests/cases/hive`: `setup.hql` runs before the bootstrap, and `work.hql` after.
+//! Replicates each folder of `tests/cases/hive`: `setup.hql` runs before the bootstrap, and
+//! `work.hql` after.
 //!
-//! The source does the work once, for a target of Hive 3 and one of Hive 4 together. `TEST_CASES=name,name` picks cases.
+//! The source does the work once, for a target of Hive 3 and one of Hive 4 together.
+//! `TEST_CASES=name,name` picks cases.
 
 use std::fs;
 use std::panic::catch_unwind;
@@ -25,15 +27,29 @@ enum Mode {
 const MODES: [Mode; 4] = [Mode::Batch, Mode::Live, Mode::Dump, Mode::Plain];
 
 fn carry(trial: &Trial, mode: Mode) {
-    for verb in if mode == Mode::Dump { &["dump", "load", "load"][..] } else { &["run"] } {
-        trial.ferry.succeeds(verb, if mode == Mode::Plain { &["--no-nullify"] } else { &[] });
+    for verb in if mode == Mode::Dump {
+        &["dump", "load", "load"][..]
+    } else {
+        &["run"]
+    } {
+        trial.ferry.succeeds(
+            verb,
+            if mode == Mode::Plain {
+                &["--no-nullify"]
+            } else {
+                &[]
+            },
+        );
     }
 }
 
 fn replicate(case: &Path, modes: [Mode; 2]) {
     let source = Database::create(&FIRST, "");
     source.sql(&fs::read_to_string(case.join("setup.hql")).unwrap());
-    let trials = [(Trial::of(&source, &SECOND, "*"), modes[0]), (Trial::of(&source, &HIVE4, "*"), modes[1])];
+    let trials = [
+        (Trial::of(&source, &SECOND, "*"), modes[0]),
+        (Trial::of(&source, &HIVE4, "*"), modes[1]),
+    ];
     let mut runners = Vec::new();
     for (trial, mode) in &trials {
         carry(trial, *mode);
@@ -51,55 +67,102 @@ fn replicate(case: &Path, modes: [Mode; 2]) {
         trial.ferry.succeeds("verify", &[]);
         trial.ferry.succeeds("drop", &["--yes"]);
         trial.assert_matches(&wanted);
-        let left = format!("SELECT NAME FROM DBS WHERE NAME LIKE '%{0}%' AND NAME <> '{0}'", source.name);
-        let stamps = format!("SELECT TBL_ID FROM TABLE_PARAMS WHERE PARAM_VALUE LIKE '{}:%'", source.name);
-        assert_eq!(trial.target.warehouse.sql(&format!("!metastore {left}; !metastore {stamps}")), [""; 0]);
+        let left = format!(
+            "SELECT NAME FROM DBS WHERE NAME LIKE '%{0}%' AND NAME <> '{0}'",
+            source.name
+        );
+        let stamps = format!(
+            "SELECT TBL_ID FROM TABLE_PARAMS WHERE PARAM_VALUE LIKE '{}:%'",
+            source.name
+        );
+        assert_eq!(
+            trial
+                .target
+                .warehouse
+                .sql(&format!("!metastore {left}; !metastore {stamps}")),
+            [""; 0]
+        );
     }
 }
 
 #[test]
 fn every_case_ends_equal() {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/cases/hive");
-    let mut cases: Vec<PathBuf> = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()).collect();
+    let mut cases: Vec<PathBuf> = fs::read_dir(folder)
+        .unwrap()
+        .map(|entry| entry.unwrap().path())
+        .collect();
     cases.sort();
-    let (chosen, rounds) =
-        (std::env::var("TEST_CASES").ok(), if std::env::var("TEST_HIVE").is_ok() { MODES.len() } else { 1 });
+    let (chosen, rounds) = (
+        std::env::var("TEST_CASES").ok(),
+        if std::env::var("TEST_HIVE").is_ok() {
+            MODES.len()
+        } else {
+            1
+        },
+    );
     let mut failed = Vec::new();
     // A case takes half a minute, so by default one in three is run.
-    let step = if chosen.is_none() && rounds == 1 { 3 } else { 1 };
+    let step = if chosen.is_none() && rounds == 1 {
+        3
+    } else {
+        1
+    };
     for (place, case) in cases.iter().enumerate().step_by(step) {
         let name = case.file_name().unwrap().to_str().unwrap();
-        for turn in
-            (place..place + rounds).filter(|_| chosen.as_ref().is_none_or(|it| it.split(',').any(|it| it == name)))
-        {
-            let (_turn, modes) = (take_turn(), [turn, turn + 1].map(|turn| MODES[turn % MODES.len()]));
+        for turn in (place..place + rounds).filter(|_| {
+            chosen
+                .as_ref()
+                .is_none_or(|it| it.split(',').any(|it| it == name))
+        }) {
+            let (_turn, modes) = (
+                take_turn(),
+                [turn, turn + 1].map(|turn| MODES[turn % MODES.len()]),
+            );
             if catch_unwind(|| replicate(case, modes)).is_err() {
                 eprintln!("that was {name}, in the modes {modes:?}\n");
                 failed.push(name);
             }
         }
     }
-    assert!(!cases.is_empty() && failed.is_empty(), "these cases failed: {}", failed.join(","));
+    assert!(
+        !cases.is_empty() && failed.is_empty(),
+        "these cases failed: {}",
+        failed.join(",")
+    );
 }
 
 #[test]
 fn a_database_is_renamed_on_the_way_with_its_views_and_functions() {
     let _turn = take_turn();
-    let mut trial = Trial::new("CREATE TABLE t (id INT) ${acid}; CREATE VIEW v AS SELECT id FROM t");
+    let mut trial =
+        Trial::new("CREATE TABLE t (id INT) ${acid}; CREATE VIEW v AS SELECT id FROM t");
     let jar = trial.ferry.folder().join("f.jar");
     fs::write(&jar, "a function's code").unwrap();
     let class = "org.apache.hadoop.hive.ql.udf.generic.GenericUDFUpper";
-    trial.source.sql(&format!("CREATE FUNCTION ${{db}}.f AS '{class}' USING FILE 'file://{}'", jar.display()));
+    trial.source.sql(&format!(
+        "CREATE FUNCTION ${{db}}.f AS '{class}' USING FILE 'file://{}'",
+        jar.display()
+    ));
     trial.target.name += "_copy";
     trial.policy = format!("{}.*", trial.target.name);
     let (mut session, txn) = trial.source.begin("INSERT INTO t VALUES (1)");
-    trial.ferry.succeeds("run", &["--target-db", &trial.target.name]);
+    trial
+        .ferry
+        .succeeds("run", &["--target-db", &trial.target.name]);
     trial.target_txn(txn);
     session.sql("COMMIT");
     trial.ferry.catch_up();
     assert_eq!(trial.target.rows("v"), ["1"]);
-    let copy = trial.target.warehouse.metastore("SELECT RESOURCE_URI FROM FUNC_RU").remove(0);
+    let copy = trial
+        .target
+        .warehouse
+        .metastore("SELECT RESOURCE_URI FROM FUNC_RU")
+        .remove(0);
     assert!(copy.starts_with(&trial.target.warehouse.files), "{copy}");
     trial.ferry.succeeds("verify", &[]);
-    trial.ferry.call("run", &["--target-db", "other"]).names("was started for");
+    trial
+        .ferry
+        .call("run", &["--target-db", "other"])
+        .names("was started for");
 }

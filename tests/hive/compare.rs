@@ -1,4 +1,5 @@
-//! What a database holds, read through HiveQL and the metastore's own tables, and never through txferry.
+//! What a database holds, read through HiveQL and the metastore's own tables, and never through
+//! txferry.
 
 use std::collections::BTreeSet;
 
@@ -7,7 +8,8 @@ use serde_json::Value;
 use crate::kit::Session;
 use crate::trial::Database;
 
-/// Statistics, times, each version's defaults, an Avro schema's home, and replicators' own properties.
+/// Statistics, times, each version's defaults, an Avro schema's home, and replicators' own
+/// properties.
 const UNCOMPARED: &str = "numFiles numPartitions numRows rawDataSize totalSize COLUMN_STATS_ACCURATE transient_lastDdlTime \
     last_modified_ EXTERNAL TRANSLATED_TO_EXTERNAL external.table.purge discover.partitions avro.schema. \
     serialization.format bucketing_version repl. txferry";
@@ -36,11 +38,18 @@ impl Snapshot {
             return Ok(snapshot);
         }
         session.try_sql("SET mapreduce.input.fileinputformat.input.dir.recursive=true")?;
-        let info = json(&mut session, &format!("USE {name}; DESCRIBE DATABASE EXTENDED {name}"))?;
+        let info = json(
+            &mut session,
+            &format!("USE {name}; DESCRIBE DATABASE EXTENDED {name}"),
+        )?;
         snapshot.definitions += &info.to_string();
-        snapshot.facts.insert(format!("comment {:?}", info["comment"].as_str().unwrap_or_default()));
+        snapshot.facts.insert(format!(
+            "comment {:?}",
+            info["comment"].as_str().unwrap_or_default()
+        ));
         snapshot.properties("database", &info["params"]);
-        for table in items(&json(&mut session, "SHOW TABLES")?["tables"]).filter_map(Value::as_str) {
+        for table in items(&json(&mut session, "SHOW TABLES")?["tables"]).filter_map(Value::as_str)
+        {
             snapshot.table(&mut session, table)?;
         }
         let of_db = format!("JOIN DBS d ON d.DB_ID = x.DB_ID WHERE d.NAME = '{name}'");
@@ -49,33 +58,53 @@ impl Snapshot {
             "SELECT TBL_NAME, CONSTRAINT_NAME, CONSTRAINT_TYPE, PARENT_INTEGER_IDX, ENABLE_VALIDATE_RELY, DEFAULT_VALUE \
              FROM KEY_CONSTRAINTS JOIN TBLS x ON x.TBL_ID = PARENT_TBL_ID {of_db}"
         );
-        snapshot.facts.extend(session.try_sql(&format!("!metastore {functions}; !metastore {constraints}"))?);
+        snapshot
+            .facts
+            .extend(session.try_sql(&format!("!metastore {functions}; !metastore {constraints}"))?);
         Ok(snapshot)
     }
 
     fn properties(&mut self, owner: &str, properties: &Value) {
         let all = properties.as_object().into_iter().flatten();
-        let compared = all.filter(|(key, _)| !UNCOMPARED.split(' ').any(|prefix| key.starts_with(prefix)));
-        self.facts.extend(compared.map(|(key, value)| format!("{owner}: {key}={value}")));
+        let compared =
+            all.filter(|(key, _)| !UNCOMPARED.split(' ').any(|prefix| key.starts_with(prefix)));
+        self.facts
+            .extend(compared.map(|(key, value)| format!("{owner}: {key}={value}")));
     }
 
     fn table(&mut self, session: &mut Session, name: &str) -> Result<(), String> {
         let info = json(session, &format!("DESCRIBE EXTENDED `{name}`"))?["tableInfo"].take();
-        let keys: Vec<_> = items(&info["partitionKeys"]).map(|key| (&key["name"], &key["type"])).collect();
+        let keys: Vec<_> = items(&info["partitionKeys"])
+            .map(|key| (&key["name"], &key["type"]))
+            .collect();
         let kind = if info["parameters"]["external.table.purge"] == "TRUE" {
             &"MANAGED_TABLE".into()
         } else {
             &info["tableType"]
         };
-        self.facts.insert(format!("{name}: {kind} by {keys:?} as {}", info["viewOriginalText"]));
+        self.facts.insert(format!(
+            "{name}: {kind} by {keys:?} as {}",
+            info["viewOriginalText"]
+        ));
         self.storage(name, &info, &keys);
-        let partitions =
-            if keys.is_empty() { Value::Null } else { json(session, &format!("SHOW PARTITIONS `{name}`"))? };
+        let partitions = if keys.is_empty() {
+            Value::Null
+        } else {
+            json(session, &format!("SHOW PARTITIONS `{name}`"))?
+        };
         for partition in items(&partitions["partitions"]) {
-            let spec = items(&partition["values"])
-                .map(|it| format!("`{}` = {}", it["columnName"].as_str().unwrap(), it["columnValue"]));
+            let spec = items(&partition["values"]).map(|it| {
+                format!(
+                    "`{}` = {}",
+                    it["columnName"].as_str().unwrap(),
+                    it["columnValue"]
+                )
+            });
             let spec = spec.collect::<Vec<_>>().join(", ");
-            let found = json(session, &format!("DESCRIBE EXTENDED `{name}` PARTITION ({spec})"))?;
+            let found = json(
+                session,
+                &format!("DESCRIBE EXTENDED `{name}` PARTITION ({spec})"),
+            )?;
             self.storage(&format!("{name} ({spec})"), &found["partitionInfo"], &keys);
         }
         let mut rows = session.try_sql(&format!("SELECT * FROM `{name}`"))?;
@@ -87,28 +116,56 @@ impl Snapshot {
     /// Hive 3 describes partition keys among the columns, and Hive 4 does not.
     fn storage(&mut self, owner: &str, info: &Value, keys: &[(&Value, &Value)]) {
         // A view has no files, so its statistics answer nothing.
-        let ignored = if info["tableType"] == "VIRTUAL_VIEW" { "BASIC_STATS" } else { "" };
+        let ignored = if info["tableType"] == "VIRTUAL_VIEW" {
+            "BASIC_STATS"
+        } else {
+            ""
+        };
         self.definitions += &info.to_string().replace(ignored, "");
         let storage = &info["sd"];
-        let columns = items(&storage["cols"]).filter(|column| keys.iter().all(|key| *key.0 != column["name"]));
-        let columns = columns.map(|it| ["name", "type", "comment"].map(|part| it[part].as_str().unwrap_or_default()));
-        let (serde, buckets) = (&storage["serdeInfo"], (&storage["numBuckets"], &storage["bucketCols"]));
-        self.facts.insert(format!("{owner}: columns {:?}", columns.collect::<Vec<_>>()));
-        self.facts.insert(format!("{owner}: {} {} {buckets:?}", serde["serializationLib"], storage["inputFormat"]));
+        let columns = items(&storage["cols"])
+            .filter(|column| keys.iter().all(|key| *key.0 != column["name"]));
+        let columns = columns.map(|it| {
+            ["name", "type", "comment"].map(|part| it[part].as_str().unwrap_or_default())
+        });
+        let (serde, buckets) = (
+            &storage["serdeInfo"],
+            (&storage["numBuckets"], &storage["bucketCols"]),
+        );
+        self.facts.insert(format!(
+            "{owner}: columns {:?}",
+            columns.collect::<Vec<_>>()
+        ));
+        self.facts.insert(format!(
+            "{owner}: {} {} {buckets:?}",
+            serde["serializationLib"], storage["inputFormat"]
+        ));
         self.properties(owner, &serde["parameters"]);
         self.properties(owner, &info["parameters"]);
     }
 
-    /// With this as the source's. Beside being equal, a target may neither point into it nor count from statistics.
+    /// With this as the source's. Beside being equal, a target may neither point into it nor count
+    /// from statistics.
     pub fn differences(&self, source: &Database, target: &Database) -> Vec<String> {
         let theirs = match Snapshot::of(target) {
             Ok(theirs) => theirs,
             Err(error) => return vec![error],
         };
-        let missing = self.facts.difference(&theirs.facts).map(|fact| format!("- {fact}"));
-        let extra = theirs.facts.difference(&self.facts).map(|fact| format!("+ {fact}"));
+        let missing = self
+            .facts
+            .difference(&theirs.facts)
+            .map(|fact| format!("- {fact}"));
+        let extra = theirs
+            .facts
+            .difference(&self.facts)
+            .map(|fact| format!("+ {fact}"));
         let source_files = source.warehouse.files.trim_start_matches("file://");
-        let forbidden = [source_files, "BASIC_STATS"].into_iter().filter(|text| theirs.definitions.contains(text));
-        missing.chain(extra).chain(forbidden.map(|text| format!("the target's definitions hold {text}"))).collect()
+        let forbidden = [source_files, "BASIC_STATS"]
+            .into_iter()
+            .filter(|text| theirs.definitions.contains(text));
+        missing
+            .chain(extra)
+            .chain(forbidden.map(|text| format!("the target's definitions hold {text}")))
+            .collect()
     }
 }

@@ -10,8 +10,11 @@ use crate::trial::{LEDGER, Trial, take_turn};
 
 /// The folders of the increments that have not been pruned.
 fn increments(place: &str) -> Vec<PathBuf> {
-    let mut all: Vec<_> =
-        fs::read_dir(place).unwrap().map(|entry| entry.unwrap().path()).filter(|it| it.is_dir()).collect();
+    let mut all: Vec<_> = fs::read_dir(place)
+        .unwrap()
+        .map(|entry| entry.unwrap().path())
+        .filter(|it| it.is_dir())
+        .collect();
     all.sort();
     all
 }
@@ -24,7 +27,10 @@ fn a_dump_travels_through_s3_without_the_sources_files() {
     trial.ferry.succeeds("dump", &[]);
     trial.source.sql("INSERT INTO ledger VALUES (1)");
     trial.ferry.succeeds("dump", &[]);
-    let (folder, away) = (trial.source.folder(), trial.source.folder().with_extension("away"));
+    let (folder, away) = (
+        trial.source.folder(),
+        trial.source.folder().with_extension("away"),
+    );
     fs::rename(&folder, &away).unwrap();
     trial.ferry.succeeds("load", &[]);
     fs::rename(&away, &folder).unwrap();
@@ -34,7 +40,9 @@ fn a_dump_travels_through_s3_without_the_sources_files() {
 #[test]
 fn a_dump_is_checked_first_and_can_be_compacted_and_pruned() {
     let _turn = take_turn();
-    let behind = Trial::new(&format!("{LEDGER}; CREATE TABLE old (id INT) PARTITIONED BY (k INT)"));
+    let behind = Trial::new(&format!(
+        "{LEDGER}; CREATE TABLE old (id INT) PARTITIONED BY (k INT)"
+    ));
     let (source, ferry) = (&behind.source, &behind.ferry);
     behind.dump_and_load();
     source.sql(
@@ -43,20 +51,33 @@ fn a_dump_is_checked_first_and_can_be_compacted_and_pruned() {
     let (mut session, _) = source.begin("INSERT INTO ledger VALUES (1)");
     ferry.succeeds("dump", &[]);
     session.sql("COMMIT");
-    source.sql("DROP TABLE brief; ALTER TABLE old RENAME TO new; ALTER TABLE new DROP PARTITION (k = 1)");
+    source.sql(
+        "DROP TABLE brief; ALTER TABLE old RENAME TO new; ALTER TABLE new DROP PARTITION (k = 1)",
+    );
     ferry.succeeds("dump", &[]);
 
     let (file, before) = (increments(&ferry.place)[2].join("1"), SECOND.latest_event());
     let sound = fs::read(&file).unwrap();
-    fs::write(&file, [&sound[..sound.len() - 1], &[!sound[sound.len() - 1]]].concat()).unwrap();
+    fs::write(
+        &file,
+        [&sound[..sound.len() - 1], &[!sound[sound.len() - 1]]].concat(),
+    )
+    .unwrap();
     assert_eq!(ferry.call("load", &[]).names("damaged").code, Some(1));
     assert_eq!(SECOND.latest_event(), before);
     fs::write(&file, sound).unwrap();
 
     ferry.succeeds("dump", &["--compact"]);
-    let [only] = &increments(&ferry.place)[..] else { panic!("the compaction left other increments") };
-    let holds_brief = |file: &Path| String::from_utf8_lossy(&fs::read(file).unwrap()).contains("never loaded");
-    assert!(!fs::read_dir(only).unwrap().any(|file| holds_brief(&file.unwrap().path())));
+    let [only] = &increments(&ferry.place)[..] else {
+        panic!("the compaction left other increments")
+    };
+    let holds_brief =
+        |file: &Path| String::from_utf8_lossy(&fs::read(file).unwrap()).contains("never loaded");
+    assert!(
+        !fs::read_dir(only)
+            .unwrap()
+            .any(|file| holds_brief(&file.unwrap().path()))
+    );
     let mut fresh = Trial::of(source, &HIVE4, "*");
     fresh.ferry.place.clone_from(&ferry.place);
     for trial in [&behind, &fresh] {
@@ -81,5 +102,11 @@ fn a_dump_of_format_1_is_read() {
     trial.target.name = "sample".into();
     trial.ferry.succeeds("load", &[]);
     assert_eq!(trial.target.rows("daily"), ["1\tmon", "2\ttue"]);
-    assert!(trial.ferry.events(&[]).iter().any(|event| event["objects"][1] == "sample.daily/day=tue"));
+    assert!(
+        trial
+            .ferry
+            .events(&[])
+            .iter()
+            .any(|event| event["objects"][1] == "sample.daily/day=tue")
+    );
 }

@@ -23,19 +23,31 @@ fn from_metastore(trial: &Trial, after: u64, flags: &[&str]) -> Vec<Value> {
         "--after",
         &after.to_string(),
     ]);
-    run(command.args(flags), "").succeeded().stdout.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    run(command.args(flags), "")
+        .succeeded()
+        .stdout
+        .lines()
+        .map(|line| serde_json::from_str(line).unwrap())
+        .collect()
 }
 
 #[test]
 fn every_transaction_has_its_open_and_its_end_and_a_commit_lists_what_it_changed() {
     let _turn = take_turn();
-    let trial = Trial::new(&format!("{LEDGER}; CREATE TABLE daily (id INT) PARTITIONED BY (day STRING) ${{acid}}"));
+    let trial = Trial::new(&format!(
+        "{LEDGER}; CREATE TABLE daily (id INT) PARTITIONED BY (day STRING) ${{acid}}"
+    ));
     let (source, start) = (&trial.source, FIRST.latest_event());
     trial.ferry.succeeds("dump", &[]);
     source.sql("INSERT INTO ledger VALUES (1)");
     let auto = FIRST.numbers("SELECT max(T2W_TXNID) FROM TXN_TO_WRITE_ID")[0];
-    let both = "INSERT INTO ledger VALUES (2); INSERT INTO daily PARTITION (day = 'mon') VALUES (2)";
-    let work = [(both, "COMMIT"), ("SELECT * FROM ledger", "COMMIT"), ("INSERT INTO ledger VALUES (-1)", "ROLLBACK")];
+    let both =
+        "INSERT INTO ledger VALUES (2); INSERT INTO daily PARTITION (day = 'mon') VALUES (2)";
+    let work = [
+        (both, "COMMIT"),
+        ("SELECT * FROM ledger", "COMMIT"),
+        ("INSERT INTO ledger VALUES (-1)", "ROLLBACK"),
+    ];
     let [multi, empty, aborted] = work.map(|(work, end)| {
         let (mut session, txn) = source.begin(work);
         trial.ferry.succeeds("dump", &[]);
@@ -43,23 +55,60 @@ fn every_transaction_has_its_open_and_its_end_and_a_commit_lists_what_it_changed
         txn
     });
     trial.ferry.succeeds("dump", &[]);
-    let [ledger, daily, monday] = ["ledger", "daily", "daily/day=mon"].map(|name| format!("{}.{name}", source.name));
-    let ends =
-        [(auto, json!([ledger])), (multi, json!([ledger, daily, monday])), (empty, json!([])), (aborted, Value::Null)];
-    for listed in [trial.ferry.events(&["--explain"]), from_metastore(&trial, start, &["--explain"])] {
+    let [ledger, daily, monday] =
+        ["ledger", "daily", "daily/day=mon"].map(|name| format!("{}.{name}", source.name));
+    let ends = [
+        (auto, json!([ledger])),
+        (multi, json!([ledger, daily, monday])),
+        (empty, json!([])),
+        (aborted, Value::Null),
+    ];
+    for listed in [
+        trial.ferry.events(&["--explain"]),
+        from_metastore(&trial, start, &["--explain"]),
+    ] {
         assert!(listed.is_sorted_by(|a, b| a["id"].as_u64() < b["id"].as_u64()));
         for (txn, objects) in &ends {
-            let (own, end) = (of_txn(&listed, *txn), if objects.is_null() { "ABORT_TXN" } else { "COMMIT_TXN" });
+            let (own, end) = (
+                of_txn(&listed, *txn),
+                if objects.is_null() {
+                    "ABORT_TXN"
+                } else {
+                    "COMMIT_TXN"
+                },
+            );
             let last = own[own.len() - 1];
-            assert_eq!((&own[0]["type"], &last["type"], &last["objects"]), (&json!("OPEN_TXN"), &json!(end), objects));
+            assert_eq!(
+                (&own[0]["type"], &last["type"], &last["objects"]),
+                (&json!("OPEN_TXN"), &json!(end), objects)
+            );
         }
-        for (txn, rule) in [(auto, Value::Null), (empty, json!("empty")), (aborted, json!("aborted"))] {
-            assert!(of_txn(&listed, txn).iter().all(|event| event["rule"] == rule), "{rule}");
+        for (txn, rule) in [
+            (auto, Value::Null),
+            (empty, json!("empty")),
+            (aborted, json!("aborted")),
+        ] {
+            assert!(
+                of_txn(&listed, txn)
+                    .iter()
+                    .all(|event| event["rule"] == rule),
+                "{rule}"
+            );
         }
     }
     // A batch that holds only the commit must neither lose its tables nor take it for empty.
-    let commit = of_txn(&from_metastore(&trial, start, &[]), multi).pop().unwrap().clone();
-    assert_eq!(from_metastore(&trial, commit["id"].as_u64().unwrap() - 1, &["--max", "1", "--nullify"]), [commit]);
+    let commit = of_txn(&from_metastore(&trial, start, &[]), multi)
+        .pop()
+        .unwrap()
+        .clone();
+    assert_eq!(
+        from_metastore(
+            &trial,
+            commit["id"].as_u64().unwrap() - 1,
+            &["--max", "1", "--nullify"]
+        ),
+        [commit]
+    );
     let survivors = events(&trial.ferry.place, &Query::default().nullified()).unwrap();
     assert_eq!(json!(survivors), json!(trial.ferry.events(&["--nullify"])));
     trial.ferry.succeeds("load", &[]);
@@ -72,17 +121,25 @@ fn a_commit_of_hive_4_lists_the_partitions_of_its_write_events() {
     let _turn = take_turn();
     let setup = "CREATE TABLE daily (id INT) PARTITIONED BY (k INT) ${acid}; ALTER TABLE daily ADD PARTITION (k = 1) PARTITION (k = 2)";
     let (trial, start) = (Trial::between(&HIVE4, &SECOND, setup), HIVE4.latest_event());
-    trial.source.sql("INSERT INTO daily PARTITION (k = 2) VALUES (1)");
+    trial
+        .source
+        .sql("INSERT INTO daily PARTITION (k = 2) VALUES (1)");
     HIVE4.metastore(&format!("UPDATE NOTIFICATION_LOG SET EVENT_TYPE = 'UPDATE_PART_COL_STAT_EVENT' WHERE EVENT_ID > {start} AND EVENT_TYPE = 'ALTER_PARTITION'"));
     let commits = from_metastore(&trial, start, &["--nullify"]);
     let written = ["daily", "daily/k=2"].map(|name| format!("{}.{name}", trial.source.name));
-    assert_eq!(commits[commits.len() - 1]["objects"], json!(written), "{commits:#?}");
+    assert_eq!(
+        commits[commits.len() - 1]["objects"],
+        json!(written),
+        "{commits:#?}"
+    );
 }
 
 #[test]
 fn pointless_work_costs_the_target_nothing() {
     let _turn = take_turn();
-    let trial = Trial::new("CREATE TABLE hot (id INT) PARTITIONED BY (k INT); CREATE TABLE first (id INT)").started();
+    let trial =
+        Trial::new("CREATE TABLE hot (id INT) PARTITIONED BY (k INT); CREATE TABLE first (id INT)")
+            .started();
     let (start, target_start) = (FIRST.latest_event(), SECOND.latest_event());
     trial.source.sql(
         "CREATE TABLE stage (id INT) ${acid}; INSERT INTO stage VALUES (1); ALTER TABLE stage RENAME TO staged; DROP TABLE staged;
@@ -91,14 +148,22 @@ fn pointless_work_costs_the_target_nothing() {
         ALTER TABLE first RENAME TO second; ALTER TABLE second RENAME TO third",
     );
     let listed = from_metastore(&trial, start, &["--explain"]);
-    let rules: Vec<&str> = listed.iter().filter_map(|event| event["rule"].as_str()).collect();
+    let rules: Vec<&str> = listed
+        .iter()
+        .filter_map(|event| event["rule"].as_str())
+        .collect();
     assert!(
-        ["create-drop", "append-append", "alter-alter", "empty"].iter().all(|rule| rules.contains(rule)),
+        ["create-drop", "append-append", "alter-alter", "empty"]
+            .iter()
+            .all(|rule| rules.contains(rule)),
         "{rules:?}"
     );
     let survivors = listed.iter().filter(|event| event["rule"].is_null());
     assert!(
-        survivors.clone().all(|event| !event.to_string().contains("stage")) && survivors.count() <= 4,
+        survivors
+            .clone()
+            .all(|event| !event.to_string().contains("stage"))
+            && survivors.count() <= 4,
         "{listed:#?}"
     );
     trial.ferry.catch_up();
@@ -106,8 +171,19 @@ fn pointless_work_costs_the_target_nothing() {
         "SELECT EVENT_TYPE FROM NOTIFICATION_LOG WHERE EVENT_ID > {target_start} ORDER BY EVENT_ID"
     ));
     // One rename, the time of that change, one partition, and the position.
-    assert_eq!(done, ["ALTER_TABLE", "ALTER_TABLE", "ADD_PARTITION", "ALTER_DATABASE"]);
+    assert_eq!(
+        done,
+        [
+            "ALTER_TABLE",
+            "ALTER_TABLE",
+            "ADD_PARTITION",
+            "ALTER_DATABASE"
+        ]
+    );
     let status = trial.ferry.status();
-    assert!(status["events_nullified"].as_u64().unwrap() + 6 > status["events_read"].as_u64().unwrap(), "{status}");
+    assert!(
+        status["events_nullified"].as_u64().unwrap() + 6 > status["events_read"].as_u64().unwrap(),
+        "{status}"
+    );
     trial.assert_settled();
 }

@@ -16,7 +16,8 @@ pub const HIVEKIT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/hivekit/hi
 /// Hive 3, with its files in a folder.
 pub static FIRST: LazyLock<Warehouse> = LazyLock::new(|| Warehouse::start(&with_s3(&[]), &[]));
 /// Hive 3, with its files in HDFS.
-pub static SECOND: LazyLock<Warehouse> = LazyLock::new(|| Warehouse::start(&with_s3(&["--hdfs"]), &[]));
+pub static SECOND: LazyLock<Warehouse> =
+    LazyLock::new(|| Warehouse::start(&with_s3(&["--hdfs"]), &[]));
 /// Hive 4 over the framed transport, with a notification log.
 pub static HIVE4: LazyLock<Warehouse> = LazyLock::new(|| {
     let settings = [
@@ -34,17 +35,31 @@ fn with_s3(flags: &[&str]) -> Vec<String> {
         format!("fs.s3a.endpoint={}", S3Server::shared().endpoint()),
         format!("fs.s3a.access.key={}", S3Server::KEY_ID),
         format!("fs.s3a.secret.key={}", S3Server::SECRET),
-        "fs.s3a.aws.credentials.provider=org.apache.hadoop.fs.s3a.SimpleAWSCredentialsProvider".to_owned(),
+        "fs.s3a.aws.credentials.provider=org.apache.hadoop.fs.s3a.SimpleAWSCredentialsProvider"
+            .to_owned(),
         "fs.s3a.path.style.access=true".to_owned(),
     ];
-    flags.iter().map(|flag| flag.to_string()).chain(settings).collect()
+    flags
+        .iter()
+        .map(|flag| flag.to_string())
+        .chain(settings)
+        .collect()
 }
 
-/// Runs a shell script, with `$1` and so on, once the test process has ended or the child is dropped.
+/// Runs a shell script, with `$1` and so on, once the test process has ended or the child is
+/// dropped.
 pub fn at_exit(script: &str, arguments: &[&Path]) -> Child {
     let mut keeper = Command::new("/bin/sh");
-    keeper.process_group(0).args(["-c", script, "keeper"]).args(arguments);
-    keeper.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap()
+    keeper
+        .process_group(0)
+        .args(["-c", script, "keeper"])
+        .args(arguments);
+    keeper
+        .stdin(Stdio::piped())
+        .stdout(Stdio::null())
+        .stderr(Stdio::null())
+        .spawn()
+        .unwrap()
 }
 
 pub struct Warehouse {
@@ -57,19 +72,45 @@ pub struct Warehouse {
 
 impl Warehouse {
     pub fn start(flags: &[impl AsRef<str>], environment: &[(&str, String)]) -> Self {
-        let folder = tempfile::Builder::new().prefix("txferry-hive-").tempdir().unwrap().keep().canonicalize().unwrap();
-        let keeper = at_exit(r#"read -r _; "$1" stop "$2"; rm -rf "$2""#, &[Path::new(HIVEKIT), &folder]);
+        let folder = tempfile::Builder::new()
+            .prefix("txferry-hive-")
+            .tempdir()
+            .unwrap()
+            .keep()
+            .canonicalize()
+            .unwrap();
+        let keeper = at_exit(
+            r#"read -r _; "$1" stop "$2"; rm -rf "$2""#,
+            &[Path::new(HIVEKIT), &folder],
+        );
         let mut start = Command::new(HIVEKIT);
-        start.arg("start").arg(&folder).args(flags.iter().map(AsRef::as_ref)).arg("hive.lock.numretries=10");
-        let started = Background::start(start.envs(environment.iter().cloned())).wait_at_most(Duration::from_secs(900));
-        let files = std::fs::read_to_string(folder.join("hdfs.url")).unwrap_or(format!("file://{}", folder.display()));
-        Self { url: started.succeeded().stdout.trim().to_owned(), files, folder, _keeper: keeper }
+        start
+            .arg("start")
+            .arg(&folder)
+            .args(flags.iter().map(AsRef::as_ref))
+            .arg("hive.lock.numretries=10");
+        let started = Background::start(start.envs(environment.iter().cloned()))
+            .wait_at_most(Duration::from_secs(900));
+        let files = std::fs::read_to_string(folder.join("hdfs.url"))
+            .unwrap_or(format!("file://{}", folder.display()));
+        Self {
+            url: started.succeeded().stdout.trim().to_owned(),
+            files,
+            folder,
+            _keeper: keeper,
+        }
     }
 
     pub fn session(&self) -> Session {
-        let port: u16 = std::fs::read_to_string(self.folder.join("sql.port")).unwrap().parse().unwrap();
+        let port: u16 = std::fs::read_to_string(self.folder.join("sql.port"))
+            .unwrap()
+            .parse()
+            .unwrap();
         let socket = TcpStream::connect(("127.0.0.1", port)).unwrap();
-        socket.set_read_timeout(Some(PATIENCE)).and_then(|()| socket.set_nodelay(true)).unwrap();
+        socket
+            .set_read_timeout(Some(PATIENCE))
+            .and_then(|()| socket.set_nodelay(true))
+            .unwrap();
         Session(BufReader::new(socket))
     }
 
@@ -86,7 +127,11 @@ impl Warehouse {
 
     #[track_caller]
     pub fn numbers(&self, query: &str) -> Vec<u64> {
-        self.metastore(query).iter().flat_map(|row| row.split('\t')).map(|it| it.parse().unwrap()).collect()
+        self.metastore(query)
+            .iter()
+            .flat_map(|row| row.split('\t'))
+            .map(|it| it.parse().unwrap())
+            .collect()
     }
 
     pub fn open_txns(&self) -> Vec<u64> {
@@ -94,13 +139,21 @@ impl Warehouse {
     }
 
     pub fn has_aborted(&self, txn: u64) -> bool {
-        !self.numbers(&format!("SELECT TXN_ID FROM TXNS WHERE TXN_STATE = 'a' AND TXN_ID = {txn}")).is_empty()
+        !self
+            .numbers(&format!(
+                "SELECT TXN_ID FROM TXNS WHERE TXN_STATE = 'a' AND TXN_ID = {txn}"
+            ))
+            .is_empty()
     }
 
     /// Pairs of source and target transaction, from the metastore's own table.
     pub fn txn_map(&self, policy: &str) -> Vec<(u64, u64)> {
-        let query = "SELECT RTM_SRC_TXN_ID, RTM_TARGET_TXN_ID FROM REPL_TXN_MAP WHERE RTM_REPL_POLICY";
-        self.numbers(&format!("{query} = '{policy}' ORDER BY 1")).chunks(2).map(|pair| (pair[0], pair[1])).collect()
+        let query =
+            "SELECT RTM_SRC_TXN_ID, RTM_TARGET_TXN_ID FROM REPL_TXN_MAP WHERE RTM_REPL_POLICY";
+        self.numbers(&format!("{query} = '{policy}' ORDER BY 1"))
+            .chunks(2)
+            .map(|pair| (pair[0], pair[1]))
+            .collect()
     }
 
     pub fn latest_event(&self) -> u64 {
@@ -112,14 +165,26 @@ impl Warehouse {
 pub struct Session(BufReader<TcpStream>);
 
 impl Session {
-    /// Statements end with `;` and a space or a line break. Lines that start with `--` are comments.
+    /// Statements end with `;` and a space or a line break. Lines that start with `--` are
+    /// comments.
     pub fn try_sql(&mut self, script: &str) -> Result<Vec<String>, String> {
-        let lines: Vec<&str> = script.lines().filter(|line| !line.starts_with("--")).collect();
+        let lines: Vec<&str> = script
+            .lines()
+            .filter(|line| !line.starts_with("--"))
+            .collect();
         let (script, mut rows) = (lines.join(" ") + " ", Vec::new());
-        for statement in script.split("; ").map(str::trim).filter(|statement| !statement.is_empty()) {
+        for statement in script
+            .split("; ")
+            .map(str::trim)
+            .filter(|statement| !statement.is_empty())
+        {
             let line = base64::engine::general_purpose::STANDARD.encode(statement) + "\n";
             self.0.get_mut().write_all(line.as_bytes()).unwrap();
-            for line in (&mut self.0).lines().map(Result::unwrap).chain(["the connection was lost".to_owned()]) {
+            for line in (&mut self.0)
+                .lines()
+                .map(Result::unwrap)
+                .chain(["the connection was lost".to_owned()])
+            {
                 match line.strip_prefix("R ") {
                     Some(row) => rows.push(row.to_owned()),
                     None if line == "K" => break,
@@ -132,7 +197,8 @@ impl Session {
 
     #[track_caller]
     pub fn sql(&mut self, script: &str) -> Vec<String> {
-        self.try_sql(script).unwrap_or_else(|error| panic!("{error}"))
+        self.try_sql(script)
+            .unwrap_or_else(|error| panic!("{error}"))
     }
 }
 

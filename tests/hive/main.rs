@@ -1,6 +1,8 @@
-//! The real binary between real Hive warehouses, from `tests/hivekit`. The tests share the warehouses, and take turns.
+//! The real binary between real Hive warehouses, from `tests/hivekit`. The tests share the
+//! warehouses, and take turns.
 //!
-//! By default a third of the cases run, each in two modes. `TEST_HIVE=all` runs all, in every mode against both targets.
+//! By default a third of the cases run, each in two modes. `TEST_HIVE=all` runs all, in every mode
+//! against both targets.
 
 mod cases;
 mod compare;

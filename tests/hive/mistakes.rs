@@ -23,7 +23,9 @@ fn expired_events_stop_the_run_until_a_bootstrap_is_asked_for() {
     // Another database's events move the position too, so their expiry is no loss.
     Database::create(&FIRST, "");
     trial.ferry.catch_up();
-    trial.source.sql(&format!("{EXPIRE}; CREATE TABLE seen (id INT)"));
+    trial
+        .source
+        .sql(&format!("{EXPIRE}; CREATE TABLE seen (id INT)"));
     trial.ferry.catch_up();
     trial.source.sql(&format!("DROP TABLE gone; {EXPIRE}"));
     refused(trial.ferry.call("run", &[]).names("bootstrap"), "expired");
@@ -38,18 +40,27 @@ fn expired_events_stop_the_run_until_a_bootstrap_is_asked_for() {
 #[test]
 fn a_reply_of_absurd_size_or_depth_is_a_clear_error() {
     let deep = [12, 0, 0].repeat(10_000);
-    for (body, cause) in
-        [(&[11, 0, 0, 0x7f, 0xff, 0xff, 0xff][..], "over 192 MB"), (&deep, "deep"), (&[99, 0, 0], "malformed")]
-    {
+    for (body, cause) in [
+        (&[11, 0, 0, 0x7f, 0xff, 0xff, 0xff][..], "over 192 MB"),
+        (&deep, "deep"),
+        (&[99, 0, 0], "malformed"),
+    ] {
         let server = TcpListener::bind("127.0.0.1:0").unwrap();
         let url = format!("thrift://{}", server.local_addr().unwrap());
         std::thread::scope(|scope| {
             scope.spawn(|| {
                 let mut client = server.accept().unwrap().0;
-                client.write_all(&[&[0x80, 1, 0, 2, 0, 0, 0, 0, 0, 0, 0, 0], body].concat()).unwrap();
+                client
+                    .write_all(&[&[0x80, 1, 0, 2, 0, 0, 0, 0, 0, 0, 0, 0], body].concat())
+                    .unwrap();
                 let _ = client.read_to_end(&mut Vec::new());
             });
-            refused(Ferry::new(&url, &url).with_flags(&["--policy", "db.*"]).call("dump", &[]), cause);
+            refused(
+                Ferry::new(&url, &url)
+                    .with_flags(&["--policy", "db.*"])
+                    .call("dump", &[]),
+                cause,
+            );
         });
     }
 }
@@ -57,9 +68,19 @@ fn a_reply_of_absurd_size_or_depth_is_a_clear_error() {
 #[test]
 fn a_second_load_with_the_same_state_folder_is_refused() {
     let silent = TcpListener::bind("127.0.0.1:0").unwrap();
-    let (url, state) = (format!("thrift://{}", silent.local_addr().unwrap()), tempfile::tempdir().unwrap());
+    let (url, state) = (
+        format!("thrift://{}", silent.local_addr().unwrap()),
+        tempfile::tempdir().unwrap(),
+    );
     let mut load = txferry();
-    load.args(["load", "--in", concat!(env!("CARGO_MANIFEST_DIR"), "/tests/hive/dump-1"), "--to", &url, "--state"]);
+    load.args([
+        "load",
+        "--in",
+        concat!(env!("CARGO_MANIFEST_DIR"), "/tests/hive/dump-1"),
+        "--to",
+        &url,
+        "--state",
+    ]);
     let _first = Background::start(load.arg(state.path()));
     let _waiting = silent.accept().unwrap();
     refused(run(&mut load, ""), "already running");
@@ -77,17 +98,36 @@ fn one_interrupt_stops_a_listing_that_waits_for_its_metastore() {
 #[test]
 fn what_is_not_ours_is_neither_read_nor_changed() {
     let _turn = take_turn();
-    let trial = Trial::new("CREATE TABLE t (id INT) PARTITIONED BY (k INT); ALTER TABLE t ADD PARTITION (k = 1)");
+    let trial = Trial::new(
+        "CREATE TABLE t (id INT) PARTITIONED BY (k INT); ALTER TABLE t ADD PARTITION (k = 1)",
+    );
     let (source, target, ferry) = (&trial.source, &trial.target, &trial.ferry);
-    refused(ferry.with(|it| it.to.clone_from(&it.from)).call("run", &[]), "already has the table");
-    refused(ferry.with(|it| it.flags[1] = "missing.*".into()).call("run", &[]), "no database missing");
-    SECOND.sql(&format!("CREATE DATABASE {0}; CREATE TABLE {0}.t (theirs INT)", target.name));
-    refused(ferry.call("doctor", &["--policy", &trial.policy]), "already has the table");
+    refused(
+        ferry.with(|it| it.to.clone_from(&it.from)).call("run", &[]),
+        "already has the table",
+    );
+    refused(
+        ferry
+            .with(|it| it.flags[1] = "missing.*".into())
+            .call("run", &[]),
+        "no database missing",
+    );
+    SECOND.sql(&format!(
+        "CREATE DATABASE {0}; CREATE TABLE {0}.t (theirs INT)",
+        target.name
+    ));
+    refused(
+        ferry.call("doctor", &["--policy", &trial.policy]),
+        "already has the table",
+    );
     refused(ferry.call("run", &[]), "already has the table");
     target.sql("DROP TABLE t");
     ferry.succeeds("doctor", &["--policy", &trial.policy]);
     ferry.catch_up();
-    refused(ferry.with(|it| it.from.clone_from(&it.to)).call("run", &[]), "another source");
+    refused(
+        ferry.with(|it| it.from.clone_from(&it.to)).call("run", &[]),
+        "another source",
+    );
 
     target.sql("CREATE TABLE clash (theirs INT)");
     source.sql("CREATE TABLE clash (id INT)");
@@ -101,10 +141,16 @@ fn what_is_not_ours_is_neither_read_nor_changed() {
     refused(ferry.call("run", &[]), "does not own");
     target.sql("ALTER TABLE t SET TBLPROPERTIES ('EXTERNAL' = 'TRUE'); DROP TABLE t");
     ferry.catch_up();
-    assert_eq!(target.sql("SHOW TABLES; SHOW PARTITIONS t"), ["clash", "t", "theirs", "k=2"]);
+    assert_eq!(
+        target.sql("SHOW TABLES; SHOW PARTITIONS t"),
+        ["clash", "t", "theirs", "k=2"]
+    );
 
-    let relocate =
-        |from: &str, to: &str| FIRST.metastore(&format!("UPDATE SDS SET LOCATION = '{to}' WHERE LOCATION = '{from}'"));
+    let relocate = |from: &str, to: &str| {
+        FIRST.metastore(&format!(
+            "UPDATE SDS SET LOCATION = '{to}' WHERE LOCATION = '{from}'"
+        ))
+    };
     source.sql(
         "ALTER TABLE t SET TBLPROPERTIES ('a' = 'b'); ALTER TABLE t PARTITION (k = 2) SET SERDEPROPERTIES ('a' = 'b')",
     );
@@ -118,7 +164,10 @@ fn no_local_file_is_read_for_a_database_in_hdfs() {
     let trial = Trial::between(&SECOND, &SECOND, "");
     let file = trial.ferry.folder().join("private");
     fs::write(&file, "of txferry's machine").unwrap();
-    let (url, class) = (format!("file://{}", file.display()), "org.apache.hadoop.hive.ql.udf.generic.GenericUDFUpper");
+    let (url, class) = (
+        format!("file://{}", file.display()),
+        "org.apache.hadoop.hive.ql.udf.generic.GenericUDFUpper",
+    );
     trial.source.sql(&format!(
         "CREATE TABLE t (id INT) TBLPROPERTIES ('avro.schema.url' = '{url}'); CREATE FUNCTION ${{db}}.f AS '{class}'"
     ));
@@ -126,18 +175,33 @@ fn no_local_file_is_read_for_a_database_in_hdfs() {
     SECOND.metastore(&format!(
         "INSERT INTO FUNC_RU (FUNC_ID, RESOURCE_TYPE, RESOURCE_URI, INTEGER_IDX) SELECT max(FUNC_ID), 2, '{url}', 0 FROM FUNCS"
     ));
-    let warnings = trial.ferry.succeeds("dump", &[]).names("the Avro schema").names("the resource").stderr;
+    let warnings = trial
+        .ferry
+        .succeeds("dump", &[])
+        .names("the Avro schema")
+        .names("the resource")
+        .stderr;
     assert_eq!(warnings.matches("is not on file:").count(), 2, "{warnings}");
 }
 
 #[test]
 fn verify_names_what_differs() {
     let _turn = take_turn();
-    let trial = Trial::between(&SECOND, &FIRST, "CREATE TABLE t AS SELECT 'right' AS word").started();
+    let trial =
+        Trial::between(&SECOND, &FIRST, "CREATE TABLE t AS SELECT 'right' AS word").started();
     trial.ferry.succeeds("verify", &[]);
     fs::write(trial.target.folder().join("t/000000_0"), "wrong\n").unwrap();
-    trial.target.sql("ALTER TABLE t SET TBLPROPERTIES ('team' = 'x'); CREATE TABLE stray (id INT)");
-    refused(trial.ferry.call("verify", &[]).names("000000_0: its bytes differ").names("property team"), ".stray");
+    trial
+        .target
+        .sql("ALTER TABLE t SET TBLPROPERTIES ('team' = 'x'); CREATE TABLE stray (id INT)");
+    refused(
+        trial
+            .ferry
+            .call("verify", &[])
+            .names("000000_0: its bytes differ")
+            .names("property team"),
+        ".stray",
+    );
 }
 
 #[test]
@@ -145,8 +209,13 @@ fn an_event_of_an_unknown_type_is_reported_by_name() {
     let _turn = take_turn();
     let trial = Trial::new("").started();
     trial.source.sql("CREATE TABLE t (id INT)");
-    let ours = format!("DB_NAME = '{}' AND EVENT_TYPE = 'CREATE_TABLE'", trial.source.name);
-    FIRST.metastore(&format!("UPDATE NOTIFICATION_LOG SET EVENT_TYPE = 'CONJURE_TABLE' WHERE {ours}"));
+    let ours = format!(
+        "DB_NAME = '{}' AND EVENT_TYPE = 'CREATE_TABLE'",
+        trial.source.name
+    );
+    FIRST.metastore(&format!(
+        "UPDATE NOTIFICATION_LOG SET EVENT_TYPE = 'CONJURE_TABLE' WHERE {ours}"
+    ));
     trial.ferry.catch_up().names("CONJURE_TABLE");
     trial.assert_settled();
 }
@@ -158,11 +227,20 @@ fn the_next_metastore_is_tried_when_one_is_down() {
     let down = format!("thrift://127.0.0.1:{}", free_port().unwrap());
     trial.ferry.from.clone_from(&down);
     refused(trial.ferry.call("run", &[]), "cannot reach the source");
-    let property = format!("<name>hive.metastore.uris</name><value>{down},{}</value>", FIRST.url);
+    let property = format!(
+        "<name>hive.metastore.uris</name><value>{down},{}</value>",
+        FIRST.url
+    );
     let site = trial.ferry.folder().to_owned();
-    fs::write(site.join("hive-site.xml"), format!("<configuration><property>{property}</property></configuration>"))
-        .unwrap();
-    trial.ferry.environment.push(("HIVE_CONF_DIR".into(), site.display().to_string()));
+    fs::write(
+        site.join("hive-site.xml"),
+        format!("<configuration><property>{property}</property></configuration>"),
+    )
+    .unwrap();
+    trial
+        .ferry
+        .environment
+        .push(("HIVE_CONF_DIR".into(), site.display().to_string()));
     trial.ferry.catch_up();
     trial.assert_settled();
 }

@@ -40,8 +40,20 @@ openssl pkcs12 -export -in cert.pem -inkey key.pem -out store.p12 -passout pass:
 
 fn shell(folder: &Path, script: &str, argument: &str) {
     let (mut command, settings) = (Command::new("/bin/sh"), folder.join("krb5.conf"));
-    command.current_dir(folder).env("KRB5_CONFIG", &settings).env("KRB5_KDC_PROFILE", &settings);
-    run(command.args(["-c", &format!("PATH=$PATH:/usr/sbin\n{script}"), "sh", argument]), "").succeeded();
+    command
+        .current_dir(folder)
+        .env("KRB5_CONFIG", &settings)
+        .env("KRB5_KDC_PROFILE", &settings);
+    run(
+        command.args([
+            "-c",
+            &format!("PATH=$PATH:/usr/sbin\n{script}"),
+            "sh",
+            argument,
+        ]),
+        "",
+    )
+    .succeeded();
 }
 
 #[test]
@@ -52,7 +64,9 @@ fn a_metastore_is_reached_through_kerberos_and_tls_with_a_keytab_or_a_ticket() {
     shell(realm.path(), SET_UP, &port.to_string());
     let serve = r#"KRB5_CONFIG=$1 KRB5_KDC_PROFILE=$1 PATH=$PATH:/usr/sbin krb5kdc -n </dev/null & read -r _; kill $!"#;
     let mut kdc = at_exit(serve, &[Path::new(&path("krb5.conf"))]);
-    wait_for("the KDC listens", || TcpStream::connect(("127.0.0.1", port)).is_ok());
+    wait_for("the KDC listens", || {
+        TcpStream::connect(("127.0.0.1", port)).is_ok()
+    });
     let settings = format!(
         "--hive4 hadoop.security.authentication=kerberos hadoop.rpc.protection=privacy hive.metastore.sasl.enabled=true \
          yarn.resourcemanager.principal=hive/127.0.0.1@KIT.TEST \
@@ -63,19 +77,40 @@ fn a_metastore_is_reached_through_kerberos_and_tls_with_a_keytab_or_a_ticket() {
         path("hive.keytab"),
         store = path("store.p12"),
     );
-    let java = [("JAVA_TOOL_OPTIONS", format!("-Djava.security.krb5.conf={}", path("krb5.conf")))];
-    let secured: &'static Warehouse =
-        Box::leak(Box::new(Warehouse::start(&settings.split(' ').collect::<Vec<_>>(), &java)));
+    let java = [(
+        "JAVA_TOOL_OPTIONS",
+        format!("-Djava.security.krb5.conf={}", path("krb5.conf")),
+    )];
+    let secured: &'static Warehouse = Box::leak(Box::new(Warehouse::start(
+        &settings.split(' ').collect::<Vec<_>>(),
+        &java,
+    )));
 
     let mut trial = Trial::between(&FIRST, secured, LEDGER);
-    trial.ferry.environment.extend([("KRB5_CONFIG".into(), path("krb5.conf")), ("KRB5CCNAME".into(), path("tickets"))]);
+    trial.ferry.environment.extend([
+        ("KRB5_CONFIG".into(), path("krb5.conf")),
+        ("KRB5CCNAME".into(), path("tickets")),
+    ]);
     trial.ferry.to += "?protocol=compact&principal=hive/_HOST@KIT.TEST&tls=true";
-    assert_eq!(trial.ferry.call("run", &[]).names("TLS failed").code, Some(1));
+    assert_eq!(
+        trial.ferry.call("run", &[]).names("TLS failed").code,
+        Some(1)
+    );
     trial.ferry.to += &format!("&ca_file={}", path("cert.pem"));
     assert_eq!(trial.ferry.call("run", &[]).names("kinit").code, Some(1));
-    trial.ferry.with(|it| it.environment.push(("KRB5_CLIENT_KTNAME".into(), path("ferry.keytab")))).catch_up();
+    trial
+        .ferry
+        .with(|it| {
+            it.environment
+                .push(("KRB5_CLIENT_KTNAME".into(), path("ferry.keytab")))
+        })
+        .catch_up();
     trial.source.sql("INSERT INTO ledger VALUES (1)");
-    shell(realm.path(), r#"kinit -k -t ferry.keytab -c "$1" ferry"#, &path("tickets"));
+    shell(
+        realm.path(),
+        r#"kinit -k -t ferry.keytab -c "$1" ferry"#,
+        &path("tickets"),
+    );
     trial.ferry.catch_up();
     trial.assert_settled();
     kdc.wait().unwrap();

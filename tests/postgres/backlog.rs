@@ -1,9 +1,9 @@
-//! A backlog with one long transaction, whose start the target loads while the source decodes the rest.
+//! A backlog with one long transaction, whose start the target loads while the source decodes the
+//! rest.
 
 use txferry_test_support::{Background, Cluster, Trial, Version, wait_for};
 
-const SETUP: &str =
-    "create table ledger (id int primary key, n int, body text); create table notes (id int primary key)";
+const SETUP: &str = "create table ledger (id int primary key, n int, body text); create table notes (id int primary key)";
 const DEBUG: &[&str] = &["--log-level", "debug"];
 const PREVIEWED: &str = "previewing a slice";
 const READ_AGAIN: &str = "differs from its preview";
@@ -11,18 +11,26 @@ const READ_AGAIN: &str = "differs from its preview";
 /// About 1.5 MB of WAL for each thousand.
 fn fill(thousands: std::ops::Range<u32>) -> String {
     let (low, high) = (thousands.start * 1000, thousands.end * 1000 - 1);
-    format!("insert into ledger select g, 0, repeat(md5(g::text), 45) from generate_series({low}, {high}) g;")
+    format!(
+        "insert into ledger select g, 0, repeat(md5(g::text), 45) from generate_series({low}, {high}) g;"
+    )
 }
 
-/// Other transactions commit before the long one, within the preview and after it, and a savepoint is rolled back across its end.
+/// Other transactions commit before the long one, within the preview and after it, and a savepoint
+/// is rolled back across its end.
 fn write_backlog(trial: &Trial) {
     trial.source.sql("insert into notes values (0)");
     let mut long = trial.source.session();
     long.sql(&format!("begin; {}", fill(0..20)));
     trial.source.sql("insert into notes values (1)");
     long.sql(&format!("savepoint s; {}", fill(20..60)));
-    trial.source.sql("insert into notes values (2); delete from notes where id = 1");
-    long.sql(&format!("rollback to s; {} update ledger set n = 1 where id % 1000 = 0; commit", fill(50..80)));
+    trial
+        .source
+        .sql("insert into notes values (2); delete from notes where id = 1");
+    long.sql(&format!(
+        "rollback to s; {} update ledger set n = 1 where id % 1000 = 0; commit",
+        fill(50..80)
+    ));
     trial.source.sql("delete from ledger where id % 5000 = 0");
 }
 
@@ -31,7 +39,10 @@ fn a_long_transaction_is_previewed() {
     let trial = Trial::started(SETUP);
     write_backlog(&trial);
     let log = trial.ferry.succeeds("run", DEBUG).text();
-    assert!(log.contains(PREVIEWED) && !log.contains(READ_AGAIN), "{log}");
+    assert!(
+        log.contains(PREVIEWED) && !log.contains(READ_AGAIN),
+        "{log}"
+    );
     trial.assert_equal();
 }
 
@@ -43,7 +54,11 @@ fn a_slice_that_differs_from_its_preview_is_read_again() {
     let mut holder = trial.target.session();
     holder.sql("begin; lock txferry.target_progress");
     let mut runner = Background::start(trial.ferry.command("run", DEBUG).arg("--until-caught-up"));
-    wait_for("txferry has connected", || trial.target.holds("select exists (select from pg_locks where not granted)"));
+    wait_for("txferry has connected", || {
+        trial
+            .target
+            .holds("select exists (select from pg_locks where not granted)")
+    });
     trial.stream_early();
     holder.sql("rollback");
     wait_for("txferry has caught up", || !runner.is_running());
@@ -71,5 +86,9 @@ fn a_kill_during_a_preview_loses_nothing_and_leaves_no_slot() {
     wait_for("the preview starts", || runner.text().contains(PREVIEWED));
     drop(runner);
     trial.carry();
-    wait_for("one slot is left", || trial.source.holds("select count(*) = 1 from pg_replication_slots"));
+    wait_for("one slot is left", || {
+        trial
+            .source
+            .holds("select count(*) = 1 from pg_replication_slots")
+    });
 }

@@ -1,7 +1,8 @@
 //! Money moves on the source while txferry, the source and the target are killed at random.
 //!
-//! A reader on the target checks all the while that the books balance and that history never shrinks. txferry has to
-//! outlive the servers' crashes by itself. `TEST_FAULTS` and `TEST_SEED` give a longer run, or another.
+//! A reader on the target checks all the while that the books balance and that history never
+//! shrinks. txferry has to outlive the servers' crashes by itself. `TEST_FAULTS` and `TEST_SEED`
+//! give a longer run, or another.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::{scope, sleep};
@@ -21,7 +22,8 @@ const SETUP: &str = "create table accounts (id int primary key, balance bigint n
       end loop; end $$;";
 const BOOKS: &str = "select (select sum(balance) from accounts),
     (select balance from accounts where id = 0) + coalesce(sum(amount), 0), count(*) from moves";
-const UNSETTLED: &str = "select format('rollback prepared %L', gid) from pg_prepared_xacts \\gexec\n";
+const UNSETTLED: &str =
+    "select format('rollback prepared %L', gid) from pg_prepared_xacts \\gexec\n";
 const WORK: [&str; 8] = [
     "select 'call move(1)' from generate_series(1, 40) \\gexec",
     "begin; call move(600); commit",
@@ -44,24 +46,39 @@ impl Drop for Finish<'_> {
 
 fn the_books_balance(version: Version) {
     let number = |name, default| std::env::var(name).map_or(default, |text| text.parse().unwrap());
-    let (faults, seed) = (number("TEST_FAULTS", 15), number("TEST_SEED", 1) + u64::from(version == Version::Newest));
+    let (faults, seed) = (
+        number("TEST_FAULTS", 15),
+        number("TEST_SEED", 1) + u64::from(version == Version::Newest),
+    );
     let trial = Trial::on(version, SETUP);
-    let Trial { source, target, ferry, .. } = &trial;
+    let Trial {
+        source,
+        target,
+        ferry,
+        ..
+    } = &trial;
     trial.stream_early();
     ferry.catch_up();
 
     let finished = AtomicBool::new(false);
     let ticks = || {
-        std::iter::repeat_with(|| sleep(Duration::from_millis(50))).take_while(|()| !finished.load(Ordering::Relaxed))
+        std::iter::repeat_with(|| sleep(Duration::from_millis(50)))
+            .take_while(|()| !finished.load(Ordering::Relaxed))
     };
     let (mut runner, readings) = scope(|scope| {
         let finish = Finish(&finished);
         // Either server may be down, so a failure here means nothing.
         scope.spawn(|| {
             let mut dice = Dice(seed);
-            ticks().for_each(|()| drop(source.try_sql(&format!("{UNSETTLED}{}", WORK[dice.below(WORK.len())]))));
+            ticks().for_each(|()| {
+                drop(source.try_sql(&format!("{UNSETTLED}{}", WORK[dice.below(WORK.len())])))
+            });
         });
-        let reader = scope.spawn(|| ticks().filter_map(|()| target.try_sql(BOOKS).ok()).collect::<Vec<_>>());
+        let reader = scope.spawn(|| {
+            ticks()
+                .filter_map(|()| target.try_sql(BOOKS).ok())
+                .collect::<Vec<_>>()
+        });
         let (mut dice, mut runner) = (Dice(!seed), ferry.follow());
         for _ in 0..faults {
             sleep(Duration::from_millis(50 + dice.below(1500) as u64));
@@ -76,7 +93,10 @@ fn the_books_balance(version: Version) {
             }
         }
         let moves = source.sql("select count(*) from moves");
-        trial.arrives(&mut runner, &format!("select count(*) >= {moves} from moves"));
+        trial.arrives(
+            &mut runner,
+            &format!("select count(*) >= {moves} from moves"),
+        );
         drop(finish);
         (runner, reader.join().unwrap())
     });
@@ -88,8 +108,14 @@ fn the_books_balance(version: Version) {
         None => panic!("the target showed a state that the source never had: {reading}"),
     };
     let history: Vec<u64> = readings.iter().map(moves).collect();
-    assert!(history.is_sorted(), "a commit that a reader had seen was lost");
-    assert!(history.first() < history.last(), "the reader never saw the target move");
+    assert!(
+        history.is_sorted(),
+        "a commit that a reader had seen was lost"
+    );
+    assert!(
+        history.first() < history.last(),
+        "the reader never saw the target move"
+    );
 }
 
 #[test]

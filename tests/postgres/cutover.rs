@@ -1,4 +1,5 @@
-//! Switching an application over: nothing that the source acknowledged is lost, and it acknowledges nothing afterwards.
+//! Switching an application over: nothing that the source acknowledged is lost, and it acknowledges
+//! nothing afterwards.
 
 use txferry_test_support::{Background, Database, Trial, wait_for};
 
@@ -25,7 +26,10 @@ fn under_a_writer_with_run_going() {
     let mut old = trial.source.session();
     old.sql("begin isolation level repeatable read; select count(*) from orders");
 
-    trial.ferry.succeeds("cutover", &["--yes"]).names("writes were blocked for");
+    trial
+        .ferry
+        .succeeds("cutover", &["--yes"])
+        .names("writes were blocked for");
     writer.wait().names(BLOCKED);
     trial.assert_equal();
     old.sql(&format!(
@@ -59,11 +63,18 @@ fn under_a_writer_with_run_going() {
     trial.target.sql(WRITE);
 
     trial.ferry.succeeds("drop", &["--yes"]);
-    assert!(trial.source.holds("select count(*) = 0 from pg_replication_slots"));
+    assert!(
+        trial
+            .source
+            .holds("select count(*) = 0 from pg_replication_slots")
+    );
     assert_blocked(&trial.source, WRITE);
     trial.ferry.succeeds("cutover", &["--undo"]);
     trial.source.sql(WRITE);
-    assert_eq!((trial.source.installed(), trial.target.installed()), Default::default());
+    assert_eq!(
+        (trial.source.installed(), trial.target.installed()),
+        Default::default()
+    );
 }
 
 #[test]
@@ -83,14 +94,20 @@ fn brings_what_the_stream_does_not_and_can_be_undone_and_repeated() {
     let rest = "select * from cache order by id; select last_value from cache_id_seq;
         select oid, lomowner::regrole, lomacl, md5(lo_get(oid)), obj_description(oid, 'pg_largeobject') from pg_largeobject_metadata order by 1;
         select setrole::regrole, setconfig from pg_db_role_setting order by setrole";
-    for change in ["select lo_unlink(7003), lo_put(7001, 5, 'new'); delete from cache where doc is null", WRITE] {
+    for change in [
+        "select lo_unlink(7003), lo_put(7001, 5, 'new'); delete from cache where doc is null",
+        WRITE,
+    ] {
         trial.ferry.succeeds("cutover", &["--yes"]);
         trial.assert_equal();
         assert_eq!(trial.source.sql(rest), trial.target.sql(rest));
         assert!(trial.target.holds(
             "select count(distinct tablename) = 3 from pg_stats where tablename in ('parts', 'parts_1', 'cache')"
         ));
-        trial.ferry.succeeds("cutover", &["--undo"]).names("takes writes again");
+        trial
+            .ferry
+            .succeeds("cutover", &["--undo"])
+            .names("takes writes again");
         trial.source.sql(change);
     }
     trial.carry();
@@ -100,26 +117,46 @@ fn brings_what_the_stream_does_not_and_can_be_undone_and_repeated() {
 fn a_timeout_or_a_crash_leaves_the_source_taking_writes() {
     let trial = Trial::started(&format!("{SETUP} create unlogged table cache (n int)"));
     let installed = trial.source.installed();
-    assert_eq!(trial.ferry.call("cutover", &[]).names("--yes").code, Some(2));
+    assert_eq!(
+        trial.ferry.call("cutover", &[]).names("--yes").code,
+        Some(2)
+    );
 
-    trial.source.sql(&format!("begin; {WRITE}; prepare transaction 'slow'"));
-    let outcome =
-        trial.ferry.call("cutover", &["--yes", "--timeout", "3s"]).names("timeout").names("source takes writes");
+    trial
+        .source
+        .sql(&format!("begin; {WRITE}; prepare transaction 'slow'"));
+    let outcome = trial
+        .ferry
+        .call("cutover", &["--yes", "--timeout", "3s"])
+        .names("timeout")
+        .names("source takes writes");
     assert_eq!(outcome.code, Some(1));
-    trial.source.sql(&format!("{WRITE}; commit prepared 'slow'"));
+    trial
+        .source
+        .sql(&format!("{WRITE}; commit prepared 'slow'"));
 
-    // The unlogged table is written while the source is blocked, so a lock on its row holds a cutover there.
+    // The unlogged table is written while the source is blocked, so a lock on its row holds a
+    // cutover there.
     trial.target.sql("insert into cache values (1)");
     let mut holder = trial.target.session();
     holder.sql("begin; select * from cache for update");
     let stuck = || {
         let cutover = Background::start(&mut trial.ferry.command("cutover", &["--yes"]));
-        wait_for("the cutover blocks", || cutover.text().contains("blocking writes"));
-        wait_for("writes fail", || trial.source.try_sql(WRITE).is_err_and(|refusal| refusal.contains(BLOCKED)));
+        wait_for("the cutover blocks", || {
+            cutover.text().contains("blocking writes")
+        });
+        wait_for("writes fail", || {
+            trial
+                .source
+                .try_sql(WRITE)
+                .is_err_and(|refusal| refusal.contains(BLOCKED))
+        });
         cutover
     };
     drop(stuck());
-    wait_for("the source takes writes", || trial.source.try_sql(WRITE).is_ok());
+    wait_for("the source takes writes", || {
+        trial.source.try_sql(WRITE).is_ok()
+    });
     assert_eq!(stuck().terminate().code, Some(1));
     trial.source.sql(WRITE);
     assert_eq!(trial.source.installed(), installed);
@@ -132,11 +169,18 @@ fn a_transaction_that_stays_open_is_ended_and_one_that_commits_arrives() {
     prompt.sql(&format!("begin; {WRITE}"));
     idle.sql("begin; insert into parts values (1, 1)");
     let cutover = Background::start(&mut trial.ferry.command("cutover", &["--yes"]));
-    wait_for("the cutover meets them", || cutover.text().contains("preparing the block"));
+    wait_for("the cutover meets them", || {
+        cutover.text().contains("preparing the block")
+    });
     prompt.sql("commit");
     cutover.wait().succeeded().names("ended the transaction");
     trial.assert_equal();
-    assert_eq!(trial.target.sql("select count(*), (select count(*) from parts) from orders"), "501|0");
+    assert_eq!(
+        trial
+            .target
+            .sql("select count(*), (select count(*) from parts) from orders"),
+        "501|0"
+    );
 }
 
 #[test]
@@ -144,13 +188,18 @@ fn a_policy_blocks_its_own_schema_changes_and_no_others_while_run_starts() {
     let trial = Trial::new(
         "create schema moves; create table moves.t (n int); create table named (n int); create table stays (n int)",
     );
-    let ferry = trial.ferry.with_flags(&["--policy", "moves.*", "--policy", "public.named"]);
+    let ferry = trial
+        .ferry
+        .with_flags(&["--policy", "moves.*", "--policy", "public.named"]);
     ferry.catch_up();
     let mut runner = ferry.follow();
     ferry.succeeds("cutover", &["--yes"]);
-    for write in
-        ["create table moves.late ()", "alter table named add column m int", "drop table named", "truncate moves.t"]
-    {
+    for write in [
+        "create table moves.late ()",
+        "alter table named add column m int",
+        "drop table named",
+        "truncate moves.t",
+    ] {
         assert_blocked(&trial.source, write);
     }
     trial.source.sql(
@@ -169,11 +218,20 @@ fn an_owner_blocks_only_the_policy() {
         .source
         .as_role("app")
         .sql("create schema moves; create table moves.t (id serial primary key); insert into moves.t default values");
-    let ferry =
-        trial.ferry.with(|ferry| ferry.from = trial.source.as_role("app").url).with_flags(&["--policy", "moves.*"]);
+    let ferry = trial
+        .ferry
+        .with(|ferry| ferry.from = trial.source.as_role("app").url)
+        .with_flags(&["--policy", "moves.*"]);
     ferry.catch_up();
-    ferry.succeeds("cutover", &["--yes"]).names("schema changes on the source are not blocked");
+    ferry
+        .succeeds("cutover", &["--yes"])
+        .names("schema changes on the source are not blocked");
     assert_blocked(&trial.source, "insert into moves.t default values");
     trial.source.sql("insert into stays values (1)");
-    assert_eq!(trial.target.sql("insert into moves.t default values returning id"), "2");
+    assert_eq!(
+        trial
+            .target
+            .sql("insert into moves.t default values returning id"),
+        "2"
+    );
 }

@@ -10,7 +10,15 @@ fn start() -> (Background, TempDir) {
     let folder = TempDir::new().unwrap();
     std::fs::set_permissions(&folder, PermissionsExt::from_mode(0o1777)).unwrap();
     let bin = Version::of_this_test().bin();
-    (Background::start(txferry().arg("demo").env("TMPDIR", folder.path()).env("PG_BIN", bin)), folder)
+    (
+        Background::start(
+            txferry()
+                .arg("demo")
+                .env("TMPDIR", folder.path())
+                .env("PG_BIN", bin),
+        ),
+        folder,
+    )
 }
 
 fn is_empty(folder: &TempDir) -> bool {
@@ -22,10 +30,21 @@ fn it_shows_each_act_and_cleans_up() {
     let (demo, folder) = start();
     let shown = demo.wait().succeeded().stdout;
     let mut rest = shown.as_str();
-    for act in
-        ["10,000 customers", "nullified", "4,500 orders", "open", "aborted", "prepared", "committed", "4,501", "equals"]
-    {
-        rest = rest.split_once(act).unwrap_or_else(|| panic!("{act:?} is not in its place:\n{shown}")).1;
+    for act in [
+        "10,000 customers",
+        "nullified",
+        "4,500 orders",
+        "open",
+        "aborted",
+        "prepared",
+        "committed",
+        "4,501",
+        "equals",
+    ] {
+        rest = rest
+            .split_once(act)
+            .unwrap_or_else(|| panic!("{act:?} is not in its place:\n{shown}"))
+            .1;
     }
     assert!(is_empty(&folder));
 }
@@ -34,7 +53,9 @@ fn it_shows_each_act_and_cleans_up() {
 fn it_cleans_up_after_ctrl_c_and_after_a_kill() {
     for is_killed in [false, true] {
         let (mut demo, folder) = start();
-        wait_for("the first copy starts", || demo.text().contains("a shop") || !demo.is_running());
+        wait_for("the first copy starts", || {
+            demo.text().contains("a shop") || !demo.is_running()
+        });
         assert!(!is_empty(&folder), "{}", demo.text());
         if is_killed {
             drop(demo);

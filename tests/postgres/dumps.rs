@@ -7,21 +7,30 @@ use txferry_test_support::{Background, S3Server, Trial, txferry, wait_for};
 
 use crate::mistakes::{CHANGE, SETUP};
 
-const MORE_ROWS: &str =
-    "insert into ledger select g + (select max(id) from ledger), md5(random()::text) from generate_series(1, 9000) g";
+const MORE_ROWS: &str = "insert into ledger select g + (select max(id) from ledger), md5(random()::text) from generate_series(1, 9000) g";
 
 /// Every file of a dump, with its content.
 fn files(folder: impl AsRef<Path>) -> Vec<(PathBuf, Vec<u8>)> {
-    let mut paths: Vec<PathBuf> =
-        fs::read_dir(folder).into_iter().flatten().map(|entry| entry.unwrap().path()).collect();
+    let mut paths: Vec<PathBuf> = fs::read_dir(folder)
+        .into_iter()
+        .flatten()
+        .map(|entry| entry.unwrap().path())
+        .collect();
     paths.sort();
     paths
         .into_iter()
-        .flat_map(|path| if path.is_dir() { files(&path) } else { vec![(path.clone(), fs::read(path).unwrap())] })
+        .flat_map(|path| {
+            if path.is_dir() {
+                files(&path)
+            } else {
+                vec![(path.clone(), fs::read(path).unwrap())]
+            }
+        })
         .collect()
 }
 
-/// Harms the largest file of a bootstrap and of an increment in turn. A load may apply what comes before the harm.
+/// Harms the largest file of a bootstrap and of an increment in turn. A load may apply what comes
+/// before the harm.
 fn harm_is_noticed(harm: impl Fn(&Path, &[u8])) {
     let trial = Trial::new(SETUP);
     let (mut states, mut largest) = (vec![trial.target.visible()], Vec::new());
@@ -29,7 +38,9 @@ fn harm_is_noticed(harm: impl Fn(&Path, &[u8])) {
         let old = files(&trial.ferry.place);
         trial.source.sql(MORE_ROWS);
         trial.ferry.succeeds("dump", &[]);
-        let new = files(&trial.ferry.place).into_iter().filter(|file| !old.contains(file));
+        let new = files(&trial.ferry.place)
+            .into_iter()
+            .filter(|file| !old.contains(file));
         largest.extend(new.max_by_key(|(_, content)| content.len()));
         states.push(trial.source.visible());
     }
@@ -37,7 +48,10 @@ fn harm_is_noticed(harm: impl Fn(&Path, &[u8])) {
         trial.empty_target();
         harm(path, content);
         assert_eq!(trial.ferry.call("load", &[]).names("damaged").code, Some(1));
-        assert!(states.contains(&trial.target.visible()), "the target is in a state that the source never had");
+        assert!(
+            states.contains(&trial.target.visible()),
+            "the target is in a state that the source never had"
+        );
         fs::write(path, content).unwrap();
         trial.ferry.succeeds("load", &[]);
         trial.assert_equal();
@@ -97,10 +111,20 @@ fn a_dump_of_another_source() {
         other.sql(work);
         stranger.succeeds("dump", &[]);
     }
-    let (cause, ours) = ("another source|different source|belongs", files(&trial.ferry.place));
+    let (cause, ours) = (
+        "another source|different source|belongs",
+        files(&trial.ferry.place),
+    );
     trial.refuses(&stranger, "load", cause);
-    trial.refuses(&stranger.with(|ferry| ferry.place.clone_from(&trial.ferry.place)), "dump", cause);
-    assert!(files(&trial.ferry.place) == ours, "a refused dump changed the folder");
+    trial.refuses(
+        &stranger.with(|ferry| ferry.place.clone_from(&trial.ferry.place)),
+        "dump",
+        cause,
+    );
+    assert!(
+        files(&trial.ferry.place) == ours,
+        "a refused dump changed the folder"
+    );
     trial.source.sql(CHANGE);
     trial.ferry.succeeds("dump", &[]);
     trial.ferry.succeeds("load", &[]);
@@ -115,7 +139,11 @@ fn the_mark_of_a_killed_first_dump_gives_no_other_place_its_slot() {
     let mut session = trial.source.session();
     session.sql("begin; select pg_current_xact_id()");
     let first = Background::start(&mut trial.ferry.command("dump", &[]));
-    wait_for("the slot is being made", || trial.source.holds("select count(*) > 0 from pg_replication_slots"));
+    wait_for("the slot is being made", || {
+        trial
+            .source
+            .holds("select count(*) > 0 from pg_replication_slots")
+    });
     drop(first);
     session.sql("commit");
     let mark = fs::read(&marker).unwrap();
@@ -145,9 +173,20 @@ fn drop_removes_the_log_of_a_killed_load() {
     let mut session = trial.target.session();
     session.sql("begin; lock ledger");
     let mut load = txferry();
-    load.args(["load", "--in", &trial.ferry.place, "--to", &trial.ferry.to, "--name", "trial", "--state"]);
+    load.args([
+        "load",
+        "--in",
+        &trial.ferry.place,
+        "--to",
+        &trial.ferry.to,
+        "--name",
+        "trial",
+        "--state",
+    ]);
     let loader = Background::start(load.arg(&trial.ferry.state));
-    wait_for("the load has its log", || trial.ferry.state.join("trial/load/log/control").exists());
+    wait_for("the load has its log", || {
+        trial.ferry.state.join("trial/load/log/control").exists()
+    });
     drop(loader);
     session.sql("commit");
     trial.ferry.succeeds("drop", &["--yes"]);
@@ -161,18 +200,29 @@ fn pruning_keeps_what_an_open_transaction_needs() {
         trial.ferry.succeeds("dump", &[]);
         trial.ferry.succeeds("load", &["--prune"]);
         trial.assert_equal();
-        files(&trial.ferry.place).iter().filter(|(path, _)| path.extension().is_none()).map(|(_, it)| it.len()).sum()
+        files(&trial.ferry.place)
+            .iter()
+            .filter(|(path, _)| path.extension().is_none())
+            .map(|(_, it)| it.len())
+            .sum()
     };
     trial.stream_early();
     let mut kept: Vec<usize> = vec![ship()];
     let mut session = trial.source.session();
     session.sql(&format!("begin; {MORE_ROWS}"));
-    for end in ["select", "prepare transaction 'late'", "commit prepared 'late'"] {
+    for end in [
+        "select",
+        "prepare transaction 'late'",
+        "commit prepared 'late'",
+    ] {
         session.sql(end);
         trial.source.sql("insert into notes values ('meanwhile')");
         kept.push(ship());
     }
-    assert!(kept[0] < 1000 && kept[1] > 100_000 && kept[3] < 1000, "bytes kept: {kept:?}");
+    assert!(
+        kept[0] < 1000 && kept[1] > 100_000 && kept[3] < 1000,
+        "bytes kept: {kept:?}"
+    );
     trial.empty_target();
     trial.refuses(&trial.ferry, "load", "pruned");
 }
@@ -205,25 +255,50 @@ fn a_compact_increment_holds_the_net_effect() {
     trial.assert_equal();
     let events = trial.ferry.events(&[]);
     // One transaction holds all but the prepared one, which passes as it is.
-    let (merged, prepared): (Vec<_>, Vec<_>) = events.iter().partition(|event| event["txn"] == events[0]["txn"]);
+    let (merged, prepared): (Vec<_>, Vec<_>) = events
+        .iter()
+        .partition(|event| event["txn"] == events[0]["txn"]);
     let counts = ["COMMIT_TXN", "TRUNCATE", "DELETE", "UPDATE", "INSERT"]
         .map(|kind| merged.iter().filter(|event| event["type"] == kind).count());
     assert_eq!(counts, [1, 1, 4, 0, 5], "{events:#?}");
-    assert!(prepared.iter().all(|event| event["txn"] == prepared[0]["txn"]), "{events:#?}");
-    assert!(prepared.iter().any(|event| event["type"] == "PREPARE_TXN"), "{events:#?}");
+    assert!(
+        prepared
+            .iter()
+            .all(|event| event["txn"] == prepared[0]["txn"]),
+        "{events:#?}"
+    );
+    assert!(
+        prepared.iter().any(|event| event["type"] == "PREPARE_TXN"),
+        "{events:#?}"
+    );
 }
 
 #[test]
 fn through_s3() {
     let (mut trial, server) = (Trial::new(SETUP), S3Server::shared());
-    (trial.ferry.place, trial.ferry.environment) = (server.bucket("dumps") + "/shop", server.environment());
-    for work in [MORE_ROWS, CHANGE, "alter table notes add seen bool default true"] {
+    (trial.ferry.place, trial.ferry.environment) =
+        (server.bucket("dumps") + "/shop", server.environment());
+    for work in [
+        MORE_ROWS,
+        CHANGE,
+        "alter table notes add seen bool default true",
+    ] {
         trial.source.sql(work);
         trial.ferry.succeeds("dump", &[]);
         trial.ferry.succeeds("load", &[]);
         trial.assert_equal();
     }
-    assert!(trial.ferry.events(&[]).iter().any(|event| event["type"] == "DELETE"));
-    let keyless = trial.ferry.with(|ferry| ferry.environment.retain(|(name, _)| name == "AWS_ENDPOINT_URL"));
+    assert!(
+        trial
+            .ferry
+            .events(&[])
+            .iter()
+            .any(|event| event["type"] == "DELETE")
+    );
+    let keyless = trial.ferry.with(|ferry| {
+        ferry
+            .environment
+            .retain(|(name, _)| name == "AWS_ENDPOINT_URL")
+    });
     trial.refuses(&keyless, "load", "no credentials");
 }

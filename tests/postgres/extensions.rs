@@ -1,11 +1,13 @@
-//! Extensions, beyond what a case can show: scripts that write rows, other versions, and jobs that must not run twice.
+//! Extensions, beyond what a case can show: scripts that write rows, other versions, and jobs that
+//! must not run twice.
 
 use std::fs;
 use std::sync::Mutex;
 
 use txferry_test_support::{Cluster, Database, Trial, Version, wait_for};
 
-/// An extension whose scripts write rows, to its own table and to a user's, and change its table in between.
+/// An extension whose scripts write rows, to its own table and to a user's, and change its table in
+/// between.
 const LEDGER: [(&str, &str); 4] = [
     ("test_ledger.control", "default_version = '2'\nrelocatable = true"),
     (
@@ -25,7 +27,8 @@ const LEDGER: [(&str, &str); 4] = [
 
 /// Puts the extension beside the server's own, where it stays for later runs.
 fn offer_ledger(server: &Database) {
-    let folder = server.sql("select setting || '/extension' from pg_config where name = 'SHAREDIR'");
+    let folder =
+        server.sql("select setting || '/extension' from pg_config where name = 'SHAREDIR'");
     static WRITING: Mutex<()> = Mutex::new(());
     let _alone = WRITING.lock().unwrap();
     for (name, text) in LEDGER {
@@ -57,7 +60,9 @@ fn rows_that_a_script_writes_arrive_once() {
         );
         trial.carry();
         trial.ferry.succeeds("verify", &[]);
-        trial.source.sql("drop extension test_ledger; create extension test_ledger; update rate set ratio = 7");
+        trial.source.sql(
+            "drop extension test_ledger; create extension test_ledger; update rate set ratio = 7",
+        );
         trial.carry();
     }
 }
@@ -66,24 +71,40 @@ fn rows_that_a_script_writes_arrive_once() {
 fn rows_reach_another_version_of_an_extensions_table() {
     let trial = Trial::new("");
     offer_ledger(&trial.source);
-    trial.source.sql("create extension test_ledger version '1'; create index own on rate (stamp)");
+    trial
+        .source
+        .sql("create extension test_ledger version '1'; create index own on rate (stamp)");
     trial.target.sql("create extension test_ledger version '3'");
     trial.ferry.catch_up();
-    trial.source.sql("insert into rate values ('b', 2), ('c', 3); update rate set factor = 9 where code = 'a'");
+    trial.source.sql(
+        "insert into rate values ('b', 2), ('c', 3); update rate set factor = 9 where code = 'a'",
+    );
     trial.ferry.catch_up();
     let rows = "select code, factor, stamp from rate order by 1";
     assert_eq!(trial.source.sql(rows), trial.target.sql(rows));
-    trial.ferry.succeeds("verify", &[]).names("version 1 on the source and 3 on the target");
+    trial
+        .ferry
+        .succeeds("verify", &[])
+        .names("version 1 on the source and 3 on the target");
     trial.target.sql("drop index own");
-    assert_eq!(trial.ferry.call("verify", &[]).names("public.own").code, Some(1));
+    assert_eq!(
+        trial.ferry.call("verify", &[]).names("public.own").code,
+        Some(1)
+    );
 }
 
 #[test]
 fn postgis_moves_to_a_newer_server_and_a_newer_postgis() {
     let [source, target] = [Version::Usual, Version::Newest].map(Cluster::lease);
-    let trial = Trial::between(source, target, include_str!("../cases/extensions/postgis-family/setup.sql"));
+    let trial = Trial::between(
+        source,
+        target,
+        include_str!("../cases/extensions/postgis-family/setup.sql"),
+    );
     trial.ferry.catch_up();
-    trial.source.sql(include_str!("../cases/extensions/postgis-family/work.sql"));
+    trial
+        .source
+        .sql(include_str!("../cases/extensions/postgis-family/work.sql"));
     trial.ferry.catch_up();
     trial.ferry.succeeds("verify", &[]);
     let shapes = "select id, st_area(outline::geometry) from parcel order by 1; select count(*) from spatial_ref_sys";
@@ -97,21 +118,36 @@ fn verify_sees_into_an_extension() {
     );
     trial.ferry.succeeds("verify", &[]);
     trial.target.sql("drop index due; alter table queue owner to pg_monitor; alter function akeys(hstore) volatile");
-    assert_eq!(trial.ferry.call("verify", &[]).names("due").names("pg_monitor").names("akeys").code, Some(1));
+    assert_eq!(
+        trial
+            .ferry
+            .call("verify", &[])
+            .names("due")
+            .names("pg_monitor")
+            .names("akeys")
+            .code,
+        Some(1)
+    );
 }
 
 #[test]
 fn an_extension_stays_its_owners() {
-    let trial =
-        Trial::new("create role app; grant create on database trial to app; set role app; create extension citext");
-    trial.target.sql("create role app; grant create on database trial to app");
+    let trial = Trial::new(
+        "create role app; grant create on database trial to app; set role app; create extension citext",
+    );
+    trial
+        .target
+        .sql("create role app; grant create on database trial to app");
     trial.carry();
     trial.target.sql("set role app; drop extension citext");
 }
 
 #[test]
 fn scheduled_jobs_wait_for_the_cutover() {
-    let settings = [("shared_preload_libraries", "pg_cron"), ("cron.database_name", "trial")];
+    let settings = [
+        ("shared_preload_libraries", "pg_cron"),
+        ("cron.database_name", "trial"),
+    ];
     let [source, target] = [(); 2].map(|()| Cluster::private(Version::Usual, &settings));
     let trial = Trial::between(
         source,
@@ -121,31 +157,50 @@ fn scheduled_jobs_wait_for_the_cutover() {
     let active = "select coalesce(string_agg(jobid::text, ',' order by jobid), 'none') from cron.job where active";
     let mut runner = trial.ferry.follow();
     trial.arrives(&mut runner, "select count(*) = 2 from cron.job");
-    trial.source.sql("select cron.schedule('0 0 1 1 *', 'select 3'), cron.alter_job(2, active => false)");
+    trial
+        .source
+        .sql("select cron.schedule('0 0 1 1 *', 'select 3'), cron.alter_job(2, active => false)");
     trial.arrives(&mut runner, "select count(*) = 3 from cron.job");
     assert_eq!(trial.target.sql(active), "none");
     trial.ferry.succeeds("verify", &[]);
 
     trial.ferry.succeeds("cutover", &["--yes"]);
     assert_eq!(trial.target.sql(active), "1,3");
-    assert!(trial.target.holds("select bool_and(nodeport = inet_server_port()) from cron.job where active"));
+    assert!(
+        trial
+            .target
+            .holds("select bool_and(nodeport = inet_server_port()) from cron.job where active")
+    );
     trial.ferry.succeeds("verify", &[]);
     drop(runner);
-    wait_for("the slot is let go", || trial.source.holds("select not bool_or(active) from pg_replication_slots"));
+    wait_for("the slot is let go", || {
+        trial
+            .source
+            .holds("select not bool_or(active) from pg_replication_slots")
+    });
     trial.ferry.catch_up();
     assert_eq!(trial.target.sql(active), "1,3");
 
     trial.ferry.succeeds("cutover", &["--undo"]);
     trial.ferry.catch_up();
     assert_eq!(trial.target.sql(active), "none");
-    trial.ferry.succeeds("drop", &["--yes"]).names("jobid IN (1, 3)");
+    trial
+        .ferry
+        .succeeds("drop", &["--yes"])
+        .names("jobid IN (1, 3)");
     assert_eq!(trial.target.installed(), "");
 }
 
 #[test]
 fn doctor_finds_a_target_that_cannot_have_pg_cron() {
-    let settings = [("shared_preload_libraries", "pg_cron"), ("cron.database_name", "trial")];
-    let (source, target) = (Cluster::private(Version::Usual, &settings), Cluster::lease(Version::Usual));
+    let settings = [
+        ("shared_preload_libraries", "pg_cron"),
+        ("cron.database_name", "trial"),
+    ];
+    let (source, target) = (
+        Cluster::private(Version::Usual, &settings),
+        Cluster::lease(Version::Usual),
+    );
     let trial = Trial::between(source, target, "create extension pg_cron");
     trial.refuses(&trial.ferry, "doctor", "cron.database_name");
 }
@@ -158,15 +213,23 @@ fn a_wider_policy_brings_a_foreign_key_to_an_extensions_table() {
         "create extension test_ledger; create schema app; create table app.price (code text references rate);
          insert into app.price values ('a')",
     );
-    trial.ferry.with_flags(&["--policy", "app.*"]).catch_up().names("price_code_fkey is not carried");
+    trial
+        .ferry
+        .with_flags(&["--policy", "app.*"])
+        .catch_up()
+        .names("price_code_fkey is not carried");
     trial.carry();
 }
 
 #[test]
 fn a_table_of_the_targets_own_is_not_taken_for_an_extensions() {
-    let make = |name: &str| format!("create table {name} (id int); alter extension hstore add table {name};");
+    let make = |name: &str| {
+        format!("create table {name} (id int); alter extension hstore add table {name};")
+    };
     let trial = Trial::new(&format!("create extension hstore; {}", make("first")));
-    trial.target.sql("create table first as select 1 as id; create table later as select 2 as id");
+    trial
+        .target
+        .sql("create table first as select 1 as id; create table later as select 2 as id");
     trial.refuses(&trial.ferry, "run", "already has public.first");
     trial.target.sql("drop table first");
     trial.ferry.catch_up();

@@ -1,4 +1,5 @@
-//! What txferry installs gets in nobody's way: not the owner's backup, nor the user's event triggers.
+//! What txferry installs gets in nobody's way: not the owner's backup, nor the user's event
+//! triggers.
 
 use txferry_test_support::{Database, Trial, run};
 
@@ -12,7 +13,8 @@ pub fn assert_the_owner_can_dump(end: &Database) {
 
 #[test]
 fn the_owner_dumps_either_end_and_learns_no_secret() {
-    let owner = "create role app login in role pg_write_all_data; alter database trial owner to app;";
+    let owner =
+        "create role app login in role pg_write_all_data; alter database trial owner to app;";
     let trial = Trial::new(&format!(
         "{owner} create foreign data wrapper far; create server away foreign data wrapper far;
          create user mapping for postgres server away options (password '{SECRET}', name 'a');
@@ -20,15 +22,29 @@ fn the_owner_dumps_either_end_and_learns_no_secret() {
     ));
     trial.target.sql(owner);
     trial.carry();
-    trial.source.sql("alter user mapping for postgres server away options (set name 'b')");
+    trial
+        .source
+        .sql("alter user mapping for postgres server away options (set name 'b')");
     trial.carry();
     for verb in ["verify", "cutover"] {
-        trial.ferry.succeeds(verb, if verb == "cutover" { &["--yes"] } else { &[] });
+        trial
+            .ferry
+            .succeeds(verb, if verb == "cutover" { &["--yes"] } else { &[] });
         assert_the_owner_can_dump(&trial.source);
         assert_the_owner_can_dump(&trial.target);
     }
-    for write in ["insert into txferry.notes values (1, '')", "delete from txferry.replications"] {
-        assert!(trial.source.as_role("app").try_sql(write).unwrap_err().contains("only txferry writes"));
+    for write in [
+        "insert into txferry.notes values (1, '')",
+        "delete from txferry.replications",
+    ] {
+        assert!(
+            trial
+                .source
+                .as_role("app")
+                .try_sql(write)
+                .unwrap_err()
+                .contains("only txferry writes")
+        );
     }
 }
 
@@ -44,13 +60,25 @@ fn no_command_fires_the_users_event_triggers() {
     );
     trial.carry();
     // No trigger tells of this, so the cutover has every record sent again.
-    trial.source.sql("alter event trigger usual rename to ordinary");
-    for (verb, flag) in [("cutover", "--yes"), ("cutover", "--undo"), ("drop", "--yes")] {
+    trial
+        .source
+        .sql("alter event trigger usual rename to ordinary");
+    for (verb, flag) in [
+        ("cutover", "--yes"),
+        ("cutover", "--undo"),
+        ("drop", "--yes"),
+    ] {
         trial.ferry.succeeds(verb, &[flag]);
     }
     assert_eq!(trial.source.installed() + &trial.target.installed(), "");
     trial.assert_equal();
-    assert!(trial.target.try_sql("create table t ()").unwrap_err().contains("no DDL"));
+    assert!(
+        trial
+            .target
+            .try_sql("create table t ()")
+            .unwrap_err()
+            .contains("no DDL")
+    );
 }
 
 #[test]
@@ -60,5 +88,9 @@ fn a_wrapper_keeps_an_owner_who_is_no_longer_a_superuser() {
     );
     trial.target.sql("create role former");
     trial.carry();
-    assert!(trial.target.holds("select not rolsuper from pg_roles where rolname = 'former'"));
+    assert!(
+        trial
+            .target
+            .holds("select not rolsuper from pg_roles where rolname = 'former'")
+    );
 }

@@ -1,4 +1,5 @@
-//! Seeded histories of DDL and row changes, drawn from `histories.sql`. A statement that the source refuses is skipped.
+//! Seeded histories of DDL and row changes, drawn from `histories.sql`. A statement that the source
+//! refuses is skipped.
 //!
 //! `TEST_SEEDS=100..200` runs other seeds. A failure prints the statements that were tried.
 
@@ -16,12 +17,20 @@ const ROUNDS: usize = 3;
 const STATEMENTS_IN_A_ROUND: usize = 90;
 
 fn script(dice: &mut Dice) -> String {
-    let (functions, statements) = include_str!("histories.sql").split_once("-- statements\n").unwrap();
+    let (functions, statements) = include_str!("histories.sql")
+        .split_once("-- statements\n")
+        .unwrap();
     let statements: Vec<&str> = statements.lines().collect();
-    let mut script = format!("{functions}\n\\set ON_ERROR_STOP off\n\\set ON_ERROR_ROLLBACK on\n\\set ECHO queries\n");
+    let mut script = format!(
+        "{functions}\n\\set ON_ERROR_STOP off\n\\set ON_ERROR_ROLLBACK on\n\\set ECHO queries\n"
+    );
     for _ in 0..STATEMENTS_IN_A_ROUND {
         // The first nine write rows.
-        let among = if dice.below(4) == 0 { 9 } else { statements.len() };
+        let among = if dice.below(4) == 0 {
+            9
+        } else {
+            statements.len()
+        };
         let (statement, number) = (statements[dice.below(among)], dice.below(100_000));
         script += &format!("select pg_temp.fill($${statement}$$, {number}) \\gexec\n");
     }
@@ -36,7 +45,10 @@ fn replicate(seed: u64, tried: &mut String) {
     }
     let carry = || match seed % 3 {
         2 => {
-            trial.ferry.with(|ferry| ferry.flags = vec!["--compact".into()]).succeeds("dump", &[]);
+            trial
+                .ferry
+                .with(|ferry| ferry.flags = vec!["--compact".into()])
+                .succeeds("dump", &[]);
             trial.ferry.succeeds("load", &[]);
             trial.assert_equal();
         }
@@ -46,7 +58,12 @@ fn replicate(seed: u64, tried: &mut String) {
     for round in 0..ROUNDS {
         let runner = (round == 1 && seed.is_multiple_of(3)).then(|| trial.ferry.follow());
         let echoed = trial.source.sql(&script(&mut dice));
-        tried.extend(echoed.lines().filter(|line| !line.contains("pg_temp.fill")).map(|line| format!("{line};\n")));
+        tried.extend(
+            echoed
+                .lines()
+                .filter(|line| !line.contains("pg_temp.fill"))
+                .map(|line| format!("{line};\n")),
+        );
         tried.push_str("-- txferry catches up\n");
         drop(runner);
         carry();
@@ -57,7 +74,9 @@ fn replicate(seed: u64, tried: &mut String) {
 #[test]
 fn every_history_ends_equal() {
     let seeds = std::env::var("TEST_SEEDS").unwrap_or("0..6".to_owned());
-    let (first, end) = seeds.split_once("..").expect("TEST_SEEDS is a range, such as 100..200");
+    let (first, end) = seeds
+        .split_once("..")
+        .expect("TEST_SEEDS is a range, such as 100..200");
     let fails = |seed: &u64| {
         let mut tried = String::new();
         let failed = catch_unwind(AssertUnwindSafe(|| replicate(*seed, &mut tried))).is_err();
@@ -66,6 +85,8 @@ fn every_history_ends_equal() {
         }
         failed
     };
-    let failed: Vec<u64> = (first.parse().unwrap()..end.parse().unwrap()).filter(fails).collect();
+    let failed: Vec<u64> = (first.parse().unwrap()..end.parse().unwrap())
+        .filter(fails)
+        .collect();
     assert!(failed.is_empty(), "these seeds failed: {failed:?}");
 }

@@ -1,4 +1,5 @@
-//! The real binary between real PostgreSQL servers. One module for each topic, in one program, which links once.
+//! The real binary between real PostgreSQL servers. One module for each topic, in one program,
+//! which links once.
 
 mod backlog;
 mod cases;

@@ -1,4 +1,5 @@
-//! What operators really do. Each mistake is refused by name and changes nothing; put right, the replication works.
+//! What operators really do. Each mistake is refused by name and changes nothing; put right, the
+//! replication works.
 
 use txferry_test_support::{Cluster, Ferry, Trial, Version, assert_equal, wait_for};
 
@@ -11,7 +12,11 @@ pub const CHANGE: &str = "begin; insert into ledger select max(id) + 1, 'new' fr
 #[test]
 fn a_source_whose_wal_level_is_not_logical() {
     let version = Version::of_this_test();
-    let trial = Trial::between(Cluster::private(version, &[("wal_level", "replica")]), Cluster::lease(version), SETUP);
+    let trial = Trial::between(
+        Cluster::private(version, &[("wal_level", "replica")]),
+        Cluster::lease(version),
+        SETUP,
+    );
     trial.refuses(&trial.ferry, "run", "wal_level");
     trial.refuses(&trial.ferry, "dump", "wal_level");
     trial.source.sql("alter system set wal_level = logical");
@@ -23,8 +28,15 @@ fn a_source_whose_wal_level_is_not_logical() {
 fn the_same_database_at_both_ends() {
     let trial = Trial::new(SETUP);
     let port = trial.source_cluster.port();
-    for spelling in [trial.source.url.clone(), format!("host=localhost port={port} user=postgres dbname=trial")] {
-        trial.refuses(&trial.ferry.with(|ferry| ferry.to = spelling), "run", "same");
+    for spelling in [
+        trial.source.url.clone(),
+        format!("host=localhost port={port} user=postgres dbname=trial"),
+    ] {
+        trial.refuses(
+            &trial.ferry.with(|ferry| ferry.to = spelling),
+            "run",
+            "same",
+        );
     }
     trial.carry();
 }
@@ -44,7 +56,10 @@ fn two_databases_of_one_server_are_no_mistake() {
 #[test]
 fn a_replication_named_probe_is_no_mistake() {
     let trial = Trial::new(SETUP);
-    trial.ferry.with(|ferry| ferry.name = "probe".into()).succeeds("dump", &[]);
+    trial
+        .ferry
+        .with(|ferry| ferry.name = "probe".into())
+        .succeeds("dump", &[]);
     trial.carry();
 }
 
@@ -52,9 +67,18 @@ fn a_replication_named_probe_is_no_mistake() {
 fn the_ends_swapped() {
     let trial = Trial::started(SETUP);
     trial.source.sql(CHANGE);
-    let backwards = trial.ferry.with(|ferry| std::mem::swap(&mut ferry.from, &mut ferry.to));
-    for mistaken in [backwards.with(|ferry| ferry.state = ferry.folder().join("elsewhere")), backwards] {
-        trial.refuses(&mistaken, "run", "swap|other way|is the source|is the target");
+    let backwards = trial
+        .ferry
+        .with(|ferry| std::mem::swap(&mut ferry.from, &mut ferry.to));
+    for mistaken in [
+        backwards.with(|ferry| ferry.state = ferry.folder().join("elsewhere")),
+        backwards,
+    ] {
+        trial.refuses(
+            &mistaken,
+            "run",
+            "swap|other way|is the source|is the target",
+        );
     }
     trial.carry();
 }
@@ -74,10 +98,16 @@ fn a_target_table_that_holds_rows() {
 #[test]
 fn a_policy_that_matches_nothing() {
     let trial = Trial::new(SETUP);
-    trial.refuses(&trial.ferry.with_flags(&["--policy", "pubilc.*"]), "run", "pubilc");
+    trial.refuses(
+        &trial.ferry.with_flags(&["--policy", "pubilc.*"]),
+        "run",
+        "pubilc",
+    );
     for verb in ["run", "dump"] {
         trial.refuses(
-            &trial.ferry.with_flags(&["--policy", "public.notes", "--policy", "public.ledgre"]),
+            &trial
+                .ferry
+                .with_flags(&["--policy", "public.notes", "--policy", "public.ledgre"]),
             verb,
             "ledgre",
         );
@@ -88,7 +118,11 @@ fn a_policy_that_matches_nothing() {
 /// No new slot may skip the gap, at the first try or the second.
 fn a_gap_is_noticed(harm: impl FnOnce(&Trial)) {
     let trial = Trial::started(SETUP);
-    wait_for("the slot is let go", || trial.source.holds("select not bool_or(active) from pg_replication_slots"));
+    wait_for("the slot is let go", || {
+        trial
+            .source
+            .holds("select not bool_or(active) from pg_replication_slots")
+    });
     trial.source.sql(CHANGE);
     harm(&trial);
     for _ in 0..2 {
@@ -102,7 +136,11 @@ fn a_gap_is_noticed(harm: impl FnOnce(&Trial)) {
 #[test]
 fn a_slot_that_was_dropped() {
     a_gap_is_noticed(|trial| {
-        drop(trial.source.sql("select pg_drop_replication_slot(slot_name) from pg_replication_slots"))
+        drop(
+            trial
+                .source
+                .sql("select pg_drop_replication_slot(slot_name) from pg_replication_slots"),
+        )
     });
 }
 
@@ -117,9 +155,15 @@ fn a_slot_that_the_server_gave_up() {
     a_gap_is_noticed(|trial| {
         let lost = "select pg_current_xact_id(); select pg_switch_wal(); checkpoint;
             select bool_and(wal_status = 'lost') from pg_replication_slots";
-        trial.source.sql("alter system set max_slot_wal_keep_size = '1MB'; select pg_reload_conf()");
-        wait_for("the server gives up the slot", || trial.source.sql(lost).ends_with('t'));
-        trial.source.sql("alter system reset all; select pg_reload_conf()");
+        trial
+            .source
+            .sql("alter system set max_slot_wal_keep_size = '1MB'; select pg_reload_conf()");
+        wait_for("the server gives up the slot", || {
+            trial.source.sql(lost).ends_with('t')
+        });
+        trial
+            .source
+            .sql("alter system reset all; select pg_reload_conf()");
     });
 }
 
@@ -129,8 +173,14 @@ fn an_event_trigger_or_a_publication_that_was_tampered_with() {
     let dumper = trial.ferry.with(|ferry| ferry.name = "dumped".into());
     dumper.succeeds("dump", &[]);
     for (harm, cause) in [
-        ("alter event trigger txferry_command_ended disable", "txferry_command_ended has been disabled"),
-        ("drop event trigger txferry_objects_dropped", "txferry_objects_dropped is gone"),
+        (
+            "alter event trigger txferry_command_ended disable",
+            "txferry_command_ended has been disabled",
+        ),
+        (
+            "drop event trigger txferry_objects_dropped",
+            "txferry_objects_dropped is gone",
+        ),
     ] {
         trial.source.sql(&format!("{harm}; {CHANGE}"));
         trial.refuses(&dumper, "dump", cause);
@@ -139,7 +189,9 @@ fn an_event_trigger_or_a_publication_that_was_tampered_with() {
         trial.source.sql(refusal.split('`').nth(1).unwrap());
         trial.carry();
     }
-    trial.source.sql("drop publication txferry_trial, txferry_dumped");
+    trial
+        .source
+        .sql("drop publication txferry_trial, txferry_dumped");
     trial.refuses(&trial.ferry, "run", "txferry_trial has been dropped");
     trial.refuses(&dumper, "dump", "txferry_dumped has been dropped");
 }
@@ -147,8 +199,7 @@ fn an_event_trigger_or_a_publication_that_was_tampered_with() {
 #[test]
 fn a_start_mends_old_functions_and_a_table_that_fired_no_trigger() {
     let trial = Trial::started(SETUP);
-    let functions =
-        "select string_agg(xmin::text, ' ' order by oid) from pg_proc where pronamespace = 'txferry'::regnamespace";
+    let functions = "select string_agg(xmin::text, ' ' order by oid) from pg_proc where pronamespace = 'txferry'::regnamespace";
     let before = trial.source.sql(functions);
     trial.carry();
     assert_eq!(trial.source.sql(functions), before);
@@ -157,9 +208,13 @@ fn a_start_mends_old_functions_and_a_table_that_fired_no_trigger() {
          create or replace function txferry.command_ended() returns event_trigger language plpgsql as 'begin end'",
     );
     trial.carry();
-    trial.source.sql("alter table ledger add extra int; explain analyze create table unseen as select 1 as n");
+    trial.source.sql(
+        "alter table ledger add extra int; explain analyze create table unseen as select 1 as n",
+    );
     assert!(trial.source.try_sql("update unseen set n = 2").is_err());
-    trial.carry().names("REPLICA IDENTITY FULL on public.unseen");
+    trial
+        .carry()
+        .names("REPLICA IDENTITY FULL on public.unseen");
     trial.source.sql("update unseen set n = 2");
     trial.carry();
 }
@@ -174,14 +229,18 @@ fn a_target_that_has_drifted() {
     for _ in 0..2 {
         trial.refuses(&trial.ferry, "run", "ledger");
     }
-    trial.target.sql("insert into ledger values (1729, md5('1729'))");
+    trial
+        .target
+        .sql("insert into ledger values (1729, md5('1729'))");
     trial.carry();
 }
 
 #[test]
 fn latin1_into_utf8_is_no_mistake() {
     let trial = Trial::new("");
-    trial.source_cluster.create("trial", "template template0 encoding 'LATIN1' locale 'C'");
+    trial
+        .source_cluster
+        .create("trial", "template template0 encoding 'LATIN1' locale 'C'");
     for work in [
         r#"create type humeur as enum ('gaie', 'fâchée');
            create table café (id int primary key, clé text unique, mots text[] default '{à,ÿ}',
@@ -202,7 +261,10 @@ fn a_target_that_lacks_roles() {
     let trial = Trial::new(SETUP);
     for (role, work) in [
         ("alice", "alter table ledger owner to alice"),
-        ("carla", "begin; grant update on ledger to carla; insert into notes values ('granted'); commit"),
+        (
+            "carla",
+            "begin; grant update on ledger to carla; insert into notes values ('granted'); commit",
+        ),
     ] {
         trial.source.sql(&format!("create role {role}; {work}"));
         trial.refuses(&trial.ferry, "run", role);
@@ -225,14 +287,18 @@ fn a_source_role_that_is_no_superuser_is_warned_about_schema_changes() {
     trial.source.sql(&format!("truncate notes; {CHANGE}"));
     trial.settle(&mut runner);
     drop(runner);
-    trial.source.sql("alter table ledger add extra int; insert into ledger values (0, 'wider', 1)");
+    trial
+        .source
+        .sql("alter table ledger add extra int; insert into ledger values (0, 'wider', 1)");
     trial.refuses(&trial.ferry, "run", "ledger");
     trial.ferry.succeeds("drop", &["--yes"]);
 }
 
 #[test]
 fn an_ordinary_user_of_the_source_cannot_steer_the_target() {
-    let trial = Trial::new(&format!("{SETUP} create role guest login; create schema yard authorization guest"));
+    let trial = Trial::new(&format!(
+        "{SETUP} create role guest login; create schema yard authorization guest"
+    ));
     trial.target.sql("create role guest");
     trial.carry();
     let guest = trial.source.as_role("guest");
@@ -244,10 +310,19 @@ fn an_ordinary_user_of_the_source_cannot_steer_the_target() {
     let own = trial
         .source
         .sql("select oid::regclass from pg_class where relnamespace = 'txferry'::regnamespace and relkind = 'r'");
-    let writes =
-        own.lines().flat_map(|table| [format!("insert into {table} default values"), format!("truncate {table}")]);
-    for write in writes.chain(["create table txferry.mine ()".into(), "drop schema txferry cascade".into()]) {
-        let denial = guest.try_sql(&format!("\\set VERBOSITY sqlstate\n{write}")).unwrap_err();
+    let writes = own.lines().flat_map(|table| {
+        [
+            format!("insert into {table} default values"),
+            format!("truncate {table}"),
+        ]
+    });
+    for write in writes.chain([
+        "create table txferry.mine ()".into(),
+        "drop schema txferry cascade".into(),
+    ]) {
+        let denial = guest
+            .try_sql(&format!("\\set VERBOSITY sqlstate\n{write}"))
+            .unwrap_err();
         assert!(denial.contains("42501"), "{write}: {denial}");
     }
     guest.sql(

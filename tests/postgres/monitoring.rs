@@ -19,18 +19,27 @@ fn ask(port: u16, request: &str) -> String {
 }
 
 fn get(port: u16, path: &str) -> String {
-    ask(port, &format!("GET {path} HTTP/1.1\r\nHost: localhost:{port}"))
+    ask(
+        port,
+        &format!("GET {path} HTTP/1.1\r\nHost: localhost:{port}"),
+    )
 }
 
 #[test]
 fn metrics_health_and_the_page_follow_the_replication() {
-    let trial = Trial::new(&format!("create table {ODD_NAME} (id int primary key, n int)"));
+    let trial = Trial::new(&format!(
+        "create table {ODD_NAME} (id int primary key, n int)"
+    ));
     let port = free_port().unwrap();
     let ferry = trial.ferry.with_flags(&["--listen", &port.to_string()]);
     let mut runner = ferry.follow();
-    wait_for("it follows", || get(port, "/health").ends_with("\r\n\r\nfollowing\n"));
+    wait_for("it follows", || {
+        get(port, "/health").ends_with("\r\n\r\nfollowing\n")
+    });
     trial.refuses(&ferry, "run", "cannot listen");
-    trial.source.sql(&format!("begin; insert into {ODD_NAME} values (1, 1); update {ODD_NAME} set n = 2; commit"));
+    trial.source.sql(&format!(
+        "begin; insert into {ODD_NAME} values (1, 1); update {ODD_NAME} set n = 2; commit"
+    ));
     trial.settle(&mut runner);
     for series in [
         r#"txferry_state{name="trial",state="following"} 1"#,
@@ -42,14 +51,31 @@ fn metrics_health_and_the_page_follow_the_replication() {
     }
 
     let mut browser = Command::new("chromium");
-    browser.args(["--headless", "--no-sandbox", "--disable-gpu", "--virtual-time-budget=900", "--dump-dom"]);
+    browser.args([
+        "--headless",
+        "--no-sandbox",
+        "--disable-gpu",
+        "--virtual-time-budget=900",
+        "--dump-dom",
+    ]);
     // The browser can resolve no name, so it reaches nothing but this port.
-    browser.args(["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]);
+    browser.args([
+        "--disable-background-networking",
+        "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+    ]);
     browser
-        .arg(format!("--user-data-dir={}/browser", ferry.folder().display()))
+        .arg(format!(
+            "--user-data-dir={}/browser",
+            ferry.folder().display()
+        ))
         .arg(format!("http://127.0.0.1:{port}/"));
     let page = run(&mut browser, "").succeeded().stdout;
-    for drawn in [">following<", "<polyline", "<td>insert-update</td>", "public.&lt;img src=x&gt;"] {
+    for drawn in [
+        ">following<",
+        "<polyline",
+        "<td>insert-update</td>",
+        "public.&lt;img src=x&gt;",
+    ] {
         assert!(page.contains(drawn), "{drawn} is not in {page}");
     }
 
@@ -59,35 +85,62 @@ fn metrics_health_and_the_page_follow_the_replication() {
         ("\0", "400"),
         ("GET / HTTP/1.1\r\nHost: site.example", "403"),
     ] {
-        assert!(ask(port, request).starts_with(&format!("HTTP/1.1 {status}")), "{request}");
+        assert!(
+            ask(port, request).starts_with(&format!("HTTP/1.1 {status}")),
+            "{request}"
+        );
     }
     trial.target_cluster.crash().unwrap();
-    trial.source.sql(&format!("insert into {ODD_NAME} values (2, 2)"));
-    wait_for("it is unhealthy", || get(port, "/health").starts_with("HTTP/1.1 503"));
+    trial
+        .source
+        .sql(&format!("insert into {ODD_NAME} values (2, 2)"));
+    wait_for("it is unhealthy", || {
+        get(port, "/health").starts_with("HTTP/1.1 503")
+    });
     assert_eq!(ferry.call("status", &[]).code, Some(1));
     trial.target_cluster.restart().unwrap();
-    wait_for("it is healthy", || get(port, "/health").starts_with("HTTP/1.1 200"));
+    wait_for("it is healthy", || {
+        get(port, "/health").starts_with("HTTP/1.1 200")
+    });
     trial.settle(&mut runner);
     runner.terminate().succeeded();
 }
 
 #[test]
 fn status_tells_a_live_process_from_a_dead_one_and_from_one_that_failed() {
-    let trial = Trial::started("create table ledger (id int primary key); insert into ledger values (1)");
+    let trial =
+        Trial::started("create table ledger (id int primary key); insert into ledger values (1)");
     let reaches = |state: &str| wait_for(state, || trial.ferry.status()["state"] == state);
     let runner = Background::start(&mut trial.ferry.command("run", &["--log-format", "json"]));
     reaches("following");
     trial.ferry.succeeds("status", &["--max-lag", "10m"]);
-    assert!(runner.text().lines().all(|line| serde_json::from_str::<serde_json::Value>(line).is_ok()));
+    assert!(
+        runner
+            .text()
+            .lines()
+            .all(|line| serde_json::from_str::<serde_json::Value>(line).is_ok())
+    );
     drop(runner);
     reaches("stopped");
 
     trial.target.sql("delete from ledger");
     trial.source.sql("update ledger set id = 2");
-    assert_eq!(trial.ferry.call("status", &["--max-lag", "0"]).names("behind").code, Some(1));
+    assert_eq!(
+        trial
+            .ferry
+            .call("status", &["--max-lag", "0"])
+            .names("behind")
+            .code,
+        Some(1)
+    );
     assert_eq!(trial.ferry.call("run", &[]).code, Some(1));
     reaches("stopped");
-    assert!(trial.ferry.status()["last_error"].as_str().unwrap().contains("ledger"));
+    assert!(
+        trial.ferry.status()["last_error"]
+            .as_str()
+            .unwrap()
+            .contains("ledger")
+    );
     trial.target.sql("insert into ledger values (1)");
     trial.carry();
     assert!(trial.ferry.status()["last_error"].is_null());
@@ -96,20 +149,41 @@ fn status_tells_a_live_process_from_a_dead_one_and_from_one_that_failed() {
 #[test]
 fn no_lag_is_small_enough_without_a_first_copy_or_a_slot() {
     let trial = Trial::new("create table ledger (id int primary key)");
-    let fails = |cause| assert_eq!(trial.ferry.call("status", &["--max-lag", "1h"]).names(cause).code, Some(1));
+    let fails = |cause| {
+        assert_eq!(
+            trial
+                .ferry
+                .call("status", &["--max-lag", "1h"])
+                .names(cause)
+                .code,
+            Some(1)
+        )
+    };
     // The slot waits for this transaction, and the copy for the slot.
     let mut session = trial.source.session();
     session.sql("begin; select pg_current_xact_id()");
     let runner = trial.ferry.follow();
-    wait_for("the slot is being made", || trial.source.holds("select count(*) > 0 from pg_replication_slots"));
+    wait_for("the slot is being made", || {
+        trial
+            .source
+            .holds("select count(*) > 0 from pg_replication_slots")
+    });
     drop(runner);
     session.sql("commit");
-    wait_for("it shows as stopped", || trial.ferry.status()["state"] == "stopped");
+    wait_for("it shows as stopped", || {
+        trial.ferry.status()["state"] == "stopped"
+    });
     fails("first copy");
 
     trial.carry();
     trial.ferry.succeeds("status", &["--max-lag", "1h"]);
-    wait_for("the slot is let go", || trial.source.holds("select not bool_or(active) from pg_replication_slots"));
-    trial.source.sql("select pg_drop_replication_slot(slot_name) from pg_replication_slots");
+    wait_for("the slot is let go", || {
+        trial
+            .source
+            .holds("select not bool_or(active) from pg_replication_slots")
+    });
+    trial
+        .source
+        .sql("select pg_drop_replication_slot(slot_name) from pg_replication_slots");
     fails("slot");
 }

@@ -1,5 +1,5 @@
-//! Faults of the network between txferry and either server. Each move is a row without a key, so one that is lost or
-//! applied twice shows.
+//! Faults of the network between txferry and either server. Each move is a row without a key, so
+//! one that is lost or applied twice shows.
 
 use std::time::Duration;
 
@@ -7,13 +7,18 @@ use txferry_test_support::{Background, Dice, Proxy, Trial, wait_for};
 
 const SETUP: &str = "create table moves (note text); create table totals (id int primary key, moves int);
     insert into totals values (1, 0); insert into moves select md5(g::text) from generate_series(1, 5000) g";
-const MOVE: &str = "begin; insert into moves select md5(random()::text) from generate_series(1, 300);
+const MOVE: &str =
+    "begin; insert into moves select md5(random()::text) from generate_series(1, 300);
     update totals set moves = moves + 1; commit";
 
 fn proxied() -> (Trial, [Proxy; 2]) {
     let mut trial = Trial::new(SETUP);
-    let proxies = [&trial.source_cluster, &trial.target_cluster].map(|cluster| Proxy::to(cluster.port()));
-    (trial.ferry.from, trial.ferry.to) = (proxies[0].url(&trial.source.url), proxies[1].url(&trial.target.url));
+    let proxies =
+        [&trial.source_cluster, &trial.target_cluster].map(|cluster| Proxy::to(cluster.port()));
+    (trial.ferry.from, trial.ferry.to) = (
+        proxies[0].url(&trial.source.url),
+        proxies[1].url(&trial.target.url),
+    );
     (trial, proxies)
 }
 
@@ -99,7 +104,8 @@ fn settings_hold_behind_a_proxy_that_drops_start_up_parameters() {
          alter database trial set datestyle = 'SQL, DMY'; alter database trial set intervalstyle = sql_standard;
          alter database trial set client_encoding = latin1",
     );
-    let proxies = [&trial.source_cluster, &trial.target_cluster].map(|cluster| Proxy::to(cluster.port()));
+    let proxies =
+        [&trial.source_cluster, &trial.target_cluster].map(|cluster| Proxy::to(cluster.port()));
     proxies.iter().for_each(Proxy::drop_parameters);
     let ferry = trial.ferry.with(|ferry| {
         ferry.from = proxies[0].url(&ferry.from) + "?sslmode=disable";
@@ -107,7 +113,9 @@ fn settings_hold_behind_a_proxy_that_drops_start_up_parameters() {
     });
     ferry.catch_up();
     let mut runner = ferry.follow();
-    trial.source.sql("insert into t select 2, day + 1, span, rel, name from t");
+    trial
+        .source
+        .sql("insert into t select 2, day + 1, span, rel, name from t");
     trial.settle(&mut runner);
     ferry.succeeds("verify", &[]);
 }

@@ -28,7 +28,12 @@ fn carries(trial: &Trial, ferry: &Ferry, wanted: &str) {
     ferry.catch_up();
     assert_eq!(relations(&trial.target), wanted);
     let source = trial.source.contents();
-    let strays: Vec<String> = trial.target.contents().into_iter().filter(|line| !source.contains(line)).collect();
+    let strays: Vec<String> = trial
+        .target
+        .contents()
+        .into_iter()
+        .filter(|line| !source.contains(line))
+        .collect();
     assert!(strays.is_empty(), "{strays:?} is not in {source:?}");
 }
 
@@ -37,8 +42,16 @@ fn a_table_brings_what_it_needs_and_no_more() {
     let trial = Trial::new(SETUP);
     let ferry = trial.ferry.with_flags(&["--policy", "crm.people"]);
     carries(&trial, &ferry, "crm.people");
-    assert!(trial.target.holds("select to_regtype('kinds.unused') is null"));
-    assert!(trial.source.holds("select relreplident = 'd' from pg_class where relname = 'secret'"));
+    assert!(
+        trial
+            .target
+            .holds("select to_regtype('kinds.unused') is null")
+    );
+    assert!(
+        trial
+            .source
+            .holds("select relreplident = 'd' from pg_class where relname = 'secret'")
+    );
 
     trial.source.sql(
         "alter type kinds.mood add value 'cross'; alter domain kinds.short rename to brief;
@@ -47,12 +60,24 @@ fn a_table_brings_what_it_needs_and_no_more() {
          create table crm.other (id int); insert into crm.other values (1); update crm.other set id = 2",
     );
     carries(&trial, &ferry, "crm.people");
-    assert!(trial.target.try_sql("select 'far too long'::kinds.brief").is_err(), "the domain came without its check");
+    assert!(
+        trial
+            .target
+            .try_sql("select 'far too long'::kinds.brief")
+            .is_err(),
+        "the domain came without its check"
+    );
     ferry.succeeds("verify", &[]);
 
-    trial.source.sql("alter table crm.people drop column nick; drop domain kinds.brief");
+    trial
+        .source
+        .sql("alter table crm.people drop column nick; drop domain kinds.brief");
     carries(&trial, &ferry, "crm.people");
-    assert!(trial.target.holds("select to_regtype('kinds.brief') is null"));
+    assert!(
+        trial
+            .target
+            .holds("select to_regtype('kinds.brief') is null")
+    );
 }
 
 #[test]
@@ -68,7 +93,11 @@ fn a_table_policy_follows_the_name() {
     );
     carries(&trial, &ferry, "crm.secret");
     ferry.succeeds("verify", &[]);
-    assert!(trial.source.holds("select relreplident = 'd' from pg_class where relname = 'last'"));
+    assert!(
+        trial
+            .source
+            .holds("select relreplident = 'd' from pg_class where relname = 'last'")
+    );
 
     trial
         .source
@@ -79,7 +108,9 @@ fn a_table_policy_follows_the_name() {
 #[test]
 fn tables_and_schemas_are_renamed_into_and_out_of_a_schema_policy() {
     let trial = Trial::new(SETUP);
-    let ferry = trial.ferry.with_flags(&["--policy", "crm.*", "--exclude", "crm.secret"]);
+    let ferry = trial
+        .ferry
+        .with_flags(&["--policy", "crm.*", "--exclude", "crm.secret"]);
     ferry.catch_up().names("crm.paid");
     carries(&trial, &ferry, "crm.moods crm.people");
 
@@ -87,7 +118,11 @@ fn tables_and_schemas_are_renamed_into_and_out_of_a_schema_policy() {
         "alter table hr.staff set schema crm; insert into crm.staff (pay) values (2); update crm.secret set word = 'x'",
     );
     carries(&trial, &ferry, "crm.moods crm.paid crm.people crm.staff");
-    assert!(trial.target.holds("select count(*) = 1 from pg_constraint where contype = 'f'"));
+    assert!(
+        trial
+            .target
+            .holds("select count(*) = 1 from pg_constraint where contype = 'f'")
+    );
 
     trial.source.sql(
         "alter table crm.secret rename to told; update crm.told set word = 'y'; alter table crm.staff rename to secret",
@@ -103,7 +138,11 @@ fn tables_and_schemas_are_renamed_into_and_out_of_a_schema_policy() {
     assert!(trial.target.holds("select crm.two() = 2"));
     ferry.succeeds("verify", &[]);
     ferry.succeeds("drop", &["--yes"]);
-    assert!(trial.source.holds("select count(*) = 0 from pg_class where relreplident = 'f'"));
+    assert!(
+        trial
+            .source
+            .holds("select count(*) = 0 from pg_class where relreplident = 'f'")
+    );
 }
 
 #[test]
@@ -114,27 +153,39 @@ fn partitions_follow_their_table() {
          create table junk (day int) partition by list (day); create table junk_1 partition of junk default;
          insert into log values (1), (2); insert into junk values (1)",
     );
-    let ferry = trial.ferry.with_flags(&["--exclude", "public.junk", "--exclude", "public.log_2"]);
+    let ferry = trial
+        .ferry
+        .with_flags(&["--exclude", "public.junk", "--exclude", "public.log_2"]);
     carries(&trial, &ferry, "log log_1");
     trial.source.sql(
         "create table log_3 partition of log for values in (3); insert into log values (3); update junk set day = 2;
          alter table log add column n int default random() * 9; alter table junk detach partition junk_1",
     );
     carries(&trial, &ferry, "junk_1 log log_1 log_3");
-    trial.source.sql("alter table junk attach partition junk_1 default; insert into junk values (7)");
+    trial
+        .source
+        .sql("alter table junk attach partition junk_1 default; insert into junk values (7)");
     carries(&trial, &ferry, "log log_1 log_3");
 }
 
 #[test]
 fn a_wider_policy_copies_only_the_new_tables() {
     let trial = Trial::new(SETUP);
-    carries(&trial, &trial.ferry.with_flags(&["--policy", "crm.people"]), "crm.people");
+    carries(
+        &trial,
+        &trial.ferry.with_flags(&["--policy", "crm.people"]),
+        "crm.people",
+    );
     let stamp = || trial.target.sql("select xmin, tableoid from crm.people");
     let first = stamp();
     trial.source.sql("insert into hr.staff (pay) values (2)");
-    let wider = trial.ferry.with_flags(&["--policy", "crm.people", "--policy", "hr.*"]);
+    let wider = trial
+        .ferry
+        .with_flags(&["--policy", "crm.people", "--policy", "hr.*"]);
     carries(&trial, &wider, "crm.people hr.staff");
-    trial.source.sql("update hr.staff set pay = 3; update crm.secret set word = 'x'");
+    trial
+        .source
+        .sql("update hr.staff set pay = 3; update crm.secret set word = 'x'");
     trial.carry();
     assert_eq!(stamp(), first);
 }
@@ -145,7 +196,10 @@ fn two_replications_share_a_type() {
         "create type mood as enum ('calm'); create table a (m mood primary key); create table b (m mood primary key)",
     );
     let ferries = ["a", "b"].map(|table| {
-        trial.ferry.with_flags(&["--policy", &format!("public.{table}")]).with(|ferry| ferry.name = table.to_owned())
+        trial
+            .ferry
+            .with_flags(&["--policy", &format!("public.{table}")])
+            .with(|ferry| ferry.name = table.to_owned())
     });
     for work in [
         "select",

@@ -1,9 +1,11 @@
-//! What a released txferry stored, which every later one must read. Add a folder for a new format; change none.
+//! What a released txferry stored, which every later one must read. Add a folder for a new format;
+//! change none.
 //!
-//! In each, `dump` was made by running `history.sql` and dumping at each of its marks. `target.sql` is what `pg_dump`
-//! printed of a target, with its schema `txferry`, that had loaded all but the last increment. `source.sql.gz` is the
-//! same of a source, and `state` the state folder, of a `run` through that history. A sample has
-//! only those of these that differ from an earlier sample's.
+//! In each, `dump` was made by running `history.sql` and dumping at each of its marks. `target.sql`
+//! is what `pg_dump` printed of a target, with its schema `txferry`, that had loaded all but the
+//! last increment. `source.sql.gz` is the same of a source, and `state` the state folder, of a
+//! `run` through that history. A sample has only those of these that differ from an earlier
+//! sample's.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -13,7 +15,9 @@ use txferry_test_support::{Trial, run};
 use crate::harmless::{SECRET, assert_the_owner_can_dump};
 
 fn folder(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/samples").join(name)
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+        .join("tests/samples")
+        .join(name)
 }
 
 /// A trial whose source has been through the sample's history, and whose dump is the sample's.
@@ -30,7 +34,11 @@ fn a_dump_of_format_1_loads_and_lists() {
     trial.ferry.succeeds("load", &[]);
     trial.assert_equal();
     assert!(
-        trial.ferry.events(&[]).iter().any(|event| event["type"] == "TRUNCATE" && event["object"] == "public.notes")
+        trial
+            .ferry
+            .events(&[])
+            .iter()
+            .any(|event| event["type"] == "TRUNCATE" && event["object"] == "public.notes")
     );
 }
 
@@ -38,24 +46,41 @@ fn a_dump_of_format_1_loads_and_lists() {
 fn a_target_of_format_1_goes_on_and_a_newer_one_is_refused() {
     let (trial, folder) = sample("postgres-1");
     trial.target.file(&folder.join("target.sql"));
-    trial.target.sql("update txferry.target_format set version = version + 1000");
+    trial
+        .target
+        .sql("update txferry.target_format set version = version + 1000");
     trial.refuses(&trial.ferry, "load", "newer txferry");
-    trial.target.sql("update txferry.target_format set version = version - 1000");
+    trial
+        .target
+        .sql("update txferry.target_format set version = version - 1000");
     trial.ferry.succeeds("load", &[]);
     trial.assert_equal();
 }
 
-/// No slot can be kept in a sample, so its replication can only be dropped. Another one shares what it installed.
+/// No slot can be kept in a sample, so its replication can only be dropped. Another one shares what
+/// it installed.
 #[test]
 fn a_source_of_format_1_serves_and_can_be_dropped() {
     let trial = Trial::new("");
-    let script = run(Command::new("gzip").arg("-dc").arg(folder("postgres-1").join("source.sql.gz")), "");
+    let script = run(
+        Command::new("gzip")
+            .arg("-dc")
+            .arg(folder("postgres-1").join("source.sql.gz")),
+        "",
+    );
     trial.source.sql(&script.succeeded().stdout);
     let other = trial.ferry.with(|ferry| ferry.name = "other".into());
-    trial.source.sql("update txferry.installed set format = format + 1000");
+    trial
+        .source
+        .sql("update txferry.installed set format = format + 1000");
     assert_eq!(other.call("run", &[]).names("format 1001").code, Some(1));
-    trial.source.sql("update txferry.installed set format = format - 1000");
-    for work in ["select", "alter table labels add note text default 'n'; delete from notes"] {
+    trial
+        .source
+        .sql("update txferry.installed set format = format - 1000");
+    for work in [
+        "select",
+        "alter table labels add note text default 'n'; delete from notes",
+    ] {
         trial.source.sql(work);
         other.catch_up();
         trial.assert_equal();
@@ -70,7 +95,14 @@ fn a_source_of_format_1_serves_and_can_be_dropped() {
 #[test]
 fn a_state_folder_of_format_1_opens() {
     let trial = Trial::new("create table notes (body text)");
-    run(Command::new("cp").arg("-R").arg(folder("postgres-1").join("state")).arg(&trial.ferry.state), "").succeeded();
+    run(
+        Command::new("cp")
+            .arg("-R")
+            .arg(folder("postgres-1").join("state"))
+            .arg(&trial.ferry.state),
+        "",
+    )
+    .succeeded();
     trial.carry();
     trial.source.sql("insert into notes values ('new')");
     trial.carry();
@@ -97,7 +129,12 @@ fn a_dump_and_a_target_of_format_2_load() {
 #[test]
 fn a_source_of_format_2_serves() {
     let trial = Trial::new("");
-    let script = run(Command::new("gzip").arg("-dc").arg(folder("postgres-2").join("source.sql.gz")), "");
+    let script = run(
+        Command::new("gzip")
+            .arg("-dc")
+            .arg(folder("postgres-2").join("source.sql.gz")),
+        "",
+    );
     trial.source.sql(&script.succeeded().stdout);
     let other = trial.ferry.with(|ferry| ferry.name = "other".into());
     for work in ["select", "alter table queue drop note"] {
@@ -110,7 +147,8 @@ fn a_source_of_format_2_serves() {
 #[test]
 fn the_owner_can_dump_the_ends_of_format_1_after_a_start() {
     let (trial, folder) = sample("postgres-1");
-    let owner = "create role app login in role pg_read_all_data; alter database trial owner to app;";
+    let owner =
+        "create role app login in role pg_read_all_data; alter database trial owner to app;";
     trial.target.file(&folder.join("target.sql"));
     trial.target.sql(&format!(
         r#"{owner} insert into txferry.target_records values ('another', 1, '{{"format": 1, "id": 1,
@@ -120,9 +158,17 @@ fn the_owner_can_dump_the_ends_of_format_1_after_a_start() {
     assert_the_owner_can_dump(&trial.target);
 
     let trial = Trial::new(owner);
-    let script = run(Command::new("gzip").arg("-dc").arg(folder.join("source.sql.gz")), "");
+    let script = run(
+        Command::new("gzip")
+            .arg("-dc")
+            .arg(folder.join("source.sql.gz")),
+        "",
+    );
     trial.source.sql(&script.succeeded().stdout);
-    trial.ferry.with(|ferry| ferry.name = "other".into()).catch_up();
+    trial
+        .ferry
+        .with(|ferry| ferry.name = "other".into())
+        .catch_up();
     assert_the_owner_can_dump(&trial.source);
 }
 
@@ -133,7 +179,9 @@ fn an_upgrade_from_format_1_brings_the_parts_of_extensions_tables() {
         "create extension hstore; create table queue (id int); alter extension hstore add table queue; create index due on queue (id);
          alter table queue owner to pg_monitor; insert into queue values (1)",
     );
-    trial.source.sql("update txferry.installed set format = 1, digest = ''");
+    trial
+        .source
+        .sql("update txferry.installed set format = 1, digest = ''");
     trial.target.sql(
         r#"drop index due; alter table queue owner to postgres; delete from txferry.target_records where record like '%"name":"due"%';
            update txferry.target_records set record = replace(record, '"format":2', '"format":1')"#,

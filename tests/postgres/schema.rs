@@ -1,4 +1,5 @@
-//! Schema changes that a case cannot show: concurrent ones, hostile ones, and what must not harm the source.
+//! Schema changes that a case cannot show: concurrent ones, hostile ones, and what must not harm
+//! the source.
 
 use std::fs;
 use std::path::Path;
@@ -16,7 +17,13 @@ const RICH_CASES: [&str; 6] = [
 ];
 
 fn case(name: &str, file: &str) -> String {
-    fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/cases/schema").join(name).join(file)).unwrap()
+    fs::read_to_string(
+        Path::new(env!("CARGO_MANIFEST_DIR"))
+            .join("tests/cases/schema")
+            .join(name)
+            .join(file),
+    )
+    .unwrap()
 }
 
 #[test]
@@ -38,7 +45,9 @@ fn a_first_copy_makes_what_a_history_left_also_on_a_newer_version() {
 
 #[test]
 fn an_old_snapshot_undoes_nobodys_ddl() {
-    let trial = Trial::started("create table t (id int primary key, a int, gone int); insert into t values (1, 1, 1)");
+    let trial = Trial::started(
+        "create table t (id int primary key, a int, gone int); insert into t values (1, 1, 1)",
+    );
     let mut late = trial.source.session();
     late.sql("begin isolation level repeatable read; select 1");
     trial.source.sql(
@@ -54,14 +63,17 @@ fn an_old_snapshot_may_alter_a_table_that_it_cannot_see() {
     let trial = Trial::started("");
     let mut late = trial.source.session();
     late.sql("begin isolation level repeatable read; select 1");
-    trial.source.sql("create table t (id int primary key, a int); insert into t values (1, 1)");
+    trial
+        .source
+        .sql("create table t (id int primary key, a int); insert into t values (1, 1)");
     late.sql("alter table t add column b int default 3; alter table t alter a type bigint using a + 1; insert into t values (2); commit");
     trial.carry();
 }
 
 #[test]
 fn commands_that_take_no_lock_on_each_other_both_arrive() {
-    let trial = Trial::started("create table t (id int primary key, a int); create view v as table t");
+    let trial =
+        Trial::started("create table t (id int primary key, a int); create view v as table t");
     let mut open = trial.source.session();
     open.sql("begin; comment on column t.a is 'mine'; alter table t alter id set statistics 7");
     trial.source.sql("grant select on t to public; drop view v");
@@ -71,12 +83,16 @@ fn commands_that_take_no_lock_on_each_other_both_arrive() {
 
 #[test]
 fn serializable_migrations_do_not_fail_each_other() {
-    let trial =
-        Trial::started("create table a (id int primary key, x int); create table b (id int primary key, x int)");
+    let trial = Trial::started(
+        "create table a (id int primary key, x int); create table b (id int primary key, x int)",
+    );
     let mut sessions = [trial.source.session(), trial.source.session()];
-    for step in
-        ["begin isolation level serializable", "alter table @ drop column x", "create table @_log (n int)", "commit"]
-    {
+    for step in [
+        "begin isolation level serializable",
+        "alter table @ drop column x",
+        "create table @_log (n int)",
+        "commit",
+    ] {
         for (session, table) in sessions.iter_mut().zip(["a", "b"]) {
             session.sql(&step.replace('@', table));
         }
@@ -86,11 +102,13 @@ fn serializable_migrations_do_not_fail_each_other() {
 
 #[test]
 fn the_triggers_lend_a_user_no_rights() {
-    let trial =
-        Trial::new("create role guest login; create schema yard authorization guest; create table ledger (id int)");
+    let trial = Trial::new(
+        "create role guest login; create schema yard authorization guest; create table ledger (id int)",
+    );
     trial.target.sql("create role guest");
     trial.carry();
-    // Each trap raises if it runs as anyone else, which the triggers would report, and the load would stop.
+    // Each trap raises if it runs as anyone else, which the triggers would report, and the load
+    // would stop.
     trial.source.as_role("guest").sql(
         r#"create function yard.trap() returns int language plpgsql immutable as $$ begin
              if current_user <> 'guest' and session_user = 'guest' then raise 'ran as %', current_user; end if;
@@ -119,13 +137,18 @@ fn the_triggers_lend_a_user_no_rights() {
            comment on schema yard is $c$ '; drop table ledger; $$ \ $c$"#,
     );
     let outcome = trial.carry();
-    assert!(!outcome.text().contains("materialized view"), "{}", outcome.text());
+    assert!(
+        !outcome.text().contains("materialized view"),
+        "{}",
+        outcome.text()
+    );
 }
 
 #[test]
 fn dropped_and_reassigned_owners_are_followed_or_named() {
-    let trial =
-        Trial::new("create role leaver; create role heir; create table kept (id int); grant select on kept to leaver");
+    let trial = Trial::new(
+        "create role leaver; create role heir; create table kept (id int); grant select on kept to leaver",
+    );
     trial.target.sql("create role leaver; create role heir");
     trial.carry();
     trial.source.sql(
@@ -133,7 +156,9 @@ fn dropped_and_reassigned_owners_are_followed_or_named() {
          alter default privileges for role leaver grant select on tables to heir; drop owned by leaver",
     );
     trial.carry();
-    trial.source.sql("alter table kept owner to leaver; reassign owned by leaver to heir");
+    trial
+        .source
+        .sql("alter table kept owner to leaver; reassign owned by leaver to heir");
     trial.ferry.catch_up();
     assert_eq!(trial.ferry.call("verify", &[]).names("kept").code, Some(1));
 }
@@ -146,7 +171,11 @@ fn a_materialized_view_that_comes_out_otherwise_is_named() {
          create materialized view lucky as select random()",
     );
     let outcome = trial.ferry.catch_up().names("public.lucky");
-    assert!(!outcome.text().contains("public.local"), "{}", outcome.text());
+    assert!(
+        !outcome.text().contains("public.local"),
+        "{}",
+        outcome.text()
+    );
 }
 
 #[test]
@@ -156,7 +185,9 @@ fn a_table_without_any_identity_stops_the_load_and_not_the_application() {
     trial.refuses(&trial.ferry, "run", "tile");
     trial.source.sql("drop table tile");
     trial.carry();
-    trial.source.sql(&format!("{keyless} update tile set side = 2; delete from tile"));
+    trial.source.sql(&format!(
+        "{keyless} update tile set side = 2; delete from tile"
+    ));
     assert_eq!(trial.ferry.call("run", &[]).names("tile").code, Some(1));
 }
 
@@ -178,12 +209,18 @@ fn a_users_event_trigger_may_run_ddl_of_its_own() {
 
 #[test]
 fn what_is_not_carried_is_named() {
-    let trial = Trial::started("create type span as range (subtype = int, multirange_type_name = spans)");
+    let trial =
+        Trial::started("create type span as range (subtype = int, multirange_type_name = spans)");
     trial.source.sql(
         "comment on type spans is 'many'; comment on function pg_backend_pid is 'mine';
          revoke execute on function pg_sleep from public",
     );
-    trial.ferry.catch_up().names("spans").names("pg_backend_pid").names("pg_sleep");
+    trial
+        .ferry
+        .catch_up()
+        .names("spans")
+        .names("pg_backend_pid")
+        .names("pg_sleep");
     trial.ferry.call("doctor", &[]).names("pg_sleep");
 }
 

@@ -1,4 +1,5 @@
-//! Large jobs, busy sources and outages, at sizes that a debug build handles in seconds. `TEST_SCALE` multiplies them.
+//! Large jobs, busy sources and outages, at sizes that a debug build handles in seconds.
+//! `TEST_SCALE` multiplies them.
 
 use std::time::Duration;
 
@@ -14,7 +15,10 @@ fn sized(size: usize) -> usize {
 }
 
 fn fill(table: &str, low: usize, count: usize) -> String {
-    format!("insert into {table} select g, repeat(md5(g::text), 4) from generate_series({low}, {}) g;", low + count - 1)
+    format!(
+        "insert into {table} select g, repeat(md5(g::text), 4) from generate_series({low}, {}) g;",
+        low + count - 1
+    )
 }
 
 /// Waits for all that the source has committed, and checks how much memory that took.
@@ -35,7 +39,8 @@ fn a_transaction_larger_than_memory() {
         sized(6000)
     ));
     assert_arrives_in_bounded_memory(&trial, &mut trial.ferry.follow());
-    let sample = "select count(*), sum(id), sum(hashtext(body)) filter (where id % 50 = 0) from packed";
+    let sample =
+        "select count(*), sum(id), sum(hashtext(body)) filter (where id % 50 = 0) from packed";
     assert_eq!(trial.source.sql(sample), trial.target.sql(sample));
 }
 
@@ -44,8 +49,12 @@ fn a_long_transaction_while_following() {
     let trial = Trial::started(SETUP);
     trial.stream_early();
     let mut runner = trial.ferry.follow();
-    let churn = "update ledger set note = 'again' where id % 50 = 1; delete from ledger where id % 100 = 2";
-    trial.source.sql(&format!("begin; {} {churn}; commit", fill("ledger", 1, sized(100_000))));
+    let churn =
+        "update ledger set note = 'again' where id % 50 = 1; delete from ledger where id % 100 = 2";
+    trial.source.sql(&format!(
+        "begin; {} {churn}; commit",
+        fill("ledger", 1, sized(100_000))
+    ));
     assert_arrives_in_bounded_memory(&trial, &mut runner);
     trial.assert_equal();
 }
@@ -53,24 +62,46 @@ fn a_long_transaction_while_following() {
 #[test]
 fn a_giant_value_is_copied_changed_and_left_unchanged() {
     let value = |seed| format!("repeat(md5('{seed}'), {})", sized(10_000_000) / 32);
-    let trial = Trial::started(&format!("{SETUP} insert into loose values (1, 0, {})", value("a")));
-    trial.source.sql(&format!("insert into loose values (2, 0, {}); update loose set n = 1", value("b")));
+    let trial = Trial::started(&format!(
+        "{SETUP} insert into loose values (1, 0, {})",
+        value("a")
+    ));
+    trial.source.sql(&format!(
+        "insert into loose values (2, 0, {}); update loose set n = 1",
+        value("b")
+    ));
     trial.carry();
-    trial
-        .source
-        .sql(&format!("update loose set body = {} where id = 1; update loose set id = 3 where id = 2", value("c")));
+    trial.source.sql(&format!(
+        "update loose set body = {} where id = 1; update loose set id = 3 where id = 2",
+        value("c")
+    ));
     trial.carry();
 }
 
 #[test]
 fn many_tables() {
     let each = |statement: &str, step| -> String {
-        (0..sized(100)).step_by(step).map(|number| statement.replace('#', &number.to_string())).collect()
+        (0..sized(100))
+            .step_by(step)
+            .map(|number| statement.replace('#', &number.to_string()))
+            .collect()
     };
-    let trial = Trial::started(&each("create table t# (id int primary key, n int); insert into t# values (1, #);", 1));
-    trial.source.sql(&format!("begin; {} commit", each("update t# set n = n + 1; insert into t# values (2, 0);", 1)));
-    trial.source.sql(&each("alter table t# add extra int default 7; delete from t# where id = 1;", 10));
-    trial.source.sql(&each("drop table t#; create table u# (id int primary key); insert into u# values (#);", 25));
+    let trial = Trial::started(&each(
+        "create table t# (id int primary key, n int); insert into t# values (1, #);",
+        1,
+    ));
+    trial.source.sql(&format!(
+        "begin; {} commit",
+        each("update t# set n = n + 1; insert into t# values (2, 0);", 1)
+    ));
+    trial.source.sql(&each(
+        "alter table t# add extra int default 7; delete from t# where id = 1;",
+        10,
+    ));
+    trial.source.sql(&each(
+        "drop table t#; create table u# (id int primary key); insert into u# values (#);",
+        25,
+    ));
     trial.carry();
     trial.ferry.succeeds("verify", &[]);
     trial.ferry.succeeds("drop", &["--yes"]);
@@ -82,11 +113,24 @@ fn many_savepoints() {
     let work = |low: usize| {
         let step = |n: usize| {
             let (rows, earlier) = (fill("ledger", low + 20 * n, 20), low + 20 * n - 1);
-            let rollback = if n.is_multiple_of(3) { "rollback to s;" } else { "" };
-            let release = if n.is_multiple_of(20) { "" } else { "release s;" };
-            format!("savepoint s; {rows} update ledger set note = '{n}' where id = {earlier}; {rollback} {release}\n")
+            let rollback = if n.is_multiple_of(3) {
+                "rollback to s;"
+            } else {
+                ""
+            };
+            let release = if n.is_multiple_of(20) {
+                ""
+            } else {
+                "release s;"
+            };
+            format!(
+                "savepoint s; {rows} update ledger set note = '{n}' where id = {earlier}; {rollback} {release}\n"
+            )
         };
-        format!("begin; {} commit", (0..sized(1500)).map(step).collect::<String>())
+        format!(
+            "begin; {} commit",
+            (0..sized(1500)).map(step).collect::<String>()
+        )
     };
     let trial = Trial::started(SETUP);
     trial.source.sql(&work(1));
@@ -105,11 +149,18 @@ fn twenty_open_transactions() {
     let mut sessions: Vec<_> = (0..20).map(|_| trial.source.session()).collect();
     for turn in 0..80 {
         let begin = if turn < 20 { "begin;" } else { "" };
-        sessions[turn % 20].sql(&format!("{begin} {}", fill("ledger", 1 + turn * rows, rows)));
+        sessions[turn % 20].sql(&format!(
+            "{begin} {}",
+            fill("ledger", 1 + turn * rows, rows)
+        ));
     }
     trial.source.sql("insert into notes values ('small')");
     trial.arrives(&mut runner, "select count(*) = 1 from notes");
-    assert_eq!(trial.target.sql("select count(*) from ledger"), "1", "uncommitted rows are visible");
+    assert_eq!(
+        trial.target.sql("select count(*) from ledger"),
+        "1",
+        "uncommitted rows are visible"
+    );
     for (turn, session) in sessions.iter_mut().rev().enumerate() {
         session.sql(if turn % 4 == 0 { "rollback" } else { "commit" });
     }
@@ -124,27 +175,47 @@ fn writers_during_the_first_copy() {
         union all select sum(tbalance) from pgbench_tellers union all select sum(bbalance) from pgbench_branches
         union all select sum(delta) from pgbench_history) sums";
     let trial = Trial::new(SETUP);
-    let pgbench = |arguments: &[&str]| Background::start(&mut trial.source.program("pgbench", arguments));
-    pgbench(&["-iq", "-s", &sized(1).to_string()]).wait().succeeded();
+    let pgbench =
+        |arguments: &[&str]| Background::start(&mut trial.source.program("pgbench", arguments));
+    pgbench(&["-iq", "-s", &sized(1).to_string()])
+        .wait()
+        .succeeded();
     let mut writers = pgbench(&["-n", "-c", "4", "-R", "300", "-T", "300"]);
-    wait_for("pgbench starts", || trial.source.holds("select count(*) > 20 from pgbench_history"));
+    wait_for("pgbench starts", || {
+        trial
+            .source
+            .holds("select count(*) > 20 from pgbench_history")
+    });
     for _ in 0..2 {
         trial.ferry.catch_up();
-        assert!(trial.target.holds(BOOKS), "the target shows a state that the source never had");
+        assert!(
+            trial.target.holds(BOOKS),
+            "the target shows a state that the source never had"
+        );
     }
-    assert!(writers.is_running() && writers.text().lines().count() <= 1, "the application failed: {}", writers.text());
+    assert!(
+        writers.is_running() && writers.text().lines().count() <= 1,
+        "the application failed: {}",
+        writers.text()
+    );
     drop(writers);
     wait_for("the writers are gone", || {
-        trial.source.holds("select count(*) = 0 from pg_stat_activity where application_name = 'pgbench'")
+        trial
+            .source
+            .holds("select count(*) = 0 from pg_stat_activity where application_name = 'pgbench'")
     });
     trial.carry();
 }
 
-/// Overlapping transactions, each on its own table: whenever the copy's snapshot is taken, one spans it.
+/// Overlapping transactions, each on its own table: whenever the copy's snapshot is taken, one
+/// spans it.
 fn during_the_first_copy(changes: &[&str]) {
     let tables: Vec<String> = (0..9).map(|number| format!("t{number}")).collect();
     let create = |table: &String| {
-        format!("create table {table} (id int primary key, note text); {}", fill(table, 1, sized(5000)))
+        format!(
+            "create table {table} (id int primary key, note text); {}",
+            fill(table, 1, sized(5000))
+        )
     };
     let trial = Trial::new(&tables.iter().map(create).collect::<String>());
     let start = |(place, table): (usize, &String)| {
@@ -154,7 +225,9 @@ fn during_the_first_copy(changes: &[&str]) {
     };
     let applications: Vec<Background> = tables.iter().enumerate().map(start).collect();
     trial.ferry.catch_up();
-    applications.into_iter().for_each(|application| drop(application.wait().succeeded()));
+    applications
+        .into_iter()
+        .for_each(|application| drop(application.wait().succeeded()));
     trial.carry();
 }
 
@@ -180,8 +253,10 @@ fn rewrites_during_the_first_copy() {
 /// Killed later each time, with the source moving on in between, until one run gets to the end.
 #[test]
 fn kills_during_the_first_copy() {
-    let trial =
-        Trial::new(&format!("{SETUP} {} insert into notes select note from ledger", fill("ledger", 1, sized(50_000))));
+    let trial = Trial::new(&format!(
+        "{SETUP} {} insert into notes select note from ledger",
+        fill("ledger", 1, sized(50_000))
+    ));
     let outcome = (0..24).find_map(|kills| {
         let mut run = Background::start(&mut trial.ferry.command("run", &["--until-caught-up"]));
         std::thread::sleep(Duration::from_secs_f64(0.02 * 1.5f64.powi(kills)));
@@ -189,23 +264,32 @@ fn kills_during_the_first_copy() {
             return Some(run.wait());
         }
         drop(run);
-        trial.source.sql(&format!("insert into notes values ('{kills}'); delete from ledger where id = {kills}"));
+        trial.source.sql(&format!(
+            "insert into notes values ('{kills}'); delete from ledger where id = {kills}"
+        ));
         None
     });
     outcome.unwrap().succeeded();
     trial.assert_equal();
     trial.ferry.succeeds("drop", &["--yes"]);
-    wait_for("no killed run leaves a slot", || trial.source.holds("select count(*) = 0 from pg_replication_slots"));
+    wait_for("no killed run leaves a slot", || {
+        trial
+            .source
+            .holds("select count(*) = 0 from pg_replication_slots")
+    });
 }
 
-/// Waits until the slot needs none of the WAL that has been written so far. Slots move at checkpoints.
+/// Waits until the slot needs none of the WAL that has been written so far. Slots move at
+/// checkpoints.
 fn assert_wal_released(trial: &Trial, runner: &mut Background) {
     let admin = trial.source_cluster.admin();
     let mark = admin.sql("select pg_current_wal_insert_lsn()");
     wait_for("the source's WAL is released", || {
         assert!(runner.is_running(), "txferry ended:\n{}", runner.text());
         admin.sql("select pg_current_xact_id(); checkpoint");
-        admin.holds(&format!("select restart_lsn >= '{mark}' from pg_replication_slots"))
+        admin.holds(&format!(
+            "select restart_lsn >= '{mark}' from pg_replication_slots"
+        ))
     });
 }
 
@@ -218,18 +302,24 @@ fn an_idle_database_pins_no_wal_and_needs_no_state_folder() {
         if turn == 1 {
             let mut runner = trial.ferry.follow();
             let rows = fill("busy", 1, sized(20_000));
-            trial.source_cluster.admin().sql(&format!("create table busy (id int, note text); {rows} drop table busy"));
+            trial.source_cluster.admin().sql(&format!(
+                "create table busy (id int, note text); {rows} drop table busy"
+            ));
             assert_wal_released(&trial, &mut runner);
             runner.terminate().succeeded();
         }
         std::fs::remove_dir_all(&trial.ferry.state).unwrap();
-        trial.source.sql(&format!("{} alter table notes add x{turn} int", fill("ledger", 1 + 100 * turn, 100)));
+        trial.source.sql(&format!(
+            "{} alter table notes add x{turn} int",
+            fill("ledger", 1 + 100 * turn, 100)
+        ));
         trial.carry();
     }
     assert_eq!(copied_by(), first_copy, "the first copy was made again");
 }
 
-/// txferry outlives the first outage, and is killed in the second, when only its own log has the changes.
+/// txferry outlives the first outage, and is killed in the second, when only its own log has the
+/// changes.
 #[test]
 fn a_target_that_is_down_pins_no_wal() {
     let (trial, rows) = (Trial::started(SETUP), sized(10_000));
@@ -238,7 +328,9 @@ fn a_target_that_is_down_pins_no_wal() {
         if turn == 1 {
             trial.target_cluster.restart().unwrap();
         }
-        trial.source.sql(&format!("insert into notes values ('before {turn}')"));
+        trial
+            .source
+            .sql(&format!("insert into notes values ('before {turn}')"));
         trial.settle(&mut runner);
         trial.target_cluster.crash().unwrap();
         trial.source.sql(&format!(

@@ -8,11 +8,14 @@ const SETUP: &str = "create table ledger (id int primary key, note text); insert
     create table ticks (id int primary key); create schema crm; create table crm.people (id int primary key);
     alter database trial set logical_decoding_work_mem = '64kB'";
 /// Over 4 MB, past which a transaction in progress must be open on the target.
-const LARGE: &str = "insert into ledger select g, repeat(md5(g::text), 16) from generate_series(1, 15000) g";
+const LARGE: &str =
+    "insert into ledger select g, repeat(md5(g::text), 16) from generate_series(1, 15000) g";
 const PREPARED: &str = "select count(*) from pg_prepared_xacts";
 
 fn fill(low: u32, high: u32) -> String {
-    format!("insert into ledger (id, note) select g, md5(g::text) from generate_series({low}, {high}) g")
+    format!(
+        "insert into ledger (id, note) select g, md5(g::text) from generate_series({low}, {high}) g"
+    )
 }
 
 /// A trial whose txferry is seen to be following, so that what comes next reaches it live.
@@ -32,16 +35,24 @@ fn follow(trial: &Trial) -> Background {
 /// Leaves a transaction open on the source, and gives its id.
 fn begin(trial: &Trial, work: &str) -> (Session, u64) {
     let mut session = trial.source.session();
-    let txn = session.sql(&format!("begin; {work}; select pg_current_xact_id()")).parse().unwrap();
+    let txn = session
+        .sql(&format!("begin; {work}; select pg_current_xact_id()"))
+        .parse()
+        .unwrap();
     // A commit flushes the open transaction's WAL too.
-    trial.source.sql("insert into ticks select count(*) from ticks");
+    trial
+        .source
+        .sql("insert into ticks select count(*) from ticks");
     (session, txn)
 }
 
 fn target_txn(ferry: &Ferry, source_txn: u64) -> u64 {
     let mut entry = None;
     wait_for("the transaction is in the map", || {
-        entry = ferry.txn_map().into_iter().find(|entry| entry["source_txn"] == source_txn);
+        entry = ferry
+            .txn_map()
+            .into_iter()
+            .find(|entry| entry["source_txn"] == source_txn);
         entry.is_some()
     });
     entry.unwrap()["target_txn"].as_u64().unwrap()
@@ -53,7 +64,11 @@ fn open_at_both_ends(end: &str, fate: &str) {
     let status = format!("select pg_xact_status('{}')", target_txn(&trial.ferry, txn));
     assert_eq!(trial.target.sql(&status), "in progress");
     trial.arrives(&mut runner, "select count(*) = 1 from ticks");
-    assert_eq!(trial.target.sql("select count(*) from ledger"), "1", "uncommitted rows are visible");
+    assert_eq!(
+        trial.target.sql("select count(*) from ledger"),
+        "1",
+        "uncommitted rows are visible"
+    );
 
     session.sql(&format!("{end}; insert into ticks values (-1)"));
     trial.settle(&mut runner);
@@ -91,8 +106,10 @@ fn a_savepoint_takes_its_rows_and_its_columns_with_it() {
     );
     let (mut session, _) = begin(&trial, &work);
     trial.arrives(&mut runner, "select count(*) = 1 from ticks");
-    session
-        .sql(&format!("rollback to a; alter table ledger add kept text default 'k'; {}; commit", fill(20_001, 22_000)));
+    session.sql(&format!(
+        "rollback to a; alter table ledger add kept text default 'k'; {}; commit",
+        fill(20_001, 22_000)
+    ));
     trial.settle(&mut runner);
 }
 
@@ -101,21 +118,30 @@ fn alter_abort_alter() {
     let (trial, mut runner) = following();
     for turn in 0..4 {
         let low = turn * 20_000 + 1;
-        let doomed = format!("alter table ledger add x{turn} date default '2020-01-01'; {}", fill(low, low + 19_999));
+        let doomed = format!(
+            "alter table ledger add x{turn} date default '2020-01-01'; {}",
+            fill(low, low + 19_999)
+        );
         let (mut session, _) = begin(&trial, &doomed);
         std::thread::sleep(Duration::from_millis(100) * turn);
-        session.sql(&format!("rollback; alter table ledger add x{turn} int default {turn}; {}", fill(low, low + 99)));
+        session.sql(&format!(
+            "rollback; alter table ledger add x{turn} int default {turn}; {}",
+            fill(low, low + 99)
+        ));
     }
     trial.settle(&mut runner);
 }
 
 fn prepare_two(trial: &Trial) {
     for (gid, key) in [("yes", 1), ("no", 2)] {
-        trial.source.sql(&format!("begin; insert into ledger values ({key}, '{gid}'); prepare transaction '{gid}'"));
+        trial.source.sql(&format!(
+            "begin; insert into ledger values ({key}, '{gid}'); prepare transaction '{gid}'"
+        ));
     }
 }
 
-const SETTLE_TWO: &str = "commit prepared 'yes'; rollback prepared 'no'; update ledger set note = 'later' where id = 1";
+const SETTLE_TWO: &str =
+    "commit prepared 'yes'; rollback prepared 'no'; update ledger set note = 'later' where id = 1";
 
 #[test]
 fn a_prepared_transaction_is_settled_after_both_restart() {
@@ -123,7 +149,15 @@ fn a_prepared_transaction_is_settled_after_both_restart() {
     prepare_two(&trial);
     trial.carry();
     assert_eq!(trial.target.sql(PREPARED), "2");
-    assert_eq!(trial.ferry.txn_map().iter().map(|entry| entry["state"].clone()).collect::<Vec<_>>(), ["prepared"; 2]);
+    assert_eq!(
+        trial
+            .ferry
+            .txn_map()
+            .iter()
+            .map(|entry| entry["state"].clone())
+            .collect::<Vec<_>>(),
+        ["prepared"; 2]
+    );
     trial.target_cluster.restart().unwrap();
     trial.source.sql(SETTLE_TWO);
     trial.carry();
@@ -141,7 +175,11 @@ fn a_target_that_cannot_prepare_loads_at_the_commit() {
     );
     trial.carry();
     prepare_two(&trial);
-    for work in ["insert into ticks values (1)", "insert into ticks values (2)", SETTLE_TWO] {
+    for work in [
+        "insert into ticks values (1)",
+        "insert into ticks values (2)",
+        SETTLE_TWO,
+    ] {
         trial.source.sql(work);
         trial.carry();
     }
@@ -185,8 +223,14 @@ fn a_dump_holds_each_open_commit_and_abort() {
     let trial = Trial::new(SETUP);
     let Trial { source, ferry, .. } = &trial;
     ferry.succeeds("dump", &[]);
-    let single: u64 = source.sql("insert into ticks values (-1) returning pg_current_xact_id()").parse().unwrap();
-    let (mut session, several) = begin(&trial, "insert into crm.people values (1); update ledger set note = 'x'");
+    let single: u64 = source
+        .sql("insert into ticks values (-1) returning pg_current_xact_id()")
+        .parse()
+        .unwrap();
+    let (mut session, several) = begin(
+        &trial,
+        "insert into crm.people values (1); update ledger set note = 'x'",
+    );
     session.sql("commit");
     let (mut session, aborted) = begin(&trial, &fill(1, 5000));
     ferry.succeeds("dump", &[]);
@@ -196,10 +240,21 @@ fn a_dump_holds_each_open_commit_and_abort() {
 
     let events = ferry.events(&[]);
     let of = |txn: u64| events.iter().filter(move |event| event["txn"] == txn);
-    for (txn, end) in [(single, "COMMIT_TXN"), (several, "COMMIT_TXN"), (aborted, "ABORT_TXN")] {
-        assert_eq!([&of(txn).next().unwrap()["type"], &of(txn).next_back().unwrap()["type"]], ["OPEN_TXN", end]);
+    for (txn, end) in [
+        (single, "COMMIT_TXN"),
+        (several, "COMMIT_TXN"),
+        (aborted, "ABORT_TXN"),
+    ] {
+        assert_eq!(
+            [
+                &of(txn).next().unwrap()["type"],
+                &of(txn).next_back().unwrap()["type"]
+            ],
+            ["OPEN_TXN", end]
+        );
     }
-    let mut objects: Vec<String> = serde_json::from_value(of(several).next_back().unwrap()["objects"].clone()).unwrap();
+    let mut objects: Vec<String> =
+        serde_json::from_value(of(several).next_back().unwrap()["objects"].clone()).unwrap();
     objects.sort();
     assert_eq!(objects, ["crm.people", "public.ledger"]);
     for _ in 0..2 {
@@ -211,17 +266,33 @@ fn a_dump_holds_each_open_commit_and_abort() {
 #[test]
 fn each_policy_has_a_map_of_its_own() {
     let trial = Trial::new(SETUP);
-    let [one, two] = [("one", "public.*"), ("two", "crm.people")]
-        .map(|(name, policy)| trial.ferry.with_flags(&["--policy", policy]).with(|ferry| ferry.name = name.into()));
+    let [one, two] = [("one", "public.*"), ("two", "crm.people")].map(|(name, policy)| {
+        trial
+            .ferry
+            .with_flags(&["--policy", policy])
+            .with(|ferry| ferry.name = name.into())
+    });
     one.catch_up();
-    assert!(trial.target.holds("select to_regclass('crm.people') is null"), "a table outside the policy was copied");
+    assert!(
+        trial
+            .target
+            .holds("select to_regclass('crm.people') is null"),
+        "a table outside the policy was copied"
+    );
     two.catch_up();
     trial
         .source
         .sql("begin; insert into ticks values (1); insert into crm.people values (1); prepare transaction 'both'");
     for ferry in [&one, &two] {
         ferry.catch_up();
-        assert_eq!(ferry.txn_map().iter().map(|entry| entry["policy"].clone()).collect::<Vec<_>>(), ferry.flags[1..]);
+        assert_eq!(
+            ferry
+                .txn_map()
+                .iter()
+                .map(|entry| entry["policy"].clone())
+                .collect::<Vec<_>>(),
+            ferry.flags[1..]
+        );
     }
     trial.source.sql("commit prepared 'both'");
     one.catch_up();
@@ -230,7 +301,9 @@ fn each_policy_has_a_map_of_its_own() {
     trial.assert_equal();
 
     one.succeeds("drop", &["--yes"]);
-    trial.source.sql("alter table crm.people add name text; insert into crm.people values (2, 'two')");
+    trial
+        .source
+        .sql("alter table crm.people add name text; insert into crm.people values (2, 'two')");
     two.catch_up();
     trial.assert_equal();
 }
@@ -238,7 +311,10 @@ fn each_policy_has_a_map_of_its_own() {
 #[test]
 fn a_second_runner_is_refused() {
     let (trial, mut runner) = following();
-    let rival = trial.ferry.with(|ferry| ferry.state = ferry.folder().join("rival")).call("run", &[]);
+    let rival = trial
+        .ferry
+        .with(|ferry| ferry.state = ferry.folder().join("rival"))
+        .call("run", &[]);
     assert_eq!(rival.names("another txferry").code, Some(1));
     trial.source.sql("insert into ticks values (2)");
     trial.settle(&mut runner);

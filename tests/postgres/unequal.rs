@@ -1,4 +1,5 @@
-//! Where the target cannot simply repeat the source, the rows arrive, the difference is named, and the load goes on.
+//! Where the target cannot simply repeat the source, the rows arrive, the difference is named, and
+//! the load goes on.
 
 use txferry_test_support::{Cluster, Trial, Version};
 
@@ -17,7 +18,9 @@ const ALL_SALES: &str = "table sale order by 1, 2; table visit order by 1";
 fn hash_partitions_of_an_enum_are_equal_as_a_whole() {
     let trial = Trial::new(SALES);
     // So that the enum has other OIDs there.
-    trial.target.sql("create type passing as enum ('a', 'b', 'c'); drop type passing");
+    trial
+        .target
+        .sql("create type passing as enum ('a', 'b', 'c'); drop type passing");
     for work in [
         "select",
         "insert into sale select region, 2 from sale; update sale set n = 1 where id = 2;
@@ -35,7 +38,14 @@ fn hash_partitions_of_an_enum_are_equal_as_a_whole() {
         trial.ferry.succeeds("verify", &[]);
     }
     trial.target.sql("delete from sale where id = 2");
-    assert_eq!(trial.ferry.call("verify", &[]).names("public.sale: the target lacks").code, Some(1));
+    assert_eq!(
+        trial
+            .ferry
+            .call("verify", &[])
+            .names("public.sale: the target lacks")
+            .code,
+        Some(1)
+    );
     trial.ferry.succeeds("resync", &["public.sale_a"]);
     trial.ferry.succeeds("verify", &[]);
 }
@@ -43,7 +53,10 @@ fn hash_partitions_of_an_enum_are_equal_as_a_whole() {
 #[test]
 fn a_dump_carries_hash_partitions_of_an_enum_or_says_why_not() {
     let trial = Trial::new(SALES);
-    for work in ["select", "alter table sale add luck float8 default random(); update sale set n = 2"] {
+    for work in [
+        "select",
+        "alter table sale add luck float8 default random(); update sale set n = 2",
+    ] {
         trial.source.sql(work);
         trial.ferry.succeeds("dump", &[]);
         trial.ferry.succeeds("load", &[]);
@@ -63,14 +76,31 @@ fn a_refresh_that_fails_is_named() {
          create materialized view early as select total() with no data;
          create materialized view sums as select sum(n) from t; refresh materialized view early",
     );
-    let first = trial.ferry.catch_up().names("public.share could not be refreshed");
+    let first = trial
+        .ferry
+        .catch_up()
+        .names("public.share could not be refreshed");
     assert!(!first.text().contains("public.early"), "{}", first.text());
     trial.source.sql(
         "set app.n = 1; create materialized view own as select current_setting('app.n'); insert into t values (3, 3)",
     );
-    trial.ferry.catch_up().names("public.own could not be refreshed");
-    assert_eq!(trial.target.sql("select count(*) from t; table early"), "3\n1");
-    assert_eq!(trial.ferry.call("verify", &[]).names("public.share").names("public.own").code, Some(1));
+    trial
+        .ferry
+        .catch_up()
+        .names("public.own could not be refreshed");
+    assert_eq!(
+        trial.target.sql("select count(*) from t; table early"),
+        "3\n1"
+    );
+    assert_eq!(
+        trial
+            .ferry
+            .call("verify", &[])
+            .names("public.share")
+            .names("public.own")
+            .code,
+        Some(1)
+    );
 }
 
 #[test]
@@ -84,22 +114,46 @@ fn without_the_catalog_a_broken_constraint_stays_not_valid() {
     trial.target.sql(
         "create role loader login; grant set on parameter session_replication_role to loader; alter database trial owner to loader",
     );
-    let ferry = trial.ferry.with(|ferry| ferry.to = trial.target.as_role("loader").url).with_flags(&["--no-owner"]);
-    ferry.catch_up().names("till_shop_fkey").names("stays NOT VALID");
-    trial.source.sql("set app.tenant = 1; insert into own values (1, 1)");
+    let ferry = trial
+        .ferry
+        .with(|ferry| ferry.to = trial.target.as_role("loader").url)
+        .with_flags(&["--no-owner"]);
+    ferry
+        .catch_up()
+        .names("till_shop_fkey")
+        .names("stays NOT VALID");
+    trial
+        .source
+        .sql("set app.tenant = 1; insert into own values (1, 1)");
     ferry.catch_up().names("a CHECK of public.own");
     assert_eq!(trial.source.contents(), trial.target.contents());
     let unvalidated = "select string_agg(conname, ' ' order by conname) from pg_constraint where not convalidated";
-    assert_eq!(trial.target.sql(unvalidated), "own_tenant_check till_shop_fkey");
-    assert_eq!(ferry.call("verify", &[]).names("own_tenant_check").names("till_shop_fkey").code, Some(1));
-    ferry.succeeds("cutover", &["--yes"]).names("own_tenant_check");
-    trial.target.sql("revoke set on parameter session_replication_role from loader");
+    assert_eq!(
+        trial.target.sql(unvalidated),
+        "own_tenant_check till_shop_fkey"
+    );
+    assert_eq!(
+        ferry
+            .call("verify", &[])
+            .names("own_tenant_check")
+            .names("till_shop_fkey")
+            .code,
+        Some(1)
+    );
+    ferry
+        .succeeds("cutover", &["--yes"])
+        .names("own_tenant_check");
+    trial
+        .target
+        .sql("revoke set on parameter session_replication_role from loader");
 }
 
 #[test]
 fn a_check_of_the_targets_own_is_never_lifted() {
     let trial = Trial::started("create table t (id int primary key check (id > 0))");
-    trial.target.sql("alter table t add constraint small check (id < 10)");
+    trial
+        .target
+        .sql("alter table t add constraint small check (id < 10)");
     trial.source.sql("insert into t values (10)");
     trial.refuses(&trial.ferry, "run", "small");
 }
@@ -112,7 +166,12 @@ fn a_generated_value_that_comes_out_otherwise_is_named() {
          insert into t values (1)",
     );
     for outcome in [trial.ferry.catch_up(), trial.ferry.call("verify", &[])] {
-        assert!(!outcome.names("generated column place").text().contains("column twice"));
+        assert!(
+            !outcome
+                .names("generated column place")
+                .text()
+                .contains("column twice")
+        );
     }
 }
 
@@ -127,16 +186,31 @@ fn an_indexed_function_with_unqualified_names_reaches_a_newer_server() {
          create table place (id int primary key, name text); create unique index on place (plain(name));
          insert into place values (1, ' A '); create materialized view names as select plain(name) from place",
     );
-    trial.ferry.catch_up().names("plain(text)").names("SET search_path");
+    trial
+        .ferry
+        .catch_up()
+        .names("plain(text)")
+        .names("SET search_path");
     trial.source.sql(
         "create or replace function plain(text) returns text language sql immutable as 'select lower(trimmed($1)) ';
          truncate place; insert into place values (2, 'B'); refresh materialized view names",
     );
     trial.ferry.catch_up();
     assert_eq!(trial.source.contents(), trial.target.contents());
-    assert!(trial.target.try_sql("insert into place values (3, ' b')").unwrap_err().contains("duplicate key"));
-    assert_eq!(trial.ferry.call("verify", &[]).names("public.plain").code, Some(1));
-    trial.source.sql(r#"alter function plain set search_path = "$user", public"#);
+    assert!(
+        trial
+            .target
+            .try_sql("insert into place values (3, ' b')")
+            .unwrap_err()
+            .contains("duplicate key")
+    );
+    assert_eq!(
+        trial.ferry.call("verify", &[]).names("public.plain").code,
+        Some(1)
+    );
+    trial
+        .source
+        .sql(r#"alter function plain set search_path = "$user", public"#);
     trial.ferry.catch_up();
     trial.ferry.succeeds("verify", &[]);
 }
@@ -147,8 +221,11 @@ fn bytes_that_are_not_utf8_arrive_in_rows_and_in_definitions() {
     let options = "encoding 'SQL_ASCII' locale 'C' template template0";
     trial.source_cluster.create("trial", options);
     trial.target_cluster.create("trial", options);
-    let on_source =
-        |sql: &str| trial.source.sql(&format!("set client_encoding = sql_ascii; do $$ begin execute E'{sql}'; end $$"));
+    let on_source = |sql: &str| {
+        trial.source.sql(&format!(
+            "set client_encoding = sql_ascii; do $$ begin execute E'{sql}'; end $$"
+        ))
+    };
     let bytes =
         "select encode(convert_to(concat(relname, obj_description(oid), query_to_xml('select textsend(t::text) from '
                    || oid::regclass || ' t order by 1', true, false, '')), 'SQL_ASCII'), 'hex')
@@ -160,8 +237,8 @@ fn bytes_that_are_not_utf8_arrive_in_rows_and_in_definitions() {
     ] {
         on_source(sql);
         trial.ferry.catch_up();
-        let [ours, theirs] =
-            [&trial.source, &trial.target].map(|end| end.sql(&format!("set client_encoding = sql_ascii; {bytes}")));
+        let [ours, theirs] = [&trial.source, &trial.target]
+            .map(|end| end.sql(&format!("set client_encoding = sql_ascii; {bytes}")));
         assert_eq!(ours, theirs);
         trial.ferry.succeeds("verify", &[]);
     }
@@ -173,11 +250,26 @@ fn verify_names_what_is_left_out() {
     let trial = Trial::started(
         "create table shop (id int primary key); create table till (shop int references shop); create publication feed for table shop",
     );
-    trial.ferry.succeeds("verify", &[]).names("publication feed");
-    trial.source.sql("alter table till disable trigger all; revoke execute on function pg_sleep from public");
+    trial
+        .ferry
+        .succeeds("verify", &[])
+        .names("publication feed");
+    trial.source.sql(
+        "alter table till disable trigger all; revoke execute on function pg_sleep from public",
+    );
     trial.ferry.catch_up();
-    assert_eq!(trial.ferry.call("verify", &[]).names("till_shop_fkey").names("pg_sleep").code, Some(1));
-    trial.target.sql("alter table till disable trigger all; revoke execute on function pg_sleep from public");
+    assert_eq!(
+        trial
+            .ferry
+            .call("verify", &[])
+            .names("till_shop_fkey")
+            .names("pg_sleep")
+            .code,
+        Some(1)
+    );
+    trial.target.sql(
+        "alter table till disable trigger all; revoke execute on function pg_sleep from public",
+    );
     trial.ferry.succeeds("verify", &[]);
 }
 
@@ -190,7 +282,10 @@ fn an_index_that_the_sources_own_rows_break_is_left_out() {
          create or replace function fold(text) returns text language plpgsql immutable as 'begin return lower($1); end'",
     );
     trial.ferry.catch_up().names("one_name is left out");
-    assert_eq!(trial.ferry.call("verify", &[]).names("one_name").code, Some(1));
+    assert_eq!(
+        trial.ferry.call("verify", &[]).names("one_name").code,
+        Some(1)
+    );
     trial.source.sql(
         "delete from member where id = 2; drop index one_name; create unique index one_name on member (fold(name))",
     );
@@ -205,5 +300,10 @@ fn a_cutover_brings_unlogged_rows_that_the_target_would_refuse() {
     ));
     trial.ferry.succeeds("cutover", &["--yes"]);
     trial.ferry.succeeds("verify", &[]);
-    assert_eq!(trial.target.sql("select count(*) from session union all select count(*) from visit"), "1\n24");
+    assert_eq!(
+        trial
+            .target
+            .sql("select count(*) from session union all select count(*) from visit"),
+        "1\n24"
+    );
 }

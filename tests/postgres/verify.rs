@@ -16,8 +16,19 @@ const SETUP: &str = r#"create table ledger (id int primary key, note text, doc j
 fn differences(trial: &Trial) -> Vec<String> {
     let outcome = trial.ferry.call("verify", &[]);
     let mut lines: Vec<String> = outcome.stdout.lines().map(str::to_owned).collect();
-    assert!(lines.pop().is_some_and(|last| last.starts_with("the target")), "{}", outcome.text());
-    assert_eq!(outcome.code, Some((!lines.is_empty()).into()), "{}", outcome.text());
+    assert!(
+        lines
+            .pop()
+            .is_some_and(|last| last.starts_with("the target")),
+        "{}",
+        outcome.text()
+    );
+    assert_eq!(
+        outcome.code,
+        Some((!lines.is_empty()).into()),
+        "{}",
+        outcome.text()
+    );
     lines
 }
 
@@ -49,9 +60,14 @@ fn it_names_each_row_that_differs() {
     assert_eq!(differences(&trial), expected);
 
     trial.target.sql("truncate ledger");
-    let ledger: Vec<String> =
-        differences(&trial).into_iter().filter(|line| line.starts_with("public.ledger")).collect();
-    assert_eq!((ledger.len(), ledger[20].as_str()), (21, "public.ledger: 7980 more rows differ"));
+    let ledger: Vec<String> = differences(&trial)
+        .into_iter()
+        .filter(|line| line.starts_with("public.ledger"))
+        .collect();
+    assert_eq!(
+        (ledger.len(), ledger[20].as_str()),
+        (21, "public.ledger: 7980 more rows differ")
+    );
 }
 
 #[test]
@@ -61,7 +77,12 @@ fn it_names_each_object_that_differs() {
         .target
         .sql("drop view recent; alter table ledger drop at; create table extra (); create index on notes (note)");
     let found = differences(&trial).join("\n");
-    assert!(["recent", "ledger", "extra", "notes"].iter().all(|name| found.contains(name)), "{found}");
+    assert!(
+        ["recent", "ledger", "extra", "notes"]
+            .iter()
+            .all(|name| found.contains(name)),
+        "{found}"
+    );
     assert!(!found.contains(" row "), "{found}");
 }
 
@@ -78,23 +99,38 @@ fn no_secret_among_options_is_printed() {
     );
     let found = differences(&trial).join("\n");
     assert!(
-        ["api_key", "'here'", "pin"].iter().all(|word| found.contains(word)) && !found.contains("hunter"),
+        ["api_key", "'here'", "pin"]
+            .iter()
+            .all(|word| found.contains(word))
+            && !found.contains("hunter"),
         "{found}"
     );
 
-    trial.target.sql("alter foreign data wrapper w validator postgresql_fdw_validator");
-    trial.source.sql("create user mapping for postgres server s options (password 'hunter5', odd 'x')");
-    let refusal = ferry.call("run", &[]).names("the target refused `DO").text();
+    trial
+        .target
+        .sql("alter foreign data wrapper w validator postgresql_fdw_validator");
+    trial
+        .source
+        .sql("create user mapping for postgres server s options (password 'hunter5', odd 'x')");
+    let refusal = ferry
+        .call("run", &[])
+        .names("the target refused `DO")
+        .text();
     assert!(!refusal.contains("hunter"), "{refusal}");
 }
 
 #[test]
 fn it_names_what_only_a_cutover_carries() {
     let trial = Trial::started("create unlogged table cache (id int primary key)");
-    trial.source.sql("insert into cache values (1); select lo_from_bytea(4711, 'kept')");
+    trial
+        .source
+        .sql("insert into cache values (1); select lo_from_bytea(4711, 'kept')");
     trial.target.sql("select lo_from_bytea(4711, 'kepT')");
     let found = differences(&trial);
-    assert!(found.len() == 2 && found[0].contains("4711") && found[1].contains("unlogged"), "{found:?}");
+    assert!(
+        found.len() == 2 && found[0].contains("4711") && found[1].contains("unlogged"),
+        "{found:?}"
+    );
 }
 
 #[test]
@@ -106,15 +142,25 @@ fn it_keeps_to_the_replications_policy() {
 
 #[test]
 fn unlike_versions_and_encodings_are_no_difference() {
-    let trial = Trial::between(Cluster::lease(Version::Usual), Cluster::lease(Version::Newest), "");
-    trial.source_cluster.create("trial", "template template0 encoding 'LATIN1' locale 'C'");
+    let trial = Trial::between(
+        Cluster::lease(Version::Usual),
+        Cluster::lease(Version::Newest),
+        "",
+    );
+    trial
+        .source_cluster
+        .create("trial", "template template0 encoding 'LATIN1' locale 'C'");
     trial
         .source
         .sql(&format!("{SETUP} insert into notes values ('déjà'); alter database trial set timezone = 'Asia/Tokyo'"));
     trial.carry();
     assert_eq!(differences(&trial), [""; 0]);
-    trial.target.sql("update notes set note = 'dèjà' where note = 'déjà'");
-    assert!(differences(&trial).contains(&"public.notes: the target lacks the row (déjà)".to_owned()));
+    trial
+        .target
+        .sql("update notes set note = 'dèjà' where note = 'déjà'");
+    assert!(
+        differences(&trial).contains(&"public.notes: the target lacks the row (déjà)".to_owned())
+    );
 }
 
 #[test]
@@ -137,7 +183,10 @@ fn unlike_versions_hide_no_difference_in_a_definition() {
     );
     let found = differences(&trial);
     let is_named = |name: &&str| found.iter().any(|line| line.contains(name));
-    assert!(found.len() == 3 && ["priced", "homed", "summed"].iter().all(is_named), "{found:#?}");
+    assert!(
+        found.len() == 3 && ["priced", "homed", "summed"].iter().all(is_named),
+        "{found:#?}"
+    );
 }
 
 /// Hot rows, a queue, rows without a key, a sequence and schema changes, all without a pause.
@@ -149,18 +198,27 @@ fn its_answer_is_true_while_the_source_is_busy() {
         insert into notes values (turn); delete from notes where note = (turn - 2)::text;
         if turn % 300 = 0 then drop table if exists stage; create table stage as select turn; end if;
         commit; perform pg_sleep(0.01); end loop; end $$";
-    let trial = Trial::started(&format!("{SETUP} create table queue (id serial primary key)"));
+    let trial = Trial::started(&format!(
+        "{SETUP} create table queue (id serial primary key)"
+    ));
     let mut runner = trial.ferry.follow();
     let mut application = Background::start(&mut trial.source.psql(&["-c", WORK]));
     trial.arrives(&mut runner, "select count(*) > 0 from queue");
     for _ in 0..3 {
         assert_eq!(differences(&trial), [""; 0]);
     }
-    trial.target.sql("update ledger set note = 'drift' where id = 500; insert into queue values (2000000000)");
+    trial.target.sql(
+        "update ledger set note = 'drift' where id = 500; insert into queue values (2000000000)",
+    );
     let expected = [
         "public.ledger: the row (id)=(500) has other values on the target",
         "public.queue: the target has the extra row (id)=(2000000000)",
     ];
     assert_eq!(differences(&trial), expected);
-    assert!(application.is_running() && runner.is_running(), "{}{}", application.text(), runner.text());
+    assert!(
+        application.is_running() && runner.is_running(),
+        "{}{}",
+        application.text(),
+        runner.text()
+    );
 }

@@ -24,7 +24,15 @@ fn get(store: &Store, name: &str) -> Vec<u8> {
 /// Everything below the root: folders with a final `/`, files with their size.
 fn tree(store: &Store) -> Vec<String> {
     let entries = store.walk("").unwrap().into_iter();
-    entries.map(|it| if it.is_folder { format!("{}/", it.name) } else { format!("{} {}", it.name, it.size) }).collect()
+    entries
+        .map(|it| {
+            if it.is_folder {
+                format!("{}/", it.name)
+            } else {
+                format!("{} {}", it.name, it.size)
+            }
+        })
+        .collect()
 }
 
 fn files_and_folders(store: &Store) {
@@ -38,19 +46,46 @@ fn files_and_folders(store: &Store) {
     put(store, odd, b"rows");
     put(store, "t/empty", b"");
     store.make_folder("t/bare").unwrap();
-    assert_eq!(tree(store), ["t/", "t/bare/", "t/day=a%2Fb é+&?#/", "t/day=a%2Fb é+&?#/0 4", "t/empty 0"]);
-    assert_eq!((get(store, odd), get(store, "t/empty")), (b"rows".to_vec(), Vec::new()));
-    assert!(store.stat("t/bare").unwrap().unwrap().is_folder && !store.stat("t/empty").unwrap().unwrap().is_folder);
+    assert_eq!(
+        tree(store),
+        [
+            "t/",
+            "t/bare/",
+            "t/day=a%2Fb é+&?#/",
+            "t/day=a%2Fb é+&?#/0 4",
+            "t/empty 0"
+        ]
+    );
+    assert_eq!(
+        (get(store, odd), get(store, "t/empty")),
+        (b"rows".to_vec(), Vec::new())
+    );
+    assert!(
+        store.stat("t/bare").unwrap().unwrap().is_folder
+            && !store.stat("t/empty").unwrap().unwrap().is_folder
+    );
 
     store.rename(odd, "t/empty").unwrap();
     store.rename("t", "db/u").unwrap();
-    assert_eq!(tree(store), ["db/", "db/u/", "db/u/bare/", "db/u/day=a%2Fb é+&?#/", "db/u/empty 4"]);
+    assert_eq!(
+        tree(store),
+        [
+            "db/",
+            "db/u/",
+            "db/u/bare/",
+            "db/u/day=a%2Fb é+&?#/",
+            "db/u/empty 4"
+        ]
+    );
     store.delete("db/u").unwrap();
     assert_eq!(tree(store), ["db/"]);
 
     let then = SystemTime::UNIX_EPOCH + Duration::from_millis(1_500_000_000_123);
     store.create("dated").unwrap().finish_dated(then).unwrap();
-    assert_eq!(store.stat("dated").unwrap().unwrap().modified == then, store.keeps_times());
+    assert_eq!(
+        store.stat("dated").unwrap().unwrap().modified == then,
+        store.keeps_times()
+    );
 }
 
 /// Large enough for three parts in S3.
@@ -67,8 +102,13 @@ fn a_file_is_whole_or_absent(store: &Store) {
 
 fn one_of_racing_writers_wins(store: &Store) {
     let winners: Vec<u8> = std::thread::scope(|scope| {
-        let race = |racer| scope.spawn(move || store.put_new("prize", &[racer]).unwrap().then_some(racer));
-        [0, 1, 2, 3].map(race).into_iter().filter_map(|racer| racer.join().unwrap()).collect()
+        let race =
+            |racer| scope.spawn(move || store.put_new("prize", &[racer]).unwrap().then_some(racer));
+        [0, 1, 2, 3]
+            .map(race)
+            .into_iter()
+            .filter_map(|racer| racer.join().unwrap())
+            .collect()
     });
     assert_eq!(winners, get(store, "prize"));
     assert_eq!(tree(store), ["prize 1"]);
@@ -78,10 +118,24 @@ fn no_name_leads_out(store: &Store) {
     put(store, "outside", b"precious");
     let inner = store.child("inner").unwrap();
     put(&inner, "file", b"mine");
-    for name in ["..", "../outside", "a/../../outside", "/outside", "a//b", ".", "a/", "nul\0"] {
-        assert!(inner.read(name).is_err() && inner.create(name).is_err() && inner.child(name).is_err(), "{name}");
+    for name in [
+        "..",
+        "../outside",
+        "a/../../outside",
+        "/outside",
+        "a//b",
+        ".",
+        "a/",
+        "nul\0",
+    ] {
         assert!(
-            inner.delete(name).is_err() && inner.rename("file", name).is_err() && inner.list(name).is_err(),
+            inner.read(name).is_err() && inner.create(name).is_err() && inner.child(name).is_err(),
+            "{name}"
+        );
+        assert!(
+            inner.delete(name).is_err()
+                && inner.rename("file", name).is_err()
+                && inner.list(name).is_err(),
             "{name}"
         );
     }
@@ -90,7 +144,12 @@ fn no_name_leads_out(store: &Store) {
 }
 
 pub fn holds_for(store: &Store) {
-    let promises = [files_and_folders, a_file_is_whole_or_absent, one_of_racing_writers_wins, no_name_leads_out];
+    let promises = [
+        files_and_folders,
+        a_file_is_whole_or_absent,
+        one_of_racing_writers_wins,
+        no_name_leads_out,
+    ];
     for (number, promise) in promises.into_iter().enumerate() {
         promise(&store.child(&format!("promise/{number}")).unwrap());
     }
@@ -111,8 +170,18 @@ fn s3_keeps_it() {
 fn s3_lists_and_deletes_more_than_a_page() {
     let store = bucket("pages");
     let names: Vec<String> = (0..1100).map(|number| format!("{number:04}")).collect();
-    names.iter().for_each(|name| put(&store, &format!("many/{name}"), b""));
-    assert_eq!(store.list("many").unwrap().into_iter().map(|entry| entry.name).collect::<Vec<_>>(), names);
+    names
+        .iter()
+        .for_each(|name| put(&store, &format!("many/{name}"), b""));
+    assert_eq!(
+        store
+            .list("many")
+            .unwrap()
+            .into_iter()
+            .map(|entry| entry.name)
+            .collect::<Vec<_>>(),
+        names
+    );
     store.delete("many").unwrap();
     assert_eq!(store.list("many").unwrap(), []);
 }
@@ -122,15 +191,33 @@ fn s3_failures_name_their_cause() {
     let server = S3Server::shared();
     let (url, here) = (server.bucket("refusals"), server.endpoint());
     let error = |url: &str, endpoint: &str, secret: &str| {
-        Store::open_s3(url, endpoint, S3Server::KEY_ID, secret).and_then(|store| store.list("")).unwrap_err()
+        Store::open_s3(url, endpoint, S3Server::KEY_ID, secret)
+            .and_then(|store| store.list(""))
+            .unwrap_err()
     };
     let denied = error(&url, &here, "wrong-secret").to_string();
-    assert!(denied.contains("denied") && !denied.contains("wrong-secret"), "{denied}");
-    assert!(error("s3://absent", &here, S3Server::SECRET).to_string().contains("bucket does not exist"));
-    assert_eq!(error(&url, "not a url", S3Server::SECRET).kind(), ErrorKind::Usage);
+    assert!(
+        denied.contains("denied") && !denied.contains("wrong-secret"),
+        "{denied}"
+    );
+    assert!(
+        error("s3://absent", &here, S3Server::SECRET)
+            .to_string()
+            .contains("bucket does not exist")
+    );
+    assert_eq!(
+        error(&url, "not a url", S3Server::SECRET).kind(),
+        ErrorKind::Usage
+    );
 
-    let closed = format!("http://127.0.0.1:{}", txferry_test_support::free_port().unwrap());
-    assert_eq!(error(&url, &closed, S3Server::SECRET).kind(), ErrorKind::Transient);
+    let closed = format!(
+        "http://127.0.0.1:{}",
+        txferry_test_support::free_port().unwrap()
+    );
+    assert_eq!(
+        error(&url, &closed, S3Server::SECRET).kind(),
+        ErrorKind::Transient
+    );
     for place in ["s3://key:hush@bucket/x", "ftp://key:hush@127.0.0.1/x"] {
         assert!(!Store::open(place).unwrap_err().to_string().contains("hush"));
     }

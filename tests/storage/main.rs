@@ -8,5 +8,11 @@ use txferry_test_support::S3Server;
 
 fn bucket(name: &str) -> Store {
     let server = S3Server::shared();
-    Store::open_s3(&server.bucket(name), &server.endpoint(), S3Server::KEY_ID, S3Server::SECRET).unwrap()
+    Store::open_s3(
+        &server.bucket(name),
+        &server.endpoint(),
+        S3Server::KEY_ID,
+        S3Server::SECRET,
+    )
+    .unwrap()
 }

@@ -1,4 +1,5 @@
-//! The one error type. Its kind says what the caller should do next; its text says what the user should.
+//! The one error type. Its kind says what the caller should do next; its text says what the user
+//! should.
 
 use std::fmt::Display;
 
@@ -24,7 +25,8 @@ pub enum ErrorKind {
     Stopped,
 }
 
-/// What failed, what state things are in (`note`), and the way out (`help`). Never holds a password.
+/// What failed, what state things are in (`note`), and the way out (`help`). Never holds a
+/// password.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{}", .0.message)]
 pub struct Error(Box<Details>);
@@ -40,7 +42,13 @@ struct Details {
 
 impl Error {
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self(Box::new(Details { kind, message: message.into(), code: None, note: None, help: None }))
+        Self(Box::new(Details {
+            kind,
+            message: message.into(),
+            code: None,
+            note: None,
+            help: None,
+        }))
     }
 
     pub fn usage(message: impl Into<String>) -> Self {
@@ -61,8 +69,10 @@ impl Error {
 
     /// The refusal of something that a newer txferry has stored.
     pub fn newer_format(what: impl Display, version: u32, known: u32) -> Self {
-        Self::failed(format!("{what} has format version {version}, and this txferry reads up to version {known}"))
-            .with_help("use the newer txferry that wrote it")
+        Self::failed(format!(
+            "{what} has format version {version}, and this txferry reads up to version {known}"
+        ))
+        .with_help("use the newer txferry that wrote it")
     }
 
     /// Puts a few words before the message: `"{context}: {message}"`.
@@ -78,7 +88,8 @@ impl Error {
         self
     }
 
-    /// What callers tell errors apart by: a SQLSTATE, the number of a metastore's exception, or a word like [`BUSY`].
+    /// What callers tell errors apart by: a SQLSTATE, the number of a metastore's exception, or a
+    /// word like [`BUSY`].
     #[must_use]
     pub fn with_code(mut self, code: impl Into<String>) -> Self {
         self.0.code = Some(code.into());

@@ -1,8 +1,8 @@
 //! Events, and the bytes that they are stored as.
 //!
-//! An event is its kind (one byte), five LEB128 numbers (transaction, subtransaction, object, position, payload
-//! length) and the payload, which only its back end understands. Logs and dumps hold this form, so a kind's number
-//! never changes.
+//! An event is its kind (one byte), five LEB128 numbers (transaction, subtransaction, object,
+//! position, payload length) and the payload, which only its back end understands. Logs and dumps
+//! hold this form, so a kind's number never changes.
 
 pub use crate::frame::Frame;
 use crate::{Error, ObjectId, Position, Result, SourceTxnId};
@@ -30,7 +30,8 @@ pub enum Kind {
     Control = 14,
     /// The source has nothing more up to `position`.
     Progress = 15,
-    /// The source starts again at `position`, and will send anew each transaction that is open and not prepared.
+    /// The source starts again at `position`, and will send anew each transaction that is open and
+    /// not prepared.
     Resume = 16,
 }
 
@@ -95,22 +96,40 @@ pub struct Event<'a> {
 impl<'a> Event<'a> {
     /// An event with nothing else set.
     pub fn new(kind: Kind, txn: SourceTxnId) -> Self {
-        Self { kind, txn, subtxn: SourceTxnId(0), object: ObjectId(0), position: Position(0), payload: &[] }
+        Self {
+            kind,
+            txn,
+            subtxn: SourceTxnId(0),
+            object: ObjectId(0),
+            position: Position(0),
+            payload: &[],
+        }
     }
 
     /// Takes one event off the front of `bytes`.
     #[inline]
     pub fn decode(bytes: &mut &'a [u8]) -> Result<Self> {
-        Self::try_decode(bytes).ok_or_else(|| Error::failed("an event is damaged, or was written by a newer txferry"))
+        Self::try_decode(bytes)
+            .ok_or_else(|| Error::failed("an event is damaged, or was written by a newer txferry"))
     }
 
     #[inline]
     fn try_decode(bytes: &mut &'a [u8]) -> Option<Self> {
         let kind = *Kind::ALL.get(usize::from(*bytes.split_off_first()?).checked_sub(1)?)?;
-        let (txn, subtxn) = (SourceTxnId(take_number(bytes)?), SourceTxnId(take_number(bytes)?));
+        let (txn, subtxn) = (
+            SourceTxnId(take_number(bytes)?),
+            SourceTxnId(take_number(bytes)?),
+        );
         let (object, position) = (ObjectId(take_number(bytes)?), Position(take_number(bytes)?));
         let length = usize::try_from(take_number(bytes)?).ok()?;
-        Some(Self { kind, txn, subtxn, object, position, payload: bytes.split_off(..length)? })
+        Some(Self {
+            kind,
+            txn,
+            subtxn,
+            object,
+            position,
+            payload: bytes.split_off(..length)?,
+        })
     }
 }
 
@@ -126,7 +145,13 @@ impl Block {
     #[inline]
     pub fn push(&mut self, event: Event<'_>) {
         self.bytes.push(event.kind as u8);
-        for number in [event.txn.0, event.subtxn.0, event.object.0, event.position.0, event.payload.len() as u64] {
+        for number in [
+            event.txn.0,
+            event.subtxn.0,
+            event.object.0,
+            event.position.0,
+            event.payload.len() as u64,
+        ] {
             put_number(&mut self.bytes, number);
         }
         self.bytes.extend_from_slice(event.payload);
@@ -162,7 +187,9 @@ impl Block {
 
 /// The events in a block's bytes. A damaged one is the last.
 pub fn events(mut bytes: &[u8]) -> impl Iterator<Item = Result<Event<'_>>> {
-    std::iter::from_fn(move || (!bytes.is_empty()).then(|| Event::decode(&mut bytes).inspect_err(|_| bytes = &[])))
+    std::iter::from_fn(move || {
+        (!bytes.is_empty()).then(|| Event::decode(&mut bytes).inspect_err(|_| bytes = &[]))
+    })
 }
 
 #[inline]

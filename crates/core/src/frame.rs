@@ -1,8 +1,8 @@
 //! A frame is one block of events, with the id of the first.
 
-use bytes::Bytes;
 use crate::event::{self, Event};
 use crate::{EventId, Position, Result};
+use bytes::Bytes;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Frame {
@@ -18,10 +18,14 @@ impl Frame {
     }
 
     pub fn events(&self) -> impl Iterator<Item = Result<(EventId, Event<'_>)>> {
-        event::events(&self.bytes).zip(self.first.0..).map(|(event, id)| Ok((EventId(id), event?)))
+        event::events(&self.bytes)
+            .zip(self.first.0..)
+            .map(|(event, id)| Ok((EventId(id), event?)))
     }
 
     pub fn position(&self) -> Result<Position> {
-        event::events(&self.bytes).try_fold(Position(0), |highest, event| Ok(highest.max(event?.position)))
+        event::events(&self.bytes).try_fold(Position(0), |highest, event| {
+            Ok(highest.max(event?.position))
+        })
     }
 }

@@ -1,4 +1,5 @@
-//! The rules of replication that hold for every back end. Nothing here does I/O, reads a clock or draws a random number.
+//! The rules of replication that hold for every back end. Nothing here does I/O, reads a clock or
+//! draws a random number.
 
 pub mod error;
 pub mod event;

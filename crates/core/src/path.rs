@@ -14,22 +14,40 @@ pub struct ObjectPath {
 
 impl ObjectPath {
     pub fn db(db: impl Into<String>) -> Self {
-        Self { db: db.into(), table: None, partition: None }
+        Self {
+            db: db.into(),
+            table: None,
+            partition: None,
+        }
     }
 
     pub fn table(db: impl Into<String>, table: impl Into<String>) -> Self {
-        Self { table: Some(table.into()), ..Self::db(db) }
+        Self {
+            table: Some(table.into()),
+            ..Self::db(db)
+        }
     }
 
-    pub fn partition(db: impl Into<String>, table: impl Into<String>, partition: impl Into<String>) -> Self {
-        Self { partition: Some(partition.into()), ..Self::table(db, table) }
+    pub fn partition(
+        db: impl Into<String>,
+        table: impl Into<String>,
+        partition: impl Into<String>,
+    ) -> Self {
+        Self {
+            partition: Some(partition.into()),
+            ..Self::table(db, table)
+        }
     }
 }
 
 impl fmt::Display for ObjectPath {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.db)?;
-        self.table.iter().try_for_each(|table| write!(f, ".{table}"))?;
-        self.partition.iter().try_for_each(|partition| write!(f, "/{partition}"))
+        self.table
+            .iter()
+            .try_for_each(|table| write!(f, ".{table}"))?;
+        self.partition
+            .iter()
+            .try_for_each(|partition| write!(f, "/{partition}"))
     }
 }

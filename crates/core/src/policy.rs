@@ -7,7 +7,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Error, ObjectPath, Result};
 
-/// `db.*` or `db.table`. Names are taken as written; one that holds `.`, `*` or `"` goes in double quotes.
+/// `db.*` or `db.table`. Names are taken as written; one that holds `.`, `*` or `"` goes in double
+/// quotes.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Policy {
     pub db: String,
@@ -30,7 +31,9 @@ impl FromStr for Policy {
             let (db, rest) = take_name(text)?;
             match rest.strip_prefix('.')? {
                 "*" => Some(Policy { db, table: None }),
-                rest => take_name(rest).filter(|(_, rest)| rest.is_empty()).map(|(t, _)| Policy { db, table: Some(t) }),
+                rest => take_name(rest)
+                    .filter(|(_, rest)| rest.is_empty())
+                    .map(|(t, _)| Policy { db, table: Some(t) }),
             }
         };
         parse().ok_or_else(|| {
@@ -49,7 +52,9 @@ fn take_name(text: &str) -> Option<(String, &str)> {
     loop {
         let (part, after) = rest.split_once('"')?;
         name.push_str(part);
-        let Some(more) = after.strip_prefix('"') else { return (!name.is_empty()).then_some((name, after)) };
+        let Some(more) = after.strip_prefix('"') else {
+            return (!name.is_empty()).then_some((name, after));
+        };
         name.push('"');
         rest = more;
     }
@@ -60,9 +65,18 @@ const SPECIAL: [char; 3] = ['.', '*', '"'];
 impl fmt::Display for Policy {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let quoted = |name: &str| {
-            if name.contains(SPECIAL) { format!("\"{}\"", name.replace('"', "\"\"")) } else { name.into() }
+            if name.contains(SPECIAL) {
+                format!("\"{}\"", name.replace('"', "\"\""))
+            } else {
+                name.into()
+            }
         };
-        write!(f, "{}.{}", quoted(&self.db), self.table.as_deref().map_or("*".to_owned(), quoted))
+        write!(
+            f,
+            "{}.{}",
+            quoted(&self.db),
+            self.table.as_deref().map_or("*".to_owned(), quoted)
+        )
     }
 }
 
@@ -80,22 +94,39 @@ impl Scope {
 
     /// Whether the object is carried. A database is, if anything in it may be.
     pub fn contains(&self, path: &ObjectPath) -> bool {
-        let wanted = |policy: &Policy| policy.covers(path) || (path.table.is_none() && policy.db == path.db);
-        (self.include.is_empty() || self.include.iter().any(wanted)) && !self.exclude.iter().any(|p| p.covers(path))
+        let wanted =
+            |policy: &Policy| policy.covers(path) || (path.table.is_none() && policy.db == path.db);
+        (self.include.is_empty() || self.include.iter().any(wanted))
+            && !self.exclude.iter().any(|p| p.covers(path))
     }
 
     /// Whether this scope carries all that `other` does.
     pub fn includes(&self, other: &Scope) -> bool {
-        let path = |policy: &Policy| ObjectPath { db: policy.db.clone(), table: policy.table.clone(), partition: None };
-        let keeps = |wanted: &Policy| self.include.iter().any(|policy| policy.covers(&path(wanted)));
+        let path = |policy: &Policy| ObjectPath {
+            db: policy.db.clone(),
+            table: policy.table.clone(),
+            partition: None,
+        };
+        let keeps = |wanted: &Policy| {
+            self.include
+                .iter()
+                .any(|policy| policy.covers(&path(wanted)))
+        };
         (self.include.is_empty() || (!other.include.is_empty() && other.include.iter().all(keeps)))
-            && self.exclude.iter().all(|excluded| !other.contains(&path(excluded)))
+            && self
+                .exclude
+                .iter()
+                .all(|excluded| !other.contains(&path(excluded)))
     }
 
     /// What this scope's txn map is called.
     pub fn label(&self) -> String {
         let names: Vec<String> = self.include.iter().map(Policy::to_string).collect();
-        if names.is_empty() { "*.*".to_owned() } else { names.join(",") }
+        if names.is_empty() {
+            "*.*".to_owned()
+        } else {
+            names.join(",")
+        }
     }
 }
 
@@ -106,7 +137,9 @@ mod tests {
 
     #[test]
     fn malformed_policies_are_refused() {
-        for text in ["", "db", "db.", ".t", "*.*", "a.b.c", "db.t*", "\"db.t", "\"\".t", "a.\"b\"c"] {
+        for text in [
+            "", "db", "db.", ".t", "*.*", "a.b.c", "db.t*", "\"db.t", "\"\".t", "a.\"b\"c",
+        ] {
             assert!(text.parse::<Policy>().is_err(), "{text}");
         }
     }
@@ -114,7 +147,10 @@ mod tests {
     #[test]
     fn exclusions_win_and_a_table_brings_its_database() {
         let policies = |texts: &[&str]| texts.iter().map(|text| text.parse().unwrap()).collect();
-        let scope = Scope { include: policies(&["a.*", "b.t"]), exclude: policies(&["a.secret"]) };
+        let scope = Scope {
+            include: policies(&["a.*", "b.t"]),
+            exclude: policies(&["a.secret"]),
+        };
         for (path, carried) in [
             (ObjectPath::table("a", "t"), true),
             (ObjectPath::partition("a", "secret", "k=1"), false),
@@ -128,9 +164,23 @@ mod tests {
 
     #[test]
     fn a_scope_includes_only_narrower_ones() {
-        let policies = |texts: &str| texts.split_whitespace().map(|text| text.parse().unwrap()).collect();
-        let scope = |include, exclude| Scope { include: policies(include), exclude: policies(exclude) };
-        let widening = [scope("a.t", ""), scope("a.*", "a.u"), scope("a.*", ""), scope("", "b.*"), scope("", "")];
+        let policies = |texts: &str| {
+            texts
+                .split_whitespace()
+                .map(|text| text.parse().unwrap())
+                .collect()
+        };
+        let scope = |include, exclude| Scope {
+            include: policies(include),
+            exclude: policies(exclude),
+        };
+        let widening = [
+            scope("a.t", ""),
+            scope("a.*", "a.u"),
+            scope("a.*", ""),
+            scope("", "b.*"),
+            scope("", ""),
+        ];
         for (i, one) in widening.iter().enumerate() {
             for (j, other) in widening.iter().enumerate() {
                 assert_eq!(one.includes(other), i >= j, "{one:?} and {other:?}");

@@ -21,18 +21,32 @@ impl Stop {
     /// A stop for part of the job: it follows this one, and can also be requested alone.
     pub fn child(&self) -> Stop {
         let child = Stop::default();
-        let mut children = self.0.children.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut children = self
+            .0
+            .children
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner);
         children.retain(|child| child.strong_count() > 0);
         children.push(Arc::downgrade(&child.0));
-        child.0.requested.store(self.is_requested(), Ordering::SeqCst);
+        child
+            .0
+            .requested
+            .store(self.is_requested(), Ordering::SeqCst);
         child
     }
 
     pub fn request(&self) {
-        let children = self.0.children.lock().unwrap_or_else(PoisonError::into_inner);
+        let children = self
+            .0
+            .children
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner);
         self.0.requested.store(true, Ordering::SeqCst);
         self.0.changed.notify_all();
-        children.iter().filter_map(|child| child.upgrade()).for_each(|child| Stop(child).request());
+        children
+            .iter()
+            .filter_map(|child| child.upgrade())
+            .for_each(|child| Stop(child).request());
     }
 
     pub fn is_requested(&self) -> bool {
@@ -40,13 +54,24 @@ impl Stop {
     }
 
     pub fn check(&self) -> Result<()> {
-        if self.is_requested() { Err(Error::stopped()) } else { Ok(()) }
+        if self.is_requested() {
+            Err(Error::stopped())
+        } else {
+            Ok(())
+        }
     }
 
     pub fn sleep(&self, duration: Duration) -> Result<()> {
-        let guard = self.0.children.lock().unwrap_or_else(PoisonError::into_inner);
-        drop(self.0.changed.wait_timeout_while(guard, duration, |_| !self.is_requested()));
+        let guard = self
+            .0
+            .children
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner);
+        drop(
+            self.0
+                .changed
+                .wait_timeout_while(guard, duration, |_| !self.is_requested()),
+        );
         self.check()
     }
 }
-

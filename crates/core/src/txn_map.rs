@@ -1,12 +1,14 @@
-//! The rules of the map from source to target transactions. The map itself is stored on the target, by the back end.
+//! The rules of the map from source to target transactions. The map itself is stored on the target,
+//! by the back end.
 //!
-//! Each rule is a table over what the back end found there, so that an event applied twice does nothing the second
-//! time, and a committed write is never skipped.
+//! Each rule is a table over what the back end found there, so that an event applied twice does
+//! nothing the second time, and a committed write is never skipped.
 
 /// What became of the target transaction that the map pairs with a source transaction.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum EntryState {
-    /// The map has no pair. `loaded` says whether the target's position has passed the transaction's end.
+    /// The map has no pair. `loaded` says whether the target's position has passed the
+    /// transaction's end.
     Absent {
         loaded: bool,
     },
@@ -20,7 +22,8 @@ pub enum EntryState {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum OnOpen {
     Nothing,
-    /// Open a target transaction, store the pair over any old one, and load from the transaction's first event.
+    /// Open a target transaction, store the pair over any old one, and load from the transaction's
+    /// first event.
     Open,
 }
 
@@ -45,7 +48,9 @@ pub enum OnAbort {
 impl EntryState {
     pub fn on_open(self) -> OnOpen {
         match self {
-            EntryState::Absent { loaded: true } | EntryState::Valid | EntryState::Committed => OnOpen::Nothing,
+            EntryState::Absent { loaded: true } | EntryState::Valid | EntryState::Committed => {
+                OnOpen::Nothing
+            }
             EntryState::Absent { loaded: false } | EntryState::Aborted => OnOpen::Open,
         }
     }

@@ -49,23 +49,51 @@ impl World {
     }
 
     fn subtree(&self, root: ObjectId) -> Vec<ObjectId> {
-        self.0.keys().copied().filter(|id| root == ANYTHING || self.lineage(Some(*id)).contains(&root)).collect()
+        self.0
+            .keys()
+            .copied()
+            .filter(|id| root == ANYTHING || self.lineage(Some(*id)).contains(&root))
+            .collect()
     }
 
     /// All that a task may look at. `None` if some of it is missing.
     fn seen_by(&self, task: &Task) -> Option<u64> {
-        let needed: Vec<Definition> =
-            task.needs.iter().map(|id| Some(self.0.get(id)?.definition)).collect::<Option<_>>()?;
-        task.reads.iter().all(|id| *id == ANYTHING || self.0.contains_key(id)).then_some(())?;
-        let read: Vec<_> = task.reads.iter().flat_map(|id| self.subtree(*id)).map(|id| &self.0[&id].data).collect();
+        let needed: Vec<Definition> = task
+            .needs
+            .iter()
+            .map(|id| Some(self.0.get(id)?.definition))
+            .collect::<Option<_>>()?;
+        task.reads
+            .iter()
+            .all(|id| *id == ANYTHING || self.0.contains_key(id))
+            .then_some(())?;
+        let read: Vec<_> = task
+            .reads
+            .iter()
+            .flat_map(|id| self.subtree(*id))
+            .map(|id| &self.0[&id].data)
+            .collect();
         Some(digest((needed, read)))
     }
 
     fn define(&mut self, id: ObjectId, definition: Definition) -> Option<()> {
         let place = |it: &Definition| (it.parent, it.name);
-        let is_taken = self.0.iter().any(|(other, it)| *other != id && place(&it.definition) == place(&definition));
-        (!is_taken && definition.parent.is_none_or(|parent| self.0.contains_key(&parent))).then_some(())?;
-        self.0.entry(id).or_insert(Object { definition, data: Vec::new() }).definition = definition;
+        let is_taken = self
+            .0
+            .iter()
+            .any(|(other, it)| *other != id && place(&it.definition) == place(&definition));
+        (!is_taken
+            && definition
+                .parent
+                .is_none_or(|parent| self.0.contains_key(&parent)))
+        .then_some(())?;
+        self.0
+            .entry(id)
+            .or_insert(Object {
+                definition,
+                data: Vec::new(),
+            })
+            .definition = definition;
         Some(())
     }
 
@@ -74,31 +102,55 @@ impl World {
         let (id, seen) = (change.task.object, self.seen_by(&change.task)?);
         (self.0.contains_key(&id) != creates).then_some(())?;
         match change.task.op {
-            Op::Create | Op::Alter { merges: true } | Op::Describe => self.define(id, change.definition)?,
+            Op::Create | Op::Alter { merges: true } | Op::Describe => {
+                self.define(id, change.definition)?
+            }
             Op::Alter { merges: false } => {
                 let before = self.0[&id].definition;
-                self.define(id, Definition { properties: digest((before, seen)), ..change.definition })?;
+                self.define(
+                    id,
+                    Definition {
+                        properties: digest((before, seen)),
+                        ..change.definition
+                    },
+                )?;
             }
-            Op::Drop => self.subtree(id).iter().for_each(|id| drop(self.0.remove(id))),
+            Op::Drop => self
+                .subtree(id)
+                .iter()
+                .for_each(|id| drop(self.0.remove(id))),
             Op::Truncate | Op::Overwrite => {
                 for id in self.subtree(id) {
                     self.0.get_mut(&id)?.data.clear();
                 }
                 let written = change.data.iter().map(|value| value ^ seen);
-                self.0.get_mut(&id)?.data.extend(written.filter(|_| change.task.op == Op::Overwrite));
+                self.0
+                    .get_mut(&id)?
+                    .data
+                    .extend(written.filter(|_| change.task.op == Op::Overwrite));
             }
-            Op::Write => self.0.get_mut(&id)?.data.extend(change.data.iter().map(|value| value ^ seen)),
+            Op::Write => self
+                .0
+                .get_mut(&id)?
+                .data
+                .extend(change.data.iter().map(|value| value ^ seen)),
             Op::Append => self.0.get_mut(&id)?.data = change.data.clone(),
         }
         Some(())
     }
 
-    /// A change made of random numbers. An `Alter` renames, moves to another parent (an exchange), or does neither.
+    /// A change made of random numbers. An `Alter` renames, moves to another parent (an exchange),
+    /// or does neither.
     fn propose(&self, serial: u64, [kind, which, other, name, barrier]: [u8; 5]) -> Option<Change> {
         let ids: Vec<ObjectId> = self.0.keys().copied().collect();
-        let pick = |among: &[ObjectId], number: u8| among.get(usize::from(number) % among.len().max(1)).copied();
+        let pick = |among: &[ObjectId], number: u8| {
+            among.get(usize::from(number) % among.len().max(1)).copied()
+        };
         let at_level = |level: usize| -> Vec<ObjectId> {
-            ids.iter().copied().filter(|id| self.lineage(Some(*id)).len() == level).collect()
+            ids.iter()
+                .copied()
+                .filter(|id| self.lineage(Some(*id)).len() == level)
+                .collect()
         };
         let op = match kind % 16 {
             0..=3 => Op::Create,
@@ -111,14 +163,28 @@ impl World {
             13 | 14 => Op::Write,
             _ => Op::Append,
         };
-        let object = if op == Op::Create { ObjectId(serial) } else { pick(&ids, which)? };
-        let fresh = |level| Definition { parent: pick(&at_level(level), other), name: name % 3, properties: serial };
+        let object = if op == Op::Create {
+            ObjectId(serial)
+        } else {
+            pick(&ids, which)?
+        };
+        let fresh = |level| Definition {
+            parent: pick(&at_level(level), other),
+            name: name % 3,
+            properties: serial,
+        };
         let definition = match (op, self.0.get(&object)) {
             (_, None) => fresh(usize::from(which) % LEVELS),
             (Op::Alter { .. }, _) if name % 4 > 0 => fresh(self.lineage(Some(object)).len() - 1),
-            (_, Some(now)) => Definition { properties: serial, ..now.definition },
+            (_, Some(now)) => Definition {
+                properties: serial,
+                ..now.definition
+            },
         };
-        let mut task = Task { ancestors: self.lineage(definition.parent), ..Task::new(op, object) };
+        let mut task = Task {
+            ancestors: self.lineage(definition.parent),
+            ..Task::new(op, object)
+        };
         if matches!(op, Op::Write | Op::Overwrite | Op::Alter { merges: false }) {
             match barrier % 12 {
                 0 | 1 => task.needs.push(pick(&ids, other)?),
@@ -127,14 +193,34 @@ impl World {
                 _ => {}
             }
         }
-        let held = self.0.get(&object).filter(|_| op == Op::Append).map_or(&[][..], |now| &now.data);
-        Some(Change { task, definition, data: [held, &[serial]].concat() })
+        let held = self
+            .0
+            .get(&object)
+            .filter(|_| op == Op::Append)
+            .map_or(&[][..], |now| &now.data);
+        Some(Change {
+            task,
+            definition,
+            data: [held, &[serial]].concat(),
+        })
     }
 
     fn load(&mut self, batch: &[Change]) -> Option<()> {
-        let removals = nullify(&batch.iter().map(|change| change.task.clone()).collect::<Vec<_>>());
-        for (index, change) in batch.iter().enumerate().filter(|(index, _)| removals[*index].is_none()) {
-            let stands_for_create = removals.contains(&Some(Removal { rule: Rule::CreateAlter, by: index }));
+        let removals = nullify(
+            &batch
+                .iter()
+                .map(|change| change.task.clone())
+                .collect::<Vec<_>>(),
+        );
+        for (index, change) in batch
+            .iter()
+            .enumerate()
+            .filter(|(index, _)| removals[*index].is_none())
+        {
+            let stands_for_create = removals.contains(&Some(Removal {
+                rule: Rule::CreateAlter,
+                by: index,
+            }));
             self.apply(change, change.task.op == Op::Create || stands_for_create)?;
         }
         Some(())
@@ -147,7 +233,9 @@ fn history(numbers: &[[u8; 5]]) -> (Vec<Change>, Vec<World>) {
     for (serial, numbers) in (1..).zip(numbers) {
         let mut world = worlds[changes.len()].clone();
         let change = world.propose(serial, *numbers);
-        if let Some(change) = change.filter(|change| world.apply(change, change.task.op == Op::Create).is_some()) {
+        if let Some(change) =
+            change.filter(|change| world.apply(change, change.task.op == Op::Create).is_some())
+        {
             changes.push(change);
             worlds.push(world);
         }
@@ -178,7 +266,10 @@ fn rules(tasks: &[(Op, &[u64])]) -> Vec<Option<Rule>> {
         ancestors: lineage[1..].iter().copied().map(ObjectId).collect(),
         ..Task::new(*op, ObjectId(lineage[0]))
     };
-    nullify(&tasks.iter().map(task).collect::<Vec<_>>()).iter().map(|removal| removal.map(|it| it.rule)).collect()
+    nullify(&tasks.iter().map(task).collect::<Vec<_>>())
+        .iter()
+        .map(|removal| removal.map(|it| it.rule))
+        .collect()
 }
 
 const RENAME: Op = Op::Alter { merges: true };
@@ -197,23 +288,48 @@ fn an_object_created_and_dropped_takes_its_children_and_their_events() {
 
 #[test]
 fn a_child_that_is_exchanged_away_outlives_its_parent() {
-    let tasks: [(Op, &[u64]); 5] =
-        [(Op::Create, &[2]), (Op::Create, &[3, 2]), (Op::Write, &[3, 2]), (RENAME, &[3, 4]), (Op::Drop, &[2])];
+    let tasks: [(Op, &[u64]); 5] = [
+        (Op::Create, &[2]),
+        (Op::Create, &[3, 2]),
+        (Op::Write, &[3, 2]),
+        (RENAME, &[3, 4]),
+        (Op::Drop, &[2]),
+    ];
     assert_eq!(rules(&tasks), [None; 5]);
 }
 
 #[test]
 fn an_alter_that_stays_in_place_does_not_stop_a_wipe_of_the_parent() {
-    let tasks: [(Op, &[u64]); 4] = [(Op::Write, &[2, 1]), (Op::Truncate, &[2, 1]), (RENAME, &[2, 1]), (Op::Drop, &[1])];
-    assert_eq!(rules(&tasks), [Some(Rule::Drop), Some(Rule::Drop), None, None]);
+    let tasks: [(Op, &[u64]); 4] = [
+        (Op::Write, &[2, 1]),
+        (Op::Truncate, &[2, 1]),
+        (RENAME, &[2, 1]),
+        (Op::Drop, &[1]),
+    ];
+    assert_eq!(
+        rules(&tasks),
+        [Some(Rule::Drop), Some(Rule::Drop), None, None]
+    );
 }
 
 #[test]
 fn the_last_definition_and_the_last_copy_stand() {
     let chain: [(Op, &[u64]); 3] = [(Op::Create, &[1]), (RENAME, &[1]), (RENAME, &[1])];
-    assert_eq!(rules(&chain), [Some(Rule::CreateAlter), Some(Rule::AlterAlter), None]);
-    let round: [(Op, &[u64]); 4] =
-        [(Op::Describe, &[1]), (Op::Append, &[1]), (Op::Describe, &[2]), (Op::Overwrite, &[2])];
-    let first = [Some(Rule::AlterAlter), Some(Rule::AppendAppend), Some(Rule::AlterAlter), Some(Rule::Overwrite)];
+    assert_eq!(
+        rules(&chain),
+        [Some(Rule::CreateAlter), Some(Rule::AlterAlter), None]
+    );
+    let round: [(Op, &[u64]); 4] = [
+        (Op::Describe, &[1]),
+        (Op::Append, &[1]),
+        (Op::Describe, &[2]),
+        (Op::Overwrite, &[2]),
+    ];
+    let first = [
+        Some(Rule::AlterAlter),
+        Some(Rule::AppendAppend),
+        Some(Rule::AlterAlter),
+        Some(Rule::Overwrite),
+    ];
     assert_eq!(rules(&[round, round].concat()), [first, [None; 4]].concat());
 }

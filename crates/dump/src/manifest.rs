@@ -1,4 +1,5 @@
-//! A manifest: a line with the format's version and a checksum, then JSON. An increment exists once its manifest does.
+//! A manifest: a line with the format's version and a checksum, then JSON. An increment exists once
+//! its manifest does.
 
 use std::collections::BTreeMap;
 use std::io::Read;
@@ -31,7 +32,8 @@ pub struct Manifest {
     pub position: Position,
     /// The back end's own.
     pub meta: serde_json::Value,
-    /// Drawn at random, so that no two increments have the same, even of one source under one number.
+    /// Drawn at random, so that no two increments have the same, even of one source under one
+    /// number.
     pub token: String,
     /// The token of the increment before.
     pub(super) previous: Option<String>,
@@ -42,7 +44,9 @@ pub struct Manifest {
 impl Manifest {
     /// Each blob's name and size in bytes.
     pub fn blobs(&self) -> impl Iterator<Item = (&str, u64)> {
-        self.blobs.iter().map(|(name, seal)| (name.as_str(), seal.bytes))
+        self.blobs
+            .iter()
+            .map(|(name, seal)| (name.as_str(), seal.bytes))
     }
 
     pub(super) fn folder(&self) -> String {
@@ -50,11 +54,11 @@ impl Manifest {
     }
 
     pub(super) fn encode(&self) -> Result<Vec<u8>> {
-        let json = serde_json::to_string(self).map_err(|error| Error::failed(error.to_string()))? + "\n";
+        let json =
+            serde_json::to_string(self).map_err(|error| Error::failed(error.to_string()))? + "\n";
         if json.len() as u64 >= MAX_BYTES - 64 {
-            return Err(
-                Error::failed("the list of this dump's files is over 1 GB").with_help("dump a narrower --policy")
-            );
+            return Err(Error::failed("the list of this dump's files is over 1 GB")
+                .with_help("dump a narrower --policy"));
         }
         Ok((first_line(json.as_bytes()) + &json).into_bytes())
     }
@@ -64,11 +68,19 @@ impl Manifest {
         let url = store.url(&name);
         let read = store.read(&name)?.take(MAX_BYTES).read_to_end(&mut content);
         read.map_err(|error| failure(error).context(format!("cannot read {url}")))?;
-        let (line, json) = content.split_at(content.iter().position(|byte| *byte == b'\n').map_or(0, |end| end + 1));
+        let (line, json) = content.split_at(
+            content
+                .iter()
+                .position(|byte| *byte == b'\n')
+                .map_or(0, |end| end + 1),
+        );
         let line = String::from_utf8_lossy(line);
-        let version = line.strip_prefix(MAGIC).and_then(|rest| rest.split(' ').nth(1)?.parse().ok());
+        let version = line
+            .strip_prefix(MAGIC)
+            .and_then(|rest| rest.split(' ').nth(1)?.parse().ok());
         if let Some(version) = version.filter(|version| *version > VERSION) {
-            return Err(Error::newer_format(url, version, VERSION).with_note("or its first line is damaged"));
+            return Err(Error::newer_format(url, version, VERSION)
+                .with_note("or its first line is damaged"));
         }
         if line != first_line(json) {
             return Err(damaged(format!("{url} fails its checksum")));
@@ -86,12 +98,17 @@ pub(super) fn name(number: u64, kind: &str) -> String {
 }
 
 pub(super) fn number(name: &str, kind: &str) -> Option<u64> {
-    name.strip_suffix(kind)?.parse().ok().filter(|number| self::name(*number, kind) == name)
+    name.strip_suffix(kind)?
+        .parse()
+        .ok()
+        .filter(|number| self::name(*number, kind) == name)
 }
 
 /// The increment that a folder of this name was written for.
 pub(super) fn folder_number(name: &str) -> Option<u64> {
     let (number, token) = name.split_once('-')?;
-    let ours = number.len() >= 8 && token.len() == 16 && token.bytes().all(|byte| byte.is_ascii_hexdigit());
+    let ours = number.len() >= 8
+        && token.len() == 16
+        && token.bytes().all(|byte| byte.is_ascii_hexdigit());
     number.parse().ok().filter(|_| ours)
 }

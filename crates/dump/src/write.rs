@@ -1,4 +1,5 @@
-//! Writing an increment. Its files go into a folder that no other writer uses, and its manifest is published last.
+//! Writing an increment. Its files go into a folder that no other writer uses, and its manifest is
+//! published last.
 
 use std::collections::BTreeMap;
 use std::io::{self, Write};
@@ -15,7 +16,8 @@ use super::stream::{ChunkWriter, Seal};
 
 const EVENTS_FILE: u64 = 0;
 
-/// An increment in the making, which threads can share. Dropped before its commit, it leaves nothing.
+/// An increment in the making, which threads can share. Dropped before its commit, it leaves
+/// nothing.
 pub struct IncrementWriter {
     store: Store,
     manifest: Manifest,
@@ -33,8 +35,18 @@ struct Events {
 
 impl IncrementWriter {
     pub(super) fn new(store: Store, manifest: Manifest) -> Self {
-        let events = Mutex::new(Events { file: None, next_id: manifest.first_id });
-        Self { store, manifest, events, blobs: Arc::default(), next_file: AtomicU64::new(EVENTS_FILE + 1), keep: false }
+        let events = Mutex::new(Events {
+            file: None,
+            next_id: manifest.first_id,
+        });
+        Self {
+            store,
+            manifest,
+            events,
+            blobs: Arc::default(),
+            next_file: AtomicU64::new(EVENTS_FILE + 1),
+            keep: false,
+        }
     }
 
     pub fn number(&self) -> u64 {
@@ -49,22 +61,33 @@ impl IncrementWriter {
         if count > 0 {
             let file = match &mut events.file {
                 Some(file) => file,
-                none => none.insert(ChunkWriter::create(&self.store, &self.manifest.folder(), EVENTS_FILE)?),
+                none => none.insert(ChunkWriter::create(
+                    &self.store,
+                    &self.manifest.folder(),
+                    EVENTS_FILE,
+                )?),
             };
             let mut header = Vec::new();
             header.put_u32_le(count);
             header.put_u64_le(body.len() as u64);
-            file.write_all(&header).and_then(|()| file.write_all(body)).map_err(failure)?;
+            file.write_all(&header)
+                .and_then(|()| file.write_all(body))
+                .map_err(failure)?;
             events.next_id.0 += u64::from(count);
         }
         Ok(first)
     }
 
-    /// Starts a blob, whose name can be any text. Once finished, it replaces any other of that name.
+    /// Starts a blob, whose name can be any text. Once finished, it replaces any other of that
+    /// name.
     pub fn blob(&self, name: &str) -> Result<BlobWriter> {
         let file = self.next_file.fetch_add(1, Ordering::Relaxed);
         let out = ChunkWriter::create(&self.store, &self.manifest.folder(), file)?;
-        Ok(BlobWriter { out, name: name.to_owned(), blobs: self.blobs.clone() })
+        Ok(BlobWriter {
+            out,
+            name: name.to_owned(),
+            blobs: self.blobs.clone(),
+        })
     }
 
     /// Publishes the increment durably, with the blobs that have been finished.
@@ -75,11 +98,21 @@ impl IncrementWriter {
         };
         let events = file.map(ChunkWriter::finish).transpose()?;
         let blobs = std::mem::take(&mut *lock(&self.blobs));
-        let manifest = Manifest { next_id, position, meta, events, blobs, ..self.manifest.clone() };
+        let manifest = Manifest {
+            next_id,
+            position,
+            meta,
+            events,
+            blobs,
+            ..self.manifest.clone()
+        };
         let (number, content) = (manifest.number, manifest.encode()?);
         self.keep = true;
-        // A request that was repeated, because its answer was lost, finds the name taken by its own first try.
-        if !self.store.put_new(&manifest::name(number, manifest::MANIFEST), &content)?
+        // A request that was repeated, because its answer was lost, finds the name taken by its own
+        // first try.
+        if !self
+            .store
+            .put_new(&manifest::name(number, manifest::MANIFEST), &content)?
             && Manifest::read(&self.store, number)?.token != manifest.token
         {
             self.keep = false;
@@ -99,8 +132,12 @@ impl IncrementWriter {
     /// Removes what killed or slower writers left under this number.
     fn remove_rivals(&self) -> Result<()> {
         let (entries, own) = (self.store.list("")?, self.manifest.folder());
-        let is_rival = |name: &str| manifest::folder_number(name) == Some(self.manifest.number) && name != own;
-        entries.iter().filter(|entry| is_rival(&entry.name)).try_for_each(|entry| self.store.delete(&entry.name))
+        let is_rival =
+            |name: &str| manifest::folder_number(name) == Some(self.manifest.number) && name != own;
+        entries
+            .iter()
+            .filter(|entry| is_rival(&entry.name))
+            .try_for_each(|entry| self.store.delete(&entry.name))
     }
 }
 

@@ -1,4 +1,5 @@
-//! `doctor`: what would stop a replication, and what it cannot carry. It changes nothing at either end.
+//! `doctor`: what would stop a replication, and what it cannot carry. It changes nothing at either
+//! end.
 
 use std::collections::BTreeSet;
 
@@ -18,41 +19,69 @@ pub const LISTENER_REMEDY: &str = "set hive.metastore.transactional.event.listen
     org.apache.hive.hcatalog.listener.DbNotificationListener on the source's metastore, and restart it";
 
 pub fn has_listener(source: &mut Metastore) -> Result<bool> {
-    let keys = ["hive.metastore.transactional.event.listeners", "hive.metastore.event.listeners"];
-    let settings = keys.into_iter().map(|key| source.setting(key)).collect::<Result<Vec<_>>>()?;
-    Ok(settings.iter().any(|listeners| listeners.contains("NotificationListener")))
+    let keys = [
+        "hive.metastore.transactional.event.listeners",
+        "hive.metastore.event.listeners",
+    ];
+    let settings = keys
+        .into_iter()
+        .map(|key| source.setting(key))
+        .collect::<Result<Vec<_>>>()?;
+    Ok(settings
+        .iter()
+        .any(|listeners| listeners.contains("NotificationListener")))
 }
 
 pub fn doctor(hive: &Hive, job: &Job, from: &str, to: &str) -> Result<Vec<Finding>> {
     const SEE_LOG: &str = "the metastore's log says why";
     let (files, mut findings) = (Files::new(job, &hive.copy), Findings::default());
-    let (mut source, mut target) = (Metastore::new("source", from, &job.stop)?, Target::new(job, &files, to)?);
+    let (mut source, mut target) = (
+        Metastore::new("source", from, &job.stop)?,
+        Target::new(job, &files, to)?,
+    );
     let has_source = findings.attempt(SEE_LOG, |_| source.connect())?.is_some();
     let bookmark = findings.attempt(SEE_LOG, |_| target.bookmark())?;
     let known = bookmark.as_ref().and_then(Option::as_ref);
     let selection = findings.attempt("add --policy 'db.*'", |_| hive.selection(job, known))?;
     if has_source {
-        let remedy =
-            "make this user a Hadoop proxy user, or set hive.metastore.event.db.notification.api.auth to false";
+        let remedy = "make this user a Hadoop proxy user, or set hive.metastore.event.db.notification.api.auth to false";
         findings.attempt(remedy, |findings| check_log(findings, &mut source, known))?;
-        for db in
-            selection.iter().flat_map(|selection| selection.databases().into_iter().map(move |db| (selection, db)))
-        {
-            findings.attempt(SEE_LOG, |findings| check_database(findings, &mut source, &files, db.0, db.1))?;
+        for db in selection.iter().flat_map(|selection| {
+            selection
+                .databases()
+                .into_iter()
+                .map(move |db| (selection, db))
+        }) {
+            findings.attempt(SEE_LOG, |findings| {
+                check_database(findings, &mut source, &files, db.0, db.1)
+            })?;
         }
     }
     if let Some(selection) = selection.filter(|_| bookmark.is_some()) {
-        findings.attempt(SEE_LOG, |findings| check_target(findings, &mut target, &files, &selection, job))?;
+        findings.attempt(SEE_LOG, |findings| {
+            check_target(findings, &mut target, &files, &selection, job)
+        })?;
     }
     Ok(findings.0)
 }
 
-fn check_log(findings: &mut Findings, source: &mut Metastore, bookmark: Option<&Bookmark>) -> Result<()> {
+fn check_log(
+    findings: &mut Findings,
+    source: &mut Metastore,
+    bookmark: Option<&Bookmark>,
+) -> Result<()> {
     let latest = source.latest_notification()?;
     if !has_listener(source)? {
-        findings.add(Severity::Error, "the source keeps no notification log", LISTENER_REMEDY);
+        findings.add(
+            Severity::Error,
+            "the source keeps no notification log",
+            LISTENER_REMEDY,
+        );
     }
-    if !source.setting("hive.metastore.dml.events")?.eq_ignore_ascii_case("true") {
+    if !source
+        .setting("hive.metastore.dml.events")?
+        .eq_ignore_ascii_case("true")
+    {
         findings.add(
             Severity::Warning,
             "the source's metastore does not have hive.metastore.dml.events set, so an insert into a plain table is seen only if it updates statistics",
@@ -60,14 +89,28 @@ fn check_log(findings: &mut Findings, source: &mut Metastore, bookmark: Option<&
         );
     }
     if source.is_hive4()? {
-        let problem = "the source is Hive 4, whose events txferry reads but has never been run against";
-        findings.add(Severity::Warning, problem, "run txferry verify before you rely on the target");
+        let problem =
+            "the source is Hive 4, whose events txferry reads but has never been run against";
+        findings.add(
+            Severity::Warning,
+            problem,
+            "run txferry verify before you rely on the target",
+        );
     }
-    let Some(bookmark) = bookmark else { return Ok(()) };
+    let Some(bookmark) = bookmark else {
+        return Ok(());
+    };
     bookmark.expect_source(&source.identity()?)?;
     let position = bookmark.cursor.position;
-    let next = source.notifications(position, 1)?.first().map_or(latest + 1, |event| event.id);
-    if next > position + 1 { Err(feed::expired(position + 1, next - 1)) } else { Ok(()) }
+    let next = source
+        .notifications(position, 1)?
+        .first()
+        .map_or(latest + 1, |event| event.id);
+    if next > position + 1 {
+        Err(feed::expired(position + 1, next - 1))
+    } else {
+        Ok(())
+    }
 }
 
 fn check_database(
@@ -77,16 +120,29 @@ fn check_database(
     selection: &Selection,
     db: &str,
 ) -> Result<()> {
-    let found = source
-        .database(db)?
-        .ok_or_else(|| Error::failed(format!("the source has no database {db}")).with_help("check --policy"))?;
+    let found = source.database(db)?.ok_or_else(|| {
+        Error::failed(format!("the source has no database {db}")).with_help("check --policy")
+    })?;
     let home = found.text(database::LOCATION).unwrap_or_default();
     let mut roots = BTreeSet::from([location::root(home)]);
     check_folder(findings, files, "source", home)?;
-    let names: Vec<_> = source.table_names(db)?.into_iter().filter(|name| selection.contains(name)).collect();
-    for policy in selection.scope.include.iter().filter(|it| it.db == db && it.table.is_some()) {
+    let names: Vec<_> = source
+        .table_names(db)?
+        .into_iter()
+        .filter(|name| selection.contains(name))
+        .collect();
+    for policy in selection
+        .scope
+        .include
+        .iter()
+        .filter(|it| it.db == db && it.table.is_some())
+    {
         if names.iter().all(|name| !policy.covers(&name.path())) {
-            findings.add(Severity::Warning, format!("the source has no table {policy} yet"), "check --policy");
+            findings.add(
+                Severity::Warning,
+                format!("the source has no table {policy} yet"),
+                "check --policy",
+            );
         }
     }
     let mut external = 0;
@@ -100,9 +156,18 @@ fn check_database(
                     "replicate that system by its own means, and --exclude the table",
                 );
             } else if model::is_type(&table, MATERIALIZED_VIEW) {
-                let problem = format!("the materialized view {name} is carried with query rewriting turned off");
-                findings.add(Severity::Warning, problem, "rebuild it and enable rewriting once the target takes over");
-            } else if let Some(folder) = TABLE.location(&table).filter(|folder| roots.insert(location::root(folder))) {
+                let problem = format!(
+                    "the materialized view {name} is carried with query rewriting turned off"
+                );
+                findings.add(
+                    Severity::Warning,
+                    problem,
+                    "rebuild it and enable rewriting once the target takes over",
+                );
+            } else if let Some(folder) = TABLE
+                .location(&table)
+                .filter(|folder| roots.insert(location::root(folder)))
+            {
                 findings.attempt("--exclude the tables that are kept there", |_| {
                     files.exists(folder).map_err(|it| it.context(&name))
                 })?;
@@ -114,7 +179,11 @@ fn check_database(
         let problem = format!(
             "{db} has external tables ({external}), whose files are copied into the database's folder on the target"
         );
-        findings.add(Severity::Note, problem, "make room for them there, or --exclude them");
+        findings.add(
+            Severity::Note,
+            problem,
+            "make room for them there, or --exclude them",
+        );
     }
     Ok(())
 }
@@ -123,7 +192,11 @@ fn check_folder(findings: &mut Findings, files: &Files, end: &str, folder: &str)
     let remedy = "run txferry where those files can be reached: mounted under the same path, or through HADOOP_CONF_DIR or AWS_*";
     let found = findings.attempt(remedy, |_| files.exists(folder))?;
     if found == Some(false) && folder.starts_with("file:") {
-        findings.add(Severity::Error, format!("the {end}'s folder {folder} cannot be found from this machine"), remedy);
+        findings.add(
+            Severity::Error,
+            format!("the {end}'s folder {folder} cannot be found from this machine"),
+            remedy,
+        );
     }
     Ok(())
 }
@@ -135,17 +208,32 @@ fn check_target(
     selection: &Selection,
     job: &Job,
 ) -> Result<()> {
-    let folder = target.metastore.database("default")?.and_then(|db| db.text(database::LOCATION).map(str::to_owned));
-    folder.into_iter().try_for_each(|folder| check_folder(findings, files, "target", &folder))?;
+    let folder = target
+        .metastore
+        .database("default")?
+        .and_then(|db| db.text(database::LOCATION).map(str::to_owned));
+    folder
+        .into_iter()
+        .try_for_each(|folder| check_folder(findings, files, "target", &folder))?;
     target.metastore.txn_snapshot()?;
     if target.stored().is_none() {
         for name in target::tables_in(&mut target.metastore, selection)? {
             let remedy = "drop or --exclude it, or copy into another database with --target-db";
-            findings.add(Severity::Error, format!("the target already has the table {name}"), remedy);
+            findings.add(
+                Severity::Error,
+                format!("the target already has the table {name}"),
+                remedy,
+            );
         }
-        let problem =
-            format!("the position will be kept on the target, in a database {}", bookmark::database_of(&job.name));
-        findings.add(Severity::Note, problem, "txferry drop removes it; nothing is installed on the source");
+        let problem = format!(
+            "the position will be kept on the target, in a database {}",
+            bookmark::database_of(&job.name)
+        );
+        findings.add(
+            Severity::Note,
+            problem,
+            "txferry drop removes it; nothing is installed on the source",
+        );
     }
     Ok(())
 }

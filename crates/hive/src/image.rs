@@ -1,8 +1,9 @@
 //! An image: what a batch of events has changed, as the source has it after the batch.
 //!
-//! It is all that a target is given, whether it comes straight from the source or through a dump. It states how things
-//! must be and not what to do, so applying it twice, or after half of it, ends the same as applying it once.
-//! Names are the source's. `docs/formats.md` describes how it is stored.
+//! It is all that a target is given, whether it comes straight from the source or through a dump.
+//! It states how things must be and not what to do, so applying it twice, or after half of it, ends
+//! the same as applying it once. Names are the source's. `docs/formats.md` describes how it is
+//! stored.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -32,7 +33,8 @@ pub enum Level {
     /// Nothing has happened there.
     #[default]
     Keep,
-    /// In a transactional table, the writes that have just ended are added. Elsewhere it is `Mirror`.
+    /// In a transactional table, the writes that have just ended are added. Elsewhere it is
+    /// `Mirror`.
     Add,
     /// The target gets the same files, and no others.
     Mirror,
@@ -51,41 +53,61 @@ pub struct Want {
 
 impl Want {
     pub fn whole() -> Self {
-        Self { all: Level::Mirror, partitions: BTreeMap::new(), constraints: true }
+        Self {
+            all: Level::Mirror,
+            partitions: BTreeMap::new(),
+            constraints: true,
+        }
     }
 
     pub fn raise(&mut self, partition: Option<&str>, level: Level) {
-        let slot = partition.map_or(&mut self.all, |name| self.partitions.entry(name.to_owned()).or_default());
+        let slot = partition.map_or(&mut self.all, |name| {
+            self.partitions.entry(name.to_owned()).or_default()
+        });
         *slot = level.max(*slot);
     }
 
     pub fn merge(&mut self, other: &Want) {
         self.raise(None, other.all);
-        other.partitions.iter().for_each(|(name, level)| self.raise(Some(name), *level));
+        other
+            .partitions
+            .iter()
+            .for_each(|(name, level)| self.raise(Some(name), *level));
         self.constraints |= other.constraints;
     }
 
     pub fn level_of(&self, partition: Option<&str>) -> Level {
-        partition.and_then(|name| self.partitions.get(name)).map_or(self.all, |level| self.all.max(*level))
+        partition
+            .and_then(|name| self.partitions.get(name))
+            .map_or(self.all, |level| self.all.max(*level))
     }
 }
 
 impl Cursor {
     pub fn before_bootstrap(position: u64) -> Self {
-        Self { position, owes_everything: true, ..Self::default() }
+        Self {
+            position,
+            owes_everything: true,
+            ..Self::default()
+        }
     }
 
     pub fn owe(&mut self, table: &TableName, want: &Want) {
         /// Beyond this the whole table is owed, so that a cursor stays small.
         const MAX_PARTITIONS: usize = 32;
-        let at = self.owed.binary_search_by(|(name, _)| name.cmp(table)).unwrap_or_else(|at| {
-            self.owed.insert(at, (table.clone(), Want::default()));
-            at
-        });
+        let at = self
+            .owed
+            .binary_search_by(|(name, _)| name.cmp(table))
+            .unwrap_or_else(|at| {
+                self.owed.insert(at, (table.clone(), Want::default()));
+                at
+            });
         let owed = &mut self.owed[at].1;
         owed.merge(want);
         if owed.partitions.len() > MAX_PARTITIONS {
-            owed.all = std::mem::take(&mut owed.partitions).into_values().fold(owed.all, Level::max);
+            owed.all = std::mem::take(&mut owed.partitions)
+                .into_values()
+                .fold(owed.all, Level::max);
         }
     }
 
@@ -173,7 +195,8 @@ impl Part {
 pub struct Folder {
     /// On the source.
     pub location: String,
-    /// By name, at any depth. In a transactional table, only what a reader would use after the batch.
+    /// By name, at any depth. In a transactional table, only what a reader would use after the
+    /// batch.
     pub files: Vec<File>,
 }
 
@@ -193,7 +216,8 @@ pub struct File {
 pub struct Writes {
     /// The highest write id that the target must have.
     pub highest: u64,
-    /// The transaction of each id that is open, or committed in the batch. Any other id is closed, and has its files.
+    /// The transaction of each id that is open, or committed in the batch. Any other id is closed,
+    /// and has its files.
     pub owners: BTreeMap<u64, u64>,
     /// The ids whose transactions ended in the batch.
     pub ended: BTreeSet<u64>,
@@ -201,14 +225,26 @@ pub struct Writes {
 
 impl Image {
     pub fn folders_mut(&mut self) -> Vec<&mut Folder> {
-        let parts = self.tables.iter_mut().flat_map(|table| &mut table.content).flat_map(|content| &mut content.parts);
-        let functions = self.databases.iter_mut().flat_map(|db| &mut db.functions).flatten();
-        parts.flat_map(|part| &mut part.folder).chain(functions.flat_map(|function| &mut function.resources)).collect()
+        let parts = self
+            .tables
+            .iter_mut()
+            .flat_map(|table| &mut table.content)
+            .flat_map(|content| &mut content.parts);
+        let functions = self
+            .databases
+            .iter_mut()
+            .flat_map(|db| &mut db.functions)
+            .flatten();
+        parts
+            .flat_map(|part| &mut part.folder)
+            .chain(functions.flat_map(|function| &mut function.resources))
+            .collect()
     }
 
     /// Whether the target has nothing to do but note the position.
     pub fn is_empty(&self) -> bool {
-        let has_objects = !(self.databases.is_empty() && self.tables.is_empty() && self.vacated.is_empty());
+        let has_objects =
+            !(self.databases.is_empty() && self.tables.is_empty() && self.vacated.is_empty());
         !self.is_bootstrap && !has_objects && self.committed.is_empty() && self.aborted.is_empty()
     }
 }

@@ -6,7 +6,8 @@
 //!                                           is now)             files, commits)
 //! ```
 //!
-//! Events say what to look at. What is found there makes an [`image`], which a target can apply any number of times.
+//! Events say what to look at. What is found there makes an [`image`], which a target can apply any
+//! number of times.
 
 mod acid;
 mod doctor;
@@ -65,7 +66,12 @@ pub struct CopyOptions {
 impl Default for CopyOptions {
     fn default() -> Self {
         let distcp_command = vec!["hadoop".to_owned(), "distcp".to_owned()];
-        Self { threads: 8, max_bytes_per_second: None, distcp_above_bytes: None, distcp_command }
+        Self {
+            threads: 8,
+            max_bytes_per_second: None,
+            distcp_above_bytes: None,
+            distcp_command,
+        }
     }
 }
 
@@ -73,7 +79,10 @@ impl Hive {
     /// What the target remembers, which the command line may repeat but not contradict.
     fn selection(&self, job: &Job, bookmark: Option<&Bookmark>) -> Result<Selection> {
         match bookmark {
-            Some(bookmark) => bookmark.selection.clone().confirm(&job.scope, self.target_db.as_deref()),
+            Some(bookmark) => bookmark
+                .selection
+                .clone()
+                .confirm(&job.scope, self.target_db.as_deref()),
             None => Selection::new(&job.scope, self.target_db.as_deref()),
         }
     }
@@ -92,7 +101,12 @@ impl Backend for Hive {
         load::load(self, job, place, to, prune)
     }
 
-    fn events(&self, place: &str, query: &EventQuery, each: &mut dyn FnMut(ListedEvent) -> Result<()>) -> Result<()> {
+    fn events(
+        &self,
+        place: &str,
+        query: &EventQuery,
+        each: &mut dyn FnMut(ListedEvent) -> Result<()>,
+    ) -> Result<()> {
         events::list(place, query, each)
     }
 
@@ -112,7 +126,8 @@ impl Backend for Hive {
     fn remove(&self, job: &Job, _from: Option<&str>, to: Option<&str>) -> Result<()> {
         let lock = Lock::take(job)?;
         let files = Files::new(job, &self.copy);
-        to.into_iter().try_for_each(|to| Target::new(job, &files, to)?.remove())?;
+        to.into_iter()
+            .try_for_each(|to| Target::new(job, &files, to)?.remove())?;
         lock.remove();
         Ok(())
     }

@@ -1,10 +1,10 @@
-//! `load`: applies the increments of a dump that a target lacks. All are checked before the target is touched.
+//! `load`: applies the increments of a dump that a target lacks. All are checked before the target
+//! is touched.
 
 use txferry_core::{Error, Result};
 use txferry_dump::{Dump, Manifest};
 use txferry_job::{Job, State, outlive};
 
-use crate::{Hive, merge};
 use crate::dump::{IncrementKind, Meta, read_image};
 use crate::files::Files;
 use crate::files::sync::Supply;
@@ -12,11 +12,15 @@ use crate::lock::Lock;
 use crate::names::Selection;
 use crate::target::Target;
 use crate::target::bookmark::Bookmark;
-
+use crate::{Hive, merge};
 
 pub fn load(hive: &Hive, job: &Job, place: &str, to: &str, prune: bool) -> Result<()> {
     let (dump, files) = (Dump::open_existing(place)?, Files::new(job, &hive.copy));
-    let increments = dump.increments().iter().map(|it| Ok((it, Meta::of(it)?))).collect::<Result<Vec<_>>>()?;
+    let increments = dump
+        .increments()
+        .iter()
+        .map(|it| Ok((it, Meta::of(it)?)))
+        .collect::<Result<Vec<_>>>()?;
     let _lock = Lock::take(job)?;
     let mut target = Target::new(job, &files, to)?;
     target.metastore.connect()?;
@@ -26,18 +30,28 @@ pub fn load(hive: &Hive, job: &Job, place: &str, to: &str, prune: bool) -> Resul
         target.expect_reachable()?;
         let (last, meta) = &increments[increments.len() - 1];
         let selection = match &found {
-            Some(found) => found.selection.clone().confirm(&meta.selection.scope, hive.target_db.as_deref())?,
+            Some(found) => found
+                .selection
+                .clone()
+                .confirm(&meta.selection.scope, hive.target_db.as_deref())?,
             None => Selection::new(&meta.selection.scope, hive.target_db.as_deref())?,
         };
         let resumed = found.as_ref().filter(|_| !wants_bootstrap);
-        resumed.into_iter().try_for_each(|found| found.expect_source(&last.origin))?;
+        resumed
+            .into_iter()
+            .try_for_each(|found| found.expect_source(&last.origin))?;
         let (first, is_afresh) = first_to_load(&increments, resumed)?;
         let pending = &increments[first..];
         files.in_parallel(pending, |(increment, _)| dump.check(increment))?;
         let mut bookmark = match found {
             Some(found) if !is_afresh => found,
             found => {
-                let bookmark = Bookmark::new(last.origin.clone(), selection, pending[0].1.from, found.as_ref());
+                let bookmark = Bookmark::new(
+                    last.origin.clone(),
+                    selection,
+                    pending[0].1.from,
+                    found.as_ref(),
+                );
                 target.begin(&bookmark)?;
                 wants_bootstrap = false;
                 bookmark
@@ -64,19 +78,35 @@ pub fn load(hive: &Hive, job: &Job, place: &str, to: &str, prune: bool) -> Resul
 /// The number of the increment that the target loaded last, if it was one of this dump's.
 fn loaded_number(increments: &[(&Manifest, Meta)], bookmark: &Bookmark) -> Option<usize> {
     let (number, token) = bookmark.increment.as_ref()?;
-    increments.iter().position(|(it, _)| it.number == *number && it.token == *token).map(|index| index + 1)
+    increments
+        .iter()
+        .position(|(it, _)| it.number == *number && it.token == *token)
+        .map(|index| index + 1)
 }
 
 /// Its index, and whether it takes the place of all that the target has.
-fn first_to_load(increments: &[(&Manifest, Meta)], bookmark: Option<&Bookmark>) -> Result<(usize, bool)> {
-    let whole = increments.iter().rposition(|(_, meta)| meta.kind != IncrementKind::Changes).unwrap_or(0);
-    let Some(bookmark) = bookmark else { return Ok((whole, true)) };
-    let (position, is_same_bootstrap) = (bookmark.cursor.position, increments[whole].1.from == bookmark.since);
+fn first_to_load(
+    increments: &[(&Manifest, Meta)],
+    bookmark: Option<&Bookmark>,
+) -> Result<(usize, bool)> {
+    let whole = increments
+        .iter()
+        .rposition(|(_, meta)| meta.kind != IncrementKind::Changes)
+        .unwrap_or(0);
+    let Some(bookmark) = bookmark else {
+        return Ok((whole, true));
+    };
+    let (position, is_same_bootstrap) = (
+        bookmark.cursor.position,
+        increments[whole].1.from == bookmark.since,
+    );
     if bookmark.cursor.owes_everything {
         return Ok((whole, !is_same_bootstrap));
     }
-    let ours = loaded_number(increments, bookmark).filter(|number| increments[number - 1].1.next.position == position);
-    let next = ours.unwrap_or_else(|| increments.partition_point(|(_, meta)| meta.next.position <= position));
+    let ours = loaded_number(increments, bookmark)
+        .filter(|number| increments[number - 1].1.next.position == position);
+    let next = ours
+        .unwrap_or_else(|| increments.partition_point(|(_, meta)| meta.next.position <= position));
     match increments.get(next) {
         None => Ok((next, false)),
         // A target that has all that a compaction stands for can skip it.
@@ -108,12 +138,27 @@ fn apply(
         merge::merge(&mut image, read_image(dump, increment)?);
     }
     image.events_nullified *= u64::from(job.nullify);
-    job.monitor.update(|now| now.state = if image.is_bootstrap { State::Copying } else { State::CatchingUp });
+    job.monitor.update(|now| {
+        now.state = if image.is_bootstrap {
+            State::Copying
+        } else {
+            State::CatchingUp
+        }
+    });
     let mut after = target.apply(before, &image, Supply::Dump(dump))?;
-    if let Some((name, _)) = after.cursor.owed.iter().find(|owed| !image.next.owed.contains(owed)) {
-        return Err(Error::failed(format!("the target lacks {name}, and these increments hold only its changes"))
-            .with_help("to copy every table again, load with --bootstrap"));
+    if let Some((name, _)) = after
+        .cursor
+        .owed
+        .iter()
+        .find(|owed| !image.next.owed.contains(owed))
+    {
+        return Err(Error::failed(format!(
+            "the target lacks {name}, and these increments hold only its changes"
+        ))
+        .with_help("to copy every table again, load with --bootstrap"));
     }
-    after.increment = batch.last().map(|(increment, _)| (increment.number, increment.token.clone()));
+    after.increment = batch
+        .last()
+        .map(|(increment, _)| (increment.number, increment.token.clone()));
     target.save(&after).map(|()| after)
 }

@@ -1,6 +1,8 @@
-//! Makes one image of two that follow one another: the nullifier's rules, for what has already been read.
+//! Makes one image of two that follow one another: the nullifier's rules, for what has already been
+//! read.
 //!
-//! A table or partition that the second one ends costs nothing, and one that both have is copied once.
+//! A table or partition that the second one ends costs nothing, and one that both have is copied
+//! once.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -9,9 +11,16 @@ use crate::model::CONSTRAINT_KINDS;
 use crate::names::TableName;
 
 pub fn merge(image: &mut Image, later: Image) {
-    let mut earlier: BTreeMap<TableName, TableImage> = image.tables.drain(..).map(|it| (it.name.clone(), it)).collect();
-    let renames: BTreeMap<_, _> =
-        later.tables.iter().filter_map(|it| Some((it.origin.clone()?, it.name.clone()))).collect();
+    let mut earlier: BTreeMap<TableName, TableImage> = image
+        .tables
+        .drain(..)
+        .map(|it| (it.name.clone(), it))
+        .collect();
+    let renames: BTreeMap<_, _> = later
+        .tables
+        .iter()
+        .filter_map(|it| Some((it.origin.clone()?, it.name.clone())))
+        .collect();
     for content in earlier.values_mut().flat_map(|table| &mut table.content) {
         rename_in_constraints(content, &renames, &later.vacated);
         let owners = content.writes.iter_mut().map(|writes| &mut writes.owners);
@@ -20,7 +29,8 @@ pub fn merge(image: &mut Image, later: Image) {
     for mut table in later.tables {
         match table.origin.as_ref().and_then(|name| earlier.remove(name)) {
             Some(before) => {
-                (table.origin, table.namings) = (before.origin, [before.namings, table.namings].concat());
+                (table.origin, table.namings) =
+                    (before.origin, [before.namings, table.namings].concat());
                 table.content = match (before.content, table.content) {
                     (Some(before), Some(after)) => Some(merge_content(before, after)),
                     (before, after) => after.or(before),
@@ -30,12 +40,22 @@ pub fn merge(image: &mut Image, later: Image) {
         }
         image.tables.push(table);
     }
-    let taken: BTreeSet<TableName> = image.tables.iter().map(|table| table.name.clone()).collect();
-    image
+    let taken: BTreeSet<TableName> = image
         .tables
-        .extend(earlier.into_values().filter(|it| !later.vacated.contains(&it.name) && !taken.contains(&it.name)));
+        .iter()
+        .map(|table| table.name.clone())
+        .collect();
+    image.tables.extend(
+        earlier
+            .into_values()
+            .filter(|it| !later.vacated.contains(&it.name) && !taken.contains(&it.name)),
+    );
     for mut db in later.databases {
-        let before = image.databases.iter().position(|it| it.name == db.name).map(|at| image.databases.remove(at));
+        let before = image
+            .databases
+            .iter()
+            .position(|it| it.name == db.name)
+            .map(|at| image.databases.remove(at));
         db.functions = db.functions.or(before.and_then(|before| before.functions));
         image.databases.push(db);
     }
@@ -49,7 +69,11 @@ pub fn merge(image: &mut Image, later: Image) {
 
 fn merge_content(before: Content, mut after: Content) -> Content {
     let key = |part: &Part| part.name().map(str::to_owned);
-    let mut parts: BTreeMap<_, Part> = before.parts.into_iter().map(|part| (key(&part), part)).collect();
+    let mut parts: BTreeMap<_, Part> = before
+        .parts
+        .into_iter()
+        .map(|part| (key(&part), part))
+        .collect();
     let mut vacated: BTreeSet<String> = before.vacated.into_iter().collect();
     for part in &mut after.parts {
         let is_reborn = part.name().is_some_and(|name| vacated.remove(name));
@@ -62,16 +86,24 @@ fn merge_content(before: Content, mut after: Content) -> Content {
         }
     }
     vacated.extend(after.vacated);
-    let is_kept = |part: &Part| !after.is_complete && part.name().is_none_or(|name| !vacated.contains(name));
+    let is_kept =
+        |part: &Part| !after.is_complete && part.name().is_none_or(|name| !vacated.contains(name));
     after.parts.extend(parts.into_values().filter(is_kept));
     if let Some((before, after)) = before.writes.zip(after.writes.as_mut()) {
         after.highest = after.highest.max(before.highest);
         after.owners.extend(before.owners);
         after.ended.extend(before.ended);
     }
-    let (constraints, is_complete) =
-        (after.constraints.or(before.constraints), after.is_complete || before.is_complete);
-    Content { constraints, is_complete, vacated: vacated.into_iter().collect(), ..after }
+    let (constraints, is_complete) = (
+        after.constraints.or(before.constraints),
+        after.is_complete || before.is_complete,
+    );
+    Content {
+        constraints,
+        is_complete,
+        vacated: vacated.into_iter().collect(),
+        ..after
+    }
 }
 
 fn rename_in_constraints(
@@ -79,13 +111,25 @@ fn rename_in_constraints(
     renames: &BTreeMap<TableName, TableName>,
     vacated: &BTreeSet<TableName>,
 ) {
-    let Some(constraints) = &mut content.constraints else { return };
+    let Some(constraints) = &mut content.constraints else {
+        return;
+    };
     constraints.retain(|it| {
-        it.parent.iter().chain([&it.table]).all(|name| renames.contains_key(name) || !vacated.contains(name))
+        it.parent
+            .iter()
+            .chain([&it.table])
+            .all(|name| renames.contains_key(name) || !vacated.contains(name))
     });
     for constraint in constraints {
-        let Some(kind) = CONSTRAINT_KINDS.get(constraint.kind) else { continue };
-        for (name, db) in constraint.parent.iter_mut().zip(kind.parent_db).chain([(&mut constraint.table, kind.db)]) {
+        let Some(kind) = CONSTRAINT_KINDS.get(constraint.kind) else {
+            continue;
+        };
+        for (name, db) in constraint
+            .parent
+            .iter_mut()
+            .zip(kind.parent_db)
+            .chain([(&mut constraint.table, kind.db)])
+        {
             *name = renames.get(name).unwrap_or(name).clone();
             for row in &mut constraint.rows {
                 row.set(db, &name.db);

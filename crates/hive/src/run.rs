@@ -1,6 +1,7 @@
 //! `run`: batch after batch, from the source straight to the target.
 //!
-//! The source's notification log is the log, and the target holds the position, so no local file matters.
+//! The source's notification log is the log, and the target holds the position, so no local file
+//! matters.
 
 use std::time::{Duration, Instant};
 
@@ -22,14 +23,18 @@ const POLL: Duration = Duration::from_millis(100);
 const OPEN_TXNS_EVERY: Duration = Duration::from_secs(1);
 /// A position that only other databases have moved is stored this often.
 const IDLE_SAVE_EVERY: Duration = Duration::from_secs(5);
-/// External tables are listed this often, or more rarely if that would take over a tenth of the time.
+/// External tables are listed this often, or more rarely if that would take over a tenth of the
+/// time.
 const RESCAN_EVERY: Duration = Duration::from_secs(10);
 /// A command that ends by itself goes back so often for what changed while it was being copied.
 pub const MAX_PASSES: u32 = 20;
 
 pub fn run(hive: &Hive, job: &Job, from: &str, to: &str) -> Result<()> {
     let (_lock, files) = (Lock::take(job)?, Files::new(job, &hive.copy));
-    let (mut source, mut target) = (Metastore::new("source", from, &job.stop)?, Target::new(job, &files, to)?);
+    let (mut source, mut target) = (
+        Metastore::new("source", from, &job.stop)?,
+        Target::new(job, &files, to)?,
+    );
     if job.until_caught_up {
         both(|| source.connect(), || target.metastore.connect())?;
     }
@@ -37,7 +42,12 @@ pub fn run(hive: &Hive, job: &Job, from: &str, to: &str) -> Result<()> {
     outlive(job, || {
         let (identity, found) = both(|| source.identity(), || target.bookmark())?;
         let selection = hive.selection(job, found.as_ref())?;
-        let mut source = Source { metastore: &mut source, job, files: &files, selection: selection.clone() };
+        let mut source = Source {
+            metastore: &mut source,
+            job,
+            files: &files,
+            selection: selection.clone(),
+        };
         target.expect_reachable()?;
         let bookmark = match found {
             Some(found) if !wants_bootstrap => found.expect_source(&identity).map(|()| found)?,
@@ -48,15 +58,31 @@ pub fn run(hive: &Hive, job: &Job, from: &str, to: &str) -> Result<()> {
                 bookmark
             }
         };
-        Runner { job, source, target: &mut target, stored: bookmark.clone(), bookmark, stored_at: Instant::now() }.run()
+        Runner {
+            job,
+            source,
+            target: &mut target,
+            stored: bookmark.clone(),
+            bookmark,
+            stored_at: Instant::now(),
+        }
+        .run()
     })
 }
 
 /// One call at each end, at the same time.
-fn both<A: Send, B>(first: impl FnOnce() -> Result<A> + Send, second: impl FnOnce() -> Result<B>) -> Result<(A, B)> {
+fn both<A: Send, B>(
+    first: impl FnOnce() -> Result<A> + Send,
+    second: impl FnOnce() -> Result<B>,
+) -> Result<(A, B)> {
     std::thread::scope(|scope| {
         let (first, second) = (scope.spawn(first), second());
-        Ok((first.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?, second?))
+        Ok((
+            first
+                .join()
+                .unwrap_or_else(|panic| std::panic::resume_unwind(panic))?,
+            second?,
+        ))
     })
 }
 
@@ -76,15 +102,23 @@ impl Runner<'_, '_> {
         let (mut passes, mut rescan_at) = (0, Instant::now());
         loop {
             let (started, was_bootstrap) = (Instant::now(), self.bookmark.cursor.owes_everything);
-            let rescan_external = started >= rescan_at && (passes == 0 || !self.job.until_caught_up);
+            let rescan_external =
+                started >= rescan_at && (passes == 0 || !self.job.until_caught_up);
             if was_bootstrap {
                 tracing::info!("copying {}", self.bookmark.selection.scope.label());
                 self.job.monitor.update(|now| now.state = State::Copying);
             }
-            self.pass(Request { rescan_external, keep_events: false }, passes == 0)?;
+            self.pass(
+                Request {
+                    rescan_external,
+                    keep_events: false,
+                },
+                passes == 0,
+            )?;
             passes += 1;
             if rescan_external {
-                rescan_at = Instant::now() + RESCAN_EVERY.max(started.elapsed() * if was_bootstrap { 1 } else { 10 });
+                rescan_at = Instant::now()
+                    + RESCAN_EVERY.max(started.elapsed() * if was_bootstrap { 1 } else { 10 });
             }
             let cursor = &self.bookmark.cursor;
             if cursor.owes_nothing() && (self.job.until_caught_up || passes == 1) {
@@ -105,16 +139,32 @@ impl Runner<'_, '_> {
             return Ok(());
         }
         let selection = &self.bookmark.selection;
-        let list = || selection.databases().iter().map(|db| self.source.metastore.table_names(db)).collect();
-        let (wanted, found): (Vec<_>, _) = both(list, || target::tables_in(&mut self.target.metastore, selection))?;
+        let list = || {
+            selection
+                .databases()
+                .iter()
+                .map(|db| self.source.metastore.table_names(db))
+                .collect()
+        };
+        let (wanted, found): (Vec<_>, _) = both(list, || {
+            target::tables_in(&mut self.target.metastore, selection)
+        })?;
         let found: std::collections::BTreeSet<_> = found.into_iter().collect();
-        for db in selection.databases().into_iter().map(|db| selection.db_on_target(db)) {
-            if found.iter().all(|table| table.db != db) && self.target.metastore.database(db)?.is_none() {
+        for db in selection
+            .databases()
+            .into_iter()
+            .map(|db| selection.db_on_target(db))
+        {
+            if found.iter().all(|table| table.db != db)
+                && self.target.metastore.database(db)?.is_none()
+            {
                 self.bookmark.cursor.owes_everything = true;
             }
         }
-        for name in
-            wanted.iter().flatten().filter(|it| selection.contains(it) && !found.contains(&selection.on_target(it)))
+        for name in wanted
+            .iter()
+            .flatten()
+            .filter(|it| selection.contains(it) && !found.contains(&selection.on_target(it)))
         {
             self.bookmark.cursor.owe(name, &Want::whole());
         }
@@ -123,12 +173,18 @@ impl Runner<'_, '_> {
 
     fn pass(&mut self, request: Request, is_first: bool) -> Result<()> {
         let batch = self.source.batch(&self.bookmark.cursor, request)?;
-        let is_due = !batch.image.is_empty() || self.job.until_caught_up || self.stored_at.elapsed() >= IDLE_SAVE_EVERY;
+        let is_due = !batch.image.is_empty()
+            || self.job.until_caught_up
+            || self.stored_at.elapsed() >= IDLE_SAVE_EVERY;
         if is_due && !is_first && self.target.bookmark()?.as_ref() != Some(&self.stored) {
-            return Err(Error::failed("another txferry has loaded into this replication, or has dropped it")
-                .with_help("let only one run or load work under each --name"));
+            return Err(Error::failed(
+                "another txferry has loaded into this replication, or has dropped it",
+            )
+            .with_help("let only one run or load work under each --name"));
         }
-        self.bookmark = self.target.apply(&self.bookmark, &batch.image, Supply::Source)?;
+        self.bookmark = self
+            .target
+            .apply(&self.bookmark, &batch.image, Supply::Source)?;
         if is_due {
             if self.target.stored() != Some(&self.bookmark) {
                 self.target.save(&self.bookmark)?;
@@ -156,7 +212,9 @@ impl Runner<'_, '_> {
         }
         loop {
             self.job.stop.sleep(POLL)?;
-            if Instant::now() >= deadline || self.source.metastore.latest_notification()? != cursor.position {
+            if Instant::now() >= deadline
+                || self.source.metastore.latest_notification()? != cursor.position
+            {
                 return Ok(());
             }
         }
@@ -164,8 +222,16 @@ impl Runner<'_, '_> {
 }
 
 pub fn never_settles(cursor: &Cursor) -> Error {
-    let names: Vec<String> = cursor.owed.iter().take(5).map(|(name, _)| name.to_string()).collect();
-    Error::failed(format!("{} changed on the source each time that it was being copied", names.join(", ")))
-        .with_note("everything else has been carried")
-        .with_help("run this again when it is quieter")
+    let names: Vec<String> = cursor
+        .owed
+        .iter()
+        .take(5)
+        .map(|(name, _)| name.to_string())
+        .collect();
+    Error::failed(format!(
+        "{} changed on the source each time that it was being copied",
+        names.join(", ")
+    ))
+    .with_note("everything else has been carried")
+    .with_help("run this again when it is quieter")
 }

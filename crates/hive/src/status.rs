@@ -14,7 +14,10 @@ use crate::target::txn_map::TxnMap;
 
 pub fn status(hive: &Hive, job: &Job, from: &str, to: &str) -> Result<Status> {
     let files = Files::new(job, &hive.copy);
-    let (mut source, mut target) = (Metastore::new("source", from, &job.stop)?, Target::new(job, &files, to)?);
+    let (mut source, mut target) = (
+        Metastore::new("source", from, &job.stop)?,
+        Target::new(job, &files, to)?,
+    );
     let bookmark = target.bookmark()?.ok_or_else(|| not_started(job))?;
     let mut status = Status {
         name: job.name.clone(),
@@ -22,7 +25,10 @@ pub fn status(hive: &Hive, job: &Job, from: &str, to: &str) -> Result<Status> {
         events_read: bookmark.events_read,
         events_nullified: bookmark.events_nullified,
         txn_map: TxnMap::read(&mut target.metastore, &job.name, &bookmark.selection)?.list(),
-        unfit: bookmark.cursor.owes_everything.then_some(Status::NOT_COPIED),
+        unfit: bookmark
+            .cursor
+            .owes_everything
+            .then_some(Status::NOT_COPIED),
         ..Status::default()
     };
     bookmark.expect_source(&source.identity()?)?;
@@ -36,7 +42,8 @@ pub fn status(hive: &Hive, job: &Job, from: &str, to: &str) -> Result<Status> {
 }
 
 pub fn not_started(job: &Job) -> Error {
-    Error::failed(format!("the target has no replication named {}", job.name)).with_help("check --name and --to")
+    Error::failed(format!("the target has no replication named {}", job.name))
+        .with_help("check --name and --to")
 }
 
 /// The age of the oldest event that the target waits for.
@@ -62,7 +69,10 @@ fn lag_seconds(source: &mut Metastore, bookmark: &Bookmark) -> Result<f64> {
                 }
                 _ => true,
             };
-            if changes(event, &bookmark.selection.scope)?.iter().any(matters) {
+            if changes(event, &bookmark.selection.scope)?
+                .iter()
+                .any(matters)
+            {
                 return Ok(age);
             }
         }

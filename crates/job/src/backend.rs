@@ -3,12 +3,10 @@
 use std::path::PathBuf;
 
 use serde::Serialize;
-use txferry_core::{EventId, Result, Scope, SourceTxnId, Stop, TargetTxnId};
 use txferry_core::nullify::Rule;
+use txferry_core::{EventId, Result, Scope, SourceTxnId, Stop, TargetTxnId};
 
 use crate::{Monitor, State, TableProgress};
-
-
 
 /// The checked settings of one replication.
 #[derive(Clone)]
@@ -24,15 +22,22 @@ pub struct Job {
     pub monitor: Monitor,
 }
 
-/// `from` and `to` are connection strings, which may hold a password. `place` is a folder or an S3 URL.
+/// `from` and `to` are connection strings, which may hold a password. `place` is a folder or an S3
+/// URL.
 pub trait Backend {
     fn run(&self, job: &Job, from: &str, to: &str) -> Result<()>;
     /// With `compact`, the dump is made smaller by what later events undo.
     fn dump(&self, job: &Job, from: &str, place: &str, compact: bool) -> Result<()>;
     /// With `prune`, it then deletes the increments that this target no longer needs.
     fn load(&self, job: &Job, place: &str, to: &str, prune: bool) -> Result<()>;
-    /// Hands over each event of the batch in order, with the removed ones marked if the query nullifies.
-    fn events(&self, place: &str, query: &EventQuery, each: &mut dyn FnMut(ListedEvent) -> Result<()>) -> Result<()>;
+    /// Hands over each event of the batch in order, with the removed ones marked if the query
+    /// nullifies.
+    fn events(
+        &self,
+        place: &str,
+        query: &EventQuery,
+        each: &mut dyn FnMut(ListedEvent) -> Result<()>,
+    ) -> Result<()>;
     fn status(&self, job: &Job, from: &str, to: &str) -> Result<Status>;
     fn verify(&self, job: &Job, from: &str, to: &str) -> Result<Vec<Difference>>;
     fn doctor(&self, job: &Job, from: &str, to: &str) -> Result<Vec<Finding>>;

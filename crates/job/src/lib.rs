@@ -2,13 +2,15 @@
 
 mod backend;
 mod findings;
-mod monitor;
 mod lock;
+mod monitor;
 mod retry;
 pub mod workers;
 
-pub use backend::{Backend, Difference, EventQuery, Finding, Job, ListedEvent, MapEntry, Severity, Status};
+pub use backend::{
+    Backend, Difference, EventQuery, Finding, Job, ListedEvent, MapEntry, Severity, Status,
+};
 pub use findings::Findings;
-pub use monitor::{Monitor, Activity, State, TableProgress};
 pub use lock::FolderLock;
+pub use monitor::{Activity, Monitor, State, TableProgress};
 pub use retry::outlive;

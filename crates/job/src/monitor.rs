@@ -1,4 +1,5 @@
-//! What a running replication says about itself. Back ends write here; progress bars, metrics and `status` read.
+//! What a running replication says about itself. Back ends write here; progress bars, metrics and
+//! `status` read.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -82,10 +83,17 @@ impl Activity {
 
     /// A source can make and drop tables for good, so those past a limit share one entry.
     pub fn table(&mut self, name: &str) -> &mut TableProgress {
-        let name = if self.tables.len() < MAX_TABLES || self.tables.contains_key(name) { name } else { OTHER_TABLES };
+        let name = if self.tables.len() < MAX_TABLES || self.tables.contains_key(name) {
+            name
+        } else {
+            OTHER_TABLES
+        };
         self.tables
             .entry(name.to_owned())
-            .or_insert_with(|| TableProgress { name: name.to_owned(), ..Default::default() })
+            .or_insert_with(|| TableProgress {
+                name: name.to_owned(),
+                ..Default::default()
+            })
     }
 }
 
@@ -109,8 +117,13 @@ mod tests {
     #[test]
     fn tables_past_the_limit_are_counted_together() {
         let mut now = Activity::default();
-        (0..MAX_TABLES + 5).chain([0]).for_each(|number| now.table(&format!("s.t{number}")).changes_applied += 1);
+        (0..MAX_TABLES + 5)
+            .chain([0])
+            .for_each(|number| now.table(&format!("s.t{number}")).changes_applied += 1);
         assert_eq!(now.tables.len(), MAX_TABLES + 1);
-        assert_eq!([OTHER_TABLES, "s.t0"].map(|name| now.tables[name].changes_applied), [5, 2]);
+        assert_eq!(
+            [OTHER_TABLES, "s.t0"].map(|name| now.tables[name].changes_applied),
+            [5, 2]
+        );
     }
 }

@@ -8,8 +8,9 @@ use crate::{Job, State};
 
 /// Repeats `attempt` while it fails for a passing reason, with growing pauses.
 ///
-/// A job that follows its source waits out an outage of any length, and shows as blocked meanwhile. A job that ends
-/// by itself gives up after a few quick failures in a row, or after some more attempts that each got somewhere.
+/// A job that follows its source waits out an outage of any length, and shows as blocked meanwhile.
+/// A job that ends by itself gives up after a few quick failures in a row, or after some more
+/// attempts that each got somewhere.
 pub fn outlive<T>(job: &Job, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
     const FIRST_PAUSE: Duration = Duration::from_millis(50);
     const LONGEST_PAUSE: Duration = Duration::from_secs(2);
@@ -34,14 +35,16 @@ pub fn outlive<T>(job: &Job, mut attempt: impl FnMut() -> Result<T>) -> Result<T
             (now.last_error, now.blocked_by) = (Some(message.clone()), Some(message.clone()));
         });
         last_message = message;
-        job.stop.sleep(LONGEST_PAUSE.min(FIRST_PAUSE * 2u32.pow(failures.in_a_row.min(8) - 1)))?;
+        job.stop
+            .sleep(LONGEST_PAUSE.min(FIRST_PAUSE * 2u32.pow(failures.in_a_row.min(8) - 1)))?;
     }
 }
 
 #[derive(Default)]
 struct Failures {
     in_a_row: u32,
-    /// Those of attempts that lasted long enough to have done some work. Each starts the other count again.
+    /// Those of attempts that lasted long enough to have done some work. Each starts the other
+    /// count again.
     late: u32,
 }
 

@@ -51,7 +51,9 @@ pub fn map<T: Sync, W, R: Send>(
     let worker = || stop_on_error(&stop, take_items());
     std::thread::scope(|scope| {
         // The calling thread is one of the workers, so a list of one item starts no thread.
-        let others: Vec<_> = (1..threads.min(items.len())).map(|_| scope.spawn(worker)).collect();
+        let others: Vec<_> = (1..threads.min(items.len()))
+            .map(|_| scope.spawn(worker))
+            .collect();
         let mut outcomes = vec![worker()];
         outcomes.extend(others.into_iter().map(|thread| joined(thread.join())));
         first_cause(outcomes)
@@ -82,6 +84,7 @@ pub fn first_cause(results: impl IntoIterator<Item = Result<()>>) -> Result<()> 
 /// The outcome of a thread, with a panic turned into an error.
 pub fn joined<T>(result: std::thread::Result<Result<T>>) -> Result<T> {
     result.unwrap_or_else(|_| {
-        Err(Error::failed("a thread of txferry crashed, which is a bug").with_note("nothing is lost"))
+        Err(Error::failed("a thread of txferry crashed, which is a bug")
+            .with_note("nothing is lost"))
     })
 }

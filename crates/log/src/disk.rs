@@ -1,7 +1,7 @@
 //! All that the local log asks of a disk, so that a simulation can stand in for one.
 //!
-//! A write is durable once its file has been synced, and a name once the folder has. Until then a crash may drop or
-//! tear either. A write within one sector of 512 bytes is never torn.
+//! A write is durable once its file has been synced, and a name once the folder has. Until then a
+//! crash may drop or tear either. A write within one sector of 512 bytes is never torn.
 
 use std::fs::{self, File, TryLockError};
 use std::io;
@@ -42,12 +42,14 @@ pub(crate) struct Folder {
 
 impl Folder {
     pub(crate) fn lock(path: &Path, patience: Duration) -> Result<Self> {
-        let unusable = |error| failure(error).context(format!("cannot use the folder {}", path.display()));
+        let unusable =
+            |error| failure(error).context(format!("cannot use the folder {}", path.display()));
         let path = std::path::absolute(path).map_err(unusable)?;
         if !path.is_dir() {
             // The log holds users' rows, so the folder is theirs alone.
             fs::create_dir_all(&path).map_err(unusable)?;
-            fs::set_permissions(&path, std::os::unix::fs::PermissionsExt::from_mode(0o700)).map_err(unusable)?;
+            fs::set_permissions(&path, std::os::unix::fs::PermissionsExt::from_mode(0o700))
+                .map_err(unusable)?;
         }
         if !path.join("lock").exists() {
             sync_ancestors(&path).map_err(unusable)?;
@@ -62,37 +64,62 @@ impl Folder {
                     std::thread::sleep(Duration::from_millis(20));
                 }
                 Err(TryLockError::WouldBlock) => {
-                    return Err(Error::failed(format!("another txferry is already running in {}", path.display()))
-                        .with_code(BUSY)
-                        .with_help("stop it, or give this replication its own --name and --state"));
+                    return Err(Error::failed(format!(
+                        "another txferry is already running in {}",
+                        path.display()
+                    ))
+                    .with_code(BUSY)
+                    .with_help("stop it, or give this replication its own --name and --state"));
                 }
             }
         }
     }
 }
 
-/// Makes a new folder's name durable, with those above it, which may be as new. One that is closed to us is not ours.
+/// Makes a new folder's name durable, with those above it, which may be as new. One that is closed
+/// to us is not ours.
 fn sync_ancestors(path: &Path) -> io::Result<()> {
     use io::ErrorKind::{InvalidInput, PermissionDenied, ReadOnlyFilesystem, Unsupported};
-    path.ancestors().skip(1).try_for_each(|folder| match File::open(folder).and_then(|folder| folder.sync_all()) {
-        Err(error) if matches!(error.kind(), PermissionDenied | ReadOnlyFilesystem | InvalidInput | Unsupported) => {
-            Ok(())
+    path.ancestors().skip(1).try_for_each(|folder| {
+        match File::open(folder).and_then(|folder| folder.sync_all()) {
+            Err(error)
+                if matches!(
+                    error.kind(),
+                    PermissionDenied | ReadOnlyFilesystem | InvalidInput | Unsupported
+                ) =>
+            {
+                Ok(())
+            }
+            synced => synced,
         }
-        synced => synced,
     })
 }
 
 impl Disk for Folder {
     fn list(&self) -> io::Result<Vec<String>> {
-        fs::read_dir(&self.path)?.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect()
+        fs::read_dir(&self.path)?
+            .map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned()))
+            .collect()
     }
 
     fn open(&self, name: &str) -> io::Result<Arc<dyn DiskFile>> {
-        Ok(Arc::new(File::options().read(true).write(true).open(self.path.join(name))?))
+        Ok(Arc::new(
+            File::options()
+                .read(true)
+                .write(true)
+                .open(self.path.join(name))?,
+        ))
     }
 
     fn create(&self, name: &str) -> io::Result<Arc<dyn DiskFile>> {
-        Ok(Arc::new(File::options().read(true).write(true).create(true).truncate(false).open(self.path.join(name))?))
+        Ok(Arc::new(
+            File::options()
+                .read(true)
+                .write(true)
+                .create(true)
+                .truncate(false)
+                .open(self.path.join(name))?,
+        ))
     }
 
     fn rename(&self, from: &str, to: &str) -> io::Result<()> {
@@ -132,5 +159,6 @@ impl DiskFile for File {
 
 /// Whether some process has the log in this folder open.
 pub fn is_in_use(folder: &std::path::Path) -> bool {
-    File::open(folder.join("lock")).is_ok_and(|lock| matches!(lock.try_lock_shared(), Err(TryLockError::WouldBlock)))
+    File::open(folder.join("lock"))
+        .is_ok_and(|lock| matches!(lock.try_lock_shared(), Err(TryLockError::WouldBlock)))
 }

@@ -1,8 +1,9 @@
 //! Moves a [`Schema`] past one command, without rendering anything.
 //!
-//! The source does some things without a word: it rebuilds indexes, constraints and statistics objects under new OIDs
-//! (ALTER TYPE, REINDEX CONCURRENTLY), and removes identity sequences and cloned triggers. The target does the same
-//! when it runs the rest of the command, so here they are only noticed.
+//! The source does some things without a word: it rebuilds indexes, constraints and statistics
+//! objects under new OIDs (ALTER TYPE, REINDEX CONCURRENTLY), and removes identity sequences and
+//! cloned triggers. The target does the same when it runs the rest of the command, so here they are
+//! only noticed.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -41,13 +42,24 @@ impl Delta {
 
 impl Schema {
     pub(crate) fn advance(&mut self, changes: &[Change]) -> Delta {
-        let mut delta = Delta { subjects: changes.iter().map(Change::id).collect(), ..Delta::default() };
+        let mut delta = Delta {
+            subjects: changes.iter().map(Change::id).collect(),
+            ..Delta::default()
+        };
         let mut puts = Vec::new();
         for (at, change) in changes.iter().enumerate() {
             match change {
                 Change::Put { record, reloaded } => puts.push((record, *reloaded)),
-                Change::Drop { id, identity, index } => {
-                    let named = || index.as_ref().and_then(|(schema, name)| self.index_named(schema, name));
+                Change::Drop {
+                    id,
+                    identity,
+                    index,
+                } => {
+                    let named = || {
+                        index
+                            .as_ref()
+                            .and_then(|(schema, name)| self.index_named(schema, name))
+                    };
                     let id = self.get(*id).or_else(named).map_or(*id, Record::id);
                     delta.subjects[at] = id;
                     delta.identities.insert(id, identity.clone());
@@ -65,13 +77,17 @@ impl Schema {
             self.forget_vanished_parts(record.id, &mut delta);
         }
         self.apply_scope(&mut delta);
-        delta.reloaded.retain(|table| self.get(*table).is_some_and(|record| record.table().is_some()));
+        delta.reloaded.retain(|table| {
+            self.get(*table)
+                .is_some_and(|record| record.table().is_some())
+        });
         delta
     }
 
     fn index_named(&self, schema: &str, name: &str) -> Option<&Record> {
-        self.records()
-            .find(|known| known.name == name && known.index().is_some() && self.schema_name(known) == Some(schema))
+        self.records().find(|known| {
+            known.name == name && known.index().is_some() && self.schema_name(known) == Some(schema)
+        })
     }
 
     /// Removes a record, with those that cannot outlive it.
@@ -82,9 +98,16 @@ impl Schema {
         self.remove(id);
         delta.touched.insert(id);
         let bound = |other: &&Record| {
-            other.parent == Some(id) || other.keyword == "EVENT TRIGGER" || other.extension == Some(id)
+            other.parent == Some(id)
+                || other.keyword == "EVENT TRIGGER"
+                || other.extension == Some(id)
         };
-        for other in self.referrers(id).filter(bound).map(Record::id).collect::<Vec<_>>() {
+        for other in self
+            .referrers(id)
+            .filter(bound)
+            .map(Record::id)
+            .collect::<Vec<_>>()
+        {
             self.forget(other, delta);
         }
     }
@@ -100,7 +123,9 @@ impl Schema {
                 merged
             }
             None if sent.sent == Sent::Again && self.get(id).is_none() => return,
-            None if sent.untouched && sent.sent == Sent::Scripted && !sent.is_always_recorded() => return,
+            None if sent.untouched && sent.sent == Sent::Scripted && !sent.is_always_recorded() => {
+                return;
+            }
             None => sent.clone(),
         };
         if sent.sent == Sent::Scripted {
@@ -111,7 +136,9 @@ impl Schema {
         }
         record.sent = Sent::Changed;
         match &mut record.def {
-            Def::Relation(relation) => delta.refreshed.extend(relation.refresh.take().map(|refresh| (id, refresh))),
+            Def::Relation(relation) => delta
+                .refreshed
+                .extend(relation.refresh.take().map(|refresh| (id, refresh))),
             Def::Index(index) => index.siblings.clear(),
             Def::Enum { grew, .. } => *grew = false,
             _ => {}
@@ -126,22 +153,37 @@ impl Schema {
     /// Gives known parts the identities under which the source has rebuilt them.
     fn find_rebuilt(&mut self, puts: &[(&Record, bool)], delta: &mut Delta) {
         let sent: BTreeSet<ObjectId> = puts.iter().map(|(record, _)| record.id).collect();
-        let by_name = |new: &Record, old: &Record| new.name == old.name && (new.schema == old.schema);
+        let by_name =
+            |new: &Record, old: &Record| new.name == old.name && (new.schema == old.schema);
         let by_origin = |new: &Record, old: &Record| new.from.is_some() && new.from == old.from;
         let by_absence = |new: &Record, old: &Record| {
             new.index().zip(old.index()).is_some_and(|(index, known)| {
-                index.shape == known.shape && !index.siblings.is_empty() && !index.siblings.contains(&old.name)
+                index.shape == known.shape
+                    && !index.siblings.is_empty()
+                    && !index.siblings.contains(&old.name)
             })
         };
         for rule in [by_name, by_origin, by_absence] {
             // A partition's index is recognised only after its parent's.
             loop {
                 let found = delta.rebuilt.len();
-                for (new, _) in puts.iter().filter(|(record, _)| record.sent != Sent::Context) {
-                    let Some(table) = new.parent.filter(|_| self.get(new.id).is_none()) else { continue };
-                    let alike = |old: &&Record| std::mem::discriminant(&old.def) == std::mem::discriminant(&new.def);
-                    let mut parts = self.parts(table).filter(|old| old.keyword == new.keyword).filter(alike);
-                    let old = parts.find(|old| !sent.contains(&old.id) && rule(new, old)).map(Record::id);
+                for (new, _) in puts
+                    .iter()
+                    .filter(|(record, _)| record.sent != Sent::Context)
+                {
+                    let Some(table) = new.parent.filter(|_| self.get(new.id).is_none()) else {
+                        continue;
+                    };
+                    let alike = |old: &&Record| {
+                        std::mem::discriminant(&old.def) == std::mem::discriminant(&new.def)
+                    };
+                    let mut parts = self
+                        .parts(table)
+                        .filter(|old| old.keyword == new.keyword)
+                        .filter(alike);
+                    let old = parts
+                        .find(|old| !sent.contains(&old.id) && rule(new, old))
+                        .map(Record::id);
                     drop(parts);
                     if let Some(old) = old {
                         self.renumber(old, new.id, delta);
@@ -155,11 +197,20 @@ impl Schema {
     }
 
     fn renumber(&mut self, old: ObjectId, new: ObjectId, delta: &mut Delta) {
-        let affected: Vec<Record> = self.get(old).into_iter().chain(self.referrers(old)).cloned().collect();
+        let affected: Vec<Record> = self
+            .get(old)
+            .into_iter()
+            .chain(self.referrers(old))
+            .cloned()
+            .collect();
         self.remove(old);
         for mut record in affected {
-            let ids = std::iter::once(&mut record.id).chain(&mut record.needs).chain(&mut record.uses);
-            ids.chain(&mut record.from).filter(|id| **id == old).for_each(|id| *id = new);
+            let ids = std::iter::once(&mut record.id)
+                .chain(&mut record.needs)
+                .chain(&mut record.uses);
+            ids.chain(&mut record.from)
+                .filter(|id| **id == old)
+                .for_each(|id| *id = new);
             delta.touched.insert(record.id);
             self.insert(record);
         }
@@ -168,24 +219,44 @@ impl Schema {
     }
 
     fn forget_vanished_parts(&mut self, table: ObjectId, delta: &mut Delta) {
-        let Some(relation) = self.get(table).and_then(Record::relation) else { return };
-        let is_identity = |attnum| relation.column(attnum).is_some_and(|column| column.identity.is_some());
+        let Some(relation) = self.get(table).and_then(Record::relation) else {
+            return;
+        };
+        let is_identity = |attnum| {
+            relation
+                .column(attnum)
+                .is_some_and(|column| column.identity.is_some())
+        };
         let detached = relation.parents.is_empty();
         let mut vanished = Vec::new();
         for other in self.referrers(table) {
-            let sequence = other.sequence().filter(|sequence| sequence.identity).and_then(|sequence| sequence.owned_by);
+            let sequence = other
+                .sequence()
+                .filter(|sequence| sequence.identity)
+                .and_then(|sequence| sequence.owned_by);
             // One command can drop a column's identity and add another.
             let replaced = || {
                 let twin = |new: &Record| {
-                    new.id != other.id && new.sequence().is_some_and(|s| s.identity && s.owned_by == sequence)
+                    new.id != other.id
+                        && new
+                            .sequence()
+                            .is_some_and(|s| s.identity && s.owned_by == sequence)
                 };
                 !delta.touched.contains(&other.id) && self.referrers(table).any(twin)
             };
-            if sequence.is_some_and(|(owner, attnum)| owner == table && (!is_identity(attnum) || replaced())) {
+            if sequence.is_some_and(|(owner, attnum)| {
+                owner == table && (!is_identity(attnum) || replaced())
+            }) {
                 vanished.push(other.id);
-            } else if detached && other.parent == Some(table) && other.hook().is_some() && other.from.is_some() {
+            } else if detached
+                && other.parent == Some(table)
+                && other.hook().is_some()
+                && other.from.is_some()
+            {
                 vanished.extend(
-                    self.closure(other.id, |hook| self.referrers(hook.id).collect()).into_iter().map(Record::id),
+                    self.closure(other.id, |hook| self.referrers(hook.id).collect())
+                        .into_iter()
+                        .map(Record::id),
                 );
             }
         }

@@ -11,14 +11,16 @@ use crate::record::{Def, parse_versioned};
 pub enum ControlEvent {
     /// All that one DDL command changed.
     Command(Vec<Change>),
-    /// Until `RowsEnd`, transactional messages with the prefix `txferry` hold the table's rows in COPY's text format.
+    /// Until `RowsEnd`, transactional messages with the prefix `txferry` hold the table's rows in
+    /// COPY's text format.
     RowsBegin {
         table: u32,
     },
     RowsEnd {
         table: u32,
     },
-    /// Until `ScriptEnd`, rows are written by an extension's script. They are passed over, since their tables follow whole.
+    /// Until `ScriptEnd`, rows are written by an extension's script. They are passed over, since
+    /// their tables follow whole.
     ScriptBegin,
     ScriptEnd,
     Unsupported {
@@ -50,7 +52,8 @@ pub enum Change {
     },
     Drop {
         id: ObjectId,
-        /// The object's name as SQL, with the names that its argument types had when it was dropped.
+        /// The object's name as SQL, with the names that its argument types had when it was
+        /// dropped.
         #[serde(default)]
         identity: String,
         /// An index's schema and name. REINDEX CONCURRENTLY changes its OID unseen.
@@ -62,7 +65,11 @@ pub enum Change {
 impl Change {
     /// The drop of a known object that a fresh reading of the source no longer has.
     pub fn drop_of(record: &Record) -> Change {
-        Change::Drop { id: record.id, identity: String::new(), index: None }
+        Change::Drop {
+            id: record.id,
+            identity: String::new(),
+            index: None,
+        }
     }
 
     pub fn id(&self) -> ObjectId {
@@ -72,8 +79,18 @@ impl Change {
         }
     }
 
-    /// Whether the target must commit before any later transaction: a new enum label cannot be used until then.
+    /// Whether the target must commit before any later transaction: a new enum label cannot be used
+    /// until then.
     pub fn ends_batch(&self) -> bool {
-        matches!(self, Change::Put { record: Record { def: Def::Enum { grew: true, .. }, .. }, .. })
+        matches!(
+            self,
+            Change::Put {
+                record: Record {
+                    def: Def::Enum { grew: true, .. },
+                    ..
+                },
+                ..
+            }
+        )
     }
 }

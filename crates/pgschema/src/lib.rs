@@ -5,22 +5,23 @@
 //! (`source`, sql/)    (JSON)     (pure)     (`render`)
 //! ```
 //!
-//! A record is the whole state of one object, never the statement that made it. The first copy reads every record;
-//! afterwards event triggers send the records that each command changed, through the same queries. One renderer turns
-//! the difference between two sets of records into DDL. Only `source` does I/O.
+//! A record is the whole state of one object, never the statement that made it. The first copy
+//! reads every record; afterwards event triggers send the records that each command changed,
+//! through the same queries. One renderer turns the difference between two sets of records into
+//! DDL. Only `source` does I/O.
 
 mod advance;
 mod compare;
 mod control;
+pub mod install;
 mod record;
 mod reload;
 mod render;
 mod routing;
 mod schema;
 mod select;
-pub mod install;
 mod tasks;
 
 pub use control::{Change, ControlEvent};
 pub use record::{Column, FORMAT, Generated, Record, Table};
-pub use schema::{FirstCopy, SchemaUpdate, Roles, Schema, Settings};
+pub use schema::{FirstCopy, Roles, Schema, SchemaUpdate, Settings};

@@ -1,7 +1,8 @@
 //! Tables that are empty until their rows arrive whole.
 //!
-//! The target has exactly its schema's objects, but for the constraints that an emptied table could not satisfy: its
-//! foreign keys in both directions, and its NOT VALID constraints. Those are put back when its rows are.
+//! The target has exactly its schema's objects, but for the constraints that an emptied table could
+//! not satisfy: its foreign keys in both directions, and its NOT VALID constraints. Those are put
+//! back when its rows are.
 
 use std::collections::BTreeSet;
 
@@ -13,17 +14,25 @@ use crate::record::Def;
 use crate::{Record, Schema, render};
 
 impl Schema {
-    /// Empties a table that is about to arrive whole, and drops the constraints that stand in the way.
+    /// Empties a table that is about to arrive whole, and drops the constraints that stand in the
+    /// way.
     ///
-    /// A partition with a routing root is left for the caller to empty, since it may hold its siblings' rows.
+    /// A partition with a routing root is left for the caller to empty, since it may hold its
+    /// siblings' rows.
     pub fn begin_sync(&mut self, table: ObjectId) -> Vec<String> {
         if self.get(table).is_none() {
             return Vec::new();
         }
-        let before =
-            Schema { emptied: RedBlackTreeSetSync::default(), stale: RedBlackTreeSetSync::default(), ..self.clone() };
+        let before = Schema {
+            emptied: RedBlackTreeSetSync::default(),
+            stale: RedBlackTreeSetSync::default(),
+            ..self.clone()
+        };
         self.emptied.insert_mut(table);
-        let mut delta = Delta { touched: self.suspendable(table).collect(), ..Delta::default() };
+        let mut delta = Delta {
+            touched: self.suspendable(table).collect(),
+            ..Delta::default()
+        };
         if self.routing_root(table).is_none() {
             delta.reloaded.insert(table);
         }
@@ -36,20 +45,36 @@ impl Schema {
         before.emptied.insert_mut(table);
         self.emptied.remove_mut(&table);
         self.stale.remove_mut(&table);
-        render::statements(&before, self, &Delta { touched: self.suspendable(table).collect(), ..Delta::default() })
+        render::statements(
+            &before,
+            self,
+            &Delta {
+                touched: self.suspendable(table).collect(),
+                ..Delta::default()
+            },
+        )
     }
 
-    /// Puts back the constraints of emptied tables whose rows were nullified. To be called before each commit.
+    /// Puts back the constraints of emptied tables whose rows were nullified. To be called before
+    /// each commit.
     pub fn finish_syncs(&mut self) -> Vec<String> {
         if self.emptied.is_empty() {
             return Vec::new();
         }
         let before = self.clone();
         self.emptied = RedBlackTreeSetSync::default();
-        render::statements(&before, self, &Delta { touched: before.around_held_tables().collect(), ..Delta::default() })
+        render::statements(
+            &before,
+            self,
+            &Delta {
+                touched: before.around_held_tables().collect(),
+                ..Delta::default()
+            },
+        )
     }
 
-    /// A stale table is empty until a later reload, and lacks the constraints that a reload puts back.
+    /// A stale table is empty until a later reload, and lacks the constraints that a reload puts
+    /// back.
     pub fn set_needs_sync(&mut self, table: ObjectId, stale: bool) {
         if stale {
             self.stale.insert_mut(table);
@@ -61,8 +86,13 @@ impl Schema {
     /// The other tables whose rows [`Schema::end_sync`] reads.
     pub fn sync_reads(&self, table: ObjectId) -> Vec<ObjectId> {
         let keys = self.suspendable(table).filter_map(|id| self.get(id));
-        let ends = keys.filter_map(|record| Some([record.parent?, record.foreign_key()?.table])).flatten();
-        let tables: BTreeSet<ObjectId> = ends.flat_map(|end| self.family(end)).map(Record::id).collect();
+        let ends = keys
+            .filter_map(|record| Some([record.parent?, record.foreign_key()?.table]))
+            .flatten();
+        let tables: BTreeSet<ObjectId> = ends
+            .flat_map(|end| self.family(end))
+            .map(Record::id)
+            .collect();
         tables.into_iter().filter(|other| *other != table).collect()
     }
 
@@ -79,7 +109,11 @@ impl Schema {
     pub(crate) fn present(&self, id: ObjectId) -> Option<&Record> {
         let record = self.get(id)?;
         let held = |part: &Record| part.parent.is_some_and(|table| self.is_held(table));
-        let root = || self.closure(id, |part| self.origin(part).into_iter().collect()).pop().unwrap_or(record);
+        let root = || {
+            self.closure(id, |part| self.origin(part).into_iter().collect())
+                .pop()
+                .unwrap_or(record)
+        };
         let suspended = match &record.def {
             _ if self.emptied.is_empty() && self.stale.is_empty() => false,
             Def::ForeignKey(key) => held(root()) || self.is_held(key.table),
@@ -92,19 +126,29 @@ impl Schema {
     }
 
     pub(crate) fn around_held_tables(&self) -> impl Iterator<Item = ObjectId> {
-        self.emptied.iter().chain(self.stale.iter()).flat_map(|table| self.suspendable(*table))
+        self.emptied
+            .iter()
+            .chain(self.stale.iter())
+            .flat_map(|table| self.suspendable(*table))
     }
 
     /// The records that change on the target while a table waits for its rows.
     pub(crate) fn suspendable(&self, table: ObjectId) -> impl Iterator<Item = ObjectId> + use<> {
         let mut found = BTreeSet::new();
         for ancestor in self.lineage(table) {
-            let columns = ancestor.relation().into_iter().flat_map(|relation| relation.live());
-            if columns.filter_map(|column| column.not_null.as_ref()).any(|not_null| not_null.not_valid) {
+            let columns = ancestor
+                .relation()
+                .into_iter()
+                .flat_map(|relation| relation.live());
+            if columns
+                .filter_map(|column| column.not_null.as_ref())
+                .any(|not_null| not_null.not_valid)
+            {
                 found.extend(self.family(ancestor.id).into_iter().map(Record::id));
             }
             for part in self.referrers(ancestor.id) {
-                if part.foreign_key().is_some() || part.check().is_some_and(|check| check.not_valid) {
+                if part.foreign_key().is_some() || part.check().is_some_and(|check| check.not_valid)
+                {
                     found.extend(self.copies(part).into_iter().map(Record::id));
                 }
             }

@@ -45,7 +45,8 @@ pub struct FirstCopy {
     pub after_indexes: Vec<String>,
     /// Constraints, triggers, privileges and refreshes, which wait for the rows of every table.
     pub after_rows: Vec<String>,
-    /// Drops whatever part of all that exists, but for schemas, extensions and what replications may share.
+    /// Drops whatever part of all that exists, but for schemas, extensions and what replications
+    /// may share.
     pub undo: Vec<String>,
 }
 
@@ -68,12 +69,14 @@ pub struct Schema {
     pub(crate) emptied: RedBlackTreeSetSync<ObjectId>,
     /// Tables that are empty until a later reload.
     pub(crate) stale: RedBlackTreeSetSync<ObjectId>,
-    /// The first identity of each object that the source has rebuilt under a new OID, for the nullifier.
+    /// The first identity of each object that the source has rebuilt under a new OID, for the
+    /// nullifier.
     pub(crate) first_ids: RedBlackTreeMapSync<ObjectId, ObjectId>,
     pub(crate) settings: Arc<Settings>,
 }
 
-/// No objects have these identities. The records of one kind refer to each, so that they can be found.
+/// No objects have these identities. The records of one kind refer to each, so that they can be
+/// found.
 pub(crate) const DEFAULT_PRIVILEGES: ObjectId = ObjectId(u64::MAX);
 pub(crate) const EVENT_TRIGGERS: ObjectId = ObjectId(u64::MAX - 1);
 
@@ -83,21 +86,36 @@ fn links(record: &Record) -> impl Iterator<Item = (ObjectId, ObjectId)> {
         "EVENT TRIGGER" => Some(EVENT_TRIGGERS),
         _ => None,
     };
-    record.references().chain(listed).map(|other| (other, record.id))
+    record
+        .references()
+        .chain(listed)
+        .map(|other| (other, record.id))
 }
 
 impl Schema {
     /// Keeps the records that are in scope, and those that they need.
     pub fn new(records: impl IntoIterator<Item = Record>, settings: Settings) -> Schema {
         let mut schema = Schema::empty(Arc::new(settings));
-        records.into_iter().for_each(|record| schema.insert(Record { sent: Sent::Changed, ..record }));
+        records.into_iter().for_each(|record| {
+            schema.insert(Record {
+                sent: Sent::Changed,
+                ..record
+            })
+        });
         schema.apply_scope(&mut Delta::default());
         schema
     }
 
     pub(crate) fn empty(settings: Arc<Settings>) -> Schema {
         let (records, referrers, emptied, stale, first_ids) = Default::default();
-        Schema { records, referrers, emptied, stale, first_ids, settings }
+        Schema {
+            records,
+            referrers,
+            emptied,
+            stale,
+            first_ids,
+            settings,
+        }
     }
 
     pub fn get(&self, id: ObjectId) -> Option<&Record> {
@@ -115,22 +133,38 @@ impl Schema {
 
     /// The tables whose rows are carried, and the unlogged ones.
     pub fn tables(&self) -> impl Iterator<Item = ObjectId> {
-        self.records().filter(|record| record.relkind() == Some('r') && !record.brought).map(Record::id)
+        self.records()
+            .filter(|record| record.relkind() == Some('r') && !record.brought)
+            .map(Record::id)
     }
 
     pub fn sequences(&self) -> impl Iterator<Item = ObjectId> {
-        self.records().filter(|record| record.sequence().is_some()).map(Record::id)
+        self.records()
+            .filter(|record| record.sequence().is_some())
+            .map(Record::id)
     }
 
     /// The object's present name. A constraint, trigger, rule or policy is named under its table.
     pub fn path(&self, id: ObjectId) -> Option<ObjectPath> {
         let record = self.get(id)?;
-        let name = if record.name.is_empty() { record.suffix.trim() } else { &record.name };
-        Some(match (self.schema_name(record), record.parent.and_then(|parent| self.path(parent))) {
-            (Some(schema), _) => ObjectPath::table(schema, name),
-            (None, Some(table)) => ObjectPath { partition: Some(name.to_owned()), ..table },
-            (None, None) => ObjectPath::db(name),
-        })
+        let name = if record.name.is_empty() {
+            record.suffix.trim()
+        } else {
+            &record.name
+        };
+        Some(
+            match (
+                self.schema_name(record),
+                record.parent.and_then(|parent| self.path(parent)),
+            ) {
+                (Some(schema), _) => ObjectPath::table(schema, name),
+                (None, Some(table)) => ObjectPath {
+                    partition: Some(name.to_owned()),
+                    ..table
+                },
+                (None, None) => ObjectPath::db(name),
+            },
+        )
     }
 
     /// The object's present name, quoted and qualified.
@@ -141,17 +175,24 @@ impl Schema {
     /// The roles that the target must have, by their names there.
     pub fn roles_needed(&self) -> BTreeSet<String> {
         let roles = &self.settings.roles;
-        let named = self.records().flat_map(|record| render::roles_named(record, roles));
-        named.map(|role| roles.on_target(&role).to_owned()).collect()
+        let named = self
+            .records()
+            .flat_map(|record| render::roles_named(record, roles));
+        named
+            .map(|role| roles.on_target(&role).to_owned())
+            .collect()
     }
 
     pub fn extensions_needed(&self) -> BTreeSet<String> {
-        let extensions = self.records().filter(|record| matches!(record.def, Def::Extension { .. }));
+        let extensions = self
+            .records()
+            .filter(|record| matches!(record.def, Def::Extension { .. }));
         extensions.map(|record| record.name.clone()).collect()
     }
 
-    /// SQL that lifts what would act on a table's rows as they are loaded, and SQL that restores it in the same
-    /// transaction: the source's ALWAYS and REPLICA triggers and rules, and the NOT VALID checks of its domains.
+    /// SQL that lifts what would act on a table's rows as they are loaded, and SQL that restores it
+    /// in the same transaction: the source's ALWAYS and REPLICA triggers and rules, and the NOT
+    /// VALID checks of its domains.
     pub fn always_triggers(&self, table: ObjectId) -> (Vec<String>, Vec<String>) {
         let (mut lift, mut restore) = (Vec::new(), Vec::new());
         for receiver in self.receivers(table) {
@@ -166,17 +207,23 @@ impl Schema {
         (render::unheard(self, lift), render::unheard(self, restore))
     }
 
-    /// SQL that drops the source's valid checks on a table and its domains, and SQL that puts them back in the same
-    /// transaction without looking at any row. `None` if there are no such checks.
+    /// SQL that drops the source's valid checks on a table and its domains, and SQL that puts them
+    /// back in the same transaction without looking at any row. `None` if there are no such
+    /// checks.
     pub fn lift_checks(&self, table: ObjectId) -> Option<(Vec<String>, Vec<String>)> {
         let (lift, restore) = render::lift_checks(self, table)?;
-        Some((render::unheard(self, vec![lift]), render::unheard(self, vec![restore])))
+        Some((
+            render::unheard(self, vec![lift]),
+            render::unheard(self, vec![restore]),
+        ))
     }
 
-    /// Whether the table has a column such as a `regclass`, whose values can only be read in once what they name exists.
+    /// Whether the table has a column such as a `regclass`, whose values can only be read in once
+    /// what they name exists.
     pub fn names_objects(&self, table: ObjectId) -> bool {
-        let is_name =
-            |column: &Attribute| column.text_only && column.type_name.trim_start_matches('"').starts_with("reg");
+        let is_name = |column: &Attribute| {
+            column.text_only && column.type_name.trim_start_matches('"').starts_with("reg")
+        };
         let has_names = |record: &&Record| match (record.relation(), &record.def) {
             (Some(relation), _) => relation.live().any(is_name),
             (_, Def::Statement(domain)) => domain.sql.contains(" AS \"reg"),
@@ -185,24 +232,47 @@ impl Schema {
         self.types_within(table).iter().any(has_names)
     }
 
-    /// Whether a stored generated column of the table calls a user's function, which may read other tables.
+    /// Whether a stored generated column of the table calls a user's function, which may read other
+    /// tables.
     pub fn computes_with_functions(&self, table: ObjectId) -> bool {
-        let Some(record) = self.get(table) else { return false };
-        record.relation().is_some_and(|relation| relation.live().any(|column| column.generated.is_some()))
-            && record.needs.iter().filter_map(|id| self.get(*id)).any(|need| need.keyword == "ROUTINE")
+        let Some(record) = self.get(table) else {
+            return false;
+        };
+        record
+            .relation()
+            .is_some_and(|relation| relation.live().any(|column| column.generated.is_some()))
+            && record
+                .needs
+                .iter()
+                .filter_map(|id| self.get(*id))
+                .any(|need| need.keyword == "ROUTINE")
     }
 
     /// Whether this is the table of that name which belongs to the extension.
     pub fn is_extension_table(&self, id: ObjectId, extension: &str, table: &str) -> bool {
-        let record = self.get(id).filter(|record| record.name == table && record.table().is_some());
-        record.and_then(|record| self.extension_of(record)).is_some_and(|found| found.name == extension)
+        let record = self
+            .get(id)
+            .filter(|record| record.name == table && record.table().is_some());
+        record
+            .and_then(|record| self.extension_of(record))
+            .is_some_and(|found| found.name == extension)
     }
 
-    /// SQL that gives the target's tables the replica identities that the source's get back when a replication ends.
+    /// SQL that gives the target's tables the replica identities that the source's get back when a
+    /// replication ends.
     pub fn own_identities(&self) -> Vec<String> {
-        let lent = self.records().filter(|record| record.relation().is_some_and(|table| table.full_for_nothing));
-        lent.map(|table| format!("ALTER TABLE IF EXISTS ONLY {} REPLICA IDENTITY NOTHING", self.name_of(table)))
-            .collect()
+        let lent = self.records().filter(|record| {
+            record
+                .relation()
+                .is_some_and(|table| table.full_for_nothing)
+        });
+        lent.map(|table| {
+            format!(
+                "ALTER TABLE IF EXISTS ONLY {} REPLICA IDENTITY NOTHING",
+                self.name_of(table)
+            )
+        })
+        .collect()
     }
 
     pub fn first_copy(&self) -> FirstCopy {
@@ -221,18 +291,34 @@ impl Schema {
         }
         let before = self.clone();
         let mut delta = self.advance(changes);
-        let changed = delta.touched.iter().filter(|id| before.get(**id) != self.get(**id));
+        let changed = delta
+            .touched
+            .iter()
+            .filter(|id| before.get(**id) != self.get(**id));
         let stored = changed.map(|id| (*id, self.get(*id).cloned())).collect();
         for table in delta.reloaded.clone() {
-            delta.touched.extend(before.suspendable(table).chain(self.suspendable(table)));
+            delta
+                .touched
+                .extend(before.suspendable(table).chain(self.suspendable(table)));
             self.emptied.insert_mut(table);
         }
-        for id in delta.touched.iter().filter(|id| self.records.get(id).is_none()).collect::<Vec<_>>() {
+        for id in delta
+            .touched
+            .iter()
+            .filter(|id| self.records.get(id).is_none())
+            .collect::<Vec<_>>()
+        {
             self.emptied.remove_mut(id);
             self.stale.remove_mut(id);
         }
-        delta.touched.extend(self.around_held_tables().chain(before.around_held_tables()));
-        Ok(SchemaUpdate { statements: render::statements(&before, self, &delta), stored, warnings: delta.warnings })
+        delta
+            .touched
+            .extend(self.around_held_tables().chain(before.around_held_tables()));
+        Ok(SchemaUpdate {
+            statements: render::statements(&before, self, &delta),
+            stored,
+            warnings: delta.warnings,
+        })
     }
 
     pub(crate) fn insert(&mut self, record: Record) {
@@ -249,16 +335,20 @@ impl Schema {
     }
 
     pub(crate) fn referrers(&self, id: ObjectId) -> impl Iterator<Item = &Record> {
-        self.referrers.range((id, ObjectId(0))..=(id, ObjectId(u64::MAX))).filter_map(|(_, other)| self.get(*other))
+        self.referrers
+            .range((id, ObjectId(0))..=(id, ObjectId(u64::MAX)))
+            .filter_map(|(_, other)| self.get(*other))
     }
 
     /// A table's or a domain's indexes, constraints, triggers and so on.
     pub(crate) fn parts(&self, id: ObjectId) -> impl Iterator<Item = &Record> {
-        self.referrers(id).filter(move |record| record.parent == Some(id))
+        self.referrers(id)
+            .filter(move |record| record.parent == Some(id))
     }
 
     pub(crate) fn children(&self, table: ObjectId) -> impl Iterator<Item = &Record> {
-        self.referrers(table).filter(move |record| record.parents().contains(&table))
+        self.referrers(table)
+            .filter(move |record| record.parents().contains(&table))
     }
 
     /// The table and all its descendants.
@@ -268,15 +358,30 @@ impl Schema {
 
     /// The table and all its ancestors.
     pub(crate) fn lineage(&self, table: ObjectId) -> Vec<&Record> {
-        self.closure(table, |record| record.parents().iter().filter_map(|parent| self.get(*parent)).collect())
+        self.closure(table, |record| {
+            record
+                .parents()
+                .iter()
+                .filter_map(|parent| self.get(*parent))
+                .collect()
+        })
     }
 
     /// What `next` leads to from an object, nearest first.
-    pub(crate) fn closure<'a>(&'a self, id: ObjectId, next: impl Fn(&Record) -> Vec<&'a Record>) -> Vec<&'a Record> {
-        let (mut found, mut seen): (Vec<&Record>, _) = (self.get(id).into_iter().collect(), BTreeSet::from([id]));
+    pub(crate) fn closure<'a>(
+        &'a self,
+        id: ObjectId,
+        next: impl Fn(&Record) -> Vec<&'a Record>,
+    ) -> Vec<&'a Record> {
+        let (mut found, mut seen): (Vec<&Record>, _) =
+            (self.get(id).into_iter().collect(), BTreeSet::from([id]));
         let mut at = 0;
         while let Some(record) = found.get(at) {
-            found.extend(next(record).into_iter().filter(|other| seen.insert(other.id)));
+            found.extend(
+                next(record)
+                    .into_iter()
+                    .filter(|other| seen.insert(other.id)),
+            );
             at += 1;
         }
         found
@@ -287,7 +392,11 @@ impl Schema {
         if part.check().is_none_or(|check| check.inherited == 0) {
             return self.get(part.from?);
         }
-        let mut parts = self.get(part.parent?)?.parents().iter().flat_map(|parent| self.parts(*parent));
+        let mut parts = self
+            .get(part.parent?)?
+            .parents()
+            .iter()
+            .flat_map(|parent| self.parts(*parent));
         parts.find(|other| other.check().is_some() && other.name == part.name)
     }
 
@@ -295,19 +404,26 @@ impl Schema {
     pub(crate) fn types_within(&self, id: ObjectId) -> Vec<&Record> {
         self.closure(id, |record| {
             let needs = record.needs.iter().filter_map(|id| self.get(*id));
-            needs.filter(|need| matches!(need.keyword.as_str(), "TYPE" | "DOMAIN" | "TABLE")).collect()
+            needs
+                .filter(|need| matches!(need.keyword.as_str(), "TYPE" | "DOMAIN" | "TABLE"))
+                .collect()
         })
     }
 
     /// The extension that an object is a member of, or that the table is which it is a part of.
     pub(crate) fn extension_of(&self, record: &Record) -> Option<&Record> {
-        let owner = record.sequence().and_then(|sequence| sequence.owned_by).map(|(table, _)| table);
+        let owner = record
+            .sequence()
+            .and_then(|sequence| sequence.owned_by)
+            .map(|(table, _)| table);
         let of_whole = || self.get(record.parent.or(owner)?)?.extension;
         self.get(record.extension.or_else(of_whole)?)
     }
 
     pub(crate) fn schema_name<'a>(&'a self, record: &'a Record) -> Option<&'a str> {
-        self.get(record.schema?).map(|schema| schema.name.as_str()).or(record.schema_name.as_deref())
+        self.get(record.schema?)
+            .map(|schema| schema.name.as_str())
+            .or(record.schema_name.as_deref())
     }
 
     pub(crate) fn name_of(&self, record: &Record) -> String {
@@ -316,7 +432,10 @@ impl Schema {
             _ if record.name.is_empty() => return String::new(),
             _ => ident(&record.name),
         };
-        match self.schema_name(record).filter(|_| record.keyword != "EXTENSION") {
+        match self
+            .schema_name(record)
+            .filter(|_| record.keyword != "EXTENSION")
+        {
             Some(schema) => format!("{}.{name}", ident(schema)),
             None => name,
         }
@@ -325,9 +444,16 @@ impl Schema {
     /// A constraint and its copies on the tables below.
     pub(crate) fn copies(&self, part: &Record) -> Vec<&Record> {
         self.closure(part.id, |part| {
-            let below = part.parent.into_iter().flat_map(|table| self.children(table)).flat_map(|t| self.parts(t.id));
+            let below = part
+                .parent
+                .into_iter()
+                .flat_map(|table| self.children(table))
+                .flat_map(|t| self.parts(t.id));
             below
-                .filter(|copy| copy.keyword == part.keyword && self.origin(copy).map(Record::id) == Some(part.id))
+                .filter(|copy| {
+                    copy.keyword == part.keyword
+                        && self.origin(copy).map(Record::id) == Some(part.id)
+                })
                 .collect()
         })
     }

@@ -1,9 +1,12 @@
 //! Which records a scope carries.
 //!
-//! - A relation is in scope by its own name, or by that of a table which it is a partition of. An exclusion wins.
-//! - Any other object is in scope if its whole schema is, and one without a schema if no policy narrows the database.
+//! - A relation is in scope by its own name, or by that of a table which it is a partition of. An
+//!   exclusion wins.
+//! - Any other object is in scope if its whole schema is, and one without a schema if no policy
+//!   narrows the database.
 //! - A table in scope is always carried, and brings whatever it needs, even an empty parent table.
-//! - Anything else is carried unless it needs a relation that is not. It brings the types and functions that it needs.
+//! - Anything else is carried unless it needs a relation that is not. It brings the types and
+//!   functions that it needs.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -30,7 +33,10 @@ impl Schema {
         for record in all.records() {
             match carried.get(&record.id) {
                 Some(brought) if *brought == record.brought => continue,
-                Some(brought) => self.insert(Record { brought: *brought, ..record.clone() }),
+                Some(brought) => self.insert(Record {
+                    brought: *brought,
+                    ..record.clone()
+                }),
                 None => self.remove(record.id),
             }
             delta.touched.insert(record.id);
@@ -43,10 +49,18 @@ impl Schema {
         Selection::of(self).1
     }
 
-    /// Whether another replication into the same database may hold this object too, and change it first.
+    /// Whether another replication into the same database may hold this object too, and change it
+    /// first.
     pub(crate) fn is_shared(&self, record: &Record) -> bool {
-        let owner = record.sequence().and_then(|sequence| sequence.owned_by).map(|(table, _)| table);
-        let whole = record.parent.or(owner).and_then(|id| self.get(id)).unwrap_or(record);
+        let owner = record
+            .sequence()
+            .and_then(|sequence| sequence.owned_by)
+            .map(|(table, _)| table);
+        let whole = record
+            .parent
+            .or(owner)
+            .and_then(|id| self.get(id))
+            .unwrap_or(record);
         !self.settings.scope.include.is_empty() && (whole.brought || !is_relation(whole))
     }
 
@@ -56,19 +70,30 @@ impl Schema {
             (Def::Schema, _) => return scope.contains(&ObjectPath::db(&record.name)),
             (_, None) => return scope.include.is_empty(),
             (Def::Sequence(sequence), _) if sequence.owned_by.is_some() => {
-                return sequence.owned_by.and_then(|(table, _)| self.get(table)).is_some_and(|t| self.in_scope(t));
+                return sequence
+                    .owned_by
+                    .and_then(|(table, _)| self.get(table))
+                    .is_some_and(|t| self.in_scope(t));
             }
             _ if is_relation(record) || record.sequence().is_some() => {
                 let above = |table: &Record| {
-                    let parents = table.relation().filter(|r| r.bound.is_some()).into_iter().flat_map(|r| &r.parents);
+                    let parents = table
+                        .relation()
+                        .filter(|r| r.bound.is_some())
+                        .into_iter()
+                        .flat_map(|r| &r.parents);
                     parents.filter_map(|parent| self.get(*parent)).collect()
                 };
-                self.closure(record.id, above).into_iter().filter_map(|table| self.path(table.id)).collect()
+                self.closure(record.id, above)
+                    .into_iter()
+                    .filter_map(|table| self.path(table.id))
+                    .collect()
             }
             (_, Some(schema)) => vec![ObjectPath::db(schema)],
         };
         let covers = |policy: &Policy| paths.iter().any(|path| policy.covers(path));
-        (scope.include.is_empty() || scope.include.iter().any(covers)) && !scope.exclude.iter().any(covers)
+        (scope.include.is_empty() || scope.include.iter().any(covers))
+            && !scope.exclude.iter().any(covers)
     }
 }
 
@@ -78,33 +103,59 @@ fn is_relation(record: &Record) -> bool {
 
 impl<'a> Selection<'a> {
     fn of(schema: &'a Schema) -> (BTreeMap<ObjectId, bool>, Vec<String>) {
-        let mut selection = Selection { schema, carried: BTreeMap::new() };
-        let wanted = schema.records().filter(|record| record.parent.is_none() && schema.in_scope(record));
-        let (tables, others): (Vec<&Record>, Vec<&Record>) =
-            wanted.partition(|record| record.relation().is_some_and(|relation| relation.is_table()));
-        selection.carried.extend(tables.iter().map(|table| (table.id, false)));
+        let mut selection = Selection {
+            schema,
+            carried: BTreeMap::new(),
+        };
+        let wanted = schema
+            .records()
+            .filter(|record| record.parent.is_none() && schema.in_scope(record));
+        let (tables, others): (Vec<&Record>, Vec<&Record>) = wanted.partition(|record| {
+            record
+                .relation()
+                .is_some_and(|relation| relation.is_table())
+        });
+        selection
+            .carried
+            .extend(tables.iter().map(|table| (table.id, false)));
         tables.iter().for_each(|table| selection.bring_needs(table));
 
-        let in_scope: BTreeSet<ObjectId> = tables.iter().chain(&others).map(|record| record.id).collect();
+        let in_scope: BTreeSet<ObjectId> = tables
+            .iter()
+            .chain(&others)
+            .map(|record| record.id)
+            .collect();
         let mut left_out = Vec::new();
         let mut offer = |selection: &mut Selection<'a>, record: &'a Record, brought: bool| {
             if selection.is_satisfied(record, &in_scope) {
                 selection.carried.insert(record.id, brought);
                 selection.bring_needs(record);
             } else if !brought && !selection.carried.contains_key(&record.id) {
-                let (keyword, path) = (record.keyword.to_lowercase(), schema.path(record.id).unwrap_or_default());
-                left_out.push(format!("{keyword} {path} is not carried: it needs a relation outside the policy"));
+                let (keyword, path) = (
+                    record.keyword.to_lowercase(),
+                    schema.path(record.id).unwrap_or_default(),
+                );
+                left_out.push(format!(
+                    "{keyword} {path} is not carried: it needs a relation outside the policy"
+                ));
             }
         };
-        others.into_iter().for_each(|record| offer(&mut selection, record, false));
+        others
+            .into_iter()
+            .for_each(|record| offer(&mut selection, record, false));
         // What was brought once stays, so that it is dropped when the source drops it.
-        for record in schema.records().filter(|r| r.brought && r.parent.is_none() && !in_scope.contains(&r.id)) {
+        for record in schema
+            .records()
+            .filter(|r| r.brought && r.parent.is_none() && !in_scope.contains(&r.id))
+        {
             if !is_relation(record) {
                 offer(&mut selection, record, true);
             }
         }
         for part in schema.records() {
-            let whole = part.parent.and_then(|parent| Some((schema.get(parent)?, *selection.carried.get(&parent)?)));
+            let whole = part
+                .parent
+                .and_then(|parent| Some((schema.get(parent)?, *selection.carried.get(&parent)?)));
             if whole.is_some_and(|(whole, brought)| !brought || !is_relation(whole)) {
                 offer(&mut selection, part, false);
             }
@@ -116,7 +167,11 @@ impl<'a> Selection<'a> {
         let mut waiting = vec![record];
         while let Some(record) = waiting.pop() {
             for id in record.prerequisites().chain(record.uses.iter().copied()) {
-                if let Some(needed) = self.schema.get(id).filter(|_| !self.carried.contains_key(&id)) {
+                if let Some(needed) = self
+                    .schema
+                    .get(id)
+                    .filter(|_| !self.carried.contains_key(&id))
+                {
                     self.carried.insert(id, true);
                     waiting.push(needed);
                     waiting.extend(self.schema.parts(id).filter(|_| needed.keyword == "DOMAIN"));
@@ -129,14 +184,31 @@ impl<'a> Selection<'a> {
         if let Some(key) = record.foreign_key() {
             return in_scope.contains(&key.table);
         }
-        let wants = |record: &Record| record.needs.iter().chain(&record.uses).copied().collect::<Vec<_>>();
+        let wants = |record: &Record| {
+            record
+                .needs
+                .iter()
+                .chain(&record.uses)
+                .copied()
+                .collect::<Vec<_>>()
+        };
         let open = |id: &ObjectId| !self.carried.contains_key(id);
-        let next =
-            |record: &Record| wants(record).into_iter().filter(open).filter_map(|id| self.schema.get(id)).collect();
+        let next = |record: &Record| {
+            wants(record)
+                .into_iter()
+                .filter(open)
+                .filter_map(|id| self.schema.get(id))
+                .collect()
+        };
         let available = |id: ObjectId| match self.schema.get(id) {
             Some(needed) => !is_relation(needed) || in_scope.contains(&id),
             None => id.0 > u64::from(u32::MAX),
         };
-        self.schema.closure(record.id, next).into_iter().flat_map(wants).filter(open).all(available)
+        self.schema
+            .closure(record.id, next)
+            .into_iter()
+            .flat_map(wants)
+            .filter(open)
+            .all(available)
     }
 }

@@ -1,6 +1,7 @@
 //! Schema changes as the nullifier sees them.
 //!
-//! A task must name all that its SQL needs and reads. When in doubt it claims more, which only costs a removal.
+//! A task must name all that its SQL needs and reads. When in doubt it claims more, which only
+//! costs a removal.
 
 use std::collections::BTreeSet;
 
@@ -12,7 +13,8 @@ use crate::record::{Attribute, Def, Relation, Sent};
 use crate::{Change, Record, Schema};
 
 impl Schema {
-    /// One task for each change of a command. Moves the schema past the command, so call it on a scratch clone.
+    /// One task for each change of a command. Moves the schema past the command, so call it on a
+    /// scratch clone.
     pub fn tasks(&mut self, changes: &[Change]) -> Vec<Task> {
         let before = self.clone();
         let delta = self.advance(changes);
@@ -22,7 +24,9 @@ impl Schema {
         let tasks = changes.iter().zip(&delta.subjects).map(|(change, id)| {
             let mut task = self.task(&before, &delta, change, *id);
             task.object = self.first_id(task.object);
-            task.needs.iter_mut().for_each(|id| *id = self.first_id(*id));
+            task.needs
+                .iter_mut()
+                .for_each(|id| *id = self.first_id(*id));
             task
         });
         tasks.collect()
@@ -35,53 +39,76 @@ impl Schema {
     fn task(&self, before: &Schema, delta: &Delta, change: &Change, id: ObjectId) -> Task {
         let (old, new) = (before.get(delta.former(id)), self.get(id));
         let context = matches!(change, Change::Put { record, .. } if record.sent == Sent::Context);
-        let (reloaded, refreshed) = (delta.reloaded.contains(&id), delta.refreshed.contains_key(&id));
+        let (reloaded, refreshed) = (
+            delta.reloaded.contains(&id),
+            delta.refreshed.contains_key(&id),
+        );
         let op = match (old, new) {
             (Some(_), None) => Op::Drop,
             // Whether the target gets it here depends on which other changes survive.
             (_, Some(_)) if context => Op::Alter { merges: false },
             // The target may have it already, so a later drop is needed in any case.
-            (None, Some(new)) if self.extension_of(new).is_some() || delta.departed.contains_key(&id) => {
+            (None, Some(new))
+                if self.extension_of(new).is_some() || delta.departed.contains_key(&id) =>
+            {
                 Op::Alter { merges: false }
             }
             (_, Some(_))
-                if delta.scripted.contains(&id) && self.get(id).is_some_and(|new| new.keyword != "EXTENSION") =>
+                if delta.scripted.contains(&id)
+                    && self.get(id).is_some_and(|new| new.keyword != "EXTENSION") =>
             {
                 Op::Alter { merges: false }
             }
             (None, Some(_)) => Op::Create,
             (Some(_), Some(_)) if refreshed => Op::Append,
-            (Some(old), Some(new)) if reloaded || !old.same_state(new) => {
-                Op::Alter { merges: !reloaded && !delta.patched.contains(&id) && self.merges(old, new) }
-            }
+            (Some(old), Some(new)) if reloaded || !old.same_state(new) => Op::Alter {
+                merges: !reloaded && !delta.patched.contains(&id) && self.merges(old, new),
+            },
             // Unchanged or out of scope: a task that stands in nobody's way.
             _ => return Task::new(Op::Write, id),
         };
-        let (schema, record) = new.map(|new| (self, new)).or(old.map(|old| (before, old))).expect("matched above");
-        let table = record.parent.and_then(|parent| schema.get(parent).or(before.get(parent)));
-        let mut needs: BTreeSet<ObjectId> = old.into_iter().chain(new).flat_map(Record::references).collect();
+        let (schema, record) = new
+            .map(|new| (self, new))
+            .or(old.map(|old| (before, old)))
+            .expect("matched above");
+        let table = record
+            .parent
+            .and_then(|parent| schema.get(parent).or(before.get(parent)));
+        let mut needs: BTreeSet<ObjectId> = old
+            .into_iter()
+            .chain(new)
+            .flat_map(Record::references)
+            .collect();
         let mut reads = BTreeSet::new();
         if let Some(new) = new {
             needs.extend(self.link_needs(old, new));
             reads.extend(self.reads(old, new, reloaded, refreshed));
         }
-        if old.is_some_and(|old| !old.parents().is_empty() && new.is_some_and(|new| new.parents().is_empty())) {
+        if old.is_some_and(|old| {
+            !old.parents().is_empty() && new.is_some_and(|new| new.parents().is_empty())
+        }) {
             reads.extend(before.sync_reads(id));
         }
         Task {
             op,
             object: id,
-            ancestors: record.parent.into_iter().chain(table.unwrap_or(record).schema).collect(),
+            ancestors: record
+                .parent
+                .into_iter()
+                .chain(table.unwrap_or(record).schema)
+                .collect(),
             needs: needs.into_iter().collect(),
             reads: reads.into_iter().collect(),
         }
     }
 
-    /// A table joins a parent only with the parent's checks, and keeps an identity index only while that exists.
+    /// A table joins a parent only with the parent's checks, and keeps an identity index only while
+    /// that exists.
     fn link_needs(&self, old: Option<&Record>, new: &Record) -> Vec<ObjectId> {
         let joins = new.parents() != old.map_or(&[][..], Record::parents);
         let needed = |part: &&Record| {
-            (joins && part.check().is_some_and(|check| check.inherited > 0)) || part.index().is_some_and(|i| i.identity)
+            (joins && part.check().is_some_and(|check| check.inherited > 0))
+                || part.index().is_some_and(|i| i.identity)
         };
         if new.relation().is_none() {
             return Vec::new();
@@ -90,7 +117,13 @@ impl Schema {
     }
 
     /// The tables whose rows decide whether the change succeeds, or what it yields.
-    fn reads(&self, old: Option<&Record>, new: &Record, reloaded: bool, refreshed: bool) -> Vec<ObjectId> {
+    fn reads(
+        &self,
+        old: Option<&Record>,
+        new: &Record,
+        reloaded: bool,
+        refreshed: bool,
+    ) -> Vec<ObjectId> {
         let family = |table: ObjectId| self.family(table).into_iter().map(Record::id);
         let mut tables: Vec<ObjectId> = Vec::new();
         let mut anything = false;
@@ -98,12 +131,23 @@ impl Schema {
             Def::Relation(relation) if relation.relkind == 'm' => {
                 if relation.populated && (refreshed || old.is_none()) {
                     let inside = |record: &Record| {
-                        let opaque = record.id != new.id && record.relkind().is_some_and(|kind| kind != 'v');
-                        record.needs.iter().filter(|_| !opaque).filter_map(|id| self.get(*id)).collect()
+                        let opaque =
+                            record.id != new.id && record.relkind().is_some_and(|kind| kind != 'v');
+                        record
+                            .needs
+                            .iter()
+                            .filter(|_| !opaque)
+                            .filter_map(|id| self.get(*id))
+                            .collect()
                     };
                     let used = self.closure(new.id, inside);
                     anything = used.iter().any(|record| self.hides_reads(record));
-                    tables.extend(used.iter().skip(1).filter(|record| record.relation().is_some()).map(|r| r.id));
+                    tables.extend(
+                        used.iter()
+                            .skip(1)
+                            .filter(|record| record.relation().is_some())
+                            .map(|r| r.id),
+                    );
                 }
             }
             Def::Relation(relation) => {
@@ -121,14 +165,29 @@ impl Schema {
                 }
             }
             Def::Index(_) | Def::Check(_) | Def::ForeignKey(_) => {
-                let on_domain = new.parent.and_then(|id| self.get(id)).is_some_and(|whole| whole.keyword == "DOMAIN");
-                let calls = || new.needs.iter().filter_map(|id| self.get(*id)).any(|need| need.keyword == "ROUTINE");
+                let on_domain = new
+                    .parent
+                    .and_then(|id| self.get(id))
+                    .is_some_and(|whole| whole.keyword == "DOMAIN");
+                let calls = || {
+                    new.needs
+                        .iter()
+                        .filter_map(|id| self.get(*id))
+                        .any(|need| need.keyword == "ROUTINE")
+                };
                 anything = on_domain || calls();
-                tables.extend(new.parent.into_iter().chain(new.foreign_key().map(|key| key.table)));
+                tables.extend(
+                    new.parent
+                        .into_iter()
+                        .chain(new.foreign_key().map(|key| key.table)),
+                );
             }
             // A script may read any table.
             Def::Extension { .. } => anything = old.is_some(),
-            _ => anything = new.keyword == "DOMAIN" && old.is_some_and(|old| old.clauses != new.clauses),
+            _ => {
+                anything =
+                    new.keyword == "DOMAIN" && old.is_some_and(|old| old.clauses != new.clauses)
+            }
         }
         let mut reads: Vec<ObjectId> = tables.into_iter().flat_map(family).collect();
         reads.extend(anything.then_some(ANYTHING));
@@ -136,20 +195,30 @@ impl Schema {
     }
 
     fn hides_reads(&self, record: &Record) -> bool {
-        matches!(record.keyword.as_str(), "ROUTINE" | "OPERATOR" | "FOREIGN TABLE" | "EXTENSION")
-            || record.relation().is_some_and(|relation| relation.row_security)
+        matches!(
+            record.keyword.as_str(),
+            "ROUTINE" | "OPERATOR" | "FOREIGN TABLE" | "EXTENSION"
+        ) || record
+            .relation()
+            .is_some_and(|relation| relation.row_security)
     }
 
     /// Whether the change leaves no mark that a later record could not account for.
     fn merges(&self, old: &Record, new: &Record) -> bool {
         // A rename can take other objects into or out of a narrow scope.
-        let may_rename = self.settings.scope.is_everything() || (old.name == new.name && old.schema == new.schema);
+        let may_rename = self.settings.scope.is_everything()
+            || (old.name == new.name && old.schema == new.schema);
         let same = match (&old.def, &new.def) {
             (Def::Schema, Def::Schema) => true,
-            (Def::Relation(former), Def::Relation(relation)) if matches!(relation.relkind, 'r' | 'v') => {
-                let alone = |relation: &Relation| relation.parents.is_empty() && relation.of_type.is_none();
+            (Def::Relation(former), Def::Relation(relation))
+                if matches!(relation.relkind, 'r' | 'v') =>
+            {
+                let alone =
+                    |relation: &Relation| relation.parents.is_empty() && relation.of_type.is_none();
                 let plain = |column: &Attribute| match former.column(column.attnum) {
-                    Some(known) => known.comment == column.comment && known.identity == column.identity,
+                    Some(known) => {
+                        known.comment == column.comment && known.identity == column.identity
+                    }
                     None => column.missing.is_none() && column.identity.is_none(),
                 };
                 alone(former)
@@ -163,7 +232,9 @@ impl Schema {
             }
             _ => false,
         };
-        same && may_rename && old.extension.or(new.extension).is_none() && old.comment == new.comment
+        same && may_rename
+            && old.extension.or(new.extension).is_none()
+            && old.comment == new.comment
     }
 }
 
@@ -173,9 +244,12 @@ fn scans(old: &Relation, new: &Relation) -> bool {
         Some(known) => {
             known.type_key != column.type_key
                 || (column.not_null.is_some() && known.not_null != column.not_null)
-                || (known.generated.or(column.generated).is_some() && known.expression_oid != column.expression_oid)
+                || (known.generated.or(column.generated).is_some()
+                    && known.expression_oid != column.expression_oid)
         }
-        None => column.generated.is_some() || (column.not_null.is_some() && column.missing.is_none()),
+        None => {
+            column.generated.is_some() || (column.not_null.is_some() && column.missing.is_none())
+        }
     };
     new.is_table() && (old.parents != new.parents || new.live().any(looks))
 }

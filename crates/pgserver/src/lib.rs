@@ -32,7 +32,8 @@ const DEFAULTS: [(&str, &str); 10] = [
     ("wal_init_zero", "off"),
 ];
 
-/// A running server whose superuser is `postgres`. Unless it has a password, it trusts all of this machine.
+/// A running server whose superuser is `postgres`. Unless it has a password, it trusts all of this
+/// machine.
 #[derive(Debug)]
 pub struct Server {
     bin: PathBuf,
@@ -50,7 +51,8 @@ struct Account {
 }
 
 impl Server {
-    /// Starts a server from [`programs`]. Values are written without quotes, and override the defaults.
+    /// Starts a server from [`programs`]. Values are written without quotes, and override the
+    /// defaults.
     pub fn start(settings: &[(&str, &str)]) -> Result<Self> {
         Self::start_from(&programs()?, settings)
     }
@@ -59,7 +61,8 @@ impl Server {
         Self::prepare(bin)?.boot(settings)
     }
 
-    /// As [`Server::start`], but closed to the machine's other users: only [`Server::url`] has the password.
+    /// As [`Server::start`], but closed to the machine's other users: only [`Server::url`] has the
+    /// password.
     pub fn start_with_password(settings: &[(&str, &str)]) -> Result<Self> {
         let mut server = Self::prepare(&programs()?)?;
         let random = RandomState::new();
@@ -74,7 +77,9 @@ impl Server {
         let initdb = |locale| {
             let mut command = server.command("initdb");
             match server.password {
-                Some(_) => command.args(["-A", "password", "--pwfile"]).arg(server.folder.path().join("password")),
+                Some(_) => command
+                    .args(["-A", "password", "--pwfile"])
+                    .arg(server.folder.path().join("password")),
                 None => command.args(["-A", "trust"]),
             };
             run(command.args(["-U", "postgres", "-E", "UTF8", "-N", "--locale", locale]))
@@ -95,15 +100,35 @@ impl Server {
     }
 
     fn prepare(bin: &Path) -> Result<Self> {
-        let account = rustix::process::geteuid().is_root().then(Account::unprivileged).transpose()?;
-        let stop = [bin.join("pg_ctl").into(), "--pgdata=data".into(), "--mode=immediate".into(), "stop".into()];
+        let account = rustix::process::geteuid()
+            .is_root()
+            .then(Account::unprivileged)
+            .transpose()?;
+        let stop = [
+            bin.join("pg_ctl").into(),
+            "--pgdata=data".into(),
+            "--mode=immediate".into(),
+            "stop".into(),
+        ];
         let folder = Scratch::owned_by(account, &stop)?;
-        Ok(Self { bin: bin.to_owned(), folder, port: 0, password: None, account })
+        Ok(Self {
+            bin: bin.to_owned(),
+            folder,
+            port: 0,
+            password: None,
+            account,
+        })
     }
 
     pub fn url(&self, database: &str) -> String {
-        let password = self.password.as_ref().map_or(String::new(), |password| format!(":{password}"));
-        format!("postgres://postgres{password}@127.0.0.1:{}/{database}", self.port)
+        let password = self
+            .password
+            .as_ref()
+            .map_or(String::new(), |password| format!(":{password}"));
+        format!(
+            "postgres://postgres{password}@127.0.0.1:{}/{database}",
+            self.port
+        )
     }
 
     pub fn port(&self) -> u16 {
@@ -122,24 +147,37 @@ impl Server {
 
     /// The major version.
     pub fn version(&self) -> u32 {
-        fs::read_to_string(self.data().join("PG_VERSION")).ok().and_then(|text| text.trim().parse().ok()).unwrap_or(0)
+        fs::read_to_string(self.data().join("PG_VERSION"))
+            .ok()
+            .and_then(|text| text.trim().parse().ok())
+            .unwrap_or(0)
     }
 
     /// All that the server has logged.
     pub fn log(&self) -> String {
-        String::from_utf8_lossy(&fs::read(self.folder.path().join("log")).unwrap_or_default()).into_owned()
+        String::from_utf8_lossy(&fs::read(self.folder.path().join("log")).unwrap_or_default())
+            .into_owned()
     }
 
     /// Adds settings, which take effect at the next reload or restart.
     pub fn configure(&self, settings: &[(&str, &str)]) -> Result<()> {
-        let line =
-            |(name, value): &(&str, &str)| format!("{name} = '{}'\n", value.replace('\\', "\\\\").replace('\'', "''"));
-        let file = fs::OpenOptions::new().append(true).open(self.data().join("postgresql.conf"));
-        file.and_then(|mut file| file.write_all(settings.iter().map(line).collect::<String>().as_bytes()))
-            .map_err(|error| Error::failed(format!("cannot write postgresql.conf: {error}")))
+        let line = |(name, value): &(&str, &str)| {
+            format!(
+                "{name} = '{}'\n",
+                value.replace('\\', "\\\\").replace('\'', "''")
+            )
+        };
+        let file = fs::OpenOptions::new()
+            .append(true)
+            .open(self.data().join("postgresql.conf"));
+        file.and_then(|mut file| {
+            file.write_all(settings.iter().map(line).collect::<String>().as_bytes())
+        })
+        .map_err(|error| Error::failed(format!("cannot write postgresql.conf: {error}")))
     }
 
-    /// Writes a file that only the server can read into the data directory, such as `pg_hba.conf` or `server.key`.
+    /// Writes a file that only the server can read into the data directory, such as `pg_hba.conf`
+    /// or `server.key`.
     pub fn write_file(&self, name: &str, content: &[u8]) -> Result<()> {
         self.write_private(&self.data().join(name), content)
     }
@@ -147,14 +185,18 @@ impl Server {
     fn write_private(&self, path: &Path, content: &[u8]) -> Result<()> {
         fs::write(path, content)
             .and_then(|()| fs::set_permissions(path, Permissions::from_mode(0o600)))
-            .and_then(|()| std::os::unix::fs::chown(path, self.account.map(|account| account.user), None))
+            .and_then(|()| {
+                std::os::unix::fs::chown(path, self.account.map(|account| account.user), None)
+            })
             .map_err(|error| Error::failed(format!("cannot write {}: {error}", path.display())))
     }
 
     /// Stops the server without a checkpoint, so that it must recover. Does nothing if it is down.
     pub fn crash(&self) -> Result<()> {
         if self.data().join("postmaster.pid").exists() {
-            run(self.command("pg_ctl").args(["-m", "immediate", "-w", "stop"]))?;
+            run(self
+                .command("pg_ctl")
+                .args(["-m", "immediate", "-w", "stop"]))?;
         }
         Ok(())
     }
@@ -167,13 +209,19 @@ impl Server {
 
     fn launch(&self) -> Result<()> {
         let mut command = self.command("pg_ctl");
-        run(command.arg("-l").arg(self.folder.path().join("log")).args(["-w", "-t", "120", "start"])).map(drop).map_err(
-            |error| {
-                let log = self.log();
-                let lines: Vec<&str> = log.lines().collect();
-                error.with_note(format!("the server's log ends: {}", lines[lines.len().saturating_sub(4)..].join("; ")))
-            },
-        )
+        run(command
+            .arg("-l")
+            .arg(self.folder.path().join("log"))
+            .args(["-w", "-t", "120", "start"]))
+        .map(drop)
+        .map_err(|error| {
+            let log = self.log();
+            let lines: Vec<&str> = log.lines().collect();
+            error.with_note(format!(
+                "the server's log ends: {}",
+                lines[lines.len().saturating_sub(4)..].join("; ")
+            ))
+        })
     }
 
     fn command(&self, program: &str) -> Command {
@@ -185,12 +233,27 @@ impl Server {
 
 impl Account {
     fn unprivileged() -> Result<Self> {
-        let id = |flag, name| run(Command::new("id").args([flag, name])).ok()?.trim().parse().ok();
-        let named = |name| Some(Self { user: id("-u", name)?, group: id("-g", name)? });
-        named("postgres").or_else(|| named("nobody")).ok_or_else(|| {
-            Error::failed("PostgreSQL does not run as root, and there is no user postgres or nobody")
+        let id = |flag, name| {
+            run(Command::new("id").args([flag, name]))
+                .ok()?
+                .trim()
+                .parse()
+                .ok()
+        };
+        let named = |name| {
+            Some(Self {
+                user: id("-u", name)?,
+                group: id("-g", name)?,
+            })
+        };
+        named("postgres")
+            .or_else(|| named("nobody"))
+            .ok_or_else(|| {
+                Error::failed(
+                    "PostgreSQL does not run as root, and there is no user postgres or nobody",
+                )
                 .with_help("run this as an ordinary user")
-        })
+            })
     }
 }
 
@@ -198,7 +261,9 @@ impl Account {
 fn command_as(account: Option<Account>, program: &Path) -> Command {
     let mut command = Command::new(program);
     command.current_dir("/").process_group(0);
-    for (name, _) in std::env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"PG")) {
+    for (name, _) in
+        std::env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"PG"))
+    {
         command.env_remove(name);
     }
     if let Some(Account { user, group }) = account {
@@ -216,12 +281,16 @@ fn run(command: &mut Command) -> Result<String> {
         )
     })?;
     if !output.status.success() {
-        return Err(Error::failed(format!("{program} failed: {}", String::from_utf8_lossy(&output.stderr).trim())));
+        return Err(Error::failed(format!(
+            "{program} failed: {}",
+            String::from_utf8_lossy(&output.stderr).trim()
+        )));
     }
     Ok(String::from_utf8_lossy(&output.stdout).into_owned())
 }
 
-/// A loopback port below those that the system gives to outgoing connections, so that it stays free across a restart.
+/// A loopback port below those that the system gives to outgoing connections, so that it stays free
+/// across a restart.
 pub fn free_port() -> Result<u16> {
     let random = RandomState::new();
     (0..100)
@@ -235,13 +304,22 @@ mod tests {
     use super::*;
 
     fn sql(server: &Server, text: &str) -> Result<String> {
-        run(Command::new(server.bin().join("psql")).args(["-XqAt", "-c", text, &server.url("postgres")]))
+        run(Command::new(server.bin().join("psql")).args([
+            "-XqAt",
+            "-c",
+            text,
+            &server.url("postgres"),
+        ]))
     }
 
     #[test]
     fn a_server_survives_a_crash_and_leaves_nothing_behind() {
         let server = Server::start(&[("cluster_name", "it's mine")]).unwrap();
-        sql(&server, "create table kept as select current_setting('cluster_name')").unwrap();
+        sql(
+            &server,
+            "create table kept as select current_setting('cluster_name')",
+        )
+        .unwrap();
         server.crash().unwrap();
         assert!(sql(&server, "select").is_err());
         server.restart().unwrap();

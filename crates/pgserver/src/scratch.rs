@@ -1,7 +1,7 @@
 //! A private temporary folder that never outlives this process.
 //!
-//! Each has a keeper: a shell that waits for a pipe from this process to close, then removes the folder. That covers a
-//! value in a `static`, Ctrl-C and SIGKILL.
+//! Each has a keeper: a shell that waits for a pipe from this process to close, then removes the
+//! folder. That covers a value in a `static`, Ctrl-C and SIGKILL.
 
 use std::ffi::OsString;
 use std::fs::Permissions;
@@ -13,7 +13,8 @@ use txferry_core::{Error, Result};
 
 use crate::{Account, command_as};
 
-/// `$1` is the folder, and the rest a command to run in it first. Both are repeated, as `initdb` may still be writing.
+/// `$1` is the folder, and the rest a command to run in it first. Both are repeated, as `initdb`
+/// may still be writing.
 const KEEPER: &str = r#"folder=$1; shift; read -r _
 for _ in 1 2 3 4 5; do (cd "$folder" && "$@"); rm -rf "$folder" && break; sleep 1; done"#;
 
@@ -31,18 +32,37 @@ impl Scratch {
     pub(crate) fn owned_by(account: Option<Account>, last_command: &[OsString]) -> Result<Self> {
         let failed = |error| Error::failed(format!("cannot make a temporary folder: {error}"));
         // Root's own TMPDIR may be closed to the account.
-        let is_open = |parent: &PathBuf| parent.metadata().is_ok_and(|it| it.permissions().mode() & 0o7 == 0o7);
-        let parent = Some(std::env::temp_dir()).filter(|parent| account.is_none() || is_open(parent));
+        let is_open = |parent: &PathBuf| {
+            parent
+                .metadata()
+                .is_ok_and(|it| it.permissions().mode() & 0o7 == 0o7)
+        };
+        let parent =
+            Some(std::env::temp_dir()).filter(|parent| account.is_none() || is_open(parent));
         let mut builder = tempfile::Builder::new();
-        builder.prefix("txferry-").permissions(Permissions::from_mode(0o700));
-        let folder = builder.tempdir_in(parent.unwrap_or_else(|| "/tmp".into())).map_err(failed)?;
+        builder
+            .prefix("txferry-")
+            .permissions(Permissions::from_mode(0o700));
+        let folder = builder
+            .tempdir_in(parent.unwrap_or_else(|| "/tmp".into()))
+            .map_err(failed)?;
         if let Some(Account { user, group }) = account {
             std::os::unix::fs::chown(folder.path(), Some(user), Some(group)).map_err(failed)?;
         }
         let mut keeper = command_as(account, Path::new("/bin/sh"));
-        keeper.args(["-c", KEEPER, "keeper"]).arg(folder.path()).args(last_command);
-        let keeper = keeper.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn();
-        Ok(Self { keeper: keeper.map_err(failed)?, path: folder.keep() })
+        keeper
+            .args(["-c", KEEPER, "keeper"])
+            .arg(folder.path())
+            .args(last_command);
+        let keeper = keeper
+            .stdin(Stdio::piped())
+            .stdout(Stdio::null())
+            .stderr(Stdio::null())
+            .spawn();
+        Ok(Self {
+            keeper: keeper.map_err(failed)?,
+            path: folder.keep(),
+        })
     }
 
     pub fn path(&self) -> &Path {

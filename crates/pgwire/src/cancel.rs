@@ -21,7 +21,8 @@ pub struct Canceller {
 }
 
 impl Canceller {
-    /// Asks the server to cancel whatever the connection is running. As in libpq, nothing says whether it did.
+    /// Asks the server to cancel whatever the connection is running. As in libpq, nothing says
+    /// whether it did.
     pub fn cancel(&self) {
         if let Err(error) = self.request() {
             tracing::debug!("cannot cancel a statement: {error}");
@@ -30,9 +31,19 @@ impl Canceller {
 
     fn request(&self) -> Result<()> {
         let patience = Patience::at_most(TIMEOUT);
-        let mut wire = Wire::new(socket::connect(&self.address, &Tcp::default(), &patience)?, patience);
+        let mut wire = Wire::new(
+            socket::connect(&self.address, &Tcp::default(), &patience)?,
+            patience,
+        );
         let length = 8 + self.key.len() as i32;
-        wire.put(&[&length.to_be_bytes(), &CANCEL_REQUEST.to_be_bytes(), &self.key[..]].concat())?;
+        wire.put(
+            &[
+                &length.to_be_bytes(),
+                &CANCEL_REQUEST.to_be_bytes(),
+                &self.key[..],
+            ]
+            .concat(),
+        )?;
         wire.flush()?;
         // The server hangs up once it has sent the signal, which then cannot hit a later statement.
         wire.fill(None).ok();

@@ -1,21 +1,19 @@
 //! A connection, and the requests that wait for their answer.
 //!
-//! A server's error leaves the connection usable. Any failure that leaves an exchange half done (the network, a stop)
-//! breaks it: every later call returns that same error.
+//! A server's error leaves the connection usable. Any failure that leaves an exchange half done
+//! (the network, a stop) breaks it: every later call returns that same error.
 
 use std::collections::{BTreeSet, HashMap};
 use std::time::Duration;
 
 use txferry_core::{Error, ErrorKind, Result, Stop};
 
-use crate::{Canceller, ConnInfo, Row, encode, literal, startup};
 use crate::message::{self, unexpected};
 use crate::pipeline::Pipeline;
 use crate::socket::Patience;
 use crate::sqlstate::WARNING_FOR_USER;
 use crate::wire::{Frame, Wire};
-
-
+use crate::{Canceller, ConnInfo, Row, encode, literal, startup};
 
 /// How long the rest of an unwanted answer may take.
 pub(crate) const DRAIN_TIMEOUT: Duration = Duration::from_secs(3);
@@ -25,7 +23,8 @@ const MAX_WARNINGS: usize = 1000;
 pub struct Options {
     /// Connect to a logical walsender.
     pub replication: bool,
-    /// These override the connection string's `options`, and the role's and the database's settings.
+    /// These override the connection string's `options`, and the role's and the database's
+    /// settings.
     pub settings: Vec<(String, String)>,
     pub stop: Stop,
 }
@@ -64,7 +63,9 @@ impl Conn {
 
     /// The server's major version.
     pub fn version(&self) -> u32 {
-        let major = self.parameter("server_version").and_then(|text| text.split(|c: char| !c.is_ascii_digit()).next());
+        let major = self
+            .parameter("server_version")
+            .and_then(|text| text.split(|c: char| !c.is_ascii_digit()).next());
         major.and_then(|digits| digits.parse().ok()).unwrap_or(0)
     }
 
@@ -74,31 +75,58 @@ impl Conn {
     }
 
     pub fn backend_pid(&self) -> i32 {
-        self.pid.unwrap_or_else(|| self.canceller.key.first_chunk().map_or(0, |pid| i32::from_be_bytes(*pid)))
+        self.pid.unwrap_or_else(|| {
+            self.canceller
+                .key
+                .first_chunk()
+                .map_or(0, |pid| i32::from_be_bytes(*pid))
+        })
     }
 
-    /// Changes the session's settings by statements, which any proxy passes on, and makes sure that they hold.
+    /// Changes the session's settings by statements, which any proxy passes on, and makes sure that
+    /// they hold.
     ///
     /// It also learns the server's real process id, where a proxy has given one of its own making.
     pub fn configure(&mut self, settings: &[(&str, &str)]) -> Result<()> {
         let (mut set, mut show) = (Vec::new(), Vec::new());
         for (name, value) in settings {
-            set.push(format!("pg_catalog.set_config({}, {}, false)", literal(name), literal(value)));
-            show.push(format!("pg_catalog.current_setting({}, true)", literal(name)));
+            set.push(format!(
+                "pg_catalog.set_config({}, {}, false)",
+                literal(name),
+                literal(value)
+            ));
+            show.push(format!(
+                "pg_catalog.current_setting({}, true)",
+                literal(name)
+            ));
         }
-        let select = |items: Vec<String>| format!("select {}, pg_catalog.pg_backend_pid()", items.join(", "));
-        let given = self.simple(&format!("set statement_timeout = 0; {}", select(set)))?.pop().unwrap_or_default();
+        let select = |items: Vec<String>| {
+            format!("select {}, pg_catalog.pg_backend_pid()", items.join(", "))
+        };
+        let given = self
+            .simple(&format!("set statement_timeout = 0; {}", select(set)))?
+            .pop()
+            .unwrap_or_default();
         let found = self.simple(&select(show))?.pop().unwrap_or_default();
-        if let Some(column) = (0..=settings.len()).find(|column| given.opt(*column) != found.opt(*column)) {
-            let lost = settings.get(column).map_or("server process".to_owned(), |(name, _)| format!("setting {name}"));
-            return Err(Error::failed(format!("the session did not keep its {lost} from one statement to the next"))
-                .with_help("connect to the server itself, or through a pooler in session mode"));
+        if let Some(column) =
+            (0..=settings.len()).find(|column| given.opt(*column) != found.opt(*column))
+        {
+            let lost = settings
+                .get(column)
+                .map_or("server process".to_owned(), |(name, _)| {
+                    format!("setting {name}")
+                });
+            return Err(Error::failed(format!(
+                "the session did not keep its {lost} from one statement to the next"
+            ))
+            .with_help("connect to the server itself, or through a pooler in session mode"));
         }
         self.pid = Some(found.parse(settings.len())?);
         Ok(())
     }
 
-    /// The distinct messages that statements have raised with the code [`WARNING_FOR_USER`] since the last call.
+    /// The distinct messages that statements have raised with the code [`WARNING_FOR_USER`] since
+    /// the last call.
     pub fn take_warnings(&mut self) -> BTreeSet<String> {
         std::mem::take(&mut self.warnings)
     }
@@ -112,7 +140,8 @@ impl Conn {
         self.canceller.clone()
     }
 
-    /// Changes which stop the waits notice. With `Stop::default()`, an idle connection can tidy up after a stop.
+    /// Changes which stop the waits notice. With `Stop::default()`, an idle connection can tidy up
+    /// after a stop.
     pub fn set_stop(&mut self, stop: Stop) {
         self.wire.patience.stop = stop;
     }
@@ -135,7 +164,8 @@ impl Conn {
                         if std::mem::take(&mut fresh) {
                             rows.clear();
                         }
-                        Row::decode(body).map_or_else(|error| failure = Some(error), |row| rows.push(row));
+                        Row::decode(body)
+                            .map_or_else(|error| failure = Some(error), |row| rows.push(row));
                     }
                     b'T' => fresh = true,
                     b'E' => failure = Some(message::server_error(body)),
@@ -153,12 +183,20 @@ impl Conn {
     pub fn query(&mut self, sql: &str, params: &[&str]) -> Result<Vec<Row>> {
         self.check_idle()?;
         self.queue_text(sql, params)?;
-        Ok(self.finish()?.pop().map(|outcome| outcome.rows).unwrap_or_default())
+        Ok(self
+            .finish()?
+            .pop()
+            .map(|outcome| outcome.rows)
+            .unwrap_or_default())
     }
 
     pub fn query_one(&mut self, sql: &str, params: &[&str]) -> Result<Row> {
         let [row] = <[Row; 1]>::try_from(self.query(sql, params)?).map_err(|rows| {
-            Error::failed(format!("a query returned {} rows instead of one", rows.len())).with_note(sql)
+            Error::failed(format!(
+                "a query returned {} rows instead of one",
+                rows.len()
+            ))
+            .with_note(sql)
         })?;
         Ok(row)
     }
@@ -171,7 +209,8 @@ impl Conn {
         self.finish_copy_out(each)
     }
 
-    /// The first half of [`Conn::copy_out`]. The connection takes no other statement until the second.
+    /// The first half of [`Conn::copy_out`]. The connection takes no other statement until the
+    /// second.
     pub fn start_copy_out(&mut self, sql: &str) -> Result<()> {
         self.send_query(sql).inspect(|()| self.streaming = true)
     }
@@ -207,7 +246,11 @@ impl Conn {
         self.check_idle()?;
         check_text(sql)?;
         self.wire.patience.stop.check()?;
-        self.exchange(|conn| conn.wire.send(b'Q', &[&encode(sql), b"\0"]).and_then(|()| conn.wire.flush()))
+        self.exchange(|conn| {
+            conn.wire
+                .send(b'Q', &[&encode(sql), b"\0"])
+                .and_then(|()| conn.wire.flush())
+        })
     }
 
     pub(crate) fn refuse_copy_in(&mut self) -> Result<()> {
@@ -226,9 +269,9 @@ impl Conn {
     fn check_idle(&self) -> Result<()> {
         match &self.broken {
             Some(error) => Err(error.clone()),
-            None if self.streaming || !self.pipeline.is_empty() => {
-                Err(Error::failed("a statement was sent on a connection that is in a pipeline or a stream"))
-            }
+            None if self.streaming || !self.pipeline.is_empty() => Err(Error::failed(
+                "a statement was sent on a connection that is in a pipeline or a stream",
+            )),
             None => Ok(()),
         }
     }
@@ -253,7 +296,8 @@ impl Conn {
         }
     }
 
-    /// Deals with what may come at any time, and says whether the message is also the caller's business.
+    /// Deals with what may come at any time, and says whether the message is also the caller's
+    /// business.
     pub(crate) fn note(&mut self, frame: &Frame) -> Result<bool> {
         let body = self.wire.body(frame);
         match frame.tag {
@@ -262,7 +306,8 @@ impl Conn {
                 self.parameters.extend(strings.next().zip(strings.next()));
             }
             b'N' => {
-                let [code, text] = ['C', 'M'].map(|kind| message::field(body, kind).unwrap_or_default());
+                let [code, text] =
+                    ['C', 'M'].map(|kind| message::field(body, kind).unwrap_or_default());
                 if code != WARNING_FOR_USER {
                     tracing::debug!("the server says: {text}");
                 } else if self.warnings.len() < MAX_WARNINGS {
@@ -283,18 +328,26 @@ impl Conn {
 
 /// A zero byte would end the text early, and the rest would be read as something else.
 pub(crate) fn check_text(text: &str) -> Result<()> {
-    if text.contains('\0') { Err(Error::failed("text for the server holds a zero byte")) } else { Ok(()) }
+    if text.contains('\0') {
+        Err(Error::failed("text for the server holds a zero byte"))
+    } else {
+        Ok(())
+    }
 }
 
 impl Drop for Conn {
     fn drop(&mut self) {
         match &self.broken {
-            // The server would go on with the statement, and keep its locks, until it next wrote to the socket.
+            // The server would go on with the statement, and keep its locks, until it next wrote to
+            // the socket.
             Some(error) if error.kind() == ErrorKind::Stopped => self.canceller.cancel(),
             Some(_) => {}
             None => {
                 self.wire.patience = Patience::at_most(Duration::ZERO);
-                self.wire.send(b'X', &[]).and_then(|()| self.wire.flush()).ok();
+                self.wire
+                    .send(b'X', &[])
+                    .and_then(|()| self.wire.flush())
+                    .ok();
             }
         }
     }
@@ -302,6 +355,8 @@ impl Drop for Conn {
 
 impl std::fmt::Debug for Conn {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Conn").field("backend_pid", &self.backend_pid()).finish_non_exhaustive()
+        f.debug_struct("Conn")
+            .field("backend_pid", &self.backend_pid())
+            .finish_non_exhaustive()
     }
 }

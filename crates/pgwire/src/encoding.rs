@@ -1,7 +1,9 @@
-//! Text on the wire. It is UTF-8, except that a SQL_ASCII database holds any bytes, in names and definitions too.
+//! Text on the wire. It is UTF-8, except that a SQL_ASCII database holds any bytes, in names and
+//! definitions too.
 //!
-//! In a `String`, each byte that is not UTF-8 is a character of its own, from the end of the private use area. It
-//! becomes that byte again when it is sent, so text passes from one server to another unchanged.
+//! In a `String`, each byte that is not UTF-8 is a character of its own, from the end of the
+//! private use area. It becomes that byte again when it is sent, so text passes from one server to
+//! another unchanged.
 
 use std::borrow::Cow;
 use std::ops::RangeInclusive;
@@ -13,14 +15,21 @@ const LEADING_BYTE: u8 = 0xF4;
 
 pub fn decode(bytes: &[u8]) -> String {
     let stand_ins = |bytes: &[u8]| -> String {
-        bytes.iter().filter_map(|byte| char::from_u32(0x10FF00 | u32::from(*byte))).collect()
+        bytes
+            .iter()
+            .filter_map(|byte| char::from_u32(0x10FF00 | u32::from(*byte)))
+            .collect()
     };
     let mut text = String::with_capacity(bytes.len());
     for chunk in bytes.utf8_chunks() {
         if chunk.valid().as_bytes().contains(&LEADING_BYTE) {
             for c in chunk.valid().chars() {
                 // Text that really holds a stand-in is kept as its four bytes.
-                if STAND_INS.contains(&c) { text += &stand_ins(c.to_string().as_bytes()) } else { text.push(c) }
+                if STAND_INS.contains(&c) {
+                    text += &stand_ins(c.to_string().as_bytes())
+                } else {
+                    text.push(c)
+                }
             }
         } else {
             text += chunk.valid();
@@ -36,7 +45,11 @@ pub fn encode(text: &str) -> Cow<'_, [u8]> {
     }
     let mut bytes = Vec::with_capacity(text.len());
     for c in text.chars() {
-        if STAND_INS.contains(&c) { bytes.push(c as u8) } else { bytes.extend(c.encode_utf8(&mut [0; 4]).bytes()) }
+        if STAND_INS.contains(&c) {
+            bytes.push(c as u8)
+        } else {
+            bytes.extend(c.encode_utf8(&mut [0; 4]).bytes())
+        }
     }
     Cow::Owned(bytes)
 }
@@ -47,7 +60,13 @@ mod tests {
 
     #[test]
     fn any_bytes_come_back_unchanged() {
-        for bytes in [&b"caf\xe9"[..], b"\xf4\x8f", b"\xff\x80'", "\u{10FFE9} é \u{10FF7F}".as_bytes(), b""] {
+        for bytes in [
+            &b"caf\xe9"[..],
+            b"\xf4\x8f",
+            b"\xff\x80'",
+            "\u{10FFE9} é \u{10FF7F}".as_bytes(),
+            b"",
+        ] {
             assert_eq!(encode(&decode(bytes)), bytes);
         }
         assert_eq!(decode("café 港".as_bytes()), "café 港");

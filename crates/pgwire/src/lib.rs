@@ -1,6 +1,7 @@
 //! PostgreSQL connections, for SQL and for replication.
 //!
-//! The client is synchronous. Every wait notices a [`txferry_core::Stop`], and no text made here holds a password.
+//! The client is synchronous. Every wait notices a [`txferry_core::Stop`], and no text made here
+//! holds a password.
 
 mod cancel;
 mod conn;

@@ -30,12 +30,16 @@ fn cut_short() -> Error {
 }
 
 pub(crate) fn unexpected(tag: u8) -> Error {
-    Error::failed(format!("the server sent an unexpected message of type {:?}", char::from(tag)))
+    Error::failed(format!(
+        "the server sent an unexpected message of type {:?}",
+        char::from(tag)
+    ))
 }
 
 /// The zero-terminated strings of a body.
 pub(crate) fn strings(body: &[u8]) -> impl Iterator<Item = String> {
-    body.split(|byte| *byte == 0).map(|bytes| String::from_utf8_lossy(bytes).into_owned())
+    body.split(|byte| *byte == 0)
+        .map(|bytes| String::from_utf8_lossy(bytes).into_owned())
 }
 
 /// One field of an ErrorResponse or NoticeResponse.
@@ -53,12 +57,15 @@ pub(crate) fn server_error(body: &[u8]) -> Error {
     let kind = match code.as_str() {
         // A malformed binary value gives this code too, and would give it again.
         "08P01" => ErrorKind::Failed,
-        "57P01" | "57P02" | "57P03" | "57P05" | "25P03" | "53300" | "40001" | "40P01" => ErrorKind::Transient,
+        "57P01" | "57P02" | "57P03" | "57P05" | "25P03" | "53300" | "40001" | "40P01" => {
+            ErrorKind::Transient
+        }
         code if code.starts_with("08") => ErrorKind::Transient,
         _ => ErrorKind::Failed,
     };
     let mut error = Error::new(kind, field(body, 'M').unwrap_or_default()).with_code(code);
-    // The context quotes the statement that a block ran, and the options of a user mapping or a server hold passwords.
+    // The context quotes the statement that a block ran, and the options of a user mapping or a
+    // server hold passwords.
     let context = field(body, 'W').map(|text| match text.split_once(" OPTIONS (") {
         Some((head, _)) => format!("{head} OPTIONS (…)"),
         None => text,
@@ -75,5 +82,8 @@ pub(crate) fn server_error(body: &[u8]) -> Error {
 
 /// The number of rows in a CommandComplete, or 0 if it names none.
 pub(crate) fn row_count(body: &[u8]) -> u64 {
-    strings(body).next().and_then(|tag| tag.rsplit(' ').next()?.parse().ok()).unwrap_or(0)
+    strings(body)
+        .next()
+        .and_then(|tag| tag.rsplit(' ').next()?.parse().ok())
+        .unwrap_or(0)
 }

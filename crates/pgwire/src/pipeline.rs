@@ -1,7 +1,7 @@
 //! Many statements, with their COPY data, in one round trip.
 //!
-//! After a statement fails the server skips the rest, so it is unknown which statements it then holds prepared. All are
-//! forgotten, and no name is ever used twice.
+//! After a statement fails the server skips the rest, so it is unknown which statements it then
+//! holds prepared. All are forgotten, and no name is ever used twice.
 
 use std::collections::HashMap;
 
@@ -26,7 +26,8 @@ pub struct Outcome {
 
 #[derive(Clone, Debug)]
 pub struct Failure {
-    /// The statement that failed, counted from 0. A failure of the implicit commit counts as the last one's.
+    /// The statement that failed, counted from 0. A failure of the implicit commit counts as the
+    /// last one's.
     pub index: usize,
     pub error: Error,
 }
@@ -80,12 +81,17 @@ impl Conn {
     /// Call this when a table's columns change: a prepared statement keeps its parameters' types.
     pub fn forget_prepared(&mut self) {
         let pipeline = &mut self.pipeline;
-        pipeline.to_close.extend(pipeline.prepared.drain().map(|(_, name)| name));
+        pipeline
+            .to_close
+            .extend(pipeline.prepared.drain().map(|(_, name)| name));
     }
 
     /// Queues data for the `COPY … FROM STDIN` that was queued last. It may be cut anywhere.
     pub fn queue_copy_data(&mut self, data: &[u8]) -> Result<()> {
-        self.exchange(|conn| data.chunks(COPY_MESSAGE_BYTES).try_for_each(|chunk| conn.wire.send(b'd', &[chunk])))
+        self.exchange(|conn| {
+            data.chunks(COPY_MESSAGE_BYTES)
+                .try_for_each(|chunk| conn.wire.send(b'd', &[chunk]))
+        })
     }
 
     pub fn queue_copy_done(&mut self) -> Result<()> {
@@ -98,22 +104,33 @@ impl Conn {
         self.exchange(|conn| conn.wire.flush())
     }
 
-    /// Waits for all that is queued. Outside a transaction block, the statements commit together here.
+    /// Waits for all that is queued. Outside a transaction block, the statements commit together
+    /// here.
     pub fn finish(&mut self) -> Result<Vec<Outcome>, Failure> {
         let statements = std::mem::take(&mut self.pipeline.statements);
         let mut outcomes = Vec::with_capacity(statements);
         let mut failure = None;
         let exchanged = self.exchange(|conn| conn.read_outcomes(&mut outcomes, &mut failure));
         let closing = std::mem::take(&mut self.pipeline.closing);
-        let Some(failure) = failure.or(exchanged.err().map(|error| Failure { index: outcomes.len(), error })) else {
+        let Some(failure) = failure.or(exchanged.err().map(|error| Failure {
+            index: outcomes.len(),
+            error,
+        })) else {
             return Ok(outcomes);
         };
         self.pipeline.to_close.extend(closing);
         self.forget_prepared();
-        Err(Failure { index: failure.index.min(statements.saturating_sub(1)), ..failure })
+        Err(Failure {
+            index: failure.index.min(statements.saturating_sub(1)),
+            ..failure
+        })
     }
 
-    fn read_outcomes(&mut self, outcomes: &mut Vec<Outcome>, failure: &mut Option<Failure>) -> Result<()> {
+    fn read_outcomes(
+        &mut self,
+        outcomes: &mut Vec<Outcome>,
+        failure: &mut Option<Failure>,
+    ) -> Result<()> {
         let mut copies_done = std::mem::take(&mut self.pipeline.copies_done);
         self.wire.send(b'S', &[])?;
         self.wire.flush()?;
@@ -121,13 +138,19 @@ impl Conn {
         loop {
             let frame = self.next()?;
             let body = self.wire.body(&frame);
-            let mut fail = |error| _ = failure.get_or_insert(Failure { index: outcomes.len(), error });
+            let mut fail = |error| {
+                _ = failure.get_or_insert(Failure {
+                    index: outcomes.len(),
+                    error,
+                })
+            };
             match frame.tag {
                 b'D' => Row::decode(body).map_or_else(fail, |row| rows.push(row)),
                 b'E' => fail(message::server_error(body)),
-                b'C' | b'I' => {
-                    outcomes.push(Outcome { count: message::row_count(body), rows: std::mem::take(&mut rows) })
-                }
+                b'C' | b'I' => outcomes.push(Outcome {
+                    count: message::row_count(body),
+                    rows: std::mem::take(&mut rows),
+                }),
                 b'G' if copies_done > 0 => copies_done -= 1,
                 // The server ignores a Sync while it waits for COPY data.
                 b'G' => {
@@ -142,19 +165,39 @@ impl Conn {
         }
     }
 
-    fn queue_statement(&mut self, sql: &str, keep: bool, format: u16, params: &[Option<&[u8]>]) -> Result<()> {
+    fn queue_statement(
+        &mut self,
+        sql: &str,
+        keep: bool,
+        format: u16,
+        params: &[Option<&[u8]>],
+    ) -> Result<()> {
         check_text(sql)?;
-        let count = u16::try_from(params.len()).map_err(|_| Error::failed("a statement has too many parameters"))?;
+        let count = u16::try_from(params.len())
+            .map_err(|_| Error::failed("a statement has too many parameters"))?;
         self.wire.patience.stop.check()?;
         self.exchange(|conn| {
             let name = conn.parse(sql, keep)?;
-            let values: usize = params.iter().map(|param| 4 + param.map_or(0, <[u8]>::len)).sum();
-            let head: [&[u8]; 5] = [b"\0", name.as_bytes(), b"\0\0\x01", &format.to_be_bytes(), &count.to_be_bytes()];
+            let values: usize = params
+                .iter()
+                .map(|param| 4 + param.map_or(0, <[u8]>::len))
+                .sum();
+            let head: [&[u8]; 5] = [
+                b"\0",
+                name.as_bytes(),
+                b"\0\0\x01",
+                &format.to_be_bytes(),
+                &count.to_be_bytes(),
+            ];
             let all_results_as_text = [0; 2];
-            conn.wire.begin(b'B', head.iter().map(|part| part.len()).sum::<usize>() + values + 2)?;
+            conn.wire.begin(
+                b'B',
+                head.iter().map(|part| part.len()).sum::<usize>() + values + 2,
+            )?;
             head.iter().try_for_each(|part| conn.wire.put(part))?;
             for param in params {
-                conn.wire.put(&param.map_or(-1, |value| value.len() as i32).to_be_bytes())?;
+                conn.wire
+                    .put(&param.map_or(-1, |value| value.len() as i32).to_be_bytes())?;
                 conn.wire.put(param.unwrap_or_default())?;
             }
             conn.wire.put(&all_results_as_text)?;
@@ -173,17 +216,23 @@ impl Conn {
             self.forget_prepared();
         }
         while let Some(name) = self.pipeline.to_close.pop() {
-            self.wire.send(b'C', &[b"S", name.to_string().as_bytes(), b"\0"])?;
+            self.wire
+                .send(b'C', &[b"S", name.to_string().as_bytes(), b"\0"])?;
             self.pipeline.closing.push(name);
         }
         let mut name = String::new();
         if keep {
             self.pipeline.names_used += 1;
-            self.pipeline.prepared.insert(sql.to_owned(), self.pipeline.names_used);
+            self.pipeline
+                .prepared
+                .insert(sql.to_owned(), self.pipeline.names_used);
             name = self.pipeline.names_used.to_string();
         }
         let no_types = [0; 2];
-        self.wire.send(b'P', &[name.as_bytes(), b"\0", &encode(sql), b"\0", &no_types])?;
+        self.wire.send(
+            b'P',
+            &[name.as_bytes(), b"\0", &encode(sql), b"\0", &no_types],
+        )?;
         Ok(name)
     }
 }

@@ -14,7 +14,9 @@ impl Row {
         let mut fields = Fields(body);
         let columns = u16::from_be_bytes(fields.array()?);
         let values = (0..columns).map(|_| {
-            let Ok(length) = usize::try_from(fields.i32()?) else { return Ok(None) };
+            let Ok(length) = usize::try_from(fields.i32()?) else {
+                return Ok(None);
+            };
             fields.take(length).map(|bytes| Some(crate::decode(bytes)))
         });
         values.collect::<Result<_>>().map(Row)
@@ -26,7 +28,11 @@ impl Row {
     }
 
     pub fn text(&self, column: usize) -> Result<&str> {
-        self.opt(column).ok_or_else(|| Error::failed(format!("the server's answer has no value in column {column}")))
+        self.opt(column).ok_or_else(|| {
+            Error::failed(format!(
+                "the server's answer has no value in column {column}"
+            ))
+        })
     }
 
     pub fn parse<T: FromStr>(&self, column: usize) -> Result<T> {
@@ -44,5 +50,7 @@ impl Row {
 }
 
 fn unexpected(text: &str, column: usize) -> Error {
-    Error::failed(format!("the server's answer has the unexpected value {text:?} in column {column}"))
+    Error::failed(format!(
+        "the server's answer has the unexpected value {text:?} in column {column}"
+    ))
 }

@@ -12,8 +12,6 @@ use txferry_core::{Error, Result, Stop};
 
 use crate::conninfo::{Host, Tcp};
 
-
-
 const STOP_CHECK_INTERVAL: Duration = Duration::from_millis(100);
 
 /// What ends a wait early.
@@ -26,13 +24,18 @@ pub(crate) struct Patience {
 impl Patience {
     /// Waits so long, whether or not the job is stopping.
     pub fn at_most(duration: Duration) -> Self {
-        Patience { stop: Stop::default(), deadline: Instant::now().checked_add(duration) }
+        Patience {
+            stop: Stop::default(),
+            deadline: Instant::now().checked_add(duration),
+        }
     }
 
     fn check(&self) -> Result<()> {
         self.stop.check()?;
         match self.deadline {
-            Some(deadline) if Instant::now() >= deadline => Err(Error::transient("the server did not answer in time")),
+            Some(deadline) if Instant::now() >= deadline => {
+                Err(Error::transient("the server did not answer in time"))
+            }
             _ => Ok(()),
         }
     }
@@ -41,8 +44,13 @@ impl Patience {
     pub fn wait(&self, socket: &Socket, events: PollFlags, until: Option<Instant>) -> Result<bool> {
         loop {
             self.check()?;
-            let left = until.map_or(Duration::MAX, |until| until.saturating_duration_since(Instant::now()));
-            let timeout = Timespec { tv_sec: 0, tv_nsec: left.min(STOP_CHECK_INTERVAL).subsec_nanos().into() };
+            let left = until.map_or(Duration::MAX, |until| {
+                until.saturating_duration_since(Instant::now())
+            });
+            let timeout = Timespec {
+                tv_sec: 0,
+                tv_nsec: left.min(STOP_CHECK_INTERVAL).subsec_nanos().into(),
+            };
             match poll(&mut [PollFd::new(socket, events)], Some(&timeout)) {
                 Ok(0) if left <= STOP_CHECK_INTERVAL => return Ok(false),
                 Ok(0) | Err(Errno::INTR) => {}
@@ -68,12 +76,16 @@ pub(crate) fn resolve(host: &Host, patience: &Patience) -> Result<Vec<SockAddr>>
     // The system's resolver cannot be interrupted, so it gets a thread that can be left behind.
     let (sender, receiver) = mpsc::channel();
     let query = (host.name.clone(), host.port);
-    std::thread::Builder::new().spawn(move || sender.send(query.to_socket_addrs())).map_err(network_error)?;
+    std::thread::Builder::new()
+        .spawn(move || sender.send(query.to_socket_addrs()))
+        .map_err(network_error)?;
     loop {
         match receiver.recv_timeout(STOP_CHECK_INTERVAL) {
             Ok(found) => return Ok(found.map_err(network_error)?.map(SockAddr::from).collect()),
             Err(RecvTimeoutError::Timeout) => patience.check()?,
-            Err(RecvTimeoutError::Disconnected) => return Err(Error::transient("the host's name was not resolved")),
+            Err(RecvTimeoutError::Disconnected) => {
+                return Err(Error::transient("the host's name was not resolved"));
+            }
         }
     }
 }
@@ -82,7 +94,8 @@ pub(crate) fn connect(address: &SockAddr, tcp: &Tcp, patience: &Patience) -> Res
     let socket = Socket::new(address.domain(), Type::STREAM, None).map_err(network_error)?;
     socket.set_nonblocking(true).map_err(network_error)?;
     if address.domain() == Domain::UNIX {
-        // The default holds less than one flush. The system may grant less than this, which is only slower.
+        // The default holds less than one flush. The system may grant less than this, which is only
+        // slower.
         socket.set_send_buffer_size(4 << 20).ok();
     } else {
         tune(&socket, tcp).map_err(network_error)?;
@@ -91,7 +104,10 @@ pub(crate) fn connect(address: &SockAddr, tcp: &Tcp, patience: &Patience) -> Res
         Ok(()) => Ok(socket),
         Err(error) if Errno::from_io_error(&error) == Some(Errno::INPROGRESS) => {
             patience.wait(&socket, PollFlags::OUT, None)?;
-            socket.take_error().map_err(network_error)?.map_or(Ok(socket), |error| Err(network_error(error)))
+            socket
+                .take_error()
+                .map_err(network_error)?
+                .map_or(Ok(socket), |error| Err(network_error(error)))
         }
         Err(error) => Err(network_error(error)),
     }
@@ -100,7 +116,10 @@ pub(crate) fn connect(address: &SockAddr, tcp: &Tcp, patience: &Patience) -> Res
 fn tune(socket: &Socket, tcp: &Tcp) -> io::Result<()> {
     socket.set_tcp_nodelay(true)?;
     if tcp.keepalives {
-        let keepalive = TcpKeepalive::new().with_time(tcp.idle).with_interval(tcp.interval).with_retries(tcp.count);
+        let keepalive = TcpKeepalive::new()
+            .with_time(tcp.idle)
+            .with_interval(tcp.interval)
+            .with_retries(tcp.count);
         socket.set_tcp_keepalive(&keepalive)?;
     }
     // Some sandboxed kernels lack this option; keepalives still find a dead peer there.

@@ -10,7 +10,11 @@ pub fn ident(name: &str) -> String {
 /// A string constant that means the same whatever `standard_conforming_strings` is.
 pub fn literal(value: &str) -> String {
     let quoted = value.replace('\'', "''");
-    if quoted.contains('\\') { format!(" E'{}'", quoted.replace('\\', "\\\\")) } else { format!("'{quoted}'") }
+    if quoted.contains('\\') {
+        format!(" E'{}'", quoted.replace('\\', "\\\\"))
+    } else {
+        format!("'{quoted}'")
+    }
 }
 
 pub fn format_lsn(lsn: u64) -> String {
@@ -19,6 +23,8 @@ pub fn format_lsn(lsn: u64) -> String {
 
 pub fn parse_lsn(text: &str) -> Result<u64> {
     let half = |digits: &str| u32::from_str_radix(digits, 16).ok().map(u64::from);
-    let lsn = text.split_once('/').and_then(|(high, low)| Some(half(high)? << 32 | half(low)?));
+    let lsn = text
+        .split_once('/')
+        .and_then(|(high, low)| Some(half(high)? << 32 | half(low)?));
     lsn.ok_or_else(|| Error::failed(format!("{text:?} is not a WAL position")))
 }

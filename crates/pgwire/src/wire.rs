@@ -1,7 +1,7 @@
 //! Buffered messages over a socket, with or without TLS.
 //!
-//! A write that would block reads meanwhile, so the two ends can never wait for each other. A message that is taken
-//! stays in place, and can be borrowed, until the next read.
+//! A write that would block reads meanwhile, so the two ends can never wait for each other. A
+//! message that is taken stays in place, and can be borrowed, until the next read.
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::ops::Range;
@@ -41,7 +41,14 @@ pub(crate) struct Wire {
 
 impl Wire {
     pub fn new(socket: Socket, patience: Patience) -> Self {
-        Wire { socket, tls: None, patience, input: vec![0; SMALLEST_READ_BUFFER], unread: 0..0, output: Vec::new() }
+        Wire {
+            socket,
+            tls: None,
+            patience,
+            input: vec![0; SMALLEST_READ_BUFFER],
+            unread: 0..0,
+            output: Vec::new(),
+        }
     }
 
     /// Buffers a message made of these parts.
@@ -52,7 +59,8 @@ impl Wire {
 
     /// Buffers the header of a message whose body follows through `put`.
     pub fn begin(&mut self, tag: u8, body_bytes: usize) -> Result<()> {
-        let length = i32::try_from(body_bytes + 4).map_err(|_| Error::failed("a message to the server passes 2 GB"))?;
+        let length = i32::try_from(body_bytes + 4)
+            .map_err(|_| Error::failed("a message to the server passes 2 GB"))?;
         self.output.push(tag);
         self.put(&length.to_be_bytes())
     }
@@ -63,7 +71,11 @@ impl Wire {
             return self.write_all(bytes);
         }
         self.output.extend_from_slice(bytes);
-        if self.output.len() >= FLUSH_BYTES { self.flush() } else { Ok(()) }
+        if self.output.len() >= FLUSH_BYTES {
+            self.flush()
+        } else {
+            Ok(())
+        }
     }
 
     pub fn flush(&mut self) -> Result<()> {
@@ -85,8 +97,10 @@ impl Wire {
                 Ok(count) => bytes = &bytes[count..],
                 Err(error) if error.kind() == ErrorKind::Interrupted => {}
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {
-                    self.patience.wait(&self.socket, PollFlags::IN | PollFlags::OUT, None)?;
-                    self.read().map_err(|error| self.last_words().unwrap_or(error))?;
+                    self.patience
+                        .wait(&self.socket, PollFlags::IN | PollFlags::OUT, None)?;
+                    self.read()
+                        .map_err(|error| self.last_words().unwrap_or(error))?;
                 }
                 Err(error) => return Err(self.last_words().unwrap_or_else(|| lost(&error))),
             }
@@ -98,7 +112,9 @@ impl Wire {
     fn last_words(&mut self) -> Option<Error> {
         loop {
             match self.take().ok()? {
-                Some(frame) if frame.tag == b'E' => return Some(message::server_error(self.body(&frame))),
+                Some(frame) if frame.tag == b'E' => {
+                    return Some(message::server_error(self.body(&frame)));
+                }
                 Some(_) => {}
                 None if self.read().ok()? == 0 => return None,
                 None => {}
@@ -109,16 +125,23 @@ impl Wire {
     /// The next message, if all of it has been read.
     #[inline]
     pub fn take(&mut self) -> Result<Option<Frame>> {
-        let Some((tag, length)) = self.header() else { return Ok(None) };
+        let Some((tag, length)) = self.header() else {
+            return Ok(None);
+        };
         if !(HEADER_BYTES..LARGEST_READ_BUFFER).contains(&length) {
-            return Err(Error::failed("the server does not speak PostgreSQL's protocol"));
+            return Err(Error::failed(
+                "the server does not speak PostgreSQL's protocol",
+            ));
         }
         if self.unread.len() < length {
             return Ok(None);
         }
         let start = self.unread.start;
         self.unread.start += length;
-        Ok(Some(Frame { tag, body: start + HEADER_BYTES..start + length }))
+        Ok(Some(Frame {
+            tag,
+            body: start + HEADER_BYTES..start + length,
+        }))
     }
 
     /// The type and whole length of the next message.
@@ -168,7 +191,11 @@ impl Wire {
                 self.unread.end += count;
                 Ok(count)
             }
-            Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => Ok(0),
+            Err(error)
+                if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) =>
+            {
+                Ok(0)
+            }
             Err(error) => Err(lost(&error)),
         }
     }
@@ -183,9 +210,15 @@ impl Wire {
         }
         let next_message = self.header().map_or(0, |(_, length)| length);
         if held == size {
-            let wanted = if next_message > size { (size * 4).min(next_message + HEADER_BYTES) } else { size * 2 };
+            let wanted = if next_message > size {
+                (size * 4).min(next_message + HEADER_BYTES)
+            } else {
+                size * 2
+            };
             if size >= LARGEST_READ_BUFFER {
-                return Err(Error::failed("the server sent more than 1 GB of answers at once"));
+                return Err(Error::failed(
+                    "the server sent more than 1 GB of answers at once",
+                ));
             }
             self.resize(wanted.min(LARGEST_READ_BUFFER));
         } else if size > 4 * USUAL_READ_BUFFER && held.max(next_message) < USUAL_READ_BUFFER {
@@ -209,9 +242,13 @@ fn read_tls(tls: &mut ClientConnection, socket: &mut Socket, room: &mut [u8]) ->
     while filled < room.len() {
         let step = match tls.reader().read(&mut room[filled..]) {
             Ok(0) => break,
-            Err(error) if error.kind() == ErrorKind::WouldBlock => tls.read_tls(socket).and_then(|_| {
-                tls.process_new_packets().map(|_| 0).map_err(|error| io::Error::new(ErrorKind::InvalidData, error))
-            }),
+            Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                tls.read_tls(socket).and_then(|_| {
+                    tls.process_new_packets()
+                        .map(|_| 0)
+                        .map_err(|error| io::Error::new(ErrorKind::InvalidData, error))
+                })
+            }
             other => other,
         };
         match step {
@@ -228,10 +265,14 @@ pub(crate) fn lost(error: &io::Error) -> Error {
     use rustls::AlertDescription::{BadRecordMac, InternalError};
     match tls::cause(error) {
         // In TLS 1.3 this is how a client learns that its certificate was refused.
-        Some(alert @ rustls::Error::AlertReceived(why)) if !matches!(why, BadRecordMac | InternalError) => {
+        Some(alert @ rustls::Error::AlertReceived(why))
+            if !matches!(why, BadRecordMac | InternalError) =>
+        {
             tls::explain(alert)
         }
-        _ if error.kind() == ErrorKind::UnexpectedEof => Error::transient("the server closed the connection"),
+        _ if error.kind() == ErrorKind::UnexpectedEof => {
+            Error::transient("the server closed the connection")
+        }
         _ => Error::transient(format!("the connection was lost: {error}")),
     }
 }

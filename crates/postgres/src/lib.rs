@@ -33,9 +33,22 @@ pub struct Postgres {
 }
 
 impl Postgres {
-    /// Blocks the source's writes and makes the target ready. Returns `None` if that had been done already.
-    pub fn cutover(&self, job: &Job, from: &str, to: &str, timeout: Duration) -> Result<Option<CutoverReport>> {
-        cutover::cutover(job, &ConnInfo::parse(from)?, &ConnInfo::parse(to)?, &self.roles, timeout)
+    /// Blocks the source's writes and makes the target ready. Returns `None` if that had been done
+    /// already.
+    pub fn cutover(
+        &self,
+        job: &Job,
+        from: &str,
+        to: &str,
+        timeout: Duration,
+    ) -> Result<Option<CutoverReport>> {
+        cutover::cutover(
+            job,
+            &ConnInfo::parse(from)?,
+            &ConnInfo::parse(to)?,
+            &self.roles,
+            timeout,
+        )
     }
 
     /// Lets the source take writes again. Returns whether it was blocking them.
@@ -45,13 +58,24 @@ impl Postgres {
 
     /// Copies one table anew, with `run` going or not.
     pub fn resync(&self, job: &Job, from: &str, to: &str, table: &str) -> Result<()> {
-        resync::resync(job, &ConnInfo::parse(from)?, &ConnInfo::parse(to)?, &self.roles, table)
+        resync::resync(
+            job,
+            &ConnInfo::parse(from)?,
+            &ConnInfo::parse(to)?,
+            &self.roles,
+            table,
+        )
     }
 }
 
 impl Backend for Postgres {
     fn run(&self, job: &Job, from: &str, to: &str) -> Result<()> {
-        run::run(job, &ConnInfo::parse(from)?, &ConnInfo::parse(to)?, &self.roles)
+        run::run(
+            job,
+            &ConnInfo::parse(from)?,
+            &ConnInfo::parse(to)?,
+            &self.roles,
+        )
     }
 
     fn dump(&self, job: &Job, from: &str, place: &str, compact: bool) -> Result<()> {
@@ -61,10 +85,19 @@ impl Backend for Postgres {
     fn load(&self, job: &Job, place: &str, to: &str, prune: bool) -> Result<()> {
         let to = ConnInfo::parse(to)?;
         load::load(job, place, &to, &self.roles)?;
-        if prune { load::prune(job, place, &to) } else { Ok(()) }
+        if prune {
+            load::prune(job, place, &to)
+        } else {
+            Ok(())
+        }
     }
 
-    fn events(&self, place: &str, query: &EventQuery, each: &mut dyn FnMut(ListedEvent) -> Result<()>) -> Result<()> {
+    fn events(
+        &self,
+        place: &str,
+        query: &EventQuery,
+        each: &mut dyn FnMut(ListedEvent) -> Result<()>,
+    ) -> Result<()> {
         events::list(place, query, each)
     }
 
@@ -73,11 +106,21 @@ impl Backend for Postgres {
     }
 
     fn verify(&self, job: &Job, from: &str, to: &str) -> Result<Vec<Difference>> {
-        verify::verify(job, &ConnInfo::parse(from)?, &ConnInfo::parse(to)?, &self.roles)
+        verify::verify(
+            job,
+            &ConnInfo::parse(from)?,
+            &ConnInfo::parse(to)?,
+            &self.roles,
+        )
     }
 
     fn doctor(&self, job: &Job, from: &str, to: &str) -> Result<Vec<Finding>> {
-        doctor::doctor(job, &ConnInfo::parse(from)?, &ConnInfo::parse(to)?, &self.roles)
+        doctor::doctor(
+            job,
+            &ConnInfo::parse(from)?,
+            &ConnInfo::parse(to)?,
+            &self.roles,
+        )
     }
 
     fn remove(&self, job: &Job, from: Option<&str>, to: Option<&str>) -> Result<()> {

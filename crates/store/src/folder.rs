@@ -1,4 +1,5 @@
-//! A folder on this machine. A file is written under a temporary name, synced, renamed, and its folder synced.
+//! A folder on this machine. A file is written under a temporary name, synced, renamed, and its
+//! folder synced.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
@@ -16,7 +17,11 @@ impl Folder {
     }
 
     fn at(&self, path: &str) -> PathBuf {
-        if path.is_empty() { self.0.clone() } else { self.0.join(path) }
+        if path.is_empty() {
+            self.0.clone()
+        } else {
+            self.0.join(path)
+        }
     }
 }
 
@@ -27,10 +32,14 @@ impl Driver for Folder {
 
     fn list(&self, path: &str) -> io::Result<Vec<Entry>> {
         let mut entries = Vec::new();
-        for item in if_present(fs::read_dir(self.at(path)))?.into_iter().flatten() {
+        for item in if_present(fs::read_dir(self.at(path)))?
+            .into_iter()
+            .flatten()
+        {
             let item = item?;
             let name = item.file_name().into_string();
-            let name = name.map_err(|name| io::Error::other(format!("the name {name:?} is not UTF-8")))?;
+            let name =
+                name.map_err(|name| io::Error::other(format!("the name {name:?} is not UTF-8")))?;
             entries.extend(entry(&item.path(), name)?);
         }
         Ok(entries)
@@ -51,7 +60,9 @@ impl Driver for Folder {
         // Unlike a rename, a link fails if the name is taken.
         match fs::hard_link(&draft.temporary, &draft.path) {
             Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(false),
-            linked => linked.and_then(|()| sync_parent(&draft.path)).map(|()| true),
+            linked => linked
+                .and_then(|()| sync_parent(&draft.path))
+                .map(|()| true),
         }
     }
 
@@ -67,8 +78,14 @@ impl Driver for Folder {
 
     fn delete(&self, path: &str) -> io::Result<()> {
         let path = self.at(path);
-        let Some(metadata) = if_present(fs::symlink_metadata(&path))? else { return Ok(()) };
-        if_present(if metadata.is_dir() { fs::remove_dir_all(&path) } else { fs::remove_file(&path) })?;
+        let Some(metadata) = if_present(fs::symlink_metadata(&path))? else {
+            return Ok(());
+        };
+        if_present(if metadata.is_dir() {
+            fs::remove_dir_all(&path)
+        } else {
+            fs::remove_file(&path)
+        })?;
         if_present(sync_parent(&path)).map(drop)
     }
 
@@ -87,7 +104,11 @@ impl Draft {
     fn new(path: PathBuf) -> io::Result<Self> {
         make_folders(parent(&path))?;
         let temporary = path.with_file_name(format!("{TEMPORARY_PREFIX}{}", unique_word()));
-        Ok(Self { file: File::create_new(&temporary)?, temporary, path })
+        Ok(Self {
+            file: File::create_new(&temporary)?,
+            temporary,
+            path,
+        })
     }
 }
 
@@ -117,13 +138,23 @@ impl Drop for Draft {
 }
 
 fn entry(path: &Path, name: String) -> io::Result<Option<Entry>> {
-    let Some(metadata) = if_present(fs::metadata(path))? else { return Ok(None) };
+    let Some(metadata) = if_present(fs::metadata(path))? else {
+        return Ok(None);
+    };
     let size = if metadata.is_dir() { 0 } else { metadata.len() };
-    Ok(Some(Entry { name, is_folder: metadata.is_dir(), size, modified: metadata.modified()? }))
+    Ok(Some(Entry {
+        name,
+        is_folder: metadata.is_dir(),
+        size,
+        modified: metadata.modified()?,
+    }))
 }
 
 fn make_folders(path: &Path) -> io::Result<()> {
-    let missing: Vec<&Path> = path.ancestors().take_while(|folder| !folder.is_dir()).collect();
+    let missing: Vec<&Path> = path
+        .ancestors()
+        .take_while(|folder| !folder.is_dir())
+        .collect();
     fs::create_dir_all(path)?;
     missing.into_iter().try_for_each(sync_parent)
 }

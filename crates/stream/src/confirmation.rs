@@ -1,14 +1,14 @@
 //! Who holds the changes that the target still lacks: the source, or the local log.
 //!
-//! The source discards what is confirmed to it. Normally that is only what the target has committed, so that losing
-//! the log is harmless. When the target is down or far behind, the source's disk would fill, and the log takes over.
+//! The source discards what is confirmed to it. Normally that is only what the target has
+//! committed, so that losing the log is harmless. When the target is down or far behind, the
+//! source's disk would fill, and the log takes over.
 
 use std::time::Duration;
 
 use txferry_core::Position;
 
 use crate::sequencer::Checkpoint;
-
 
 /// Whether to sync the log and confirm its position, rather than the target's.
 pub fn log_takes_over(target_down_for: Option<Duration>, unloaded_bytes: u64) -> bool {

@@ -4,7 +4,6 @@ use std::ops::Range;
 
 use txferry_core::EventId;
 
-
 /// Rising runs that neither touch nor overlap.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct IdSet(Vec<Range<u64>>);
@@ -43,7 +42,9 @@ impl IdSet {
 
     /// Removes and returns the ids from `from` on.
     pub fn split_off(&mut self, from: EventId) -> IdSet {
-        let mut tail = self.0.split_off(self.0.partition_point(|run| run.end <= from.0));
+        let mut tail = self
+            .0
+            .split_off(self.0.partition_point(|run| run.end <= from.0));
         if let Some(first) = tail.first_mut().filter(|run| run.start < from.0) {
             self.0.push(first.start..from.0);
             first.start = from.0;
@@ -54,7 +55,9 @@ impl IdSet {
     /// The lowest id here that `other` lacks.
     pub fn first_missing_from(&self, other: &IdSet) -> Option<EventId> {
         self.0.iter().find_map(|run| {
-            let cover = other.0.get(other.0.partition_point(|theirs| theirs.end <= run.start));
+            let cover = other
+                .0
+                .get(other.0.partition_point(|theirs| theirs.end <= run.start));
             match cover.filter(|theirs| theirs.start <= run.start) {
                 Some(theirs) => (theirs.end < run.end).then_some(EventId(theirs.end)),
                 None => Some(EventId(run.start)),

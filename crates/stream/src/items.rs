@@ -2,18 +2,14 @@
 
 use std::ops::{ControlFlow, Range};
 
-use txferry_core::{Error, EventId, ObjectId, Result, Scope};
 use txferry_core::event::{Event, Frame, Kind};
+use txferry_core::{Error, EventId, ObjectId, Result, Scope};
 use txferry_log::Log;
 use txferry_pgschema::Change;
 
-use crate::catalog::{HistoricSnapshot, CatalogTxn};
+use crate::catalog::{CatalogTxn, HistoricSnapshot};
 use crate::payload::{self, Payload};
 use crate::sequencer::EventRun;
-
-
-
-
 
 pub enum Item<'a> {
     Row(Event<'a>),
@@ -54,10 +50,17 @@ impl<'a> Place<'a> {
 pub type Flow = Result<ControlFlow<()>>;
 pub const GO_ON: Flow = Ok(ControlFlow::Continue(()));
 
-pub fn walk(log: &Log, parts: &[EventRun], mut each: impl FnMut(Place, Item) -> Flow) -> Result<()> {
+pub fn walk(
+    log: &Log,
+    parts: &[EventRun],
+    mut each: impl FnMut(Place, Item) -> Flow,
+) -> Result<()> {
     let mut cursor = Cursor::new(log);
     for part in parts {
-        let place = |id| Place { id: EventId(id), writer: part.writer.as_ref() };
+        let place = |id| Place {
+            id: EventId(id),
+            writer: part.writer.as_ref(),
+        };
         let mut gathered: Option<Item<'static>> = None;
         let flow = cursor.read(part.ids.clone(), |id, event| {
             let continues = |item: &Item| match item {
@@ -84,21 +87,34 @@ pub fn walk(log: &Log, parts: &[EventRun], mut each: impl FnMut(Place, Item) -> 
 
 /// Adds an event to the item that is being gathered, or returns it as an item of its own.
 #[inline]
-fn gather<'a>(gathered: &mut Option<Item<'static>>, id: EventId, event: Event<'a>) -> Result<Option<Item<'a>>> {
+fn gather<'a>(
+    gathered: &mut Option<Item<'static>>,
+    id: EventId,
+    event: Event<'a>,
+) -> Result<Option<Item<'a>>> {
     match (Payload::of(&event)?, gathered.as_mut()) {
         (Some(Payload::SyncSchema(scope)), _) => {
-            *gathered = Some(Item::Command(Command { adopts: Some(scope), ..Command::default() }));
+            *gathered = Some(Item::Command(Command {
+                adopts: Some(scope),
+                ..Command::default()
+            }));
         }
         (Some(Payload::Change { change, .. }), Some(Item::Command(command))) => {
             command.ids.push(id);
             command.changes.push(*change);
         }
         (Some(Payload::Change { change, .. }), _) => {
-            *gathered = Some(Item::Command(Command { adopts: None, ids: vec![id], changes: vec![*change] }));
+            *gathered = Some(Item::Command(Command {
+                adopts: None,
+                ids: vec![id],
+                changes: vec![*change],
+            }));
         }
         (Some(payload), _) => return Ok(Some(Item::Payload(event.object, payload))),
         (None, Some(Item::Truncate(tables))) => tables.push((id, event.object)),
-        (None, _) if event.kind == Kind::Truncate => *gathered = Some(Item::Truncate(vec![(id, event.object)])),
+        (None, _) if event.kind == Kind::Truncate => {
+            *gathered = Some(Item::Truncate(vec![(id, event.object)]))
+        }
         (None, _) => return Ok(Some(Item::Boundary(event))),
     }
     Ok(None)
@@ -117,12 +133,19 @@ impl<'a> Cursor<'a> {
     }
 
     #[inline]
-    pub fn read(&mut self, mut ids: Range<u64>, mut each: impl FnMut(EventId, Event) -> Flow) -> Flow {
+    pub fn read(
+        &mut self,
+        mut ids: Range<u64>,
+        mut each: impl FnMut(EventId, Event) -> Flow,
+    ) -> Flow {
         while !ids.is_empty() {
             let (frame, mut id, offset) = match self.at.take() {
-                Some((frame, id, offset)) if (id..frame.end().0).contains(&ids.start) => (frame, id, offset),
+                Some((frame, id, offset)) if (id..frame.end().0).contains(&ids.start) => {
+                    (frame, id, offset)
+                }
                 _ => {
-                    let missing = || Error::failed(format!("event {} is missing from the log", ids.start));
+                    let missing =
+                        || Error::failed(format!("event {} is missing from the log", ids.start));
                     let frame = self.log.frame(EventId(ids.start))?.ok_or_else(missing)?;
                     let first = frame.first.0;
                     (frame, first, 0)

@@ -1,15 +1,14 @@
-//! What this back end puts in events, other than rows. A payload starts with a tag; logs and dumps hold this form.
+//! What this back end puts in events, other than rows. A payload starts with a tag; logs and dumps
+//! hold this form.
 
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use serde::{Deserialize, Serialize};
-use txferry_core::{Error, ObjectPath, Result, Scope};
 use txferry_core::event::{Event, Kind};
+use txferry_core::{Error, ObjectPath, Result, Scope};
 use txferry_pgschema::Change;
 
 use crate::setup::{from_json, to_json};
-
-
 
 #[derive(Debug)]
 pub enum Payload<'a> {
@@ -18,7 +17,8 @@ pub enum Payload<'a> {
         starts_command: bool,
         change: Box<Change>,
     },
-    /// Starts a command that holds every record of the source. Those in this scope that the target lacks are made.
+    /// Starts a command that holds every record of the source. Those in this scope that the target
+    /// lacks are made.
     SyncSchema(Scope),
     /// A table is emptied, to be filled by the `SyncRows` up to the `SyncEnd`.
     SyncBegin,
@@ -65,16 +65,21 @@ impl<'a> Payload<'a> {
     pub fn encode(&self) -> Result<Vec<u8>> {
         let tagged = |tag: u8, body: &[u8]| [&[tag], body].concat();
         Ok(match self {
-            Payload::Change { starts_command, change } => {
-                tagged(if *starts_command { b'C' } else { b'+' }, to_json(change)?.as_bytes())
-            }
+            Payload::Change {
+                starts_command,
+                change,
+            } => tagged(
+                if *starts_command { b'C' } else { b'+' },
+                to_json(change)?.as_bytes(),
+            ),
             Payload::SyncSchema(scope) => tagged(b'A', to_json(scope)?.as_bytes()),
             Payload::SyncBegin => vec![b'B'],
             Payload::SyncRows(rows) => tagged(b'R', rows),
             Payload::SyncEnd => vec![b'E'],
-            Payload::Sequence(value) => {
-                tagged(if value.is_called { b'S' } else { b's' }, &value.last_value.to_be_bytes())
-            }
+            Payload::Sequence(value) => tagged(
+                if value.is_called { b'S' } else { b's' },
+                &value.last_value.to_be_bytes(),
+            ),
             Payload::Describe(description) => tagged(b'D', to_json(description)?.as_bytes()),
             Payload::Unsupported(what) => tagged(b'U', to_json(what)?.as_bytes()),
         })
@@ -83,13 +88,17 @@ impl<'a> Payload<'a> {
     /// `None` for the kinds of event that have no such payload.
     pub fn of(event: &Event<'a>) -> Result<Option<Self>> {
         const WHAT: &str = "an event";
-        if !matches!(event.kind, Kind::Alter | Kind::Drop | Kind::Append | Kind::Control) {
+        if !matches!(
+            event.kind,
+            Kind::Alter | Kind::Drop | Kind::Append | Kind::Control
+        ) {
             return Ok(None);
         }
         Ok(Some(match *event.payload {
-            [tag @ (b'C' | b'+'), ref json @ ..] => {
-                Payload::Change { starts_command: tag == b'C', change: from_json(WHAT, json)? }
-            }
+            [tag @ (b'C' | b'+'), ref json @ ..] => Payload::Change {
+                starts_command: tag == b'C',
+                change: from_json(WHAT, json)?,
+            },
             [b'A', ref json @ ..] => Payload::SyncSchema(from_json(WHAT, json)?),
             [b'B'] => Payload::SyncBegin,
             [b'R', ref rows @ ..] => Payload::SyncRows(rows),
@@ -100,7 +109,11 @@ impl<'a> Payload<'a> {
             }),
             [b'D', ref json @ ..] => Payload::Describe(from_json(WHAT, json)?),
             [b'U', ref json @ ..] => Payload::Unsupported(from_json(WHAT, json)?),
-            _ => return Err(Error::failed("an event is damaged, or was written by a newer txferry")),
+            _ => {
+                return Err(Error::failed(
+                    "an event is damaged, or was written by a newer txferry",
+                ));
+            }
         }))
     }
 }
@@ -117,12 +130,21 @@ pub struct Time(pub i64);
 
 impl Time {
     pub fn now() -> Self {
-        Self(SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_micros() as i64))
+        Self(
+            SystemTime::now()
+                .duration_since(UNIX_EPOCH)
+                .map_or(0, |since| since.as_micros() as i64),
+        )
     }
 
     #[inline]
     pub fn of(event: &Event) -> Self {
-        Self(event.payload.first_chunk().map_or(0, |bytes| i64::from_be_bytes(*bytes)))
+        Self(
+            event
+                .payload
+                .first_chunk()
+                .map_or(0, |bytes| i64::from_be_bytes(*bytes)),
+        )
     }
 
     pub fn seconds_ago(self) -> f64 {

@@ -1,10 +1,9 @@
 //! The messages of `pgoutput`, protocols 2 and 3. Rows are left as the bytes that they arrived as.
 
-use txferry_core::{Error, ObjectPath, Position, Result};
 use txferry_core::event::Kind;
+use txferry_core::{Error, ObjectPath, Position, Result};
 
 use crate::payload::{Description, Time};
-
 
 #[derive(Debug, PartialEq)]
 pub enum Message<'a> {
@@ -22,7 +21,8 @@ pub enum Message<'a> {
         xid: u32,
         subxid: u32,
     },
-    /// A commit, a prepare or the rollback of a prepared transaction. Without an xid it ends the one that began last.
+    /// A commit, a prepare or the rollback of a prepared transaction. Without an xid it ends the
+    /// one that began last.
     End {
         kind: Kind,
         xid: Option<u32>,
@@ -40,10 +40,23 @@ pub enum Message<'a> {
 
 #[derive(Debug, PartialEq)]
 pub enum Content<'a> {
-    Relation { table: u32, description: Description },
-    Row { kind: Kind, table: u32, payload: &'a [u8] },
-    Truncate { tables: Vec<u32> },
-    Logical { transactional: bool, prefix: &'a [u8], body: &'a [u8] },
+    Relation {
+        table: u32,
+        description: Description,
+    },
+    Row {
+        kind: Kind,
+        table: u32,
+        payload: &'a [u8],
+    },
+    Truncate {
+        tables: Vec<u32>,
+    },
+    Logical {
+        transactional: bool,
+        prefix: &'a [u8],
+        body: &'a [u8],
+    },
 }
 
 /// Between a stream's start and its stop, each message has an xid that it otherwise lacks.
@@ -51,7 +64,9 @@ pub enum Content<'a> {
 pub fn parse(bytes: &[u8], in_stream: bool) -> Result<Message<'_>> {
     Reader(bytes).message(in_stream).ok_or_else(|| {
         let tag = bytes.first().map_or('?', |tag| char::from(*tag));
-        Error::failed(format!("the source sent a malformed or unknown replication message, of type {tag:?}"))
+        Error::failed(format!(
+            "the source sent a malformed or unknown replication message, of type {tag:?}"
+        ))
     })
 }
 
@@ -71,14 +86,25 @@ impl<'a> Reader<'a> {
         const FLAGS: usize = 1;
         let tag = self.byte()?;
         Some(match tag {
-            b'R' | b'I' | b'U' | b'D' | b'T' | b'M' => {
-                Message::Within { subxid: if in_stream { self.u32()? } else { 0 }, content: self.content(tag)? }
-            }
-            b'B' => Message::Begin { xid: self.skip(LSN + TIME)?.u32()? },
-            b'b' => Message::Begin { xid: self.skip(2 * LSN + TIME)?.u32()? },
-            b'S' => Message::StreamStart { xid: self.u32()?, first: self.byte()? == 1 },
+            b'R' | b'I' | b'U' | b'D' | b'T' | b'M' => Message::Within {
+                subxid: if in_stream { self.u32()? } else { 0 },
+                content: self.content(tag)?,
+            },
+            b'B' => Message::Begin {
+                xid: self.skip(LSN + TIME)?.u32()?,
+            },
+            b'b' => Message::Begin {
+                xid: self.skip(2 * LSN + TIME)?.u32()?,
+            },
+            b'S' => Message::StreamStart {
+                xid: self.u32()?,
+                first: self.byte()? == 1,
+            },
             b'E' => Message::StreamStop,
-            b'A' => Message::StreamAbort { xid: self.u32()?, subxid: self.u32()? },
+            b'A' => Message::StreamAbort {
+                xid: self.u32()?,
+                subxid: self.u32()?,
+            },
             b'C' | b'c' => {
                 let xid = if tag == b'c' { Some(self.u32()?) } else { None };
                 Message::End {
@@ -89,7 +115,11 @@ impl<'a> Reader<'a> {
                 }
             }
             b'P' | b'p' | b'K' => {
-                let kind = if tag == b'K' { Kind::CommitTxn } else { Kind::PrepareTxn };
+                let kind = if tag == b'K' {
+                    Kind::CommitTxn
+                } else {
+                    Kind::PrepareTxn
+                };
                 Message::End {
                     kind,
                     position: self.skip(FLAGS + LSN)?.lsn()?,
@@ -118,15 +148,25 @@ impl<'a> Reader<'a> {
             b'T' => {
                 let count = self.u32()?;
                 self.skip(1)?;
-                return Some(Content::Truncate { tables: (0..count).map(|_| self.u32()).collect::<Option<_>>()? });
+                return Some(Content::Truncate {
+                    tables: (0..count).map(|_| self.u32()).collect::<Option<_>>()?,
+                });
             }
             _ => {
                 let (transactional, prefix) = (self.byte()? & 1 == 1, self.skip(8)?.until_nul()?);
                 let length = self.u32()? as usize;
-                return Some(Content::Logical { transactional, prefix, body: self.0.get(..length)? });
+                return Some(Content::Logical {
+                    transactional,
+                    prefix,
+                    body: self.0.get(..length)?,
+                });
             }
         };
-        Some(Content::Row { kind, table: self.u32()?, payload: self.0 })
+        Some(Content::Row {
+            kind,
+            table: self.u32()?,
+            payload: self.0,
+        })
     }
 
     fn relation(&mut self) -> Option<Content<'a>> {
@@ -138,7 +178,10 @@ impl<'a> Reader<'a> {
             columns.push(self.name()?);
             self.skip(8)?;
         }
-        Some(Content::Relation { table, description: Description { path, columns, key } })
+        Some(Content::Relation {
+            table,
+            description: Description { path, columns, key },
+        })
     }
 
     #[inline]
@@ -170,11 +213,14 @@ impl<'a> Reader<'a> {
 
     fn time(&mut self) -> Option<Time> {
         const YEAR_2000: i64 = 946_684_800_000_000;
-        self.array().map(|bytes| Time(i64::from_be_bytes(bytes).saturating_add(YEAR_2000)))
+        self.array()
+            .map(|bytes| Time(i64::from_be_bytes(bytes).saturating_add(YEAR_2000)))
     }
 
     fn until_nul(&mut self) -> Option<&'a [u8]> {
-        let text = self.0.split_off(..self.0.iter().position(|byte| *byte == 0)?)?;
+        let text = self
+            .0
+            .split_off(..self.0.iter().position(|byte| *byte == 0)?)?;
         self.skip(1).map(|_| text)
     }
 

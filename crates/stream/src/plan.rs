@@ -1,14 +1,16 @@
-//! Decides, before a batch is loaded, which of its events on whole objects survive, and which rows with them.
+//! Decides, before a batch is loaded, which of its events on whole objects survive, and which rows
+//! with them.
 //!
-//! The events on whole objects cut a batch into stretches. All the writes to one table in one stretch are one task of
-//! the nullifier, so a plan's size does not depend on the number of rows.
+//! The events on whole objects cut a batch into stretches. All the writes to one table in one
+//! stretch are one task of the nullifier, so a plan's size does not depend on the number of rows.
 //!
-//! `CREATE TABLE AS` sends its rows before its table. They are put off until the command that makes it.
+//! `CREATE TABLE AS` sends its rows before its table. They are put off until the command that makes
+//! it.
 
 use foldhash::HashMap;
-use txferry_core::{EventId, ObjectId, Result};
 use txferry_core::nullify::Rule;
 use txferry_core::nullify::objects::{self, Op, Task};
+use txferry_core::{EventId, ObjectId, Result};
 use txferry_log::Log;
 use txferry_pgschema::{Change, Schema};
 
@@ -18,8 +20,6 @@ use crate::items::{self, Command, GO_ON, Item, Place};
 use crate::payload::Payload;
 use crate::sequencer::EventRun;
 use crate::shape::Shape;
-
-
 
 #[derive(Clone, Copy, Debug)]
 pub struct Removal {
@@ -47,15 +47,26 @@ pub struct Plan {
 }
 
 impl Plan {
-    pub fn new(log: &Log, parts: &[EventRun], schema: &Schema, catalog: &Catalog<Shape>, mode: Mode) -> Result<Self> {
+    pub fn new(
+        log: &Log,
+        parts: &[EventRun],
+        schema: &Schema,
+        catalog: &Catalog<Shape>,
+        mode: Mode,
+    ) -> Result<Self> {
         let mut planner = Planner::new(schema, catalog, mode);
-        items::walk(log, parts, |place, item| planner.add(place, item).and(GO_ON))?;
+        items::walk(log, parts, |place, item| {
+            planner.add(place, item).and(GO_ON)
+        })?;
         Ok(planner.finish())
     }
 
     /// Whether a table's first rows come before the command that makes it.
     pub fn puts_off(&self, table: ObjectId) -> bool {
-        self.put_off.values().flatten().any(|(put_off, _)| *put_off == table)
+        self.put_off
+            .values()
+            .flatten()
+            .any(|(put_off, _)| *put_off == table)
     }
 }
 
@@ -83,24 +94,41 @@ struct Planner<'a> {
 impl<'a> Planner<'a> {
     fn new(schema: &Schema, catalog: &'a Catalog<Shape>, mode: Mode) -> Self {
         let (tasks, subjects, stretch, written, early_rows, plan) = Default::default();
-        Self { schema: schema.clone(), catalog, mode, tasks, subjects, stretch, written, early_rows, plan }
+        Self {
+            schema: schema.clone(),
+            catalog,
+            mode,
+            tasks,
+            subjects,
+            stretch,
+            written,
+            early_rows,
+            plan,
+        }
     }
 
     fn add(&mut self, place: Place, item: Item) -> Result<()> {
         match item {
             Item::Row(event) => {
                 if !self.write(place, event.object)? {
-                    self.early_rows.entry(event.object).or_default().push(place.id);
+                    self.early_rows
+                        .entry(event.object)
+                        .or_default()
+                        .push(place.id);
                 }
             }
-            Item::Payload(table, Payload::SyncRows(_) | Payload::SyncEnd) => _ = self.write(place, table)?,
+            Item::Payload(table, Payload::SyncRows(_) | Payload::SyncEnd) => {
+                _ = self.write(place, table)?
+            }
             Item::Payload(table, Payload::SyncBegin) => {
                 self.cut(place.id);
                 self.push(Subject::Event(place.id), Op::Append, table);
             }
             Item::Truncate(tables) => {
                 self.cut(place.id);
-                tables.into_iter().for_each(|(id, table)| self.push(Subject::Event(id), Op::Truncate, table));
+                tables
+                    .into_iter()
+                    .for_each(|(id, table)| self.push(Subject::Event(id), Op::Truncate, table));
             }
             Item::Command(command) => self.command(place.id, command),
             Item::Boundary(_) if !self.early_rows.is_empty() => self.early_rows.clear(),
@@ -137,12 +165,23 @@ impl<'a> Planner<'a> {
         }
         if self.mode == Mode::Nullify {
             self.tasks.extend(self.schema.tasks(&command.changes));
-            self.subjects.extend(command.ids.into_iter().map(Subject::Event));
+            self.subjects
+                .extend(command.ids.into_iter().map(Subject::Event));
         }
         for change in &command.changes {
             let table = change.id();
-            if let (Some(rows), Change::Put { reloaded: false, .. }) = (self.early_rows.remove(&table), change) {
-                self.plan.put_off.entry(last).or_default().push((table, rows));
+            if let (
+                Some(rows),
+                Change::Put {
+                    reloaded: false, ..
+                },
+            ) = (self.early_rows.remove(&table), change)
+            {
+                self.plan
+                    .put_off
+                    .entry(last)
+                    .or_default()
+                    .push((table, rows));
                 self.written.insert(table, true);
                 self.push(Subject::Writes((last, table)), Op::Write, table);
             }
@@ -152,20 +191,36 @@ impl<'a> Planner<'a> {
     fn push(&mut self, subject: Subject, op: Op, table: ObjectId) {
         if self.mode == Mode::Nullify {
             // A reload ends by validating the foreign keys of its table.
-            let reads = if op == Op::Append { self.schema.sync_reads(table) } else { Vec::new() };
-            self.tasks.push(Task { reads, ..Task::new(op, table) });
+            let reads = if op == Op::Append {
+                self.schema.sync_reads(table)
+            } else {
+                Vec::new()
+            };
+            self.tasks.push(Task {
+                reads,
+                ..Task::new(op, table)
+            });
             self.subjects.push(subject);
         }
     }
 
     fn finish(mut self) -> Plan {
-        let removals = if self.mode == Mode::Nullify { objects::nullify(&self.tasks) } else { Vec::new() };
+        let removals = if self.mode == Mode::Nullify {
+            objects::nullify(&self.tasks)
+        } else {
+            Vec::new()
+        };
         for (subject, removal) in self.subjects.iter().zip(removals) {
-            let Some(objects::Removal { rule, by }) = removal else { continue };
+            let Some(objects::Removal { rule, by }) = removal else {
+                continue;
+            };
             let (Subject::Event(by) | Subject::Writes((by, _))) = self.subjects[by];
             match *subject {
                 Subject::Event(id) => self.plan.removed.insert(id, Removal { rule, by }),
-                Subject::Writes(writes) => self.plan.removed_writes.insert(writes, Removal { rule, by }),
+                Subject::Writes(writes) => self
+                    .plan
+                    .removed_writes
+                    .insert(writes, Removal { rule, by }),
             };
         }
         self.plan

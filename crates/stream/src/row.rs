@@ -1,11 +1,12 @@
 //! Rows, as the payloads of `INSERT`, `UPDATE` and `DELETE` hold them.
 //!
-//! A row is a big-endian `u16` count and that many cells: `n` (null), `u` (unchanged and not sent), or `t` (text) or
-//! `b` (binary) with a `u32` length and the bytes. A payload is `K` or `O` and the old row (its key, or all of it),
-//! `N` and the new row, or both. This is what `pgoutput` sends, so that no value is converted on its way.
+//! A row is a big-endian `u16` count and that many cells: `n` (null), `u` (unchanged and not sent),
+//! or `t` (text) or `b` (binary) with a `u32` length and the bytes. A payload is `K` or `O` and the
+//! old row (its key, or all of it), `N` and the new row, or both. This is what `pgoutput` sends, so
+//! that no value is converted on its way.
 
-use txferry_core::{Error, Result};
 use txferry_core::event::Kind;
+use txferry_core::{Error, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {
@@ -24,7 +25,9 @@ impl<'a> Cell<'a> {
     fn take(bytes: &mut &'a [u8]) -> Option<Self> {
         let length = match **bytes {
             [b'n' | b'u', ..] => 1,
-            [b't' | b'b', a, b, c, d, ..] => Self::HEADER_BYTES + u32::from_be_bytes([a, b, c, d]) as usize,
+            [b't' | b'b', a, b, c, d, ..] => {
+                Self::HEADER_BYTES + u32::from_be_bytes([a, b, c, d]) as usize
+            }
             _ => return None,
         };
         bytes.split_off(..length).map(Cell)
@@ -68,12 +71,15 @@ impl<'a> Row<'a> {
         out.extend_from_slice(self.0);
     }
 
-    /// Makes `out` the payload that deletes the row with these cells in the columns `key`, or without a key, in all.
+    /// Makes `out` the payload that deletes the row with these cells in the columns `key`, or
+    /// without a key, in all.
     pub fn encode_delete(self, key: &[usize], width: usize, out: &mut Vec<u8>) {
         start_payload(if key.is_empty() { b'O' } else { b'K' }, width, out);
         let mut cells = self.cells();
         for column in 0..width {
-            let cell = (key.is_empty() || key.contains(&column)).then(|| cells.next()).flatten();
+            let cell = (key.is_empty() || key.contains(&column))
+                .then(|| cells.next())
+                .flatten();
             out.extend_from_slice(cell.map_or(b"n", Cell::bytes));
         }
     }
@@ -85,8 +91,8 @@ fn start_payload(tag: u8, width: usize, out: &mut Vec<u8>) {
     out.extend_from_slice(&(width as u16).to_be_bytes());
 }
 
-/// A decoded payload. An insert has no old row and a delete no new one; an update may lack the old one, if the key
-/// stayed.
+/// A decoded payload. An insert has no old row and a delete no new one; an update may lack the old
+/// one, if the key stayed.
 #[derive(Clone, Copy, Debug)]
 pub struct RowChange<'a> {
     pub kind: Kind,
@@ -108,7 +114,14 @@ impl<'a> RowChange<'a> {
 
     #[inline]
     fn try_decode(kind: Kind, mut payload: &'a [u8]) -> Option<Self> {
-        let mut change = Self { kind, old: None, new: None, width: 0, format: None, partial: false };
+        let mut change = Self {
+            kind,
+            old: None,
+            new: None,
+            width: 0,
+            format: None,
+            partial: false,
+        };
         if let [b'K' | b'O', rest @ ..] = payload {
             payload = rest;
             change.old = Some(change.take_row(&mut payload)?);
@@ -142,7 +155,11 @@ impl<'a> RowChange<'a> {
                     continue;
                 }
             };
-            if self.format.replace(format).is_some_and(|other| other != format) {
+            if self
+                .format
+                .replace(format)
+                .is_some_and(|other| other != format)
+            {
                 return None;
             }
         }

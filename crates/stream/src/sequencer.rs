@@ -1,21 +1,21 @@
-//! Turns the interleaved events of a log into batches of committed transactions, in the order of their commits.
+//! Turns the interleaved events of a log into batches of committed transactions, in the order of
+//! their commits.
 //!
-//! Only ids are kept here; the events stay in the log. What has aborted, was rolled back, was sent again or is on the
-//! target already never enters a batch. A transaction with the id 0 is the back end's own, such as a reading of
-//! sequences. It may share its position with the commit before it, so its event id decides whether it was loaded.
+//! Only ids are kept here; the events stay in the log. What has aborted, was rolled back, was sent
+//! again or is on the target already never enters a batch. A transaction with the id 0 is the back
+//! end's own, such as a reading of sequences. It may share its position with the commit before it,
+//! so its event id decides whether it was loaded.
 
 use std::collections::VecDeque;
 use std::ops::Range;
 
 use foldhash::{HashMap, HashSet};
-use txferry_core::{Error, EventId, Position, Result, SourceTxnId};
 use txferry_core::event::{Event, Kind};
 use txferry_core::nullify::{Rule, Tally};
+use txferry_core::{Error, EventId, Position, Result, SourceTxnId};
 
 use crate::catalog::CatalogTxn;
 use crate::id_set::IdSet;
-
-
 
 /// How far a target has come. It is stored with the data that it describes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -24,7 +24,8 @@ pub struct Checkpoint {
     pub position: Position,
     /// The event with that position.
     pub last_event: EventId,
-    /// From here the source sends all that is still needed. It stays before each prepare that is not settled.
+    /// From here the source sends all that is still needed. It stays before each prepare that is
+    /// not settled.
     pub resume: Position,
     /// From here the log holds all that is still needed.
     pub replay_from: EventId,
@@ -98,7 +99,11 @@ impl Batch {
     /// What follows the commit at `last`.
     #[must_use]
     pub fn after(&self, last: EventId) -> Option<Batch> {
-        let mut parts = self.parts[self.parts.iter().position(|part| part.ids.contains(&last.0))?..].to_vec();
+        let mut parts = self.parts[self
+            .parts
+            .iter()
+            .position(|part| part.ids.contains(&last.0))?..]
+            .to_vec();
         parts[0].ids.start = last.0 + 1;
         parts.retain(|part| !part.ids.is_empty());
         (!parts.is_empty()).then_some(Batch { parts, ..*self })
@@ -107,10 +112,15 @@ impl Batch {
     #[inline]
     fn push(&mut self, ids: Range<u64>, writer: Option<&CatalogTxn>) {
         match self.parts.last_mut() {
-            Some(last) if last.ids.end == ids.start && last.writer.is_none() && writer.is_none() => {
+            Some(last)
+                if last.ids.end == ids.start && last.writer.is_none() && writer.is_none() =>
+            {
                 last.ids.end = ids.end
             }
-            _ => self.parts.push(EventRun { ids, writer: writer.cloned() }),
+            _ => self.parts.push(EventRun {
+                ids,
+                writer: writer.cloned(),
+            }),
         }
     }
 }
@@ -121,7 +131,8 @@ pub struct Sequencer {
     batches: VecDeque<Batch>,
     paired: HashSet<SourceTxnId>,
     aborted_pairs: Vec<SourceTxnId>,
-    /// For each prepared transaction whose commit waits in a batch: that commit, and the position before the prepare.
+    /// For each prepared transaction whose commit waits in a batch: that commit, and the position
+    /// before the prepare.
     holds: VecDeque<(EventId, Position)>,
     position: Position,
     next: EventId,
@@ -132,7 +143,17 @@ impl Sequencer {
     /// `next` is the first event that will be accepted.
     pub fn new(loaded: Checkpoint, next: EventId) -> Self {
         let (open, batches, paired, aborted_pairs, holds, dropped) = Default::default();
-        Self { loaded, open, batches, paired, aborted_pairs, holds, position: Position(0), next, dropped }
+        Self {
+            loaded,
+            open,
+            batches,
+            paired,
+            aborted_pairs,
+            holds,
+            position: Position(0),
+            next,
+            dropped,
+        }
     }
 
     pub fn next_id(&self) -> EventId {
@@ -146,7 +167,10 @@ impl Sequencer {
         self.next.0 += 1;
         match event.kind {
             Kind::OpenTxn => {
-                let mut txn = OpenTxn { opened: id, ..OpenTxn::default() };
+                let mut txn = OpenTxn {
+                    opened: id,
+                    ..OpenTxn::default()
+                };
                 txn.events.push(id);
                 if let Some(earlier) = self.open.insert(event.txn, txn) {
                     earlier.writer.inspect(|writer| writer.abort());
@@ -172,7 +196,9 @@ impl Sequencer {
     #[inline]
     fn change(&mut self, id: EventId, event: &Event) {
         // Without its open, this is the tail of a transaction that was loaded or has aborted.
-        let Some(txn) = self.open.get_mut(&event.txn) else { return };
+        let Some(txn) = self.open.get_mut(&event.txn) else {
+            return;
+        };
         if event.subtxn != txn.last_subtxn {
             txn.last_subtxn = event.subtxn;
             txn.subtxns.entry(event.subtxn).or_insert((id, txn.bytes));
@@ -194,20 +220,30 @@ impl Sequencer {
         let txn = self.open.remove(&event.txn);
         if self.is_loaded(id, event) {
             // The catalog started out with whatever this transaction did to it.
-            txn.and_then(|txn| txn.writer).inspect(|writer| writer.abort());
+            txn.and_then(|txn| txn.writer)
+                .inspect(|writer| writer.abort());
             return Ok(());
         }
         let paired = Some(event.txn).filter(|txn| self.paired.contains(txn));
         let Some(mut txn) = txn else {
-            return Err(Error::failed(format!("transaction {} committed, but its changes are missing", event.txn))
-                .with_note("the source no longer has them, and the log that did is gone")
-                .with_help("restore the state folder, or start afresh with `txferry drop` and an empty target"));
+            return Err(Error::failed(format!(
+                "transaction {} committed, but its changes are missing",
+                event.txn
+            ))
+            .with_note("the source no longer has them, and the log that did is gone")
+            .with_help(
+                "restore the state folder, or start afresh with `txferry drop` and an empty target",
+            ));
         };
         txn.events.push(id);
         txn.writer.as_ref().inspect(|writer| writer.commit(id));
-        self.holds.extend(txn.prepared_after.map(|position| (id, position)));
+        self.holds
+            .extend(txn.prepared_after.map(|position| (id, position)));
         let batch = self.last_batch(paired);
-        txn.events.runs().iter().for_each(|run| batch.push(run.clone(), txn.writer.as_ref()));
+        txn.events
+            .runs()
+            .iter()
+            .for_each(|run| batch.push(run.clone(), txn.writer.as_ref()));
         batch.object_events += txn.object_events;
         batch.closed = txn.ends_batch
             || paired.is_some()
@@ -218,7 +254,9 @@ impl Sequencer {
 
     fn is_loaded(&self, id: EventId, event: &Event) -> bool {
         match event.txn {
-            SourceTxnId(0) => (event.position, id) <= (self.loaded.position, self.loaded.last_event),
+            SourceTxnId(0) => {
+                (event.position, id) <= (self.loaded.position, self.loaded.last_event)
+            }
             _ => event.position <= self.loaded.position,
         }
     }
@@ -235,8 +273,12 @@ impl Sequencer {
     }
 
     fn roll_back(&mut self, id: EventId, event: &Event) {
-        let Some(txn) = self.open.get_mut(&event.txn) else { return };
-        let Some((first, bytes)) = txn.subtxns.remove(&event.subtxn) else { return };
+        let Some(txn) = self.open.get_mut(&event.txn) else {
+            return;
+        };
+        let Some((first, bytes)) = txn.subtxns.remove(&event.subtxn) else {
+            return;
+        };
         let undone = txn.events.split_off(first).count();
         txn.writer().roll_back(first..id);
         (txn.bytes, txn.changes) = (txn.bytes.min(bytes), txn.changes.saturating_sub(undone));
@@ -259,14 +301,17 @@ impl Sequencer {
     #[inline]
     fn last_batch(&mut self, paired: Option<SourceTxnId>) -> &mut Batch {
         if paired.is_some() || self.batches.back().is_none_or(|batch| batch.closed) {
-            self.batches.push_back(Batch { paired, ..Batch::default() });
+            self.batches.push_back(Batch {
+                paired,
+                ..Batch::default()
+            });
         }
         let last = self.batches.len() - 1;
         &mut self.batches[last]
     }
 
-    /// Whether the events so far lie before the target's position. A transaction that looks open may then have been
-    /// loaded long ago, and must not be given a pair.
+    /// Whether the events so far lie before the target's position. A transaction that looks open
+    /// may then have been loaded long ago, and must not be given a pair.
     pub fn is_replaying(&self) -> bool {
         self.position < self.loaded.position
     }
@@ -279,7 +324,8 @@ impl Sequencer {
         self.open.iter().map(|(id, txn)| (*id, txn))
     }
 
-    /// Says whether the txn map has a pair for a transaction. The commit of one that has gets a batch of its own.
+    /// Says whether the txn map has a pair for a transaction. The commit of one that has gets a
+    /// batch of its own.
     pub fn set_paired(&mut self, id: SourceTxnId, paired: bool) {
         if paired {
             self.paired.insert(id)
@@ -288,7 +334,8 @@ impl Sequencer {
         };
     }
 
-    /// The paired transactions that have aborted. They must be settled before the next batch is loaded.
+    /// The paired transactions that have aborted. They must be settled before the next batch is
+    /// loaded.
     pub fn take_aborted_pairs(&mut self) -> Vec<SourceTxnId> {
         std::mem::take(&mut self.aborted_pairs)
     }
@@ -304,7 +351,8 @@ impl Sequencer {
 
     /// Whether anything that is not handed on yet, committed or not, changes a whole object.
     pub fn has_object_events(&self) -> bool {
-        self.batches.iter().any(|batch| batch.object_events > 0) || self.open.values().any(OpenTxn::has_object_events)
+        self.batches.iter().any(|batch| batch.object_events > 0)
+            || self.open.values().any(OpenTxn::has_object_events)
     }
 
     pub fn take_batch(&mut self) -> Option<Batch> {
@@ -316,18 +364,52 @@ impl Sequencer {
         self.batches.push_front(batch);
     }
 
-    /// The mark of a target that has loaded up to `last_event`, with `rest` left over from its batch.
-    pub fn mark(&self, position: Position, last_event: EventId, rest: Option<&Batch>) -> Checkpoint {
-        let waiting = self.holds.iter().filter(|(commit, _)| *commit > last_event).map(|(_, position)| *position);
-        let resume = self.open.values().filter_map(|txn| txn.prepared_after).chain(waiting).fold(position, Ord::min);
-        let parts = self.batches.iter().chain(rest).flat_map(|batch| &batch.parts).map(|part| EventId(part.ids.start));
-        let replay_from = self.open.values().map(|txn| txn.opened).chain(parts).fold(self.next, Ord::min);
-        Checkpoint { position, last_event, resume, replay_from: replay_from.min(EventId(last_event.0 + 1)) }
+    /// The mark of a target that has loaded up to `last_event`, with `rest` left over from its
+    /// batch.
+    pub fn mark(
+        &self,
+        position: Position,
+        last_event: EventId,
+        rest: Option<&Batch>,
+    ) -> Checkpoint {
+        let waiting = self
+            .holds
+            .iter()
+            .filter(|(commit, _)| *commit > last_event)
+            .map(|(_, position)| *position);
+        let resume = self
+            .open
+            .values()
+            .filter_map(|txn| txn.prepared_after)
+            .chain(waiting)
+            .fold(position, Ord::min);
+        let parts = self
+            .batches
+            .iter()
+            .chain(rest)
+            .flat_map(|batch| &batch.parts)
+            .map(|part| EventId(part.ids.start));
+        let replay_from = self
+            .open
+            .values()
+            .map(|txn| txn.opened)
+            .chain(parts)
+            .fold(self.next, Ord::min);
+        Checkpoint {
+            position,
+            last_event,
+            resume,
+            replay_from: replay_from.min(EventId(last_event.0 + 1)),
+        }
     }
 
     /// Records that the target has committed a mark.
     pub fn advance(&mut self, mark: Checkpoint) {
         self.loaded = mark;
-        while self.holds.pop_front_if(|(commit, _)| *commit <= mark.last_event).is_some() {}
+        while self
+            .holds
+            .pop_front_if(|(commit, _)| *commit <= mark.last_event)
+            .is_some()
+        {}
     }
 }

@@ -1,9 +1,10 @@
-//! What stays the same through a replication's life. It is stored on the target, and in each increment of a dump.
+//! What stays the same through a replication's life. It is stored on the target, and in each
+//! increment of a dump.
 
 use serde::{Deserialize, Serialize};
 use txferry_core::{Error, Result, Scope};
-use txferry_pgschema::{Roles, Settings};
 use txferry_pgschema::install::Installed;
+use txferry_pgschema::{Roles, Settings};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Setup {
@@ -28,7 +29,8 @@ impl Setup {
         format!("{}/{name}", self.source)
     }
 
-    /// Role options are remembered, so later commands need not repeat them. Returns whether they changed.
+    /// Role options are remembered, so later commands need not repeat them. Returns whether they
+    /// changed.
     pub fn set_roles(&mut self, roles: &Roles) -> bool {
         let is_new = *roles != Roles::default() && *roles != self.roles;
         if is_new {
@@ -48,24 +50,32 @@ impl Setup {
 }
 
 pub fn to_json(value: &impl Serialize) -> Result<String> {
-    serde_json::to_string(value).map_err(|error| Error::failed(format!("cannot write JSON: {error}")))
+    serde_json::to_string(value)
+        .map_err(|error| Error::failed(format!("cannot write JSON: {error}")))
 }
 
 pub fn from_json<'a, T: Deserialize<'a>>(what: &str, bytes: &'a [u8]) -> Result<T> {
-    serde_json::from_slice(bytes)
-        .map_err(|error| Error::failed(format!("{what} is damaged, or was written by a newer txferry: {error}")))
+    serde_json::from_slice(bytes).map_err(|error| {
+        Error::failed(format!(
+            "{what} is damaged, or was written by a newer txferry: {error}"
+        ))
+    })
 }
 
 pub fn check_source(name: &str, stored: &Setup, source: &str) -> Result<()> {
     if stored.source == source {
         return Ok(());
     }
-    Err(Error::failed(format!("the target's replication {name:?} belongs to another source"))
-        .with_note("nothing was changed")
-        .with_help("check which source and target were meant, or give this replication another --name"))
+    Err(Error::failed(format!(
+        "the target's replication {name:?} belongs to another source"
+    ))
+    .with_note("nothing was changed")
+    .with_help("check which source and target were meant, or give this replication another --name"))
 }
 
 pub fn gone(name: &str) -> Error {
-    Error::failed(format!("the target has no replication named {name:?} with a finished first copy"))
-        .with_help("check --to and --name, or start one with `txferry run`")
+    Error::failed(format!(
+        "the target has no replication named {name:?} with a finished first copy"
+    ))
+    .with_help("check --to and --name, or start one with `txferry run`")
 }

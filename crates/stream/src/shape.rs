@@ -1,14 +1,12 @@
 //! What the versioned catalog holds for a table, and the reader that puts it there.
 
-use txferry_core::{EventId, ObjectId, Result};
 use txferry_core::event::{Event, Kind};
+use txferry_core::{EventId, ObjectId, Result};
 use txferry_pgschema::{Change, Column, Generated, Record, Schema};
 
 use crate::catalog::{Catalog, HistoricSnapshot};
 use crate::payload::Payload;
 use crate::sequencer::Sequencer;
-
-
 
 /// How a table's rows are laid out in events.
 #[derive(Debug)]
@@ -29,13 +27,22 @@ impl Shape {
             Generated::Virtual => false,
         };
         let columns: Vec<_> = table.columns.into_iter().filter(is_sent).collect();
-        let key = (0..columns.len()).filter(|cell| table.key.contains(&columns[*cell].attnum)).collect();
-        Some(Self { columns, key, record })
+        let key = (0..columns.len())
+            .filter(|cell| table.key.contains(&columns[*cell].attnum))
+            .collect();
+        Some(Self {
+            columns,
+            key,
+            record,
+        })
     }
 
     /// The cells that a statement may write.
     pub fn writable(&self) -> impl Iterator<Item = (usize, &Column)> {
-        self.columns.iter().enumerate().filter(|(_, column)| column.generated == Generated::No)
+        self.columns
+            .iter()
+            .enumerate()
+            .filter(|(_, column)| column.generated == Generated::No)
     }
 
     pub fn is_binary(&self) -> bool {
@@ -48,7 +55,8 @@ pub fn catalog_of(schema: &Schema, generated_columns: bool) -> Catalog<Shape> {
     Catalog::new(schema.tables().filter_map(shape))
 }
 
-/// Gives the log's next event to the sequencer, and a schema change to the catalog too, committed or not.
+/// Gives the log's next event to the sequencer, and a schema change to the catalog too, committed
+/// or not.
 #[inline]
 pub fn read_event(
     sequencer: &mut Sequencer,
@@ -73,12 +81,16 @@ fn read_object_event(
     id: EventId,
     event: &Event,
 ) -> Result<()> {
-    let Some(txn) = sequencer.txn(event.txn) else { return Ok(()) };
+    let Some(txn) = sequencer.txn(event.txn) else {
+        return Ok(());
+    };
     let payload = Payload::of(event)?;
     if !matches!(payload, Some(Payload::Sequence(_))) {
         txn.count_object_event();
     }
-    let Some(Payload::Change { change, .. }) = payload else { return Ok(()) };
+    let Some(Payload::Change { change, .. }) = payload else {
+        return Ok(());
+    };
     if change.ends_batch() {
         txn.end_batch();
     }
@@ -91,8 +103,11 @@ fn read_object_event(
         }
         Change::Drop { .. } => None,
     };
-    // Only a change of layout is a version. That takes an exclusive lock on the source, so it has one writer at a time.
-    if old.as_ref().map(|old| (&old.columns, &old.key)) != new.as_ref().map(|new| (&new.columns, &new.key)) {
+    // Only a change of layout is a version. That takes an exclusive lock on the source, so it has
+    // one writer at a time.
+    if old.as_ref().map(|old| (&old.columns, &old.key))
+        != new.as_ref().map(|new| (&new.columns, &new.key))
+    {
         catalog.write(writer, id, object, new);
     }
     Ok(())

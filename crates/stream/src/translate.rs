@@ -1,22 +1,19 @@
 //! Turns `pgoutput`'s messages into events. It does no I/O.
 //!
-//! Rows of the schema `txferry` are not data. Those of its notes table are schema changes, and are the only proof that
-//! a logical message holds a rewritten table's rows: any user may send a message, but none may write a note.
+//! Rows of the schema `txferry` are not data. Those of its notes table are schema changes, and are
+//! the only proof that a logical message holds a rewritten table's rows: any user may send a
+//! message, but none may write a note.
 
 use std::collections::BTreeSet;
 
 use foldhash::{HashMap, HashSet};
-use txferry_core::{Error, ObjectId, Position, Result, SourceTxnId};
 use txferry_core::event::{Block, Event, Kind};
+use txferry_core::{Error, ObjectId, Position, Result, SourceTxnId};
 use txferry_pgschema::{Change, ControlEvent};
 
 use crate::payload::{Payload, Time, Unsupported};
 use crate::pgoutput::{self, Content, Message};
 use crate::row::RowChange;
-
-
-
-
 
 const OWN_SCHEMA: &str = "txferry";
 const ROWS_PREFIX: &[u8] = b"txferry";
@@ -72,7 +69,11 @@ enum PassageOf {
 
 impl Translator {
     pub fn new(notes_table: Option<u32>, position: Position) -> Self {
-        Self { notes_table, position, ..Self::default() }
+        Self {
+            notes_table,
+            position,
+            ..Self::default()
+        }
     }
 
     /// The source is about to send from `position` on, as to a new client.
@@ -93,10 +94,20 @@ impl Translator {
 
     #[inline]
     pub fn accept(&mut self, bytes: &[u8]) -> Result<()> {
-        match pgoutput::parse(bytes, self.current.as_ref().is_some_and(|current| current.streamed))? {
+        match pgoutput::parse(
+            bytes,
+            self.current
+                .as_ref()
+                .is_some_and(|current| current.streamed),
+        )? {
             Message::Within { subxid, content } => return self.content(subxid, content),
             Message::Begin { xid } => {
-                self.current = Some(Current { txn: self.widen(xid), streamed: false, opened: false, passage: None });
+                self.current = Some(Current {
+                    txn: self.widen(xid),
+                    streamed: false,
+                    opened: false,
+                    passage: None,
+                });
             }
             Message::StreamStart { xid, first } => self.start_stream(xid, first),
             Message::StreamStop => {
@@ -105,7 +116,12 @@ impl Translator {
                 }
             }
             Message::StreamAbort { xid, subxid } => self.abort_stream(xid, subxid),
-            Message::End { kind, xid, position, time } => return self.end_transaction(kind, xid, position, time),
+            Message::End {
+                kind,
+                xid,
+                position,
+                time,
+            } => return self.end_transaction(kind, xid, position, time),
             Message::Other => {}
         }
         Ok(())
@@ -119,7 +135,12 @@ impl Translator {
             self.unsettled.insert(txn);
         }
         let passage = self.streams.get(&txn).copied().flatten();
-        self.current = Some(Current { txn, streamed: true, opened: true, passage });
+        self.current = Some(Current {
+            txn,
+            streamed: true,
+            opened: true,
+            passage,
+        });
     }
 
     fn abort_stream(&mut self, xid: u32, subxid: u32) {
@@ -129,7 +150,10 @@ impl Translator {
             self.silenced.remove(&txn);
         } else if let Some(passage) = self.streams.get_mut(&txn) {
             passage.take_if(|passage| passage.subxid == subxid);
-            self.block.push(Event { subtxn: SourceTxnId(subxid.into()), ..Event::new(Kind::AbortSubtxn, txn) });
+            self.block.push(Event {
+                subtxn: SourceTxnId(subxid.into()),
+                ..Event::new(Kind::AbortSubtxn, txn)
+            });
         }
     }
 
@@ -144,9 +168,17 @@ impl Translator {
     }
 
     #[inline]
-    fn end_transaction(&mut self, kind: Kind, xid: Option<u32>, position: Position, time: Time) -> Result<()> {
+    fn end_transaction(
+        &mut self,
+        kind: Kind,
+        xid: Option<u32>,
+        position: Position,
+        time: Time,
+    ) -> Result<()> {
         let current = self.current.take();
-        let txn = xid.map(|xid| self.widen(xid)).or(current.as_ref().map(|current| current.txn));
+        let txn = xid
+            .map(|xid| self.widen(xid))
+            .or(current.as_ref().map(|current| current.txn));
         let txn = txn.ok_or_else(out_of_order)?;
         if !(self.streams.is_empty() && self.unsettled.is_empty() && self.silenced.is_empty()) {
             self.streams.remove(&txn);
@@ -170,26 +202,47 @@ impl Translator {
     #[inline]
     fn end(&mut self, kind: Kind, txn: SourceTxnId, position: Position, time: Time) {
         self.position = self.position.max(position);
-        self.block.push(Event { position, payload: &time.0.to_be_bytes(), ..Event::new(kind, txn) });
+        self.block.push(Event {
+            position,
+            payload: &time.0.to_be_bytes(),
+            ..Event::new(kind, txn)
+        });
     }
 
     /// The source has nothing more up to `position`.
     pub fn progress(&mut self, position: Position) {
-        self.end(Kind::Progress, OWN_TXN, self.position.max(position), Time::now());
+        self.end(
+            Kind::Progress,
+            OWN_TXN,
+            self.position.max(position),
+            Time::now(),
+        );
     }
 
     #[inline]
     fn content(&mut self, subxid: u32, content: Content) -> Result<()> {
         let passage = self.current.as_ref().and_then(|current| current.passage);
-        let in_script = matches!(passage, Some(Passage { content: PassageOf::Script, .. }));
+        let in_script = matches!(
+            passage,
+            Some(Passage {
+                content: PassageOf::Script,
+                ..
+            })
+        );
         match content {
             Content::Row { table, .. } if in_script && Some(table) != self.notes_table => Ok(()),
-            Content::Row { kind, table, payload } if !self.own_tables.contains(&table) => {
+            Content::Row {
+                kind,
+                table,
+                payload,
+            } if !self.own_tables.contains(&table) => {
                 self.push(kind, subxid, ObjectId(table.into()), payload)
             }
-            Content::Row { kind: Kind::Insert, table, payload } if Some(table) == self.notes_table => {
-                self.note(subxid, payload)
-            }
+            Content::Row {
+                kind: Kind::Insert,
+                table,
+                payload,
+            } if Some(table) == self.notes_table => self.note(subxid, payload),
             Content::Relation { table, description } if description.path.db == OWN_SCHEMA => {
                 self.own_tables.insert(table);
                 Ok(())
@@ -199,14 +252,30 @@ impl Translator {
                 if in_script {
                     return Ok(());
                 }
-                self.put(subxid, ObjectId(table.into()), &Payload::Describe(description))
+                self.put(
+                    subxid,
+                    ObjectId(table.into()),
+                    &Payload::Describe(description),
+                )
             }
             Content::Truncate { mut tables } => {
                 tables.retain(|table| !self.own_tables.contains(table));
-                tables.into_iter().try_for_each(|table| self.push(Kind::Truncate, subxid, ObjectId(table.into()), &[]))
+                tables.into_iter().try_for_each(|table| {
+                    self.push(Kind::Truncate, subxid, ObjectId(table.into()), &[])
+                })
             }
-            Content::Logical { transactional: true, prefix: ROWS_PREFIX, body } => {
-                let Some(Passage { subxid, content: PassageOf::Reload(table) }) = passage else { return Ok(()) };
+            Content::Logical {
+                transactional: true,
+                prefix: ROWS_PREFIX,
+                body,
+            } => {
+                let Some(Passage {
+                    subxid,
+                    content: PassageOf::Reload(table),
+                }) = passage
+                else {
+                    return Ok(());
+                };
                 self.put(subxid, ObjectId(table.into()), &Payload::SyncRows(body))
             }
             Content::Row { .. } | Content::Logical { .. } => Ok(()),
@@ -214,25 +283,43 @@ impl Translator {
     }
 
     fn note(&mut self, subxid: u32, payload: &[u8]) -> Result<()> {
-        let body = RowChange::decode(Kind::Insert, payload)?.new.and_then(|row| row.cells().nth(1)?.value());
+        let body = RowChange::decode(Kind::Insert, payload)?
+            .new
+            .and_then(|row| row.cells().nth(1)?.value());
         match ControlEvent::parse(&txferry_pgwire::decode(body.unwrap_or_default()))? {
             ControlEvent::Command(changes) => self.command(subxid, changes, true),
             ControlEvent::RowsBegin { table } => {
-                self.set_passage(Some(Passage { subxid, content: PassageOf::Reload(table) }))?;
+                self.set_passage(Some(Passage {
+                    subxid,
+                    content: PassageOf::Reload(table),
+                }))?;
                 self.put(subxid, ObjectId(table.into()), &Payload::SyncBegin)
             }
             ControlEvent::RowsEnd { table } => {
                 self.set_passage(None)?;
                 self.put(subxid, ObjectId(table.into()), &Payload::SyncEnd)
             }
-            ControlEvent::ScriptBegin => self.set_passage(Some(Passage { subxid, content: PassageOf::Script })),
+            ControlEvent::ScriptBegin => self.set_passage(Some(Passage {
+                subxid,
+                content: PassageOf::Script,
+            })),
             ControlEvent::ScriptEnd => self.set_passage(None),
-            ControlEvent::Unsupported { message, stops_load } => {
+            ControlEvent::Unsupported {
+                message,
+                stops_load,
+            } => {
                 // A trigger that has failed may not have sent the end of its passage.
                 if stops_load {
                     self.set_passage(None)?;
                 }
-                self.put(subxid, ObjectId(0), &Payload::Unsupported(Unsupported { message, stops_load }))
+                self.put(
+                    subxid,
+                    ObjectId(0),
+                    &Payload::Unsupported(Unsupported {
+                        message,
+                        stops_load,
+                    }),
+                )
             }
         }
     }
@@ -242,20 +329,37 @@ impl Translator {
         Ok(())
     }
 
-    pub fn command(&mut self, subxid: u32, changes: Vec<Change>, mut starts_command: bool) -> Result<()> {
+    pub fn command(
+        &mut self,
+        subxid: u32,
+        changes: Vec<Change>,
+        mut starts_command: bool,
+    ) -> Result<()> {
         self.schema_changed = true;
         for change in changes {
             if let Change::Put { record, .. } = &change {
                 self.needs_text |= record.needs_text();
             }
-            self.put(subxid, change.id(), &Payload::Change { starts_command, change: Box::new(change) })?;
+            self.put(
+                subxid,
+                change.id(),
+                &Payload::Change {
+                    starts_command,
+                    change: Box::new(change),
+                },
+            )?;
             starts_command = false;
         }
         Ok(())
     }
 
     pub fn begin_own(&mut self) {
-        self.current = Some(Current { txn: OWN_TXN, streamed: false, opened: false, passage: None });
+        self.current = Some(Current {
+            txn: OWN_TXN,
+            streamed: false,
+            opened: false,
+            passage: None,
+        });
     }
 
     pub fn commit_own(&mut self) -> Result<()> {
@@ -273,8 +377,17 @@ impl Translator {
             self.block.push(Event::new(Kind::OpenTxn, current.txn));
         }
         if !self.silenced.contains(&current.txn) {
-            let subtxn = SourceTxnId(if subxid == current.txn.0 as u32 { 0 } else { subxid.into() });
-            self.block.push(Event { subtxn, object, payload, ..Event::new(kind, current.txn) });
+            let subtxn = SourceTxnId(if subxid == current.txn.0 as u32 {
+                0
+            } else {
+                subxid.into()
+            });
+            self.block.push(Event {
+                subtxn,
+                object,
+                payload,
+                ..Event::new(kind, current.txn)
+            });
         }
         Ok(())
     }
@@ -283,7 +396,11 @@ impl Translator {
     #[inline]
     fn widen(&self, xid: u32) -> SourceTxnId {
         let distance = xid.wrapping_sub(self.recent_xid as u32) as i32;
-        SourceTxnId(self.recent_xid.checked_add_signed(distance.into()).unwrap_or(xid.into()))
+        SourceTxnId(
+            self.recent_xid
+                .checked_add_signed(distance.into())
+                .unwrap_or(xid.into()),
+        )
     }
 }
 

@@ -6,7 +6,8 @@ use txferry_core::event::Kind;
 use txferry_stream::netting::rows::NetRows;
 use txferry_stream::row::{Row, RowChange};
 
-/// The first column is the key, if the table has one. A value's bytes are that many copies of it; 0 is null.
+/// The first column is the key, if the table has one. A value's bytes are that many copies of it; 0
+/// is null.
 type Values = [u8; 3];
 
 #[derive(Clone, Debug)]
@@ -30,7 +31,11 @@ fn values() -> impl Strategy<Value = Values> {
 fn step() -> impl Strategy<Value = Step> {
     prop_oneof![
         values().prop_map(Step::Insert),
-        (0..9usize, values(), any::<[bool; 3]>()).prop_map(|(pick, new, unsent)| Step::Update { pick, new, unsent }),
+        (0..9usize, values(), any::<[bool; 3]>()).prop_map(|(pick, new, unsent)| Step::Update {
+            pick,
+            new,
+            unsent
+        }),
         (0..9usize).prop_map(|pick| Step::Delete { pick }),
     ]
 }
@@ -45,12 +50,20 @@ fn encode(tag: u8, cells: [Option<u8>; 3]) -> Vec<u8> {
 }
 
 fn decode(row: Row) -> Vec<Option<u8>> {
-    row.cells().map(|cell| (!cell.is_unchanged()).then(|| cell.value().map_or(0, |bytes| bytes[0]))).collect()
+    row.cells()
+        .map(|cell| (!cell.is_unchanged()).then(|| cell.value().map_or(0, |bytes| bytes[0])))
+        .collect()
 }
 
 /// Takes the step on the source if it can be taken, and gives the event that the source would send.
 fn take(table: &mut Vec<Values>, step: &Step, keyed: bool, full: bool) -> Option<(Kind, Vec<u8>)> {
-    let old_row = |old: Values| if full { encode(b'O', old.map(Some)) } else { encode(b'K', [old[0], 0, 0].map(Some)) };
+    let old_row = |old: Values| {
+        if full {
+            encode(b'O', old.map(Some))
+        } else {
+            encode(b'K', [old[0], 0, 0].map(Some))
+        }
+    };
     let taken = |table: &[Values], new: Values| keyed && table.iter().any(|row| row[0] == new[0]);
     match *step {
         Step::Insert(new) if taken(table, new) => None,
@@ -65,11 +78,19 @@ fn take(table: &mut Vec<Values>, step: &Step, keyed: bool, full: bool) -> Option
                 return None;
             }
             table[at] = new;
-            let sent = [0, 1, 2].map(|i| (!unsent[i] || new[i] != old[i] || new[i] == 0).then_some(new[i]));
-            let before = if full || sent[0] != Some(old[0]) { old_row(old) } else { Vec::new() };
+            let sent = [0, 1, 2]
+                .map(|i| (!unsent[i] || new[i] != old[i] || new[i] == 0).then_some(new[i]));
+            let before = if full || sent[0] != Some(old[0]) {
+                old_row(old)
+            } else {
+                Vec::new()
+            };
             Some((Kind::Update, [before, encode(b'N', sent)].concat()))
         }
-        Step::Delete { pick } => Some((Kind::Delete, old_row(table.remove(pick.checked_rem(table.len())?)))),
+        Step::Delete { pick } => Some((
+            Kind::Delete,
+            old_row(table.remove(pick.checked_rem(table.len())?)),
+        )),
     }
 }
 
@@ -78,11 +99,19 @@ fn apply(table: &mut Vec<Values>, net: &NetRows) {
     let mut written = Vec::new();
     for change in net.changes() {
         let old = change.key.map(decode).map(|key| {
-            let at = table.iter().position(|row| row.iter().zip(&key).all(|(value, key)| Some(*value) == *key));
+            let at = table.iter().position(|row| {
+                row.iter()
+                    .zip(&key)
+                    .all(|(value, key)| Some(*value) == *key)
+            });
             table.remove(at.expect("the row is on the target"))
         });
         if let Some(cells) = change.row.map(decode) {
-            let new = [0, 1, 2].map(|i| cells[i].or(old.map(|old| old[i])).expect("a new row is whole"));
+            let new = [0, 1, 2].map(|i| {
+                cells[i]
+                    .or(old.map(|old| old[i]))
+                    .expect("a new row is whole")
+            });
             assert!(change.key_changed || old.is_none_or(|old| old[0] == new[0]));
             written.push(new);
         }

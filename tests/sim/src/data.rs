@@ -5,7 +5,6 @@ use std::collections::BTreeMap;
 use txferry_core::event::{Event, Kind};
 use txferry_stream::row::{Row, RowChange};
 
-
 /// A promise that does not hold.
 pub type Broken = String;
 
@@ -44,7 +43,10 @@ impl Database {
     pub fn apply(&mut self, id: u64, change: Change) -> Result<(), Broken> {
         let impossible = || format!("{change:?} is impossible on table {id}");
         if change == Change::Create {
-            return self.tables.insert(id, Table::default()).map_or(Ok(()), |_| Err(impossible()));
+            return self
+                .tables
+                .insert(id, Table::default())
+                .map_or(Ok(()), |_| Err(impossible()));
         }
         let table = self.tables.get_mut(&id).ok_or_else(impossible)?;
         match change {
@@ -54,7 +56,10 @@ impl Database {
             Change::Refresh => drop(self.views.insert(id, table.rows.clone())),
             Change::Row { shape, old, new } => {
                 let is_missing = old.is_some_and(|key| table.rows.remove(&key).is_none());
-                if shape != table.shape || is_missing || new.is_some_and(|(k, v)| table.rows.insert(k, v).is_some()) {
+                if shape != table.shape
+                    || is_missing
+                    || new.is_some_and(|(k, v)| table.rows.insert(k, v).is_some())
+                {
                     return Err(impossible());
                 }
             }
@@ -65,7 +70,13 @@ impl Database {
 
 impl Change {
     pub fn encode(self) -> (Kind, Vec<u8>) {
-        let row = |tag, cells: [u8; 3]| [vec![tag, 0, 3], cells.map(|cell| [b'b', 0, 0, 0, 1, cell]).concat()].concat();
+        let row = |tag, cells: [u8; 3]| {
+            [
+                vec![tag, 0, 3],
+                cells.map(|cell| [b'b', 0, 0, 0, 1, cell]).concat(),
+            ]
+            .concat()
+        };
         match self {
             Change::Create => (Kind::Create, vec![0]),
             Change::Alter { shape } => (Kind::Alter, vec![shape]),
@@ -74,8 +85,10 @@ impl Change {
             Change::Refresh => (Kind::Append, Vec::new()),
             Change::Row { shape, old, new } => {
                 let kind = old.map_or(Kind::Insert, |_| new.map_or(Kind::Delete, |_| Kind::Update));
-                let (old, new) =
-                    (old.map(|key| row(b'K', [key, 0, shape])), new.map(|(k, v)| row(b'N', [k, v, shape])));
+                let (old, new) = (
+                    old.map(|key| row(b'K', [key, 0, shape])),
+                    new.map(|(k, v)| row(b'N', [k, v, shape])),
+                );
                 (kind, old.into_iter().chain(new).flatten().collect())
             }
         }
@@ -84,7 +97,9 @@ impl Change {
     pub fn decode(event: &Event) -> Option<Self> {
         Some(match event.kind {
             Kind::Create => Change::Create,
-            Kind::Alter => Change::Alter { shape: event.payload[0] },
+            Kind::Alter => Change::Alter {
+                shape: event.payload[0],
+            },
             Kind::Drop => Change::Drop,
             Kind::Truncate => Change::Truncate,
             Kind::Append => Change::Refresh,
@@ -92,12 +107,19 @@ impl Change {
                 let change = RowChange::decode(kind, event.payload).ok()?;
                 let (old, new) = (change.old.map(cells), change.new.map(cells));
                 let shape = old.as_ref().or(new.as_ref())?[2];
-                Change::Row { shape, old: old.map(|old| old[0]), new: new.map(|new| (new[0], new[1])) }
+                Change::Row {
+                    shape,
+                    old: old.map(|old| old[0]),
+                    new: new.map(|new| (new[0], new[1])),
+                }
             }
         })
     }
 }
 
 pub fn cells(row: Row) -> Vec<u8> {
-    row.cells().filter_map(|cell| cell.value()).map(|value| value[0]).collect()
+    row.cells()
+        .filter_map(|cell| cell.value())
+        .map(|value| value[0])
+        .collect()
 }

@@ -1,4 +1,5 @@
-//! Runs seeds of the simulation: `cargo run --release -p txferry-sim -- FIRST COUNT`. A seed always replays exactly.
+//! Runs seeds of the simulation: `cargo run --release -p txferry-sim -- FIRST COUNT`. A seed always
+//! replays exactly.
 
 mod data;
 #[allow(dead_code, reason = "the log's own tests use the rest")]
@@ -50,9 +51,14 @@ mod tests {
     fn every_promise_holds_and_every_hazard_is_met() {
         let mut total = world::Counts::default();
         for seed in 0..SEEDS {
-            total.add(&world::run(seed, None).unwrap_or_else(|broken| panic!("seed {seed}: {broken}")));
+            total.add(
+                &world::run(seed, None).unwrap_or_else(|broken| panic!("seed {seed}: {broken}")),
+            );
         }
-        assert!(total.0.len() == world::HAZARDS && total.0.values().all(|count| *count > 0), "{total:?}");
+        assert!(
+            total.0.len() == world::HAZARDS && total.0.values().all(|count| *count > 0),
+            "{total:?}"
+        );
     }
 
     #[test]
@@ -63,8 +69,16 @@ mod tests {
     #[test]
     fn planted_faults_are_caught() {
         use Planted::*;
-        for fault in [MissingFsync, ConfirmedTooEarly, BarrierIgnored, CommitAppliedTwice] {
-            assert!((0..SEEDS).any(|seed| world::run(seed, Some(fault)).is_err()), "{fault:?} goes unnoticed");
+        for fault in [
+            MissingFsync,
+            ConfirmedTooEarly,
+            BarrierIgnored,
+            CommitAppliedTwice,
+        ] {
+            assert!(
+                (0..SEEDS).any(|seed| world::run(seed, Some(fault)).is_err()),
+                "{fault:?} goes unnoticed"
+            );
         }
     }
 }

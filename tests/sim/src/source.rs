@@ -1,5 +1,6 @@
-//! A source with concurrent transactions, and a decoder with the habits of PostgreSQL's: it streams some transactions
-//! while they are open, sends them again after a reconnect, and does not mention every abort.
+//! A source with concurrent transactions, and a decoder with the habits of PostgreSQL's: it streams
+//! some transactions while they are open, sends them again after a reconnect, and does not mention
+//! every abort.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -51,14 +52,22 @@ impl Source {
     }
 
     pub fn state_at(&self, position: Position) -> Database {
-        self.history.range(..=position.0).next_back().map(|(_, state)| state.clone()).unwrap_or_default()
+        self.history
+            .range(..=position.0)
+            .next_back()
+            .map(|(_, state)| state.clone())
+            .unwrap_or_default()
     }
 
     /// Whether a transaction had aborted by `position`, wholly or in part.
     pub fn was_doomed_at(&self, txn: u64, position: Position) -> bool {
         let mut records = (1..).zip(&self.wal).filter(|(_, (id, _))| *id == txn);
         records.any(|(at, (_, record))| {
-            at <= position.0 && matches!(record, Record::RollBack { .. } | Record::End(Kind::AbortTxn))
+            at <= position.0
+                && matches!(
+                    record,
+                    Record::RollBack { .. } | Record::End(Kind::AbortTxn)
+                )
         })
     }
 
@@ -77,10 +86,18 @@ impl Source {
             let id = self.new_id();
             self.open.insert(id, Txn::default());
         }
-        let Some(id) = rng.choice(self.open.keys().copied()) else { return };
+        let Some(id) = rng.choice(self.open.keys().copied()) else {
+            return;
+        };
         let fresh_id = self.new_id();
-        let Some(mut txn) = self.open.remove(&id) else { return };
-        let record = match rng.u8(if winding_down || txn.prepared { 0..4 } else { 0..26 }) {
+        let Some(mut txn) = self.open.remove(&id) else {
+            return;
+        };
+        let record = match rng.u8(if winding_down || txn.prepared {
+            0..4
+        } else {
+            0..26
+        }) {
             0 => Some(Record::End(Kind::AbortTxn)),
             1..=3 => Some(Record::End(Kind::CommitTxn)),
             4 => Some(Record::End(Kind::PrepareTxn)),
@@ -88,8 +105,12 @@ impl Source {
                 txn.subtxn = fresh_id;
                 None
             }
-            7 if txn.subtxn != 0 => Some(Record::RollBack { subtxn: std::mem::take(&mut txn.subtxn) }),
-            _ => self.choose_write(rng, &mut txn, fresh_id).map(Record::Write),
+            7 if txn.subtxn != 0 => Some(Record::RollBack {
+                subtxn: std::mem::take(&mut txn.subtxn),
+            }),
+            _ => self
+                .choose_write(rng, &mut txn, fresh_id)
+                .map(Record::Write),
         };
         self.wal.extend(record.map(|record| (id, record)));
         match record {
@@ -113,7 +134,11 @@ impl Source {
 
     fn seen_by(&self, txn: &Txn) -> Database {
         let mut state = self.committed.clone();
-        txn.writes.iter().for_each(|write| state.apply(write.table, write.change).expect("it was possible once"));
+        txn.writes.iter().for_each(|write| {
+            state
+                .apply(write.table, write.change)
+                .expect("it was possible once")
+        });
         state
     }
 
@@ -121,25 +146,44 @@ impl Source {
         let state = self.seen_by(txn);
         let is_free = |table: &u64| self.open.values().all(|other| !other.locks.contains(table));
         let free: Vec<u64> = state.tables.keys().copied().filter(is_free).collect();
-        let (table, change) = match rng.choice(free).filter(|_| state.tables.len() > 3 || rng.u8(..4) > 0) {
+        let (table, change) = match rng
+            .choice(free)
+            .filter(|_| state.tables.len() > 3 || rng.u8(..4) > 0)
+        {
             None => (fresh_id, Change::Create),
             Some(id) => {
                 let (table, key, other) = (&state.tables[&id], rng.u8(..4), rng.u8(..4));
                 let (shape, old) = (table.shape, table.rows.contains_key(&key).then_some(key));
-                let new_key = if table.rows.contains_key(&other) { key } else { other };
+                let new_key = if table.rows.contains_key(&other) {
+                    key
+                } else {
+                    other
+                };
                 let change = match rng.u8(..16) {
                     0 => Change::Drop,
                     1 => Change::Truncate,
                     2 | 3 => Change::Refresh,
                     4 | 5 => Change::Alter { shape: rng.u8(..) },
-                    6 | 7 if old.is_some() => Change::Row { shape, old, new: None },
-                    _ => Change::Row { shape, old, new: Some((new_key, rng.u8(..))) },
+                    6 | 7 if old.is_some() => Change::Row {
+                        shape,
+                        old,
+                        new: None,
+                    },
+                    _ => Change::Row {
+                        shape,
+                        old,
+                        new: Some((new_key, rng.u8(..))),
+                    },
                 };
                 (id, change)
             }
         };
         txn.locks.insert(table);
-        Some(Write { subtxn: txn.subtxn, table, change })
+        Some(Write {
+            subtxn: txn.subtxn,
+            table,
+            change,
+        })
     }
 }
 
@@ -155,8 +199,17 @@ pub struct Decoder {
 
 impl Decoder {
     pub fn new(start: Position, out: &mut Block) -> Self {
-        out.push(Event { position: start, ..Event::new(Kind::Resume, SourceTxnId(0)) });
-        Self { start, read: 0, held: BTreeMap::new(), streamed: BTreeSet::new(), prepared: BTreeSet::new() }
+        out.push(Event {
+            position: start,
+            ..Event::new(Kind::Resume, SourceTxnId(0))
+        });
+        Self {
+            start,
+            read: 0,
+            held: BTreeMap::new(),
+            streamed: BTreeSet::new(),
+            prepared: BTreeSet::new(),
+        }
     }
 
     /// Decodes the next record after the start, or says that there is none.
@@ -167,10 +220,16 @@ impl Decoder {
         if self.read < source.wal.len() {
             return self.decode(source, rng, out, true);
         }
-        for id in self.streamed.extract_if(.., |id| source.aborted.contains(id)) {
+        for id in self
+            .streamed
+            .extract_if(.., |id| source.aborted.contains(id))
+        {
             out.push(Event::new(Kind::AbortTxn, SourceTxnId(id)));
         }
-        out.push(Event { position: source.head(), ..Event::new(Kind::Progress, SourceTxnId(0)) });
+        out.push(Event {
+            position: source.head(),
+            ..Event::new(Kind::Progress, SourceTxnId(0))
+        });
     }
 
     fn decode(&mut self, source: &Source, rng: &mut Rng, out: &mut Block, may_stream: bool) {
@@ -185,10 +244,19 @@ impl Decoder {
                 }
             }
             Record::RollBack { subtxn } => {
-                self.held.entry(id).or_default().retain(|write| write.subtxn != subtxn);
-                out.push(Event { subtxn: SourceTxnId(subtxn), ..Event::new(Kind::AbortSubtxn, txn) });
+                self.held
+                    .entry(id)
+                    .or_default()
+                    .retain(|write| write.subtxn != subtxn);
+                out.push(Event {
+                    subtxn: SourceTxnId(subtxn),
+                    ..Event::new(Kind::AbortSubtxn, txn)
+                });
             }
-            Record::End(kind) if self.prepared.remove(&id) => out.push(Event { position, ..Event::new(kind, txn) }),
+            Record::End(kind) if self.prepared.remove(&id) => out.push(Event {
+                position,
+                ..Event::new(kind, txn)
+            }),
             Record::End(Kind::AbortTxn) => {
                 if rng.bool() && self.streamed.remove(&id) {
                     out.push(Event::new(Kind::AbortTxn, txn));
@@ -201,8 +269,12 @@ impl Decoder {
                 }
                 self.send(id, out);
                 self.streamed.remove(&id);
-                self.prepared.extend((kind == Kind::PrepareTxn).then_some(id));
-                out.push(Event { position, ..Event::new(kind, txn) });
+                self.prepared
+                    .extend((kind == Kind::PrepareTxn).then_some(id));
+                out.push(Event {
+                    position,
+                    ..Event::new(kind, txn)
+                });
             }
         }
     }
@@ -211,9 +283,19 @@ impl Decoder {
         if self.streamed.insert(id) {
             out.push(Event::new(Kind::OpenTxn, SourceTxnId(id)));
         }
-        for Write { subtxn, table, change } in self.held.remove(&id).unwrap_or_default() {
+        for Write {
+            subtxn,
+            table,
+            change,
+        } in self.held.remove(&id).unwrap_or_default()
+        {
             let ((kind, payload), subtxn) = (change.encode(), SourceTxnId(subtxn));
-            out.push(Event { subtxn, object: ObjectId(table), payload: &payload, ..Event::new(kind, SourceTxnId(id)) });
+            out.push(Event {
+                subtxn,
+                object: ObjectId(table),
+                payload: &payload,
+                ..Event::new(kind, SourceTxnId(id))
+            });
         }
     }
 }

@@ -1,4 +1,5 @@
-//! PostgreSQL servers, lent to one test at a time and swept in between, because starting one takes a second.
+//! PostgreSQL servers, lent to one test at a time and swept in between, because starting one takes
+//! a second.
 
 use std::path::PathBuf;
 use std::sync::Mutex;
@@ -29,9 +30,17 @@ pub enum Version {
 }
 
 impl Version {
-    /// One of the first two, by the running test's name, so that the suite uses both. `TEST_PG` chooses another.
+    /// One of the first two, by the running test's name, so that the suite uses both. `TEST_PG`
+    /// chooses another.
     pub fn of_this_test() -> Self {
-        Self::of_turn(std::thread::current().name().unwrap_or_default().bytes().map(usize::from).sum())
+        Self::of_turn(
+            std::thread::current()
+                .name()
+                .unwrap_or_default()
+                .bytes()
+                .map(usize::from)
+                .sum(),
+        )
     }
 
     /// As [`Version::of_this_test`], for a test that takes them in turns.
@@ -41,19 +50,25 @@ impl Version {
 
     /// The versions of a source and a target. They differ if `TEST_PG` is a pair, such as `15-18`.
     pub fn ends_of_turn(turn: usize) -> [Self; 2] {
-        let Ok(chosen) = std::env::var("TEST_PG") else { return [[Self::Usual, Self::Newest][turn % 2]; 2] };
+        let Ok(chosen) = std::env::var("TEST_PG") else {
+            return [[Self::Usual, Self::Newest][turn % 2]; 2];
+        };
         let (source, target) = chosen.split_once('-').unwrap_or((&chosen, &chosen));
         [source, target].map(|name| match name {
             "usual" => Self::Usual,
             "newest" | "18" => Self::Newest,
-            _ => Self::Major(name.parse().expect("TEST_PG is usual, newest, a major version, or a pair such as 15-18")),
+            _ => Self::Major(
+                name.parse()
+                    .expect("TEST_PG is usual, newest, a major version, or a pair such as 15-18"),
+            ),
         })
     }
 
     pub fn bin(self) -> PathBuf {
         let bin = match self {
             Self::Usual => return txferry_pgserver::programs().unwrap(),
-            Self::Newest => std::env::var_os("PG18_BIN").map_or_else(|| tool("postgresql-18/bin"), PathBuf::from),
+            Self::Newest => std::env::var_os("PG18_BIN")
+                .map_or_else(|| tool("postgresql-18/bin"), PathBuf::from),
             Self::Major(major) => Some(tool(&format!("debian/usr/lib/postgresql/{major}/bin")))
                 .filter(|debian| debian.exists())
                 .unwrap_or_else(|| tool(&format!("postgresql-{major}/bin"))),
@@ -76,18 +91,28 @@ pub struct Cluster {
 }
 
 impl Cluster {
-    /// A server with the default settings. Change them only by `ALTER SYSTEM`, after which it is not lent again.
+    /// A server with the default settings. Change them only by `ALTER SYSTEM`, after which it is
+    /// not lent again.
     pub fn lease(version: Version) -> Self {
         let mut idle = IDLE.lock().unwrap();
-        let server = idle.iter().position(|(idle, _)| *idle == version).map(|place| idle.swap_remove(place).1);
+        let server = idle
+            .iter()
+            .position(|(idle, _)| *idle == version)
+            .map(|place| idle.swap_remove(place).1);
         drop(idle);
         let server = server.unwrap_or_else(|| Server::start_from(&version.bin(), &[]).unwrap());
-        Self { server: Some(server), lent_as: Some(version) }
+        Self {
+            server: Some(server),
+            lent_as: Some(version),
+        }
     }
 
     /// A new server, which no other test will get.
     pub fn private(version: Version, settings: &[(&str, &str)]) -> Self {
-        Self { server: Some(Server::start_from(&version.bin(), settings).unwrap()), lent_as: None }
+        Self {
+            server: Some(Server::start_from(&version.bin(), settings).unwrap()),
+            lent_as: None,
+        }
     }
 
     pub fn database(&self, name: &str) -> Database {
@@ -104,16 +129,21 @@ impl Cluster {
         self.database("postgres")
     }
 
-    /// Makes an empty database, in place of any of that name. `options` are those of `CREATE DATABASE`.
+    /// Makes an empty database, in place of any of that name. `options` are those of `CREATE
+    /// DATABASE`.
     #[track_caller]
     pub fn create(&self, name: &str, options: &str) -> Database {
-        self.admin()
-            .sql(&format!(r#"drop database if exists "{name}" with (force); create database "{name}" {options}"#));
+        self.admin().sql(&format!(
+            r#"drop database if exists "{name}" with (force); create database "{name}" {options}"#
+        ));
         self.database(name)
     }
 
     pub fn wal_bytes(&self) -> u64 {
-        self.admin().sql("select pg_current_wal_insert_lsn() - '0/0'").parse().unwrap()
+        self.admin()
+            .sql("select pg_current_wal_insert_lsn() - '0/0'")
+            .parse()
+            .unwrap()
     }
 }
 
@@ -127,11 +157,14 @@ impl std::ops::Deref for Cluster {
 
 impl Drop for Cluster {
     fn drop(&mut self) {
-        // A server that cannot be swept, for instance because of a prepared transaction, is thrown away.
+        // A server that cannot be swept, for instance because of a prepared transaction, is thrown
+        // away.
         if let Some(version) = self.lent_as.filter(|_| !std::thread::panicking())
             && self.admin().try_sql(SWEEP).is_ok()
         {
-            IDLE.lock().unwrap().extend(self.server.take().map(|server| (version, server)));
+            IDLE.lock()
+                .unwrap()
+                .extend(self.server.take().map(|server| (version, server)));
         }
     }
 }

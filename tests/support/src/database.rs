@@ -49,7 +49,8 @@ pub struct Database {
     pub url: String,
     pub name: String,
     pub version: u32,
-    /// Whether its `pg_dump` can be restored. If not, only its contents are compared across versions.
+    /// Whether its `pg_dump` can be restored. If not, only its contents are compared across
+    /// versions.
     pub is_restorable: bool,
     pub(crate) bin: PathBuf,
 }
@@ -57,18 +58,27 @@ pub struct Database {
 impl Database {
     /// The same database, reached as another role.
     pub fn as_role(&self, role: &str) -> Self {
-        Self { url: self.url.replacen("//postgres@", &format!("//{role}@"), 1), ..self.clone() }
+        Self {
+            url: self.url.replacen("//postgres@", &format!("//{role}@"), 1),
+            ..self.clone()
+        }
     }
 
     /// `psql`, `pgbench` or the like, aimed at this database.
     pub fn program(&self, name: &str, arguments: &[&str]) -> Command {
         let mut command = isolated(self.bin.join(name));
-        command.args(arguments).arg(&self.url).env("PGCLIENTENCODING", "UTF8");
+        command
+            .args(arguments)
+            .arg(&self.url)
+            .env("PGCLIENTENCODING", "UTF8");
         command
     }
 
     pub fn psql(&self, arguments: &[&str]) -> Command {
-        self.program("psql", &[&["-XqAt", "-v", "ON_ERROR_STOP=1"], arguments].concat())
+        self.program(
+            "psql",
+            &[&["-XqAt", "-v", "ON_ERROR_STOP=1"], arguments].concat(),
+        )
     }
 
     /// Runs a `psql` script. Gives a line for each row, with `|` between the columns.
@@ -82,7 +92,11 @@ impl Database {
 
     pub fn try_sql(&self, script: &str) -> Result<String, String> {
         let outcome = run(self.psql(&["-f", "-"]).env("PGOPTIONS", PINNED), script);
-        if outcome.code == Some(0) { Ok(outcome.stdout.trim().to_owned()) } else { Err(outcome.stderr) }
+        if outcome.code == Some(0) {
+            Ok(outcome.stdout.trim().to_owned())
+        } else {
+            Err(outcome.stderr)
+        }
     }
 
     /// Runs a file as an application would, under the database's own settings.
@@ -98,8 +112,16 @@ impl Database {
 
     pub fn session(&self) -> Session {
         let mut psql = self.psql(&[]);
-        let mut child = psql.env("PGOPTIONS", PINNED).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
-        Session { output: BufReader::new(child.stdout.take().unwrap()), child }
+        let mut child = psql
+            .env("PGOPTIONS", PINNED)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()
+            .unwrap();
+        Session {
+            output: BufReader::new(child.stdout.take().unwrap()),
+            child,
+        }
     }
 
     /// The names of all that a replication installs or leaves pending.
@@ -134,43 +156,85 @@ impl Database {
         entries.sort_unstable();
         let is_noise = |line: &&str| {
             line.is_empty()
-                || ["--", "SET ", "\\restrict", "\\unrestrict"].iter().any(|start| line.starts_with(start))
-                || (line.starts_with("ALTER TABLE ONLY ") && line.ends_with(" REPLICA IDENTITY FULL;"))
+                || ["--", "SET ", "\\restrict", "\\unrestrict"]
+                    .iter()
+                    .any(|start| line.starts_with(start))
+                || (line.starts_with("ALTER TABLE ONLY ")
+                    && line.ends_with(" REPLICA IDENTITY FULL;"))
         };
         let lines = entries.iter().flat_map(|entry| entry.lines().skip(1));
-        Ok(lines.filter(|line| !is_noise(line)).map(str::to_owned).collect())
+        Ok(lines
+            .filter(|line| !is_noise(line))
+            .map(str::to_owned)
+            .collect())
     }
 
-    /// What the `pg_dump` in `bin` prints of the schema, less what replication installs. Each entry starts with its name.
+    /// What the `pg_dump` in `bin` prints of the schema, less what replication installs. Each entry
+    /// starts with its name.
     fn dump_entries(&self, bin: &Path) -> Result<Vec<String>, String> {
-        let flags = ["-s", "-E", "UTF8", "--no-publications", "--no-subscriptions", "-N", "txferry"];
-        let dump = run(&mut Self { bin: bin.to_owned(), ..self.clone() }.program("pg_dump", &flags), "");
+        let flags = [
+            "-s",
+            "-E",
+            "UTF8",
+            "--no-publications",
+            "--no-subscriptions",
+            "-N",
+            "txferry",
+        ];
+        let dump = run(
+            &mut Self {
+                bin: bin.to_owned(),
+                ..self.clone()
+            }
+            .program("pg_dump", &flags),
+            "",
+        );
         if dump.code != Some(0) {
             return Err(dump.stderr);
         }
         let entries = dump.stdout.split("--\n-- Name: ").skip(1);
-        Ok(entries.filter(|entry| !entry.split(';').next().unwrap().contains("txferry")).map(str::to_owned).collect())
+        Ok(entries
+            .filter(|entry| !entry.split(';').next().unwrap().contains("txferry"))
+            .map(str::to_owned)
+            .collect())
     }
 
-    /// The schema that `pg_dump` and `psql` would make of this one on another server, as that server prints it.
+    /// The schema that `pg_dump` and `psql` would make of this one on another server, as that
+    /// server prints it.
     fn schema_restored_beside(&self, other: &Database) -> Result<Vec<String>, String> {
         let entries = self.dump_entries(&other.bin)?;
         let lines = entries.iter().flat_map(|entry| entry.lines().skip(1));
-        let lines: Vec<String> = lines.filter(|line| !line.starts_with("\\unrestrict")).map(without_attver).collect();
+        let lines: Vec<String> = lines
+            .filter(|line| !line.starts_with("\\unrestrict"))
+            .map(without_attver)
+            .collect();
         let url = format!("{}/restored", other.url.rsplit_once('/').unwrap().0);
-        let restored = Self { url, name: "restored".into(), ..other.clone() };
+        let restored = Self {
+            url,
+            name: "restored".into(),
+            ..other.clone()
+        };
         other.try_sql("drop database if exists restored; create database restored")?;
-        restored.try_sql(&format!("set check_function_bodies = off; set search_path = '';\n{}", lines.join("\n")))?;
+        restored.try_sql(&format!(
+            "set check_function_bodies = off; set search_path = '';\n{}",
+            lines.join("\n")
+        ))?;
         restored.schema()
     }
 }
 
-/// A `pg_dump` that is older than the column option `pg_attver` takes it for the user's, and no server takes it back.
+/// A `pg_dump` that is older than the column option `pg_attver` takes it for the user's, and no
+/// server takes it back.
 fn without_attver(line: &str) -> String {
-    match line.split_once(" SET (").filter(|_| line.contains("pg_attver=")) {
+    match line
+        .split_once(" SET (")
+        .filter(|_| line.contains("pg_attver="))
+    {
         Some((head, options)) => {
             let options = options.trim_end_matches(");").split(", ");
-            let own: Vec<&str> = options.filter(|option| !option.starts_with("pg_attver=")).collect();
+            let own: Vec<&str> = options
+                .filter(|option| !option.starts_with("pg_attver="))
+                .collect();
             if own.is_empty() {
                 format!("{head} RESET (pg_attver);")
             } else {
@@ -185,29 +249,48 @@ fn without_attver(line: &str) -> String {
 fn without_novelties(line: &str, source_version: u32) -> String {
     let mut line = line.to_owned();
     if source_version < 17 {
-        line = line.replace("GRANT SELECT,INSERT,REFERENCES,DELETE,TRIGGER,TRUNCATE,UPDATE ON", "GRANT ALL ON");
+        line = line.replace(
+            "GRANT SELECT,INSERT,REFERENCES,DELETE,TRIGGER,TRUNCATE,UPDATE ON",
+            "GRANT ALL ON",
+        );
     }
     // From 18 on, a NOT NULL constraint has a name.
-    let named = line.split_once(" CONSTRAINT ").and_then(|(head, rest)| Some((head, rest.split_once(" NOT NULL")?)));
+    let named = line
+        .split_once(" CONSTRAINT ")
+        .and_then(|(head, rest)| Some((head, rest.split_once(" NOT NULL")?)));
     match named {
-        Some((head, (name, tail))) if source_version < 18 && !name.contains('(') => format!("{head} NOT NULL{tail}"),
+        Some((head, (name, tail))) if source_version < 18 && !name.contains('(') => {
+            format!("{head} NOT NULL{tail}")
+        }
         _ => line,
     }
 }
 
 /// The lines of [`Database::visible`] that differ.
 ///
-/// Versions print equal schemas differently, so across versions each is first restored on the target's server.
+/// Versions print equal schemas differently, so across versions each is first restored on the
+/// target's server.
 pub fn differences(source: &Database, target: &Database) -> Result<Vec<String>, String> {
     let is_same_version = source.version == target.version;
-    let (mut ours, mut theirs) = (source.describe(is_same_version)?, target.describe(is_same_version)?);
+    let (mut ours, mut theirs) = (
+        source.describe(is_same_version)?,
+        target.describe(is_same_version)?,
+    );
     if !is_same_version && source.is_restorable && ours == theirs {
-        let comparable =
-            |lines: Vec<String>| lines.iter().map(|line| without_novelties(line, source.version)).collect();
-        (ours, theirs) =
-            (comparable(source.schema_restored_beside(target)?), comparable(target.schema_restored_beside(target)?));
+        let comparable = |lines: Vec<String>| {
+            lines
+                .iter()
+                .map(|line| without_novelties(line, source.version))
+                .collect()
+        };
+        (ours, theirs) = (
+            comparable(source.schema_restored_beside(target)?),
+            comparable(target.schema_restored_beside(target)?),
+        );
     }
-    let Some(first) = (0..ours.len().max(theirs.len())).find(|line| ours.get(*line) != theirs.get(*line)) else {
+    let Some(first) =
+        (0..ours.len().max(theirs.len())).find(|line| ours.get(*line) != theirs.get(*line))
+    else {
         return Ok(Vec::new());
     };
     let only = |end: &str, these: &[String], those: &[String]| -> Vec<String> {
@@ -217,14 +300,27 @@ pub fn differences(source: &Database, target: &Database) -> Result<Vec<String>, 
             .map(|line| format!("only on the {end}: {line:.160}"))
             .collect()
     };
-    let first = format!("first at {:?}, against {:?}", ours.get(first), theirs.get(first));
-    Ok([vec![first], only("source", &ours, &theirs), only("target", &theirs, &ours)].concat())
+    let first = format!(
+        "first at {:?}, against {:?}",
+        ours.get(first),
+        theirs.get(first)
+    );
+    Ok([
+        vec![first],
+        only("source", &ours, &theirs),
+        only("target", &theirs, &ours),
+    ]
+    .concat())
 }
 
 #[track_caller]
 pub fn assert_equal(source: &Database, target: &Database) {
     let lines = differences(source, target).unwrap();
-    assert!(lines.is_empty(), "the target differs from the source:\n{}", lines[..lines.len().min(16)].join("\n"));
+    assert!(
+        lines.is_empty(),
+        "the target differs from the source:\n{}",
+        lines[..lines.len().min(16)].join("\n")
+    );
 }
 
 /// A connection that stays open, to hold a transaction while something else happens.
@@ -237,10 +333,17 @@ pub struct Session {
 impl Session {
     #[track_caller]
     pub fn sql(&mut self, script: &str) -> String {
-        writeln!(self.child.stdin.as_mut().unwrap(), "{script};\n\\echo @done").unwrap();
+        writeln!(
+            self.child.stdin.as_mut().unwrap(),
+            "{script};\n\\echo @done"
+        )
+        .unwrap();
         let mut text = String::new();
         while !text.ends_with("@done\n") {
-            assert!(self.output.read_line(&mut text).unwrap() > 0, "psql ended during: {script:.400}");
+            assert!(
+                self.output.read_line(&mut text).unwrap() > 0,
+                "psql ended during: {script:.400}"
+            );
         }
         text.trim_end_matches("@done\n").trim().to_owned()
     }

@@ -34,10 +34,27 @@ pub struct Ferry {
 
 impl Ferry {
     pub fn new(from: &str, to: &str) -> Self {
-        let folder = Arc::new(tempfile::Builder::new().prefix("txferry-test-").tempdir().unwrap());
-        let (state, place) = (folder.path().join("state"), folder.path().join("dump").display().to_string());
+        let folder = Arc::new(
+            tempfile::Builder::new()
+                .prefix("txferry-test-")
+                .tempdir()
+                .unwrap(),
+        );
+        let (state, place) = (
+            folder.path().join("state"),
+            folder.path().join("dump").display().to_string(),
+        );
         let (flags, environment) = Default::default();
-        Self { from: from.into(), to: to.into(), name: "trial".into(), state, place, flags, environment, folder }
+        Self {
+            from: from.into(),
+            to: to.into(),
+            name: "trial".into(),
+            state,
+            place,
+            flags,
+            environment,
+            folder,
+        }
     }
 
     /// A scratch folder, which is also the command's home.
@@ -53,18 +70,37 @@ impl Ferry {
     }
 
     pub fn with_flags(&self, flags: &[&str]) -> Self {
-        self.with(|other| other.flags.extend(flags.iter().map(|flag| flag.to_string())))
+        self.with(|other| {
+            other
+                .flags
+                .extend(flags.iter().map(|flag| flag.to_string()))
+        })
     }
 
-    /// The command for a verb, with the options that it takes. Each `load` gets an empty state folder.
+    /// The command for a verb, with the options that it takes. Each `load` gets an empty state
+    /// folder.
     pub fn command(&self, verb: &str, more: &[&str]) -> Command {
         let mut command = txferry();
-        command.env("HOME", self.folder()).envs(self.environment.iter().cloned()).arg(verb);
-        command.args(if matches!(verb, "load" | "events") { ["--in", &self.place] } else { ["--from", &self.from] });
+        command
+            .env("HOME", self.folder())
+            .envs(self.environment.iter().cloned())
+            .arg(verb);
+        command.args(if matches!(verb, "load" | "events") {
+            ["--in", &self.place]
+        } else {
+            ["--from", &self.from]
+        });
         if verb != "events" {
-            command.args(if verb == "dump" { ["--out", &self.place] } else { ["--to", &self.to] });
-            let state =
-                if verb == "load" { TempDir::new_in(self.folder()).unwrap().keep() } else { self.state.clone() };
+            command.args(if verb == "dump" {
+                ["--out", &self.place]
+            } else {
+                ["--to", &self.to]
+            });
+            let state = if verb == "load" {
+                TempDir::new_in(self.folder()).unwrap().keep()
+            } else {
+                self.state.clone()
+            };
             command.args(["--name", &self.name, "--state"]).arg(state);
         }
         if matches!(verb, "run" | "dump") {
@@ -77,7 +113,11 @@ impl Ferry {
     /// Runs a verb to its end, which for `run` is when it has caught up.
     #[track_caller]
     pub fn call(&self, verb: &str, more: &[&str]) -> Outcome {
-        run(self.command(verb, more).args((verb == "run").then_some("--until-caught-up")), "")
+        run(
+            self.command(verb, more)
+                .args((verb == "run").then_some("--until-caught-up")),
+            "",
+        )
     }
 
     #[track_caller]
@@ -94,13 +134,16 @@ impl Ferry {
         Background::start(&mut self.command("run", &[]))
     }
 
-    /// Follows a Hive source until it has caught up, and gives the peak of memory in megabytes, and the log of calls.
+    /// Follows a Hive source until it has caught up, and gives the peak of memory in megabytes, and
+    /// the log of calls.
     pub fn watch_catching_up(&self) -> (u64, String) {
         let mut runner = Background::start(&mut self.command("run", &["--log-level", "debug"]));
         while !runner.text().contains("caught up") {
             let seen = runner.text().len();
             wait_for("txferry goes on", || {
-                !runner.is_running() || runner.text().len() > seen || runner.text().contains("caught up")
+                !runner.is_running()
+                    || runner.text().len() > seen
+                    || runner.text().contains("caught up")
             });
             assert!(runner.is_running(), "{}", runner.text());
         }
@@ -119,7 +162,12 @@ impl Ferry {
 
     #[track_caller]
     pub fn events(&self, more: &[&str]) -> Vec<Value> {
-        let listing = self.succeeds("events", &[&["--json"], more].concat()).stdout;
-        listing.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+        let listing = self
+            .succeeds("events", &[&["--json"], more].concat())
+            .stdout;
+        listing
+            .lines()
+            .map(|line| serde_json::from_str(line).unwrap())
+            .collect()
     }
 }

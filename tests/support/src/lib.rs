@@ -1,7 +1,8 @@
 //! What the tests that drive the real binary share.
 //!
-//! A test has its servers to itself, so it may crash them and use any name. The two ends are compared through `psql`
-//! and `pg_dump`, never through txferry's own code. Whatever goes wrong here panics, which fails the test.
+//! A test has its servers to itself, so it may crash them and use any name. The two ends are
+//! compared through `psql` and `pg_dump`, never through txferry's own code. Whatever goes wrong
+//! here panics, which fails the test.
 
 mod cluster;
 mod database;
@@ -42,7 +43,9 @@ pub fn tool(package: &str) -> PathBuf {
         Some(home) if !rustix::process::geteuid().is_root() => home.join(".cache/txferry"),
         _ => "/opt/txferry".into(),
     };
-    std::env::var_os("TEST_TOOLS").map_or_else(default, PathBuf::from).join(package)
+    std::env::var_os("TEST_TOOLS")
+        .map_or_else(default, PathBuf::from)
+        .join(package)
 }
 
 /// Repeatable random numbers (SplitMix64).

@@ -30,12 +30,16 @@ impl Outcome {
         self
     }
 
-    /// Checks that the output holds one of the words in `cause`, which `|` separates, in either case.
+    /// Checks that the output holds one of the words in `cause`, which `|` separates, in either
+    /// case.
     #[track_caller]
     pub fn names(self, cause: &str) -> Self {
         let text = self.text().to_lowercase();
         assert!(
-            cause.to_lowercase().split('|').any(|word| text.contains(word)),
+            cause
+                .to_lowercase()
+                .split('|')
+                .any(|word| text.contains(word)),
             "{cause:?} is not in:\n{}",
             self.text()
         );
@@ -66,10 +70,22 @@ impl Background {
     #[track_caller]
     fn with_input(command: &mut Command, input: &str) -> Self {
         let [mut stdin, stdout, stderr] = [(); 3].map(|()| tempfile::tempfile().unwrap());
-        stdin.write_all(input.as_bytes()).and_then(|()| stdin.rewind()).unwrap();
-        command.stdin(stdin).stdout(stdout.try_clone().unwrap()).stderr(stderr.try_clone().unwrap());
-        let child = command.spawn().unwrap_or_else(|error| panic!("cannot run {:?}: {error}", command.get_program()));
-        Self { child, stdout, stderr }
+        stdin
+            .write_all(input.as_bytes())
+            .and_then(|()| stdin.rewind())
+            .unwrap();
+        command
+            .stdin(stdin)
+            .stdout(stdout.try_clone().unwrap())
+            .stderr(stderr.try_clone().unwrap());
+        let child = command
+            .spawn()
+            .unwrap_or_else(|error| panic!("cannot run {:?}: {error}", command.get_program()));
+        Self {
+            child,
+            stdout,
+            stderr,
+        }
     }
 
     pub fn is_running(&mut self) -> bool {
@@ -84,7 +100,9 @@ impl Background {
     /// The most memory that it has held, while it runs.
     pub fn peak_megabytes(&self) -> u64 {
         let status = std::fs::read_to_string(format!("/proc/{}/status", self.child.id())).unwrap();
-        let kilobytes = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.trim().strip_suffix(" kB"));
+        let kilobytes = status
+            .lines()
+            .find_map(|line| line.strip_prefix("VmHWM:")?.trim().strip_suffix(" kB"));
         kilobytes.unwrap().parse::<u64>().unwrap() / 1024
     }
 
@@ -117,15 +135,25 @@ impl Background {
     pub fn wait_at_most(mut self, patience: Duration) -> Outcome {
         let started = Instant::now();
         while self.is_running() {
-            assert!(started.elapsed() < patience, "it has not ended after {patience:?}:\n{}", self.text());
-            std::thread::sleep((started.elapsed() / 20).clamp(Duration::from_millis(1), Duration::from_millis(50)));
+            assert!(
+                started.elapsed() < patience,
+                "it has not ended after {patience:?}:\n{}",
+                self.text()
+            );
+            std::thread::sleep(
+                (started.elapsed() / 20).clamp(Duration::from_millis(1), Duration::from_millis(50)),
+            );
         }
         let outcome = Outcome {
             code: self.child.wait().unwrap().code(),
             stdout: content(&self.stdout),
             stderr: content(&self.stderr),
         };
-        assert!(!outcome.stderr.contains("panicked"), "it panicked:\n{}", outcome.stderr);
+        assert!(
+            !outcome.stderr.contains("panicked"),
+            "it panicked:\n{}",
+            outcome.stderr
+        );
         outcome
     }
 }
@@ -148,7 +176,11 @@ pub(crate) fn isolated(program: impl AsRef<std::ffi::OsStr>) -> Command {
     let mut command = Command::new(program);
     for (name, _) in std::env::vars_os() {
         let prefixes = ["PG", "TXFERRY_", "AWS_", "HADOOP_", "HIVE_", "XDG_"];
-        if name != "PG_BIN" && prefixes.iter().any(|prefix| name.as_encoded_bytes().starts_with(prefix.as_bytes())) {
+        if name != "PG_BIN"
+            && prefixes
+                .iter()
+                .any(|prefix| name.as_encoded_bytes().starts_with(prefix.as_bytes()))
+        {
             command.env_remove(name);
         }
     }

@@ -43,12 +43,30 @@ impl Proxy {
 
     /// Each byte takes this long in either direction.
     pub fn with_delay(server_port: u16, delay: Duration) -> Self {
-        let (listener, shared) = (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::<Shared>::default());
-        let proxy = Self { port: listener.local_addr().unwrap().port(), server_port, shared: shared.clone() };
+        let (listener, shared) = (
+            TcpListener::bind("127.0.0.1:0").unwrap(),
+            Arc::<Shared>::default(),
+        );
+        let proxy = Self {
+            port: listener.local_addr().unwrap().port(),
+            server_port,
+            shared: shared.clone(),
+        };
         std::thread::spawn(move || {
-            for client in listener.incoming().flatten().take_while(|_| !shared.closed.load(SeqCst)) {
-                let Ok(server) = TcpStream::connect(("127.0.0.1", server_port)) else { continue };
-                let link = Arc::new(Link { client, server, half_open: false.into(), doomed: false.into() });
+            for client in listener
+                .incoming()
+                .flatten()
+                .take_while(|_| !shared.closed.load(SeqCst))
+            {
+                let Ok(server) = TcpStream::connect(("127.0.0.1", server_port)) else {
+                    continue;
+                };
+                let link = Arc::new(Link {
+                    client,
+                    server,
+                    half_open: false.into(),
+                    doomed: false.into(),
+                });
                 shared.links.lock().unwrap().push(link.clone());
                 for is_request in [true, false] {
                     let (shared, link) = (shared.clone(), link.clone());
@@ -61,7 +79,11 @@ impl Proxy {
 
     /// A URL of the server, changed to go through this proxy.
     pub fn url(&self, direct: &str) -> String {
-        direct.replacen(&format!(":{}", self.server_port), &format!(":{}", self.port), 1)
+        direct.replacen(
+            &format!(":{}", self.server_port),
+            &format!(":{}", self.port),
+            1,
+        )
     }
 
     /// Cuts whichever connection carries the byte that is this far off, at that byte.
@@ -69,7 +91,8 @@ impl Proxy {
         self.shared.fuse.store(bytes as i64, SeqCst);
     }
 
-    /// Lets the next request that holds these bytes through, and cuts its connection in place of the answer.
+    /// Lets the next request that holds these bytes through, and cuts its connection in place of
+    /// the answer.
     pub fn lose_answer_to(&self, request: &[u8]) {
         *self.shared.doomed_request.lock().unwrap() = Some(request.to_vec());
     }
@@ -79,7 +102,8 @@ impl Proxy {
         self.shared.cuts.load(SeqCst)
     }
 
-    /// From now on it passes on only the start-up parameters that some hosted services do. Use `sslmode=disable`.
+    /// From now on it passes on only the start-up parameters that some hosted services do. Use
+    /// `sslmode=disable`.
     pub fn drop_parameters(&self) {
         self.shared.drops_parameters.store(true, SeqCst);
     }
@@ -100,7 +124,11 @@ impl Proxy {
 
 impl Shared {
     fn carry(&self, link: &Arc<Link>, is_request: bool, delay: Duration) {
-        let (from, mut to) = if is_request { (&link.client, &link.server) } else { (&link.server, &link.client) };
+        let (from, mut to) = if is_request {
+            (&link.client, &link.server)
+        } else {
+            (&link.server, &link.client)
+        };
         let _ = to.set_nodelay(true);
         let mut edits_next = is_request && self.drops_parameters.load(SeqCst);
         for (sent_at, mut buffer) in arrivals(from.try_clone().unwrap()) {
@@ -112,13 +140,17 @@ impl Shared {
             while self.stalled.load(SeqCst) && !self.closed.load(SeqCst) {
                 std::thread::sleep(Duration::from_millis(10));
             }
-            let holds = |wanted: &mut Vec<u8>| is_request && buffer.windows(wanted.len()).any(|part| part == wanted);
+            let holds = |wanted: &mut Vec<u8>| {
+                is_request && buffer.windows(wanted.len()).any(|part| part == wanted)
+            };
             if self.doomed_request.lock().unwrap().take_if(holds).is_some() {
                 link.doomed.store(true, SeqCst);
             }
             let cut_at = match self.fuse.fetch_sub(length as i64, SeqCst) {
                 _ if !is_request && link.doomed.load(SeqCst) => Some(0),
-                left => usize::try_from(left).ok().filter(|left| (1..=length).contains(left)),
+                left => usize::try_from(left)
+                    .ok()
+                    .filter(|left| (1..=length).contains(left)),
             };
             if to.write_all(&buffer[..cut_at.unwrap_or(length)]).is_err() || cut_at.is_some() {
                 self.cuts.fetch_add(cut_at.is_some().into(), SeqCst);
@@ -127,7 +159,10 @@ impl Shared {
         }
         if is_request || !link.half_open.load(SeqCst) {
             let _ = (from.shutdown(Shutdown::Both), to.shutdown(Shutdown::Both));
-            self.links.lock().unwrap().retain(|other| !Arc::ptr_eq(other, link));
+            self.links
+                .lock()
+                .unwrap()
+                .retain(|other| !Arc::ptr_eq(other, link));
         }
     }
 }
@@ -136,8 +171,17 @@ fn with_few_parameters(startup: &[u8]) -> Vec<u8> {
     const KEPT: [&[u8]; 4] = [b"user", b"database", b"application_name", b"replication"];
     let words: Vec<&[u8]> = startup[8..].split(|byte| *byte == 0).collect();
     let kept = words.chunks_exact(2).filter(|pair| KEPT.contains(&pair[0]));
-    let body: Vec<u8> = kept.flatten().flat_map(|word| word.iter().copied().chain([0])).collect();
-    [&(body.len() as u32 + 9).to_be_bytes(), &startup[4..8], &body, b"\0"].concat()
+    let body: Vec<u8> = kept
+        .flatten()
+        .flat_map(|word| word.iter().copied().chain([0]))
+        .collect();
+    [
+        &(body.len() as u32 + 9).to_be_bytes(),
+        &startup[4..8],
+        &body,
+        b"\0",
+    ]
+    .concat()
 }
 
 /// What a socket receives, with the time. It is read ahead, so that a delay does not slow the flow.
@@ -146,7 +190,9 @@ fn arrivals(mut socket: TcpStream) -> mpsc::Receiver<(Instant, Vec<u8>)> {
     std::thread::spawn(move || {
         let mut buffer = vec![0; 64 << 10];
         while let Ok(length @ 1..) = socket.read(&mut buffer)
-            && sender.send((Instant::now(), buffer[..length].to_vec())).is_ok()
+            && sender
+                .send((Instant::now(), buffer[..length].to_vec()))
+                .is_ok()
         {}
     });
     receiver

@@ -2,7 +2,10 @@
 
 use std::time::{Duration, Instant};
 
-use crate::{Background, Cluster, Database, Ferry, Outcome, PATIENCE, Version, assert_equal, differences, wait_for};
+use crate::{
+    Background, Cluster, Database, Ferry, Outcome, PATIENCE, Version, assert_equal, differences,
+    wait_for,
+};
 
 #[derive(Debug)]
 pub struct Trial {
@@ -14,7 +17,8 @@ pub struct Trial {
 }
 
 impl Trial {
-    /// Both databases are called `trial`, and `setup` has run on the source. txferry has not run yet.
+    /// Both databases are called `trial`, and `setup` has run on the source. txferry has not run
+    /// yet.
     #[track_caller]
     pub fn new(setup: &str) -> Self {
         Self::on(Version::of_this_test(), setup)
@@ -27,9 +31,18 @@ impl Trial {
 
     #[track_caller]
     pub fn between(source_cluster: Cluster, target_cluster: Cluster, setup: &str) -> Self {
-        let (source, target) = (source_cluster.create("trial", ""), target_cluster.create("trial", ""));
+        let (source, target) = (
+            source_cluster.create("trial", ""),
+            target_cluster.create("trial", ""),
+        );
         source.sql(setup);
-        Self { ferry: Ferry::new(&source.url, &target.url), source, target, source_cluster, target_cluster }
+        Self {
+            ferry: Ferry::new(&source.url, &target.url),
+            source,
+            target,
+            source_cluster,
+            target_cluster,
+        }
     }
 
     /// As [`Trial::new`], with the first copy made.
@@ -40,9 +53,11 @@ impl Trial {
         trial
     }
 
-    /// Has the source stream transactions while they are in progress, to connections made from now on.
+    /// Has the source stream transactions while they are in progress, to connections made from now
+    /// on.
     pub fn stream_early(&self) {
-        self.source.sql("alter database trial set logical_decoding_work_mem = '64kB'");
+        self.source
+            .sql("alter database trial set logical_decoding_work_mem = '64kB'");
     }
 
     pub fn empty_target(&self) {
@@ -67,9 +82,15 @@ impl Trial {
     pub fn settle(&self, runner: &mut Background) {
         let started = Instant::now();
         // An object can vanish while it is being read, so an error is only a reason to look again.
-        while let Some(lines) = Some(differences(&self.source, &self.target)).filter(|lines| *lines != Ok(Vec::new())) {
+        while let Some(lines) =
+            Some(differences(&self.source, &self.target)).filter(|lines| *lines != Ok(Vec::new()))
+        {
             assert!(runner.is_running(), "txferry ended:\n{}", runner.text());
-            assert!(started.elapsed() < PATIENCE / 2, "the target still differs: {lines:#?}\n{}", runner.text());
+            assert!(
+                started.elapsed() < PATIENCE / 2,
+                "the target still differs: {lines:#?}\n{}",
+                runner.text()
+            );
             std::thread::sleep((started.elapsed() / 2).min(Duration::from_secs(2)));
         }
     }
@@ -83,15 +104,27 @@ impl Trial {
         });
     }
 
-    /// Checks that a command is refused, names its cause (see [`Outcome::names`]), and leaves both ends as they were.
+    /// Checks that a command is refused, names its cause (see [`Outcome::names`]), and leaves both
+    /// ends as they were.
     #[track_caller]
     pub fn refuses(&self, ferry: &Ferry, verb: &str, cause: &str) -> Outcome {
         let identities = "select relname from pg_class where relreplident = 'f' order by 1";
-        let both = || [&self.source, &self.target].map(|end| (end.visible(), end.installed(), end.sql(identities)));
+        let both = || {
+            [&self.source, &self.target]
+                .map(|end| (end.visible(), end.installed(), end.sql(identities)))
+        };
         let before = both();
         let outcome = ferry.call(verb, &[]);
-        assert!(matches!(outcome.code, Some(1 | 2)), "`{verb}` was not refused: {outcome:?}");
-        assert_eq!(before, both(), "`{verb}` was refused, yet changed something:\n{}", outcome.text());
+        assert!(
+            matches!(outcome.code, Some(1 | 2)),
+            "`{verb}` was not refused: {outcome:?}"
+        );
+        assert_eq!(
+            before,
+            both(),
+            "`{verb}` was refused, yet changed something:\n{}",
+            outcome.text()
+        );
         outcome.names(cause)
     }
 }

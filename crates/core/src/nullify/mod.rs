@@ -1,7 +1,8 @@
-//! The nullifier. Its law: from any state, the survivors of a batch lead to the same state as the whole batch.
+//! The nullifier. Its law: from any state, the survivors of a batch lead to the same state as the
+//! whole batch.
 //!
-//! [`objects`] removes events by what happens to their object later, and [`rows`] nets the changes of each row. Only
-//! committed events are given to either.
+//! [`objects`] removes events by what happens to their object later, and [`rows`] nets the changes
+//! of each row. Only committed events are given to either.
 
 pub mod objects;
 
@@ -76,7 +77,9 @@ impl Tally {
     }
 
     pub fn merge(&mut self, other: &Tally) {
-        other.by_rule().for_each(|(rule, events)| self.add(rule, events));
+        other
+            .by_rule()
+            .for_each(|(rule, events)| self.add(rule, events));
     }
 
     pub fn total(&self) -> u64 {

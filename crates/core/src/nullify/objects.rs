@@ -1,9 +1,10 @@
 //! The nullifier for whole objects, which form a tree and are known by identity.
 //!
-//! One pass forwards follows the tree, to learn what dies in the batch and what moves. Then the batch is walked from
-//! its end, remembering what later makes each object's data or definition pointless; a survivor that uses an object is
-//! a barrier to that. Create-drop pairs start out all removed. One that a survivor turns out to use is put back, and
-//! the walk is repeated. Where the tasks do not say enough about the tree, they are kept.
+//! One pass forwards follows the tree, to learn what dies in the batch and what moves. Then the
+//! batch is walked from its end, remembering what later makes each object's data or definition
+//! pointless; a survivor that uses an object is a barrier to that. Create-drop pairs start out all
+//! removed. One that a survivor turns out to use is put back, and the walk is repeated. Where the
+//! tasks do not say enough about the tree, they are kept.
 
 use foldhash::{HashMap, HashSet};
 
@@ -16,13 +17,14 @@ pub const ANYTHING: ObjectId = ObjectId(0);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Op {
     Create,
-    /// A whole new definition, perhaps under a new name or in a new parent. It `merges` if the target can go to it
-    /// from any earlier one, and from that one to any later one, and end the same.
+    /// A whole new definition, perhaps under a new name or in a new parent. It `merges` if the
+    /// target can go to it from any earlier one, and from that one to any later one, and end
+    /// the same.
     Alter {
         merges: bool,
     },
-    /// A whole new definition that keeps the name and the parent, and differs only in what no change of data depends
-    /// on, such as properties and statistics.
+    /// A whole new definition that keeps the name and the parent, and differs only in what no
+    /// change of data depends on, such as properties and statistics.
     Describe,
     /// Takes the object's children with it.
     Drop,
@@ -45,13 +47,20 @@ pub struct Task {
     pub ancestors: Vec<ObjectId>,
     /// Other objects that must exist, as they are defined now, for this task to run.
     pub needs: Vec<ObjectId>,
-    /// Objects whose data this task reads, with that of their children. It may be the task's own, or [`ANYTHING`].
+    /// Objects whose data this task reads, with that of their children. It may be the task's own,
+    /// or [`ANYTHING`].
     pub reads: Vec<ObjectId>,
 }
 
 impl Task {
     pub fn new(op: Op, object: ObjectId) -> Self {
-        Self { op, object, ancestors: Vec::new(), needs: Vec::new(), reads: Vec::new() }
+        Self {
+            op,
+            object,
+            ancestors: Vec::new(),
+            needs: Vec::new(),
+            reads: Vec::new(),
+        }
     }
 
     fn lineage(&self) -> impl Iterator<Item = ObjectId> + Clone {
@@ -81,7 +90,8 @@ pub struct Removal {
 
 /// For each task, why it can go, or `None` if it survives.
 ///
-/// Where a `Create` goes by [`Rule::CreateAlter`], the surviving `Alter` or `Describe` creates the object.
+/// Where a `Create` goes by [`Rule::CreateAlter`], the surviving `Alter` or `Describe` creates the
+/// object.
 pub fn nullify(tasks: &[Task]) -> Vec<Option<Removal>> {
     /// Each walk puts back at least one pair. A chain of pairs longer than this is kept whole.
     const MAX_WALKS: usize = 16;
@@ -112,7 +122,8 @@ struct Reach {
 }
 
 struct Survey {
-    /// The objects that are created in the batch and dropped in it, by themselves or with an ancestor.
+    /// The objects that are created in the batch and dropped in it, by themselves or with an
+    /// ancestor.
     pairs: HashMap<ObjectId, Lifetime>,
     /// By the index of the task.
     reach: HashMap<usize, Reach>,
@@ -120,19 +131,27 @@ struct Survey {
 
 impl Survey {
     fn of(tasks: &[Task]) -> Self {
-        let mut survey = Self { pairs: HashMap::default(), reach: HashMap::default() };
+        let mut survey = Self {
+            pairs: HashMap::default(),
+            reach: HashMap::default(),
+        };
         let (mut tree, mut created) = (Tree::default(), HashMap::default());
         for (index, task) in tasks.iter().enumerate() {
             let moved = matches!(task.op, Op::Alter { .. }).then_some(task.object);
             for object in task.reads.iter().copied().chain(moved) {
                 let reach = survey.reach.entry(index).or_default();
-                let stays = |above: &ObjectId| !task.reads.contains(&object) && task.ancestors.contains(above);
+                let stays = |above: &ObjectId| {
+                    !task.reads.contains(&object) && task.ancestors.contains(above)
+                };
                 match tree.parents.contains_key(&object) {
-                    true => reach.inside.extend(tree.ancestors(object).filter(|above| !stays(above))),
+                    true => reach
+                        .inside
+                        .extend(tree.ancestors(object).filter(|above| !stays(above))),
                     false => reach.unplaced.push(object),
                 }
             }
-            // An identity that is used again after its end is no pair. A child's drop may follow its parent's.
+            // An identity that is used again after its end is no pair. A child's drop may follow
+            // its parent's.
             let has_ended = task.op == Op::Drop && survey.pairs.contains_key(&task.object);
             for object in task.lineage().filter(|_| !has_ended) {
                 survey.pairs.remove(&object);
@@ -142,8 +161,19 @@ impl Survey {
             }
             tree.place(task);
             if task.op == Op::Drop {
-                let ended = tree.cut(task.object).into_iter().filter_map(|object| created.remove_entry(&object));
-                survey.pairs.extend(ended.map(|(object, created)| (object, Lifetime { created, dropped: index })));
+                let ended = tree
+                    .cut(task.object)
+                    .into_iter()
+                    .filter_map(|object| created.remove_entry(&object));
+                survey.pairs.extend(ended.map(|(object, created)| {
+                    (
+                        object,
+                        Lifetime {
+                            created,
+                            dropped: index,
+                        },
+                    )
+                }));
             }
         }
         survey
@@ -163,7 +193,9 @@ impl Tree {
         for (object, parent) in task.lineage().zip(parents) {
             let before = self.parents.insert(object, parent).flatten();
             if before != parent {
-                before.and_then(|before| self.children.get_mut(&before)).map(|siblings| siblings.remove(&object));
+                before
+                    .and_then(|before| self.children.get_mut(&before))
+                    .map(|siblings| siblings.remove(&object));
                 parent.map(|parent| self.children.entry(parent).or_default().insert(object));
             }
         }
@@ -192,20 +224,34 @@ fn walk(
     pairs: &HashMap<ObjectId, Lifetime>,
 ) -> (Vec<Option<Removal>>, HashSet<ObjectId>) {
     let (mut removals, mut used) = (vec![None; tasks.len()], HashSet::default());
-    let mut later = Later { tasks, ..Later::default() };
+    let mut later = Later {
+        tasks,
+        ..Later::default()
+    };
     for (index, task) in tasks.iter().enumerate().rev() {
         removals[index] = match pairs.get(&task.object) {
             Some(life) => {
                 if later.is_read_before(task, life.dropped) {
                     used.insert(task.object);
                 }
-                let by = if index == life.dropped { life.created } else { life.dropped };
-                Some(Removal { rule: Rule::CreateDrop, by })
+                let by = if index == life.dropped {
+                    life.created
+                } else {
+                    life.dropped
+                };
+                Some(Removal {
+                    rule: Rule::CreateDrop,
+                    by,
+                })
             }
             None => later.makes_pointless(task),
         };
         if removals[index].is_none() {
-            used.extend(task.lineage().chain(task.others()).filter(|object| pairs.contains_key(object)));
+            used.extend(
+                task.lineage()
+                    .chain(task.others())
+                    .filter(|object| pairs.contains_key(object)),
+            );
             later.survives(index, task, reach.get(&index));
         }
         later.passes(index, task, removals[index]);
@@ -242,32 +288,41 @@ struct Later<'a> {
     placements: HashMap<ObjectId, Placement>,
     /// Gives an object a whole definition, whatever it had.
     descriptions: HashMap<ObjectId, usize>,
-    /// The same, while nothing stands in between that a change of name or parent could not be moved across. Any such
-    /// change to another object does, because it may take a name that the earlier one freed.
+    /// The same, while nothing stands in between that a change of name or parent could not be
+    /// moved across. Any such change to another object does, because it may take a name that
+    /// the earlier one freed.
     redefinitions: HashMap<ObjectId, usize>,
 }
 
 impl Later<'_> {
     fn makes_pointless(&self, task: &Task) -> Option<Removal> {
-        let by = |rule, later: &HashMap<ObjectId, usize>| later.get(&task.object).map(|by| Removal { rule, by: *by });
+        let by = |rule, later: &HashMap<ObjectId, usize>| {
+            later.get(&task.object).map(|by| Removal { rule, by: *by })
+        };
         match task.op {
             Op::Create => by(Rule::CreateAlter, &self.redefinitions),
             Op::Alter { merges: true } => by(Rule::AlterAlter, &self.redefinitions),
             Op::Alter { merges: false } | Op::Drop => None,
             Op::Describe => {
-                let unneeded = |removal: &Removal| !is_before(self.needs.get(&task.object), removal.by);
+                let unneeded =
+                    |removal: &Removal| !is_before(self.needs.get(&task.object), removal.by);
                 let described = by(Rule::AlterAlter, &self.descriptions);
-                self.nearest(task, &self.drops).filter(unneeded).or(described.filter(unneeded))
+                self.nearest(task, &self.drops)
+                    .filter(unneeded)
+                    .or(described.filter(unneeded))
             }
-            Op::Truncate | Op::Overwrite => self.wipe(task).filter(|wipe| !self.is_entered_before(task, wipe.by)),
-            Op::Write | Op::Append => self
+            Op::Truncate | Op::Overwrite => self
                 .wipe(task)
-                .or_else(|| by(Rule::AppendAppend, &self.appends).filter(|it| !self.is_read_before(task, it.by))),
+                .filter(|wipe| !self.is_entered_before(task, wipe.by)),
+            Op::Write | Op::Append => self.wipe(task).or_else(|| {
+                by(Rule::AppendAppend, &self.appends).filter(|it| !self.is_read_before(task, it.by))
+            }),
         }
     }
 
     fn wipe(&self, task: &Task) -> Option<Removal> {
-        self.nearest(task, &self.wipes).filter(|wipe| !self.is_read_before(task, wipe.by))
+        self.nearest(task, &self.wipes)
+            .filter(|wipe| !self.is_read_before(task, wipe.by))
     }
 
     /// The first of `removers` that finds the task's object still under it.
@@ -276,21 +331,35 @@ impl Later<'_> {
         for (object, parent) in task.links() {
             leaves = leaves.min(self.move_of(object, Some(parent)).unwrap_or(usize::MAX));
             let before = nearest.map_or(leaves, |nearest| nearest.by.min(leaves));
-            nearest = removers.get(&parent).copied().filter(|remover| remover.by < before).or(nearest);
+            nearest = removers
+                .get(&parent)
+                .copied()
+                .filter(|remover| remover.by < before)
+                .or(nearest);
         }
         nearest
     }
 
     fn move_of(&self, object: ObjectId, parent: Option<ObjectId>) -> Option<usize> {
         let next = self.placements.get(&object)?;
-        if next.parent == parent { next.then_moves } else { Some(next.index) }
+        if next.parent == parent {
+            next.then_moves
+        } else {
+            Some(next.index)
+        }
     }
 
-    /// Whether a survivor, up to and including the one at `end`, may read the data of the task's object.
+    /// Whether a survivor, up to and including the one at `end`, may read the data of the task's
+    /// object.
     fn is_read_before(&self, task: &Task, end: usize) -> bool {
         let parents = task.ancestors.iter().copied().map(Some).chain([None]);
-        let mut moves = task.lineage().zip(parents).filter_map(|(object, parent)| self.move_of(object, parent));
-        task.lineage().chain([ANYTHING]).any(|object| is_before(self.reads.get(&object), end))
+        let mut moves = task
+            .lineage()
+            .zip(parents)
+            .filter_map(|(object, parent)| self.move_of(object, parent));
+        task.lineage()
+            .chain([ANYTHING])
+            .any(|object| is_before(self.reads.get(&object), end))
             || (is_before(self.any_read.as_ref(), end) && moves.any(|moved| moved <= end))
     }
 
@@ -303,8 +372,14 @@ impl Later<'_> {
             task.lineage().any(|ours| ours == object)
                 || (!other.reads.contains(&object) && other.ancestors.contains(&task.object))
         };
-        let mut between = self.unplaced.iter().rev().take_while(|(index, _)| *index <= end).enumerate();
-        is_before(self.inside.get(&task.object), end) || between.any(|(n, it)| n == MAX_LOOKS || !is_harmless(it))
+        let mut between = self
+            .unplaced
+            .iter()
+            .rev()
+            .take_while(|(index, _)| *index <= end)
+            .enumerate();
+        is_before(self.inside.get(&task.object), end)
+            || between.any(|(n, it)| n == MAX_LOOKS || !is_harmless(it))
     }
 
     fn survives(&mut self, index: usize, task: &Task, reach: Option<&Reach>) {
@@ -315,16 +390,28 @@ impl Later<'_> {
             Op::Overwrite => Some(Rule::Overwrite),
             _ => None,
         };
-        self.wipes.extend(wipe.map(|rule| (task.object, removal(rule))));
-        self.drops.extend((task.op == Op::Drop).then(|| (task.object, removal(Rule::Drop))));
-        self.appends.extend((task.op == Op::Append).then_some((task.object, index)));
-        self.reads.extend(task.reads.iter().map(|object| (*object, index)));
-        self.any_read = if task.reads.is_empty() { self.any_read } else { Some(index) };
-        self.needs.extend(task.needs.iter().map(|object| (*object, index)));
-        self.needs.extend((task.op == Op::Alter { merges: false }).then_some((task.object, index)));
+        self.wipes
+            .extend(wipe.map(|rule| (task.object, removal(rule))));
+        self.drops
+            .extend((task.op == Op::Drop).then(|| (task.object, removal(Rule::Drop))));
+        self.appends
+            .extend((task.op == Op::Append).then_some((task.object, index)));
+        self.reads
+            .extend(task.reads.iter().map(|object| (*object, index)));
+        self.any_read = if task.reads.is_empty() {
+            self.any_read
+        } else {
+            Some(index)
+        };
+        self.needs
+            .extend(task.needs.iter().map(|object| (*object, index)));
+        self.needs
+            .extend((task.op == Op::Alter { merges: false }).then_some((task.object, index)));
         if let Some(reach) = reach {
-            self.inside.extend(reach.inside.iter().map(|object| (*object, index)));
-            self.unplaced.extend(reach.unplaced.iter().map(|object| (index, *object)));
+            self.inside
+                .extend(reach.inside.iter().map(|object| (*object, index)));
+            self.unplaced
+                .extend(reach.unplaced.iter().map(|object| (index, *object)));
         }
         if matches!(task.op, Op::Create | Op::Alter { .. } | Op::Drop) || !task.reads.is_empty() {
             self.redefinitions = HashMap::default();
@@ -335,7 +422,8 @@ impl Later<'_> {
         if matches!(task.op, Op::Alter { merges: true } | Op::Describe) {
             self.descriptions.insert(task.object, index);
             // What an `Alter` reads depends on where the object has been.
-            self.redefinitions.extend(task.reads.is_empty().then_some((task.object, index)));
+            self.redefinitions
+                .extend(task.reads.is_empty().then_some((task.object, index)));
         }
     }
 
@@ -344,14 +432,35 @@ impl Later<'_> {
         if matches!(task.op, Op::Alter { .. }) {
             let parent = task.ancestors.first().copied();
             let then_moves = self.move_of(task.object, parent);
-            self.placements.insert(task.object, Placement { index, parent, then_moves });
+            self.placements.insert(
+                task.object,
+                Placement {
+                    index,
+                    parent,
+                    then_moves,
+                },
+            );
         }
         match (task.op, removal) {
-            (Op::Create, Some(Removal { rule: Rule::CreateAlter, .. })) => self.redefinitions = HashMap::default(),
-            (Op::Alter { .. }, Some(Removal { rule: Rule::AlterAlter, by })) => {
+            (
+                Op::Create,
+                Some(Removal {
+                    rule: Rule::CreateAlter,
+                    ..
+                }),
+            ) => self.redefinitions = HashMap::default(),
+            (
+                Op::Alter { .. },
+                Some(Removal {
+                    rule: Rule::AlterAlter,
+                    by,
+                }),
+            ) => {
                 self.redefinitions = HashMap::from_iter([(task.object, by)]);
             }
-            _ if task.reaches_children() && !self.redefinitions.is_empty() => self.redefinitions = HashMap::default(),
+            _ if task.reaches_children() && !self.redefinitions.is_empty() => {
+                self.redefinitions = HashMap::default()
+            }
             _ => {}
         }
     }

@@ -2,8 +2,8 @@
 
 use std::io::{BufWriter, Write};
 
-use serde::{Deserialize, Serialize};
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 use txferry_core::{Error, Result};
 use txferry_dump::{BlobReader, Dump, IncrementWriter, Manifest};
 use txferry_store::failure;
@@ -11,8 +11,6 @@ use txferry_store::failure;
 use crate::BACKEND;
 use crate::image::{Cursor, File, Image};
 use crate::names::Selection;
-
-
 
 pub(super) const VERSION: u32 = 1;
 pub(super) const IMAGE: &str = "image";
@@ -40,11 +38,18 @@ pub enum IncrementKind {
 impl Meta {
     pub fn of(increment: &Manifest) -> Result<Self> {
         if increment.backend != BACKEND {
-            return Err(Error::failed(format!("the dump is of {}, and not of Hive", increment.backend)));
+            return Err(Error::failed(format!(
+                "the dump is of {}, and not of Hive",
+                increment.backend
+            )));
         }
-        if let Some(version) = increment.meta["version"].as_u64().filter(|version| *version > VERSION.into()) {
-            let message =
-                format!("the dump has Hive format version {version}, and this txferry reads up to version {VERSION}");
+        if let Some(version) = increment.meta["version"]
+            .as_u64()
+            .filter(|version| *version > VERSION.into())
+        {
+            let message = format!(
+                "the dump has Hive format version {version}, and this txferry reads up to version {VERSION}"
+            );
             return Err(Error::failed(message).with_help("use the newer txferry that wrote it"));
         }
         Self::deserialize(&increment.meta).map_err(|error| corrupt("manifest", increment, error))
@@ -61,14 +66,26 @@ fn corrupt(what: &str, increment: &Manifest, error: serde_json::Error) -> Error 
     }
 }
 
-pub(super) fn read_json<T: DeserializeOwned>(dump: &Dump, increment: &Manifest, name: &str) -> Result<T> {
-    serde_json::from_reader(dump.blob(increment, name)?).map_err(|error| corrupt(name, increment, error))
+pub(super) fn read_json<T: DeserializeOwned>(
+    dump: &Dump,
+    increment: &Manifest,
+    name: &str,
+) -> Result<T> {
+    serde_json::from_reader(dump.blob(increment, name)?)
+        .map_err(|error| corrupt(name, increment, error))
 }
 
-pub(super) fn write_json(writer: &IncrementWriter, name: &str, value: &impl Serialize) -> Result<()> {
+pub(super) fn write_json(
+    writer: &IncrementWriter,
+    name: &str,
+    value: &impl Serialize,
+) -> Result<()> {
     let mut blob = writer.blob(name)?;
     let mut out = BufWriter::new(&mut blob);
-    serde_json::to_writer(&mut out, value).map_err(Into::into).and_then(|()| out.flush()).map_err(failure)?;
+    serde_json::to_writer(&mut out, value)
+        .map_err(Into::into)
+        .and_then(|()| out.flush())
+        .map_err(failure)?;
     drop(out);
     blob.finish().map(drop)
 }
@@ -78,9 +95,13 @@ pub fn read_image(dump: &Dump, increment: &Manifest) -> Result<Image> {
 }
 
 pub fn open_file(dump: &Dump, file: &File) -> Result<BlobReader> {
-    let found =
-        file.blob.and_then(|(number, blob)| Some((dump.increments().get(number.checked_sub(1)? as usize)?, blob)));
-    let (increment, blob) =
-        found.ok_or_else(|| Error::failed(format!("the dump is damaged: it lacks {}", file.name)))?;
+    let found = file.blob.and_then(|(number, blob)| {
+        Some((
+            dump.increments().get(number.checked_sub(1)? as usize)?,
+            blob,
+        ))
+    });
+    let (increment, blob) = found
+        .ok_or_else(|| Error::failed(format!("the dump is damaged: it lacks {}", file.name)))?;
     dump.blob(increment, &blob.to_string())
 }

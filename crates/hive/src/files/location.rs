@@ -1,12 +1,17 @@
-//! Locations as a metastore writes them: `file:/path` or `scheme://authority/path`, with nothing escaped.
+//! Locations as a metastore writes them: `file:/path` or `scheme://authority/path`, with nothing
+//! escaped.
 
 /// `("hdfs", "host:8020", "/path")`. A bare path has no scheme.
 fn split(location: &str) -> (&str, &str, &str) {
-    let is_scheme = |word: &str| !word.is_empty() && word.chars().all(|c| c.is_ascii_alphanumeric() || c == '+');
+    let is_scheme = |word: &str| {
+        !word.is_empty() && word.chars().all(|c| c.is_ascii_alphanumeric() || c == '+')
+    };
     let Some((scheme, rest)) = location.split_once(':').filter(|(word, _)| is_scheme(word)) else {
         return ("", "", location);
     };
-    let Some(rest) = rest.strip_prefix("//") else { return (scheme, "", rest) };
+    let Some(rest) = rest.strip_prefix("//") else {
+        return (scheme, "", rest);
+    };
     let (authority, path) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
     (scheme, authority, path)
 }
@@ -14,7 +19,10 @@ fn split(location: &str) -> (&str, &str, &str) {
 /// The URL of its file system's root.
 pub fn root(location: &str) -> String {
     let (scheme, authority, _) = split(location);
-    format!("{}://{authority}/", if scheme.is_empty() { "file" } else { scheme })
+    format!(
+        "{}://{authority}/",
+        if scheme.is_empty() { "file" } else { scheme }
+    )
 }
 
 pub fn parts(location: &str) -> impl Iterator<Item = &str> {
@@ -35,7 +43,11 @@ pub fn is_local(location: &str) -> bool {
 /// A path without a host is taken to be in the file system of `beside`.
 pub fn resolve(location: &str, beside: &str) -> String {
     let ((scheme, authority, _), (usual, ..)) = (split(location), split(beside));
-    let base = if scheme.is_empty() || (authority.is_empty() && scheme == usual) { beside } else { location };
+    let base = if scheme.is_empty() || (authority.is_empty() && scheme == usual) {
+        beside
+    } else {
+        location
+    };
     root(base) + &parts(location).collect::<Vec<_>>().join("/")
 }
 
@@ -46,7 +58,8 @@ pub fn join(folder: &str, name: &str) -> String {
 /// The path from `folder` to what is in it. It is empty for the folder itself.
 pub fn within(location: &str, folder: &str) -> Option<String> {
     let mut rest = parts(location);
-    let is_inside = root(location) == root(folder) && parts(folder).all(|part| rest.next() == Some(part));
+    let is_inside =
+        root(location) == root(folder) && parts(folder).all(|part| rest.next() == Some(part));
     let rest: Vec<&str> = rest.collect();
     (is_inside && !rest.contains(&"..")).then(|| rest.join("/"))
 }
@@ -61,15 +74,26 @@ mod tests {
 
     #[test]
     fn only_what_lies_in_a_folder_is_within_it() {
-        assert_eq!(within("file:/w/d.db/t/k=a%2Fb", "file:///w/d.db/").as_deref(), Some("t/k=a%2Fb"));
-        for outside in ["file:/w/d.db2/t", "file:/w/d.db/../e.db", "hdfs://a/w/d.db/t", "file:/w"] {
+        assert_eq!(
+            within("file:/w/d.db/t/k=a%2Fb", "file:///w/d.db/").as_deref(),
+            Some("t/k=a%2Fb")
+        );
+        for outside in [
+            "file:/w/d.db2/t",
+            "file:/w/d.db/../e.db",
+            "hdfs://a/w/d.db/t",
+            "file:/w",
+        ] {
             assert_eq!(within(outside, "file:/w/d.db"), None, "{outside}");
         }
     }
 
     #[test]
     fn a_bare_path_is_in_the_tables_file_system() {
-        assert_eq!(resolve("/a/b.avsc", "hdfs://n:1/w/t"), "hdfs://n:1/a/b.avsc");
+        assert_eq!(
+            resolve("/a/b.avsc", "hdfs://n:1/w/t"),
+            "hdfs://n:1/a/b.avsc"
+        );
         assert_eq!(resolve("hdfs:///a", "hdfs://n:1/w/t"), "hdfs://n:1/a");
         assert_eq!(resolve("file:/a", "hdfs://n:1/w/t"), "file:///a");
     }

@@ -1,8 +1,9 @@
 //! Makes folders on the target hold what an image lists.
 //!
-//! A file appears whole, with its source's time, and one that is there with that size and time is not copied again:
-//! so a killed copy resumes. A write's folder in a transactional table is filled under a hidden name, and renamed once
-//! every file of the batch has arrived. Nothing is deleted from a folder until all its new files are there.
+//! A file appears whole, with its source's time, and one that is there with that size and time is
+//! not copied again: so a killed copy resumes. A write's folder in a transactional table is filled
+//! under a hidden name, and renamed once every file of the batch has arrived. Nothing is deleted
+//! from a folder until all its new files are there.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, SystemTime};
@@ -11,11 +12,9 @@ use txferry_core::{Error, Result};
 use txferry_dump::Dump;
 use txferry_store::{Store, TEMPORARY_PREFIX};
 
+use super::{Files, distcp, file_of, is_hidden, stale};
 use crate::acid::{self, AcidFolder};
 use crate::image::{File, Folder, Level, Writes};
-use super::{Files, distcp, file_of, is_hidden, stale};
-
-
 
 /// Hive's readers skip names that start with `_`.
 pub const STAGING: &str = "_txferry_";
@@ -54,7 +53,8 @@ pub(super) struct Transfer<'a> {
 
 #[derive(Default)]
 struct Plan<'a> {
-    /// What is in the way: a folder where a file belongs, the reverse, or the checksum of a file that is replaced.
+    /// What is in the way: a folder where a file belongs, the reverse, or the checksum of a file
+    /// that is replaced.
     obstacles: Vec<String>,
     empty_folders: Vec<String>,
     copies: Vec<(&'a File, String)>,
@@ -65,53 +65,118 @@ struct Plan<'a> {
 
 pub fn sync(files: &Files, supply: Supply<'_>, tasks: &[Task<'_>]) -> Result<Vec<Outcome>> {
     let mut plans = files.in_parallel(tasks, |task| {
-        let plan = plan(task, &task.target.walk("")?.into_iter().map(file_of).collect::<Vec<_>>());
-        plan.obstacles.iter().try_for_each(|name| task.target.delete(name))?;
-        plan.empty_folders.iter().try_for_each(|name| task.target.make_folder(name))?;
+        let plan = plan(
+            task,
+            &task
+                .target
+                .walk("")?
+                .into_iter()
+                .map(file_of)
+                .collect::<Vec<_>>(),
+        );
+        plan.obstacles
+            .iter()
+            .try_for_each(|name| task.target.delete(name))?;
+        plan.empty_folders
+            .iter()
+            .try_for_each(|name| task.target.make_folder(name))?;
         Ok(plan)
     })?;
     let mut transfers = Vec::new();
     for (task, plan) in plans.iter_mut().enumerate() {
-        transfers.extend(plan.copies.drain(..).map(|(file, to)| Transfer { task, file, to }));
+        transfers.extend(
+            plan.copies
+                .drain(..)
+                .map(|(file, to)| Transfer { task, file, to }),
+        );
     }
-    files.expect_bytes(transfers.iter().filter_map(|transfer| transfer.file.size).sum());
+    files.expect_bytes(
+        transfers
+            .iter()
+            .filter_map(|transfer| transfer.file.size)
+            .sum(),
+    );
     if let Supply::Source = supply {
         transfers = distcp::take_share(files, tasks, transfers)?;
     }
-    let arrived = files.in_parallel(&transfers, |transfer| copy(files, supply, &tasks[transfer.task], transfer))?;
-    let broken: BTreeSet<usize> = transfers.iter().zip(arrived).filter(|it| !it.1).map(|it| it.0.task).collect();
-    if let Some(task) = broken.iter().map(|index| &tasks[*index]).find(|task| task.writes.is_some()) {
+    let arrived = files.in_parallel(&transfers, |transfer| {
+        copy(files, supply, &tasks[transfer.task], transfer)
+    })?;
+    let broken: BTreeSet<usize> = transfers
+        .iter()
+        .zip(arrived)
+        .filter(|it| !it.1)
+        .map(|it| it.0.task)
+        .collect();
+    if let Some(task) = broken
+        .iter()
+        .map(|index| &tasks[*index])
+        .find(|task| task.writes.is_some())
+    {
         return Err(stale(task.source));
     }
     let steps: Vec<_> = tasks.iter().zip(&plans).enumerate().collect();
     files.in_parallel(&steps, |(index, (task, plan))| {
         if broken.contains(index) {
-            return Ok(Outcome { is_whole: false, compaction: None });
+            return Ok(Outcome {
+                is_whole: false,
+                compaction: None,
+            });
         }
-        let (early, late): (Vec<_>, Vec<_>) = plan.extras.iter().partition(|name| name.starts_with(STAGING));
-        early.into_iter().try_for_each(|name| task.target.delete(name))?;
-        plan.staged.iter().try_for_each(|name| task.target.rename(&format!("{STAGING}{name}"), name))?;
-        late.into_iter().try_for_each(|name| task.target.delete(name))?;
-        let has_grown = task.writes.is_some() && (!plan.staged.is_empty() || !task.target.keeps_times());
-        let now = if has_grown { files.list(&task.target.url(""))? } else { Vec::new() };
-        Ok(Outcome { is_whole: true, compaction: acid::wants_compaction(&now) })
+        let (early, late): (Vec<_>, Vec<_>) = plan
+            .extras
+            .iter()
+            .partition(|name| name.starts_with(STAGING));
+        early
+            .into_iter()
+            .try_for_each(|name| task.target.delete(name))?;
+        plan.staged
+            .iter()
+            .try_for_each(|name| task.target.rename(&format!("{STAGING}{name}"), name))?;
+        late.into_iter()
+            .try_for_each(|name| task.target.delete(name))?;
+        let has_grown =
+            task.writes.is_some() && (!plan.staged.is_empty() || !task.target.keeps_times());
+        let now = if has_grown {
+            files.list(&task.target.url(""))?
+        } else {
+            Vec::new()
+        };
+        Ok(Outcome {
+            is_whole: true,
+            compaction: acid::wants_compaction(&now),
+        })
     })
 }
 
 fn plan<'a>(task: &Task<'a>, there: &[File]) -> Plan<'a> {
-    let by_name: BTreeMap<&str, &File> = there.iter().map(|file| (file.name.as_str(), file)).collect();
+    let by_name: BTreeMap<&str, &File> = there
+        .iter()
+        .map(|file| (file.name.as_str(), file))
+        .collect();
     let writes = task.writes.filter(|_| task.level <= Level::Add);
     let only = writes.and_then(|writes| acid::additions(&task.source.files, there, &writes.ended));
     // S3 keeps no times, and cannot rename a folder at once.
     let is_file_system = task.target.keeps_times();
     let (mut plan, mut kept) = (Plan::default(), BTreeSet::new());
     for file in &task.source.files {
-        if only.as_ref().is_some_and(|only| !only.contains(acid::top(&file.name))) {
+        if only
+            .as_ref()
+            .is_some_and(|only| !only.contains(acid::top(&file.name)))
+        {
             continue;
         }
-        let mut name = if task.writes.is_some() { acid::portable(&file.name).into_owned() } else { file.name.clone() };
+        let mut name = if task.writes.is_some() {
+            acid::portable(&file.name).into_owned()
+        } else {
+            file.name.clone()
+        };
         let top = acid::top(&name);
-        if task.writes.is_some() && is_file_system && AcidFolder::parse(top).is_some() && !by_name.contains_key(top) {
+        if task.writes.is_some()
+            && is_file_system
+            && AcidFolder::parse(top).is_some()
+            && !by_name.contains_key(top)
+        {
             plan.staged.extend((top == name).then(|| name.clone()));
             name.insert_str(0, STAGING);
         }
@@ -119,29 +184,47 @@ fn plan<'a>(task: &Task<'a>, there: &[File]) -> Plan<'a> {
         let is_other_kind = found.is_some_and(|found| found.size.is_some() != file.size.is_some());
         plan.obstacles.extend(is_other_kind.then(|| name.clone()));
         let is_same = |found: &&File| {
-            let is_as_new =
-                if is_file_system { found.modified == file.modified } else { found.modified >= file.modified };
+            let is_as_new = if is_file_system {
+                found.modified == file.modified
+            } else {
+                found.modified >= file.modified
+            };
             found.size == file.size && is_as_new && task.level < Level::Replace
         };
         if file.size.is_none() {
             let inside = format!("{}/", file.name);
-            let next = task.source.files.get(task.source.files.partition_point(|other| other.name < inside));
+            let next = task.source.files.get(
+                task.source
+                    .files
+                    .partition_point(|other| other.name < inside),
+            );
             let is_empty = next.is_none_or(|next| !next.name.starts_with(&inside));
-            plan.empty_folders.extend((is_empty && (found.is_none() || is_other_kind)).then(|| name.clone()));
+            plan.empty_folders
+                .extend((is_empty && (found.is_none() || is_other_kind)).then(|| name.clone()));
         } else if !found.is_some_and(is_same) {
-            plan.obstacles.extend(Some(checksum_of(&name)).filter(|it| by_name.contains_key(it.as_str())));
+            plan.obstacles
+                .extend(Some(checksum_of(&name)).filter(|it| by_name.contains_key(it.as_str())));
             plan.copies.push((file, name.clone()));
         }
         kept.insert(name);
     }
     let mut extras = BTreeSet::new();
-    for name in there.iter().map(|file| file.name.as_str()).filter(|name| !kept.contains(*name)) {
-        let is_leftover = name.starts_with(STAGING) || name.split('/').any(|part| part.starts_with(TEMPORARY_PREFIX));
+    for name in there
+        .iter()
+        .map(|file| file.name.as_str())
+        .filter(|name| !kept.contains(*name))
+    {
+        let is_leftover = name.starts_with(STAGING)
+            || name
+                .split('/')
+                .any(|part| part.starts_with(TEMPORARY_PREFIX));
         let mut parents = name.match_indices('/').map(|(end, _)| &name[..end]);
-        let is_gone = parents.any(|parent| extras.contains(parent) || plan.obstacles.iter().any(|it| it == parent));
+        let is_gone = parents
+            .any(|parent| extras.contains(parent) || plan.obstacles.iter().any(|it| it == parent));
         if !is_gone && (is_leftover || (only.is_none() && !is_hidden(name))) {
             extras.insert(name);
-            plan.extras.extend(Some(checksum_of(name)).filter(|it| by_name.contains_key(it.as_str())));
+            plan.extras
+                .extend(Some(checksum_of(name)).filter(|it| by_name.contains_key(it.as_str())));
             plan.extras.push(name.to_owned());
         }
     }
@@ -154,20 +237,41 @@ fn checksum_of(name: &str) -> String {
     format!("{folder}.{file}.crc")
 }
 
-fn copy(files: &Files, supply: Supply<'_>, task: &Task<'_>, transfer: &Transfer<'_>) -> Result<bool> {
+fn copy(
+    files: &Files,
+    supply: Supply<'_>,
+    task: &Task<'_>,
+    transfer: &Transfer<'_>,
+) -> Result<bool> {
     let (file, mut out) = (transfer.file, task.target.create(&transfer.to)?);
     match supply {
         Supply::Source if !files.copy_out(task.source, file, &mut out)? => return Ok(false),
         Supply::Source => {}
         Supply::Dump(dump) => {
-            if !files.pour(&mut crate::dump::open_file(dump, file)?, &mut out, file.size.unwrap_or(0))? {
-                return Err(Error::failed(format!("the dump is damaged: {} has the wrong size there", file.name)));
+            if !files.pour(
+                &mut crate::dump::open_file(dump, file)?,
+                &mut out,
+                file.size.unwrap_or(0),
+            )? {
+                return Err(Error::failed(format!(
+                    "the dump is damaged: {} has the wrong size there",
+                    file.name
+                )));
             }
         }
     }
-    out.finish_dated(SystemTime::UNIX_EPOCH + Duration::from_millis(file.modified.min(u64::MAX >> 16)))?;
-    match task.target.stat(&transfer.to)?.is_some_and(|entry| Some(entry.size) == file.size) {
+    out.finish_dated(
+        SystemTime::UNIX_EPOCH + Duration::from_millis(file.modified.min(u64::MAX >> 16)),
+    )?;
+    match task
+        .target
+        .stat(&transfer.to)?
+        .is_some_and(|entry| Some(entry.size) == file.size)
+    {
         true => Ok(true),
-        false => Err(Error::transient(format!("{} did not arrive whole", task.target.url(&transfer.to)))),
+        false => Err(Error::transient(format!(
+            "{} did not arrive whole",
+            task.target.url(&transfer.to)
+        ))),
     }
 }

@@ -1,6 +1,8 @@
-//! Kerberos tickets for a metastore, from a keytab or a ticket cache. Both are found as MIT's own tools find them.
+//! Kerberos tickets for a metastore, from a keytab or a ticket cache. Both are found as MIT's own
+//! tools find them.
 //!
-//! Each connection gets its ticket anew, so one that runs for months needs only a keytab, or a cache kept fresh.
+//! Each connection gets its ticket anew, so one that runs for months needs only a keytab, or a
+//! cache kept fresh.
 
 use std::hash::{BuildHasher, RandomState};
 use std::time::{Duration, SystemTime};
@@ -24,7 +26,9 @@ pub fn refusal(why: impl std::fmt::Display) -> Error {
 
 fn explain(error: client::Error) -> Error {
     match error {
-        client::Error::Transport(why) => Error::transient(format!("cannot reach a Kerberos KDC: {why}")),
+        client::Error::Transport(why) => {
+            Error::transient(format!("cannot reach a Kerberos KDC: {why}"))
+        }
         error => refusal(error),
     }
 }
@@ -39,7 +43,10 @@ pub fn ticket_for(principal: &str, host: &str) -> Result<Ticket> {
     };
     let home = ticket.client.realm.clone();
     if service.realm != home {
-        let bridge = Principal { realm: home.clone(), ..Principal::tgt_service(service.realm.clone()) };
+        let bridge = Principal {
+            realm: home.clone(),
+            ..Principal::tgt_service(service.realm.clone())
+        };
         ticket = kdc.exchange(&ticket, bridge)?;
     }
     kdc.exchange(&ticket, service)
@@ -51,9 +58,19 @@ fn nonce() -> u32 {
 
 fn from_keytab(kdc: &mut Kdc, name: &str) -> Result<Ticket> {
     let keytab = Keytab::load_name(name).map_err(|error| refusal(format!("{name}: {error}")))?;
-    let owner = &keytab.entries().first().ok_or_else(|| refusal(format!("{name} is empty")))?.principal;
+    let owner = &keytab
+        .entries()
+        .first()
+        .ok_or_else(|| refusal(format!("{name} is empty")))?
+        .principal;
     let owner = Principal::new(&owner.realm, owner.name_type, &owner.components);
-    client::login_tgt_with_keytab(kdc, owner, &keytab, AsReqOptions::new(SystemTime::now(), nonce())).map_err(explain)
+    client::login_tgt_with_keytab(
+        kdc,
+        owner,
+        &keytab,
+        AsReqOptions::new(SystemTime::now(), nonce()),
+    )
+    .map_err(explain)
 }
 
 fn from_cache(config: &Config) -> Result<Ticket> {
@@ -62,17 +79,25 @@ fn from_cache(config: &Config) -> Result<Ticket> {
         name => name.to_owned(),
     };
     let uid = rustix::process::getuid().as_raw().to_string();
-    let name = std::env::var("KRB5CCNAME").unwrap_or_else(|_| usual()).replace("%{uid}", &uid);
+    let name = std::env::var("KRB5CCNAME")
+        .unwrap_or_else(|_| usual())
+        .replace("%{uid}", &uid);
     let cache = CCache::load_name(&name).map_err(|error| refusal(format!("{name}: {error}")))?;
     let time = |seconds: u32| SystemTime::UNIX_EPOCH + Duration::from_secs(seconds.into());
+    let found = cache
+        .get_entry(&["krbtgt", cache.client_realm()])
+        .filter(|it| time(it.times.end_time) > SystemTime::now());
     let found =
-        cache.get_entry(&["krbtgt", cache.client_realm()]).filter(|it| time(it.times.end_time) > SystemTime::now());
-    let found = found.ok_or_else(|| refusal(format!("{name} holds no ticket that is still valid")))?;
-    let principal = |it: &ccache::Principal| Principal::new(&it.realm, it.name_type, &it.components);
+        found.ok_or_else(|| refusal(format!("{name} holds no ticket that is still valid")))?;
+    let principal =
+        |it: &ccache::Principal| Principal::new(&it.realm, it.name_type, &it.components);
     Ok(Ticket {
         client: principal(&found.client),
         service: principal(&found.server),
-        session_key: EncryptionKey { etype: found.key.etype, value: found.key.value.clone() },
+        session_key: EncryptionKey {
+            etype: found.key.etype,
+            value: found.key.value.clone(),
+        },
         ticket: found.ticket.clone(),
         ticket_flags: found.ticket_flags,
         auth_time: time(found.times.auth_time),
@@ -88,8 +113,12 @@ struct Kdc(Config);
 
 impl Kdc {
     fn exchange(&mut self, ticket: &Ticket, service: Principal) -> Result<Ticket> {
-        let (realm, options) = (service.realm.clone(), TgsReqOptions::new(SystemTime::now(), nonce()));
-        let request = client::build_tgs_req_for_realm(ticket, &realm, service, options).map_err(explain)?;
+        let (realm, options) = (
+            service.realm.clone(),
+            TgsReqOptions::new(SystemTime::now(), nonce()),
+        );
+        let request =
+            client::build_tgs_req_for_realm(ticket, &realm, service, options).map_err(explain)?;
         let reply = self.send(&realm, &request.der).map_err(explain)?;
         client::process_tgs_rep(&request, &reply, &ticket.session_key).map_err(explain)
     }
@@ -98,15 +127,21 @@ impl Kdc {
 impl KdcTransport for Kdc {
     fn send(&mut self, realm: &str, request: &[u8]) -> Result<Vec<u8>, client::Error> {
         let ask = |address: &String| {
-            let with_port = address.rsplit_once(':').and_then(|(host, port)| Some((host, port.parse().ok()?)));
+            let with_port = address
+                .rsplit_once(':')
+                .and_then(|(host, port)| Some((host, port.parse().ok()?)));
             let (host, port) = with_port.unwrap_or((address, KDC_PORT));
-            let endpoint = Endpoint { host: host.trim_matches(['[', ']']).to_owned(), port };
+            let endpoint = Endpoint {
+                host: host.trim_matches(['[', ']']).to_owned(),
+                port,
+            };
             let mut socket = connect(&endpoint, KDC_TIMEOUT).map_err(txferry_store::failure)?;
             write_frame(&mut socket, &[], request).and_then(|()| read_frame(&mut socket))
         };
         let mut outcome = Err(format!("krb5.conf lists none for {realm}"));
         for address in self.0.configured_kdcs(realm).unwrap_or_default() {
-            outcome = outcome.or_else(|_| ask(address).map_err(|error| format!("{address}: {error}")));
+            outcome =
+                outcome.or_else(|_| ask(address).map_err(|error| format!("{address}: {error}")));
         }
         outcome.map_err(client::Error::Transport)
     }

@@ -1,4 +1,5 @@
-//! Thrift's SASL transport with the GSSAPI mechanism (RFC 4752), in each of Hadoop's three levels of protection.
+//! Thrift's SASL transport with the GSSAPI mechanism (RFC 4752), in each of Hadoop's three levels
+//! of protection.
 //!
 //! The server proves who it is too. Of the levels that it offers, the strongest is taken.
 
@@ -36,35 +37,77 @@ pub struct Session {
 
 impl Session {
     pub fn negotiate(stream: &mut dyn Stream, principal: &str, host: &str) -> Result<Self> {
-        use spnego::{CONTEXT_FLAG_CONF, CONTEXT_FLAG_INTEG, CONTEXT_FLAG_MUTUAL, CONTEXT_FLAG_SEQUENCE};
-        let wishes = [CONTEXT_FLAG_MUTUAL, CONTEXT_FLAG_SEQUENCE, CONTEXT_FLAG_INTEG, CONTEXT_FLAG_CONF];
-        let options = InitiatorContextOptions::new().with_context_flags(wishes).with_ap_option_bits(MUTUAL_REQUIRED);
-        let context = spnego::init_sec_context(&ticket_for(principal, host)?, options).map_err(refusal)?;
+        use spnego::{
+            CONTEXT_FLAG_CONF, CONTEXT_FLAG_INTEG, CONTEXT_FLAG_MUTUAL, CONTEXT_FLAG_SEQUENCE,
+        };
+        let wishes = [
+            CONTEXT_FLAG_MUTUAL,
+            CONTEXT_FLAG_SEQUENCE,
+            CONTEXT_FLAG_INTEG,
+            CONTEXT_FLAG_CONF,
+        ];
+        let options = InitiatorContextOptions::new()
+            .with_context_flags(wishes)
+            .with_ap_option_bits(MUTUAL_REQUIRED);
+        let context =
+            spnego::init_sec_context(&ticket_for(principal, host)?, options).map_err(refusal)?;
         write_frame(stream, &[START], b"GSSAPI")?;
-        let answer = Krb5MechToken::decode(&step(stream, OK, &context.krb5_token.encode().map_err(refusal)?)?);
+        let answer = Krb5MechToken::decode(&step(
+            stream,
+            OK,
+            &context.krb5_token.encode().map_err(refusal)?,
+        )?);
         let answer = answer
             .and_then(|token| context.verify_ap_rep(token.ap_rep_bytes().unwrap_or_default()))
             .map_err(refusal)?;
         let mut session = Self {
-            flags: if answer.subkey.is_some() { spnego::GSS_TOKEN_FLAG_ACCEPTOR_SUBKEY } else { 0 },
-            key: answer.subkey.clone().unwrap_or_else(|| context.session_key.clone()),
+            flags: if answer.subkey.is_some() {
+                spnego::GSS_TOKEN_FLAG_ACCEPTOR_SUBKEY
+            } else {
+                0
+            },
+            key: answer
+                .subkey
+                .clone()
+                .unwrap_or_else(|| context.session_key.clone()),
             protection: Protection::Integrity,
             sent: context.sequence_number.unwrap_or(0).into(),
             received: answer.sequence_number.unwrap_or(0).into(),
         };
-        let offer = session.unwrap(step(stream, OK, &[])?)?.first().copied().unwrap_or(0);
-        let mut levels = [Protection::Privacy, Protection::Integrity, Protection::Authentication].into_iter();
-        let chosen =
-            levels.find(|level| offer & *level as u8 != 0).ok_or_else(|| refusal("the server offers no protection"))?;
-        let largest = if chosen == Protection::Authentication { 0 } else { 0xff };
-        step(stream, COMPLETE, &session.wrap(&[chosen as u8, largest, largest, largest])?)?;
-        Ok(Self { protection: chosen, ..session })
+        let offer = session
+            .unwrap(step(stream, OK, &[])?)?
+            .first()
+            .copied()
+            .unwrap_or(0);
+        let mut levels = [
+            Protection::Privacy,
+            Protection::Integrity,
+            Protection::Authentication,
+        ]
+        .into_iter();
+        let chosen = levels
+            .find(|level| offer & *level as u8 != 0)
+            .ok_or_else(|| refusal("the server offers no protection"))?;
+        let largest = if chosen == Protection::Authentication {
+            0
+        } else {
+            0xff
+        };
+        step(
+            stream,
+            COMPLETE,
+            &session.wrap(&[chosen as u8, largest, largest, largest])?,
+        )?;
+        Ok(Self {
+            protection: chosen,
+            ..session
+        })
     }
 
     pub fn wrap(&mut self, message: &[u8]) -> Result<Vec<u8>> {
         use spnego::{GSS_TOKEN_FLAG_SEALED, GSSAPI_INITIATOR_SEAL_USAGE as USAGE};
-        let cipher =
-            KerberosEtype::from_etype_id(self.key.etype).ok_or_else(|| refusal("the key is of an unknown type"))?;
+        let cipher = KerberosEtype::from_etype_id(self.key.etype)
+            .ok_or_else(|| refusal("the key is of an unknown type"))?;
         let mut token = WrapToken::new(self.flags, self.sent).with_payload(message);
         match self.protection {
             Protection::Authentication => return Ok(message.to_vec()),
@@ -75,9 +118,13 @@ impl Session {
             Protection::Privacy => {
                 let mut confounder = vec![0; cipher.confounder_len()];
                 let random = rustls::crypto::aws_lc_rs::default_provider().secure_random;
-                random.fill(&mut confounder).map_err(|_| refusal("the system gives no random numbers"))?;
+                random
+                    .fill(&mut confounder)
+                    .map_err(|_| refusal("the system gives no random numbers"))?;
                 token.flags |= GSS_TOKEN_FLAG_SEALED;
-                token.encrypt_payload_with_confounder(&self.key, USAGE, &confounder).map_err(refusal)?;
+                token
+                    .encrypt_payload_with_confounder(&self.key, USAGE, &confounder)
+                    .map_err(refusal)?;
             }
         }
         self.sent += 1;
@@ -90,12 +137,17 @@ impl Session {
             return Ok(frame);
         }
         // A sender may rotate what follows the header, and says there by how much.
-        if let Some((header, body)) = frame.split_at_mut_checked(HEADER_BYTES).filter(|(_, body)| !body.is_empty()) {
+        if let Some((header, body)) = frame
+            .split_at_mut_checked(HEADER_BYTES)
+            .filter(|(_, body)| !body.is_empty())
+        {
             body.rotate_left(usize::from(u16::from_be_bytes([header[6], header[7]])) % body.len());
             header[6..8].fill(0);
         }
         let token = WrapToken::decode(&frame, true).map_err(refusal)?;
-        if token.snd_seq_num != self.received || (self.protection == Protection::Privacy && !token.is_sealed()) {
+        if token.snd_seq_num != self.received
+            || (self.protection == Protection::Privacy && !token.is_sealed())
+        {
             return Err(refusal("a message is out of order, or not encrypted"));
         }
         self.received += 1;
@@ -113,6 +165,15 @@ fn step(stream: &mut dyn Stream, status: u8, message: &[u8]) -> Result<Vec<u8>> 
     let mut answered = [0];
     fill(stream, &mut answered)?;
     let answer = read_frame(stream)?;
-    let refused = || -> Error { refusal(format!("the server says {:?}", String::from_utf8_lossy(&answer))) };
-    if [OK, COMPLETE].contains(&answered[0]) { Ok(answer) } else { Err(refused()) }
+    let refused = || -> Error {
+        refusal(format!(
+            "the server says {:?}",
+            String::from_utf8_lossy(&answer)
+        ))
+    };
+    if [OK, COMPLETE].contains(&answered[0]) {
+        Ok(answer)
+    } else {
+        Err(refused())
+    }
 }

@@ -18,16 +18,38 @@ pub struct ConstraintKind {
 
 /// In the order in which they can be added. An image holds the index of a constraint's kind.
 pub const CONSTRAINT_KINDS: [ConstraintKind; 6] = {
-    const fn kind(getter: &'static str, adder: &'static str, [catalog, db, name]: [i16; 3]) -> ConstraintKind {
-        ConstraintKind { getter, adder, catalog, db, name, parent_db: None }
+    const fn kind(
+        getter: &'static str,
+        adder: &'static str,
+        [catalog, db, name]: [i16; 3],
+    ) -> ConstraintKind {
+        ConstraintKind {
+            getter,
+            adder,
+            catalog,
+            db,
+            name,
+            parent_db: None,
+        }
     }
     [
         kind("get_primary_keys", "add_primary_key", [9, 1, 5]),
         kind("get_unique_constraints", "add_unique_constraint", [1, 2, 6]),
-        kind("get_not_null_constraints", "add_not_null_constraint", [1, 2, 5]),
-        kind("get_default_constraints", "add_default_constraint", [1, 2, 6]),
+        kind(
+            "get_not_null_constraints",
+            "add_not_null_constraint",
+            [1, 2, 5],
+        ),
+        kind(
+            "get_default_constraints",
+            "add_default_constraint",
+            [1, 2, 6],
+        ),
         kind("get_check_constraints", "add_check_constraint", [1, 2, 6]),
-        ConstraintKind { parent_db: Some(1), ..kind("get_foreign_keys", "add_foreign_key", [15, 4, 10]) },
+        ConstraintKind {
+            parent_db: Some(1),
+            ..kind("get_foreign_keys", "add_foreign_key", [15, 4, 10])
+        },
     ]
 };
 

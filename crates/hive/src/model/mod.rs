@@ -79,11 +79,16 @@ pub const EXTERNAL: &str = "EXTERNAL_TABLE";
 pub const MATERIALIZED_VIEW: &str = "MATERIALIZED_VIEW";
 
 pub fn name_of(table: &Struct) -> TableName {
-    TableName::new(table.text(table::DB).unwrap_or_default(), table.text(table::NAME).unwrap_or_default())
+    TableName::new(
+        table.text(table::DB).unwrap_or_default(),
+        table.text(table::NAME).unwrap_or_default(),
+    )
 }
 
 pub fn is_true(table: &Struct, property: &str) -> bool {
-    table.property(table::PROPERTIES, property).is_some_and(|value| value.eq_ignore_ascii_case("true"))
+    table
+        .property(table::PROPERTIES, property)
+        .is_some_and(|value| value.eq_ignore_ascii_case("true"))
 }
 
 pub fn is_type(table: &Struct, kind: &str) -> bool {
@@ -96,11 +101,15 @@ pub fn is_transactional(table: &Struct) -> bool {
 
 /// The handler of a table whose rows are kept by another system, such as HBase or Iceberg.
 pub fn foreign_handler(table: &Struct) -> Option<&str> {
-    table.property(table::PROPERTIES, "storage_handler").or(table.property(table::PROPERTIES, "metadata_location"))
+    table
+        .property(table::PROPERTIES, "storage_handler")
+        .or(table.property(table::PROPERTIES, "metadata_location"))
 }
 
 pub fn keys_of(table: &Struct) -> impl Iterator<Item = &str> {
-    table.children(table::KEYS).filter_map(|column| column.text(1))
+    table
+        .children(table::KEYS)
+        .filter_map(|column| column.text(1))
 }
 
 pub fn is_partitioned(table: &Struct) -> bool {
@@ -118,17 +127,28 @@ pub struct Layout {
     pub properties: i16,
 }
 
-pub const TABLE: Layout = Layout { storage: table::STORAGE, properties: table::PROPERTIES };
-pub const PARTITION: Layout = Layout { storage: partition::STORAGE, properties: partition::PROPERTIES };
+pub const TABLE: Layout = Layout {
+    storage: table::STORAGE,
+    properties: table::PROPERTIES,
+};
+pub const PARTITION: Layout = Layout {
+    storage: partition::STORAGE,
+    properties: partition::PROPERTIES,
+};
 
 impl Layout {
     /// A view has none.
     pub fn location(self, object: &Struct) -> Option<&str> {
-        object.child(self.storage)?.text(storage::LOCATION).filter(|location| !location.is_empty())
+        object
+            .child(self.storage)?
+            .text(storage::LOCATION)
+            .filter(|location| !location.is_empty())
     }
 
     pub fn columns(self, object: &Struct) -> &[Value] {
-        object.child(self.storage).map_or(&[], |storage| storage.items(storage::COLUMNS))
+        object
+            .child(self.storage)
+            .map_or(&[], |storage| storage.items(storage::COLUMNS))
     }
 
     /// Changes the object's own properties, its storage's and its serde's.
@@ -150,5 +170,7 @@ impl Layout {
 
 /// The properties of a replicator, txferry or Hive's own. They are never carried.
 pub fn is_bookmark(key: &str) -> bool {
-    ["txferry", "repl.", "hive.repl."].iter().any(|prefix| key.starts_with(prefix))
+    ["txferry", "repl.", "hive.repl."]
+        .iter()
+        .any(|prefix| key.starts_with(prefix))
 }

@@ -16,7 +16,9 @@ impl Layout {
             traits.add("query", object.get(table::EXPANDED_QUERY));
             traits.add_columns("partition keys", object.items(table::KEYS));
         }
-        let Some(storage) = object.child(self.storage) else { return traits };
+        let Some(storage) = object.child(self.storage) else {
+            return traits;
+        };
         traits.add_columns("columns", storage.items(storage::COLUMNS));
         traits.add("input format", storage.get(storage::INPUT_FORMAT));
         traits.add("output format", storage.get(storage::OUTPUT_FORMAT));
@@ -54,7 +56,8 @@ fn is_statistic(name: &str) -> bool {
         "totalSize",
         "transient_lastDdlTime",
     ];
-    name.strip_prefix("property ").is_some_and(|key| NAMES.contains(&key))
+    name.strip_prefix("property ")
+        .is_some_and(|key| NAMES.contains(&key))
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -81,38 +84,69 @@ impl Traits {
         let text = match value {
             None | Some(Value::Bool(false)) => return,
             Some(Value::List(_, items)) if items.is_empty() => return,
-            Some(value) => value.as_text().map_or_else(|| json::show(value), str::to_owned),
+            Some(value) => value
+                .as_text()
+                .map_or_else(|| json::show(value), str::to_owned),
         };
-        self.0.extend((!text.is_empty()).then(|| (name.to_owned(), text)));
+        self.0
+            .extend((!text.is_empty()).then(|| (name.to_owned(), text)));
     }
 
     fn add_columns(&mut self, name: &str, columns: &[Value]) {
-        let show =
-            |column: &Struct| [1, 2, 3].map(|id| column.text(id).unwrap_or_default()).join(" ").trim().to_owned();
-        let columns: Vec<String> = columns.iter().filter_map(Value::as_struct).map(show).collect();
+        let show = |column: &Struct| {
+            [1, 2, 3]
+                .map(|id| column.text(id).unwrap_or_default())
+                .join(" ")
+                .trim()
+                .to_owned()
+        };
+        let columns: Vec<String> = columns
+            .iter()
+            .filter_map(Value::as_struct)
+            .map(show)
+            .collect();
         self.add(name, Some(&columns.join(", ").into()));
     }
 
     fn add_properties(&mut self, kind: &str, properties: Properties) {
         let carried = properties.into_iter().filter(|(key, _)| !is_bookmark(key));
-        self.0.extend(carried.map(|(key, value)| (format!("{kind} {key}"), value)));
+        self.0
+            .extend(carried.map(|(key, value)| (format!("{kind} {key}"), value)));
     }
 
     /// Whether a target with the traits `found` needs no change to have these.
     pub fn are_met_by(&self, found: &Traits) -> bool {
-        self.0.iter().all(|(name, value)| found.0.get(name) == Some(value))
-            && found.0.keys().all(|name| self.0.contains_key(name) || is_statistic(name))
+        self.0
+            .iter()
+            .all(|(name, value)| found.0.get(name) == Some(value))
+            && found
+                .0
+                .keys()
+                .all(|name| self.0.contains_key(name) || is_statistic(name))
     }
 
     /// In words, with these as the source's. Statistics do not count.
     pub fn differences(&self, target: &Traits) -> Vec<String> {
-        let names = self.0.keys().chain(target.0.keys().filter(|name| !self.0.contains_key(*name)));
-        let show =
-            |traits: &Traits, name| traits.0.get(name).map_or("not set".to_owned(), |value| format!("{value:?}"));
+        let names = self
+            .0
+            .keys()
+            .chain(target.0.keys().filter(|name| !self.0.contains_key(*name)));
+        let show = |traits: &Traits, name| {
+            traits
+                .0
+                .get(name)
+                .map_or("not set".to_owned(), |value| format!("{value:?}"))
+        };
         names
             .filter(|name| !is_statistic(name) && !name.ends_with("COLUMN_STATS_ACCURATE"))
             .filter(|name| self.0.get(*name) != target.0.get(*name))
-            .map(|name| format!("{name}: {} on the source, {} on the target", show(self, name), show(target, name)))
+            .map(|name| {
+                format!(
+                    "{name}: {} on the source, {} on the target",
+                    show(self, name),
+                    show(target, name)
+                )
+            })
             .collect()
     }
 }

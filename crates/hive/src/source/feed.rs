@@ -1,4 +1,5 @@
-//! The source's notification log, a page at a time. Ids must follow one another, so no loss goes unnoticed.
+//! The source's notification log, a page at a time. Ids must follow one another, so no loss goes
+//! unnoticed.
 
 use std::time::SystemTime;
 
@@ -32,7 +33,8 @@ pub fn page(source: &mut Metastore, after: u64) -> Result<(Vec<Notification>, bo
     }
 }
 
-/// Reads to the log's end, or until `each` has had enough. It is given each page's records and last position.
+/// Reads to the log's end, or until `each` has had enough. It is given each page's records and last
+/// position.
 pub fn read(
     source: &mut Metastore,
     scope: &Scope,
@@ -44,17 +46,28 @@ pub fn read(
         let mut records = Vec::new();
         for event in &events {
             if event.id <= position {
-                return Err(Error::failed(format!("two events of the source have the id {}", event.id))
-                    .with_note("a metastore on Derby does this under load, and events may have been missed")
-                    .with_help("run again with --bootstrap"));
+                return Err(Error::failed(format!(
+                    "two events of the source have the id {}",
+                    event.id
+                ))
+                .with_note(
+                    "a metastore on Derby does this under load, and events may have been missed",
+                )
+                .with_help("run again with --bootstrap"));
             }
             if event.id > position + 1 {
                 return Err(expired(position + 1, event.id - 1));
             }
             position = event.id;
-            records.extend(changes(event, scope)?.into_iter().map(|change| Record { position, change }));
+            records.extend(
+                changes(event, scope)?
+                    .into_iter()
+                    .map(|change| Record { position, change }),
+            );
         }
-        let Some(last) = events.last() else { return Ok(()) };
+        let Some(last) = events.last() else {
+            return Ok(());
+        };
         if !each(records, last)? || !may_have_more {
             return Ok(());
         }
@@ -62,7 +75,11 @@ pub fn read(
 }
 
 pub fn age_seconds(event: &Notification) -> f64 {
-    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs().saturating_sub(event.time) as f64
+    SystemTime::UNIX_EPOCH
+        .elapsed()
+        .unwrap_or_default()
+        .as_secs()
+        .saturating_sub(event.time) as f64
 }
 
 pub fn expired(first: u64, last: u64) -> Error {

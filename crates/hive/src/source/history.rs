@@ -1,7 +1,9 @@
-//! A batch of events, by identity: which table each name meant when, and which events the nullifier removes.
+//! A batch of events, by identity: which table each name meant when, and which events the nullifier
+//! removes.
 //!
-//! Hive's events know objects only by name. A name that the batch has not seen is taken for an object that was there
-//! before it. So is the table of a write id that comes before its table's creation, which then adopts it.
+//! Hive's events know objects only by name. A name that the batch has not seen is taken for an
+//! object that was there before it. So is the table of a write id that comes before its table's
+//! creation, which then adopts it.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
@@ -104,7 +106,16 @@ impl History {
         let (id, name, want) = (self.new_id(), name.clone(), Want::default());
         let (namings, partitions, vacated) = Default::default();
         self.by_name.insert(name.clone(), self.tables.len());
-        self.tables.push(Table { id, name, origin, namings, is_alive: true, want, partitions, vacated });
+        self.tables.push(Table {
+            id,
+            name,
+            origin,
+            namings,
+            is_alive: true,
+            want,
+            partitions,
+            vacated,
+        });
         self.tables.len() - 1
     }
 
@@ -125,7 +136,9 @@ impl History {
     pub fn add(&mut self, record: Record) {
         let (mut txn, mut table, mut task) = (None, None, None);
         match &record.change {
-            Change::Open { txn: id } | Change::Commit { txn: id, .. } | Change::Abort { txn: id } => {
+            Change::Open { txn: id }
+            | Change::Commit { txn: id, .. }
+            | Change::Abort { txn: id } => {
                 txn = Some(*id);
                 self.txns.entry(*id).or_default().fate = match record.change {
                     Change::Commit { .. } => Fate::Committed,
@@ -133,7 +146,11 @@ impl History {
                     _ => Fate::Open,
                 };
             }
-            Change::WriteId { txn: id, table: name, id: write } => {
+            Change::WriteId {
+                txn: id,
+                table: name,
+                id: write,
+            } => {
                 let index = self.table(name);
                 self.note_write(*id, index, *write);
                 (txn, table, task) = (Some(*id), Some(index), Some(self.task(Op::Write, index)));
@@ -142,7 +159,12 @@ impl History {
                 *self.databases.entry(db.clone()).or_default() |= *verb != Verb::Describe;
                 task = Some(Task::new(op_of(verb), self.other(db, None, verb)));
                 if *verb == Verb::Drop {
-                    let names: Vec<_> = self.by_name.keys().filter(|name| name.db == *db).cloned().collect();
+                    let names: Vec<_> = self
+                        .by_name
+                        .keys()
+                        .filter(|name| name.db == *db)
+                        .cloned()
+                        .collect();
                     names.iter().for_each(|name| self.end(name));
                     self.others.retain(|(other, _), _| other != db);
                 }
@@ -150,9 +172,16 @@ impl History {
             Change::Function { db, name, verb } => {
                 self.databases.insert(db.clone(), true);
                 let ancestors = vec![self.other(db, None, &Verb::Describe)];
-                task = Some(Task { ancestors, ..Task::new(op_of(verb), self.other(db, Some(name), verb)) });
+                task = Some(Task {
+                    ancestors,
+                    ..Task::new(op_of(verb), self.other(db, Some(name), verb))
+                });
             }
-            Change::Table { table: name, partition, verb } => {
+            Change::Table {
+                table: name,
+                partition,
+                verb,
+            } => {
                 let (index, done) = match partition {
                     Some(partition) => self.change_partition(name, partition, verb),
                     None => self.change_table(name, verb, record.position),
@@ -163,12 +192,20 @@ impl History {
                 }
             }
         }
-        self.events.push(Event { record, txn, table, task });
+        self.events.push(Event {
+            record,
+            txn,
+            table,
+            task,
+        });
     }
 
     fn task(&mut self, op: Op, table: usize) -> Task {
         let db = self.tables[table].name.db.clone();
-        Task { ancestors: vec![self.other(&db, None, &Verb::Describe)], ..Task::new(op, self.tables[table].id) }
+        Task {
+            ancestors: vec![self.other(&db, None, &Verb::Describe)],
+            ..Task::new(op, self.tables[table].id)
+        }
     }
 
     fn end(&mut self, name: &TableName) {
@@ -179,7 +216,11 @@ impl History {
     }
 
     fn change_table(&mut self, name: &TableName, verb: &Verb, position: u64) -> (usize, Task) {
-        let index = self.table(if let Verb::RenameFrom(old) = verb { old } else { name });
+        let index = self.table(if let Verb::RenameFrom(old) = verb {
+            old
+        } else {
+            name
+        });
         match verb {
             Verb::Create => {
                 let table = &mut self.tables[index];
@@ -192,11 +233,15 @@ impl History {
                 self.end(name);
                 self.by_name.remove(old);
                 self.by_name.insert(name.clone(), index);
-                self.vacated.extend([old.clone(), name.while_moving(position)]);
+                self.vacated
+                    .extend([old.clone(), name.while_moving(position)]);
                 self.tables[index].name = name.clone();
                 self.tables[index].namings.push(position);
             }
-            Verb::Reshape => self.tables[index].want.merge(&Want { all: Level::Add, ..Want::whole() }),
+            Verb::Reshape => self.tables[index].want.merge(&Want {
+                all: Level::Add,
+                ..Want::whole()
+            }),
             Verb::Rewrite => self.tables[index].want.merge(&Want::whole()),
             Verb::Constrain => self.tables[index].want.constraints = true,
             _ => {}
@@ -204,11 +249,20 @@ impl History {
         (index, self.task(op_of(verb), index))
     }
 
-    fn change_partition(&mut self, name: &TableName, partition: &str, verb: &Verb) -> (usize, Task) {
+    fn change_partition(
+        &mut self,
+        name: &TableName,
+        partition: &str,
+        verb: &Verb,
+    ) -> (usize, Task) {
         let (index, fresh) = (self.table(name), self.new_id());
         let above = self.task(op_of(verb), index);
         let table = &mut self.tables[index];
-        let old = if let Verb::RenamePartitionFrom(old) = verb { old } else { partition };
+        let old = if let Verb::RenamePartitionFrom(old) = verb {
+            old
+        } else {
+            partition
+        };
         let id = table.partitions.remove(old).unwrap_or(fresh);
         if *verb == Verb::Drop || old != partition {
             table.vacated.insert(old.to_owned());
@@ -216,25 +270,55 @@ impl History {
         if *verb != Verb::Drop {
             table.partitions.insert(partition.to_owned(), id);
         }
-        (index, Task { ancestors: [vec![above.object], above.ancestors].concat(), ..Task::new(above.op, id) })
+        (
+            index,
+            Task {
+                ancestors: [vec![above.object], above.ancestors].concat(),
+                ..Task::new(above.op, id)
+            },
+        )
     }
 
     /// For each event in the range, why it can go. A removal's `by` is the index of an event.
     pub fn nullify(&self, range: std::ops::Range<usize>) -> Vec<Option<Removal>> {
-        let events = || self.events.iter().enumerate().take(range.end).skip(range.start);
+        let events = || {
+            self.events
+                .iter()
+                .enumerate()
+                .take(range.end)
+                .skip(range.start)
+        };
         let (mut opened, mut ends) = (BTreeSet::new(), HashMap::new());
         for (index, event) in events() {
             match event.record.change {
                 Change::Open { txn } => _ = opened.insert(txn),
-                Change::Commit { txn, .. } => _ = ends.insert(txn, Removal { rule: Rule::Empty, by: index }),
-                Change::Abort { txn } => _ = ends.insert(txn, Removal { rule: Rule::Aborted, by: index }),
+                Change::Commit { txn, .. } => {
+                    _ = ends.insert(
+                        txn,
+                        Removal {
+                            rule: Rule::Empty,
+                            by: index,
+                        },
+                    )
+                }
+                Change::Abort { txn } => {
+                    _ = ends.insert(
+                        txn,
+                        Removal {
+                            rule: Rule::Aborted,
+                            by: index,
+                        },
+                    )
+                }
                 _ => {}
             }
         }
         let end_of = |event: &Event| event.txn.and_then(|txn| ends.get(&txn)).copied();
         let mut removals = vec![None; range.len()];
         let (mut indexes, mut tasks) = (Vec::new(), Vec::new());
-        for (index, event, task) in events().filter_map(|(index, event)| Some((index, event, event.task.as_ref()?))) {
+        for (index, event, task) in
+            events().filter_map(|(index, event)| Some((index, event, event.task.as_ref()?)))
+        {
             match end_of(event).filter(|end| end.rule == Rule::Aborted) {
                 Some(abort) => removals[index - range.start] = Some(abort),
                 None => {
@@ -247,12 +331,18 @@ impl History {
         for (index, removal) in indexes.iter().zip(objects::nullify(&tasks)) {
             // A write id outlasts its rows, and goes only with its table.
             let is_write_id = matches!(self.events[*index].record.change, Change::WriteId { .. });
-            let removal = removal.filter(|it| !is_write_id || matches!(it.rule, Rule::Drop | Rule::CreateDrop));
+            let removal = removal
+                .filter(|it| !is_write_id || matches!(it.rule, Rule::Drop | Rule::CreateDrop));
             writers.extend(self.events[*index].txn.filter(|_| removal.is_none()));
-            removals[index - range.start] = removal.map(|removal| Removal { by: indexes[removal.by], ..removal });
+            removals[index - range.start] = removal.map(|removal| Removal {
+                by: indexes[removal.by],
+                ..removal
+            });
         }
         for (index, event) in events().filter(|(_, event)| event.task.is_none()) {
-            let is_void = event.txn.is_some_and(|txn| opened.contains(&txn) && !writers.contains(&txn));
+            let is_void = event
+                .txn
+                .is_some_and(|txn| opened.contains(&txn) && !writers.contains(&txn));
             removals[index - range.start] = end_of(event).filter(|_| is_void);
         }
         removals
@@ -263,7 +353,11 @@ impl History {
         let mut removals = self.nullify(0..self.events.len()).into_iter();
         self.events.retain(|event| {
             // The creation of what lives on is kept, for the sake of a drop that may still come.
-            let Some(removal) = removals.next().flatten().filter(|it| it.rule != Rule::CreateAlter) else {
+            let Some(removal) = removals
+                .next()
+                .flatten()
+                .filter(|it| it.rule != Rule::CreateAlter)
+            else {
                 return true;
             };
             self.forgotten.add(removal.rule, 1);
@@ -274,27 +368,56 @@ impl History {
         });
     }
 
-    /// What must be read of each living table, by its index, for the sake of the events that survive.
+    /// What must be read of each living table, by its index, for the sake of the events that
+    /// survive.
     pub fn wants(&self, removals: &[Option<Removal>]) -> BTreeMap<usize, Want> {
         let mut wants = BTreeMap::new();
         let mut names = HashMap::new();
-        for (index, table) in self.tables.iter().enumerate().filter(|(_, table)| table.is_alive) {
-            if table.want != Want::default() || !table.vacated.is_empty() || !table.namings.is_empty() {
+        for (index, table) in self
+            .tables
+            .iter()
+            .enumerate()
+            .filter(|(_, table)| table.is_alive)
+        {
+            if table.want != Want::default()
+                || !table.vacated.is_empty()
+                || !table.namings.is_empty()
+            {
                 wants.insert(index, table.want.clone());
             }
-            names.extend(table.partitions.iter().map(|(name, id)| (*id, name.as_str())));
+            names.extend(
+                table
+                    .partitions
+                    .iter()
+                    .map(|(name, id)| (*id, name.as_str())),
+            );
         }
-        for (event, _) in self.events.iter().zip(removals).filter(|(_, removal)| removal.is_none()) {
-            let (Some(index), Some(task)) = (event.table, &event.task) else { continue };
+        for (event, _) in self
+            .events
+            .iter()
+            .zip(removals)
+            .filter(|(_, removal)| removal.is_none())
+        {
+            let (Some(index), Some(task)) = (event.table, &event.task) else {
+                continue;
+            };
             let (table, partition) = (&self.tables[index], names.get(&task.object).copied());
             if !table.is_alive || (partition.is_none() && task.object != table.id) {
                 continue;
             }
             let level = match &event.record.change {
-                Change::Table { verb: Verb::Truncate | Verb::Overwrite | Verb::Relocate, .. } => Level::Replace,
+                Change::Table {
+                    verb: Verb::Truncate | Verb::Overwrite | Verb::Relocate,
+                    ..
+                } => Level::Replace,
                 _ if partition.is_some_and(|name| table.vacated.contains(name)) => Level::Replace,
-                Change::Table { verb: Verb::Create | Verb::RenamePartitionFrom(_), .. } => Level::Mirror,
-                Change::Table { verb: Verb::Append, .. } => Level::Add,
+                Change::Table {
+                    verb: Verb::Create | Verb::RenamePartitionFrom(_),
+                    ..
+                } => Level::Mirror,
+                Change::Table {
+                    verb: Verb::Append, ..
+                } => Level::Add,
                 _ if partition.is_some() => Level::Add,
                 _ => Level::Keep,
             };
@@ -309,7 +432,9 @@ fn op_of(verb: &Verb) -> Op {
         Verb::Create => Op::Create,
         Verb::Drop => Op::Drop,
         Verb::Describe => Op::Describe,
-        Verb::RenameFrom(_) | Verb::RenamePartitionFrom(_) | Verb::Reshape => Op::Alter { merges: true },
+        Verb::RenameFrom(_) | Verb::RenamePartitionFrom(_) | Verb::Reshape => {
+            Op::Alter { merges: true }
+        }
         Verb::Constrain | Verb::Relocate | Verb::Rewrite => Op::Alter { merges: false },
         Verb::Truncate => Op::Truncate,
         Verb::Overwrite => Op::Overwrite,

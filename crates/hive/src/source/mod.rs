@@ -1,8 +1,10 @@
-//! Turns what has happened on a source since a cursor into an [`Image`]. Nothing here writes to the source.
+//! Turns what has happened on a source since a cursor into an [`Image`]. Nothing here writes to the
+//! source.
 //!
-//! A batch always reaches the end of the notification log. Its surviving events say which tables and partitions to
-//! read, and they are read as they are now. The log is then read once more: a table that was renamed or dropped
-//! meanwhile was not read as of the batch, and is left for the next one.
+//! A batch always reaches the end of the notification log. Its surviving events say which tables
+//! and partitions to read, and they are read as they are now. The log is then read once more: a
+//! table that was renamed or dropped meanwhile was not read as of the batch, and is left for the
+//! next one.
 
 mod capture;
 pub mod change;
@@ -64,20 +66,25 @@ struct Afterwards {
 }
 
 impl Source<'_> {
-    /// Where a bootstrap starts. The source must have the policies' databases, and a notification log.
+    /// Where a bootstrap starts. The source must have the policies' databases, and a notification
+    /// log.
     pub fn start(&mut self) -> Result<u64> {
         let position = self.metastore.latest_notification()?;
         for db in self.selection.databases() {
             if self.metastore.database(db)?.is_none() {
-                return Err(Error::failed(format!("{} has no database {db}", self.metastore))
-                    .with_note("nothing was changed")
-                    .with_help("check --policy and --from"));
+                return Err(
+                    Error::failed(format!("{} has no database {db}", self.metastore))
+                        .with_note("nothing was changed")
+                        .with_help("check --policy and --from"),
+                );
             }
         }
         if position == 0 && !crate::doctor::has_listener(self.metastore)? {
-            return Err(Error::failed(format!("{} keeps no notification log", self.metastore))
-                .with_note("nothing was changed")
-                .with_help(crate::doctor::LISTENER_REMEDY));
+            return Err(
+                Error::failed(format!("{} keeps no notification log", self.metastore))
+                    .with_note("nothing was changed")
+                    .with_help(crate::doctor::LISTENER_REMEDY),
+            );
         }
         Ok(position)
     }
@@ -89,23 +96,45 @@ impl Source<'_> {
             tries += 1;
             let txns = self.read_to_end(&mut history, &mut position, request)?;
             let count = history.events.len();
-            let removals = if self.job.nullify { history.nullify(0..count) } else { vec![None; count] };
+            let removals = if self.job.nullify {
+                history.nullify(0..count)
+            } else {
+                vec![None; count]
+            };
             let orders = self.orders(&mut history, &removals, cursor, request)?;
             let mut reader = Reader::new(self.metastore, self.files, txns);
             let tables = reader.tables(&orders)?;
             let mut databases = history.databases.clone();
-            let all = self.selection.databases().into_iter().filter(|_| cursor.owes_everything);
+            let all = self
+                .selection
+                .databases()
+                .into_iter()
+                .filter(|_| cursor.owes_everything);
             databases.extend(all.map(|db| (db.to_owned(), true)));
-            let read =
-                |(db, functions): (String, bool)| reader.database(&db, functions && self.selection.has_all_of(&db));
-            let databases = databases.into_iter().map(read).collect::<Result<Vec<_>>>()?;
+            let read = |(db, functions): (String, bool)| {
+                reader.database(&db, functions && self.selection.has_all_of(&db))
+            };
+            let databases = databases
+                .into_iter()
+                .map(read)
+                .collect::<Result<Vec<_>>>()?;
             let has_read = !tables.is_empty() || !databases.is_empty();
-            let afterwards = if has_read { self.afterwards(position)? } else { Afterwards::default() };
-            let splits_a_txn = |(order, it): (&Order, &Captured)| order.has_commits && afterwards.spoils(order, it);
+            let afterwards = if has_read {
+                self.afterwards(position)?
+            } else {
+                Afterwards::default()
+            };
+            let splits_a_txn = |(order, it): (&Order, &Captured)| {
+                order.has_commits && afterwards.spoils(order, it)
+            };
             if tries < MAX_TRIES && orders.iter().zip(&tables).any(splits_a_txn) {
                 continue;
             }
-            let mut image = Image { from: cursor.position, is_bootstrap: cursor.owes_everything, ..Image::default() };
+            let mut image = Image {
+                from: cursor.position,
+                is_bootstrap: cursor.owes_everything,
+                ..Image::default()
+            };
             let is_settled = |db: &DatabaseImage| !afterwards.dropped_databases.contains(&db.name);
             image.databases = databases.into_iter().filter(is_settled).collect();
             image.next.position = position;
@@ -113,57 +142,97 @@ impl Source<'_> {
                 add_table(&mut image, &mut history, &afterwards, order, captured)?;
             }
             let mut tally = history.forgotten;
-            removals.iter().flatten().for_each(|removal| tally.add(removal.rule, 1));
-            (image.events_read, image.events_nullified) = (history.forgotten.total() + count as u64, tally.total());
+            removals
+                .iter()
+                .flatten()
+                .for_each(|removal| tally.add(removal.rule, 1));
+            (image.events_read, image.events_nullified) =
+                (history.forgotten.total() + count as u64, tally.total());
             add_txns(&mut image, &history, request);
             image.vacated = std::mem::take(&mut history.vacated);
-            return Ok(Batch { image, history, tally });
+            return Ok(Batch {
+                image,
+                history,
+                tally,
+            });
         }
     }
 
-    /// Gives the transactions as of the last event. Those that ended without an event have aborted, and get one.
-    fn read_to_end(&mut self, history: &mut History, position: &mut u64, request: Request) -> Result<TxnSnapshot> {
+    /// Gives the transactions as of the last event. Those that ended without an event have aborted,
+    /// and get one.
+    fn read_to_end(
+        &mut self,
+        history: &mut History,
+        position: &mut u64,
+        request: Request,
+    ) -> Result<TxnSnapshot> {
         let mut txns = self.metastore.txn_snapshot()?;
         let (highest_before, start, mut kept) = (txns.highest, *position, history.events.len());
         let mut read = |source: &mut Self, position: &mut u64| {
-            feed::read(source.metastore, &source.selection.scope, *position, |records, last| {
-                for record in records {
-                    match record.change {
-                        Change::Open { txn } if txn > highest_before => {
-                            txns.open.insert(txn);
-                            txns.highest = txns.highest.max(txn);
+            feed::read(
+                source.metastore,
+                &source.selection.scope,
+                *position,
+                |records, last| {
+                    for record in records {
+                        match record.change {
+                            Change::Open { txn } if txn > highest_before => {
+                                txns.open.insert(txn);
+                                txns.highest = txns.highest.max(txn);
+                            }
+                            Change::Commit { txn, .. } => _ = txns.open.remove(&txn),
+                            Change::Abort { txn } if txns.open.remove(&txn) => {
+                                _ = txns.aborted.insert(txn)
+                            }
+                            _ => {}
                         }
-                        Change::Commit { txn, .. } => _ = txns.open.remove(&txn),
-                        Change::Abort { txn } if txns.open.remove(&txn) => _ = txns.aborted.insert(txn),
-                        _ => {}
+                        history.add(record);
                     }
-                    history.add(record);
-                }
-                if source.job.nullify && !request.keep_events && history.events.len() >= kept + FORGET_EVERY {
-                    history.forget_pointless();
-                    kept = history.events.len();
-                }
-                source.job.monitor.update(|now| now.lag_seconds = now.lag_seconds.max(feed::age_seconds(last)));
-                *position = last.id;
-                Ok(true)
-            })
+                    if source.job.nullify
+                        && !request.keep_events
+                        && history.events.len() >= kept + FORGET_EVERY
+                    {
+                        history.forget_pointless();
+                        kept = history.events.len();
+                    }
+                    source.job.monitor.update(|now| {
+                        now.lag_seconds = now.lag_seconds.max(feed::age_seconds(last))
+                    });
+                    *position = last.id;
+                    Ok(true)
+                },
+            )
         };
         read(self, position)?;
         if *position == start {
             let latest = self.metastore.latest_notification()?;
             if latest < start {
-                return Err(Error::failed(format!("the source's log ends at event {latest}, before event {start}"))
-                    .with_note("it may have been restored from a backup; nothing was changed")
-                    .with_help("to make the target equal to it again, run with --bootstrap"));
+                return Err(Error::failed(format!(
+                    "the source's log ends at event {latest}, before event {start}"
+                ))
+                .with_note("it may have been restored from a backup; nothing was changed")
+                .with_help("to make the target equal to it again, run with --bootstrap"));
             }
             if latest > start {
                 read(self, position)?;
-                (*position > start).then_some(()).ok_or_else(|| feed::expired(start + 1, latest))?;
+                (*position > start)
+                    .then_some(())
+                    .ok_or_else(|| feed::expired(start + 1, latest))?;
             }
         }
-        let is_gone = |(id, txn): &(&u64, &history::Txn)| txn.fate == Fate::Open && !txns.open.contains(id);
-        for txn in history.txns.iter().filter(is_gone).map(|(id, _)| *id).collect::<Vec<_>>() {
-            history.add(Record { position: *position, change: Change::Abort { txn } });
+        let is_gone =
+            |(id, txn): &(&u64, &history::Txn)| txn.fate == Fate::Open && !txns.open.contains(id);
+        for txn in history
+            .txns
+            .iter()
+            .filter(is_gone)
+            .map(|(id, _)| *id)
+            .collect::<Vec<_>>()
+        {
+            history.add(Record {
+                position: *position,
+                change: Change::Abort { txn },
+            });
         }
         Ok(txns)
     }
@@ -179,7 +248,13 @@ impl Source<'_> {
         for db in self.selection.databases() {
             let (names, want) = match (cursor.owes_everything, request.rescan_external) {
                 (true, _) => (self.metastore.table_names(db)?, Want::whole()),
-                (_, true) => (self.metastore.external_table_names(db)?, Want { all: Level::Add, ..Want::default() }),
+                (_, true) => (
+                    self.metastore.external_table_names(db)?,
+                    Want {
+                        all: Level::Add,
+                        ..Want::default()
+                    },
+                ),
                 _ => continue,
             };
             for name in names.iter().filter(|name| self.selection.contains(name)) {
@@ -188,29 +263,60 @@ impl Source<'_> {
         }
         let mut writes: BTreeMap<usize, Vec<_>> = BTreeMap::new();
         for (id, txn) in &history.txns {
-            for (table, write) in txn.writes.iter().filter(|(table, _)| history.tables[*table].is_alive) {
-                writes.entry(*table).or_default().push((*write, *id, txn.fate));
-                if txn.fate == Fate::Committed || (txn.fate == Fate::Aborted && (txn.is_carried || !self.job.nullify)) {
+            for (table, write) in txn
+                .writes
+                .iter()
+                .filter(|(table, _)| history.tables[*table].is_alive)
+            {
+                writes
+                    .entry(*table)
+                    .or_default()
+                    .push((*write, *id, txn.fate));
+                if txn.fate == Fate::Committed
+                    || (txn.fate == Fate::Aborted && (txn.is_carried || !self.job.nullify))
+                {
                     wants.entry(*table).or_default();
                 }
             }
         }
         let order = |(index, want): (usize, Want)| {
-            let (table, writes) = (&history.tables[index], writes.remove(&index).unwrap_or_default());
-            let vacated = table.vacated.iter().filter(|name| !table.partitions.contains_key(*name)).cloned().collect();
+            let (table, writes) = (
+                &history.tables[index],
+                writes.remove(&index).unwrap_or_default(),
+            );
+            let vacated = table
+                .vacated
+                .iter()
+                .filter(|name| !table.partitions.contains_key(*name))
+                .cloned()
+                .collect();
             let has_commits = writes.iter().any(|(_, _, fate)| *fate == Fate::Committed);
-            Order { index, name: table.name.clone(), want, vacated, writes, has_commits }
+            Order {
+                index,
+                name: table.name.clone(),
+                want,
+                vacated,
+                writes,
+                has_commits,
+            }
         };
         Ok(wants.into_iter().map(order).collect())
     }
 
     fn afterwards(&mut self, position: u64) -> Result<Afterwards> {
         let mut after = Afterwards::default();
-        feed::read(self.metastore, &self.selection.scope, position, |records, _| {
-            after.has_events = true;
-            records.into_iter().for_each(|record| after.note(record.change));
-            Ok(true)
-        })?;
+        feed::read(
+            self.metastore,
+            &self.selection.scope,
+            position,
+            |records, _| {
+                after.has_events = true;
+                records
+                    .into_iter()
+                    .for_each(|record| after.note(record.change));
+                Ok(true)
+            },
+        )?;
         Ok(after)
     }
 }
@@ -218,17 +324,33 @@ impl Source<'_> {
 impl Afterwards {
     fn note(&mut self, change: Change) {
         match change {
-            Change::Database { db, verb: Verb::Drop } => _ = self.dropped_databases.insert(db),
-            Change::Table { table, partition: None, verb: Verb::Create | Verb::Drop } => {
+            Change::Database {
+                db,
+                verb: Verb::Drop,
+            } => _ = self.dropped_databases.insert(db),
+            Change::Table {
+                table,
+                partition: None,
+                verb: Verb::Create | Verb::Drop,
+            } => {
                 self.names.entry(table).or_insert(false);
             }
-            Change::Table { table, verb: Verb::RenameFrom(old), .. } => {
+            Change::Table {
+                table,
+                verb: Verb::RenameFrom(old),
+                ..
+            } => {
                 self.names.entry(old).or_insert(true);
                 self.names.entry(table).or_insert(false);
             }
             Change::Table {
                 table,
-                verb: Verb::Drop | Verb::RenamePartitionFrom(_) | Verb::Truncate | Verb::Relocate | Verb::Rewrite,
+                verb:
+                    Verb::Drop
+                    | Verb::RenamePartitionFrom(_)
+                    | Verb::Truncate
+                    | Verb::Relocate
+                    | Verb::Rewrite,
                 ..
             } => _ = self.unsettled.insert(table),
             _ => {}
@@ -243,15 +365,42 @@ impl Afterwards {
     }
 }
 
-fn add_table(image: &mut Image, history: &mut History, after: &Afterwards, order: Order, it: Captured) -> Result<()> {
+fn add_table(
+    image: &mut Image,
+    history: &mut History,
+    after: &Afterwards,
+    order: Order,
+    it: Captured,
+) -> Result<()> {
     let content = if after.spoils(&order, &it) {
         if after.names.get(&order.name) != Some(&false) {
             image.next.owe(&order.name, &order.want);
-            // Its transactions are committed without it, so their files must be looked for everywhere.
-            let all = if order.writes.is_empty() { Level::Keep } else { Level::Mirror };
-            image.next.owe(&order.name, &Want { all, ..Want::default() });
-            let dropped = order.vacated.iter().map(|name| (name.clone(), Level::Mirror)).collect();
-            image.next.owe(&order.name, &Want { partitions: dropped, ..Want::default() });
+            // Its transactions are committed without it, so their files must be looked for
+            // everywhere.
+            let all = if order.writes.is_empty() {
+                Level::Keep
+            } else {
+                Level::Mirror
+            };
+            image.next.owe(
+                &order.name,
+                &Want {
+                    all,
+                    ..Want::default()
+                },
+            );
+            let dropped = order
+                .vacated
+                .iter()
+                .map(|name| (name.clone(), Level::Mirror))
+                .collect();
+            image.next.owe(
+                &order.name,
+                &Want {
+                    partitions: dropped,
+                    ..Want::default()
+                },
+            );
         }
         None
     } else {
@@ -260,7 +409,11 @@ fn add_table(image: &mut Image, history: &mut History, after: &Afterwards, order
             _ => error,
         })?
     };
-    for (id, txn) in content.iter().flat_map(|content| &content.writes).flat_map(|writes| &writes.owners) {
+    for (id, txn) in content
+        .iter()
+        .flat_map(|content| &content.writes)
+        .flat_map(|writes| &writes.owners)
+    {
         history.note_write(*txn, order.index, *id);
     }
     let table = &history.tables[order.index];
@@ -274,7 +427,12 @@ fn add_table(image: &mut Image, history: &mut History, after: &Afterwards, order
 }
 
 fn add_txns(image: &mut Image, history: &History, request: Request) {
-    let has_writes = |txn: &u64| history.txns.get(txn).is_some_and(|txn| !txn.writes.is_empty());
+    let has_writes = |txn: &u64| {
+        history
+            .txns
+            .get(txn)
+            .is_some_and(|txn| !txn.writes.is_empty())
+    };
     for event in &history.events {
         match event.record.change {
             Change::Commit { txn, .. } if has_writes(&txn) => image.committed.push(txn),
@@ -282,13 +440,20 @@ fn add_txns(image: &mut Image, history: &History, request: Request) {
             _ => {}
         }
     }
-    for (id, txn) in
-        history.txns.iter().filter(|(id, txn)| txn.fate == Fate::Open && (request.keep_events || has_writes(id)))
+    for (id, txn) in history
+        .txns
+        .iter()
+        .filter(|(id, txn)| txn.fate == Fate::Open && (request.keep_events || has_writes(id)))
     {
-        let living = txn.writes.iter().filter(|(table, _)| history.tables[*table].is_alive);
-        image
-            .next
-            .open
-            .insert(*id, living.map(|(table, write)| (history.tables[*table].name.clone(), *write)).collect());
+        let living = txn
+            .writes
+            .iter()
+            .filter(|(table, _)| history.tables[*table].is_alive);
+        image.next.open.insert(
+            *id,
+            living
+                .map(|(table, write)| (history.tables[*table].name.clone(), *write))
+                .collect(),
+        );
     }
 }

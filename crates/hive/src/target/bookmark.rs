@@ -1,7 +1,9 @@
-//! Where a replication stands, kept on the target in the properties of an empty database, `txferry_NAME`.
+//! Where a replication stands, kept on the target in the properties of an empty database,
+//! `txferry_NAME`.
 //!
-//! One call replaces all of them, so a bookmark is never half written. It has a database of its own because it must
-//! outlive the replicated one, and because two replications may not share one without losing each other's writes.
+//! One call replaces all of them, so a bookmark is never half written. It has a database of its own
+//! because it must outlive the replicated one, and because two replications may not share one
+//! without losing each other's writes.
 
 use std::fmt::Write;
 
@@ -39,11 +41,26 @@ pub fn database_of(name: &str) -> String {
 
 impl Bookmark {
     /// For a bootstrap, which takes the place of all that was copied `before`.
-    pub fn new(source: String, selection: Selection, since: u64, before: Option<&Bookmark>) -> Self {
+    pub fn new(
+        source: String,
+        selection: Selection,
+        since: u64,
+        before: Option<&Bookmark>,
+    ) -> Self {
         let cursor = Cursor::before_bootstrap(since);
-        let (generation, events_read, events_nullified) =
-            before.map_or((1, 0, 0), |it| (it.generation + 1, it.events_read, it.events_nullified));
-        Self { source, selection, since, generation, cursor, increment: None, events_read, events_nullified }
+        let (generation, events_read, events_nullified) = before.map_or((1, 0, 0), |it| {
+            (it.generation + 1, it.events_read, it.events_nullified)
+        });
+        Self {
+            source,
+            selection,
+            since,
+            generation,
+            cursor,
+            increment: None,
+            events_read,
+            events_nullified,
+        }
     }
 
     pub fn expect_source(&self, source: &str) -> Result<()> {
@@ -64,8 +81,15 @@ impl Bookmark {
                 write!(text, "\\u{unit:04x}")
             };
         }
-        let chunks = text.as_bytes().chunks(CHUNK_BYTES).map(|chunk| String::from_utf8_lossy(chunk).into_owned());
-        (0..).map(chunk_key).zip(chunks).chain([(FORMAT.to_owned(), VERSION.to_string())]).collect()
+        let chunks = text
+            .as_bytes()
+            .chunks(CHUNK_BYTES)
+            .map(|chunk| String::from_utf8_lossy(chunk).into_owned());
+        (0..)
+            .map(chunk_key)
+            .zip(chunks)
+            .chain([(FORMAT.to_owned(), VERSION.to_string())])
+            .collect()
     }
 
     pub fn decode(database: &str, properties: &Properties) -> Result<Self> {
@@ -104,12 +128,22 @@ mod tests {
         "owed":[[{"db":"d","table":"p"},{"all":"keep","partitions":{"k=1":"replace"},"constraints":false}]]}}"#;
 
     fn sample(version: &str) -> Result<Bookmark> {
-        Bookmark::decode("b", &[(FORMAT.to_owned(), version.to_owned()), (chunk_key(0), VERSION_1.to_owned())].into())
+        Bookmark::decode(
+            "b",
+            &[
+                (FORMAT.to_owned(), version.to_owned()),
+                (chunk_key(0), VERSION_1.to_owned()),
+            ]
+            .into(),
+        )
     }
 
     #[test]
     fn version_1_is_read_and_a_newer_one_is_refused() {
-        assert_eq!(sample("1").unwrap().cursor.open[&7], [(TableName::new("d", "t"), 2)]);
+        assert_eq!(
+            sample("1").unwrap().cursor.open[&7],
+            [(TableName::new("d", "t"), 2)]
+        );
         assert!(sample("2").unwrap_err().to_string().contains("version 2"));
     }
 
@@ -117,9 +151,19 @@ mod tests {
     fn a_large_bookmark_reads_back_from_short_ascii_properties() {
         let mut bookmark = sample("1").unwrap();
         let partitions = [("k=é 😀".repeat(900), Level::Add)].into();
-        bookmark.cursor.owe(&TableName::new("d", "t"), &Want { partitions, ..Want::default() });
+        bookmark.cursor.owe(
+            &TableName::new("d", "t"),
+            &Want {
+                partitions,
+                ..Want::default()
+            },
+        );
         let properties = bookmark.encode();
-        assert!(properties.values().all(|value| value.len() < 4000 && value.is_ascii()));
+        assert!(
+            properties
+                .values()
+                .all(|value| value.len() < 4000 && value.is_ascii())
+        );
         assert_eq!(Bookmark::decode("b", &properties).unwrap(), bookmark);
     }
 }

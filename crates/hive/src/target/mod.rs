@@ -1,8 +1,9 @@
 //! Applies an [`Image`] to a target.
 //!
-//! Each step looks at what is there and does what is missing, and the bookmark moves last. So after a crash the same
-//! image, or one that reaches further, finishes the work. The order keeps transactions whole for readers: write ids
-//! are opened, then files and partitions arrive, and then the transactions commit in the source's order.
+//! Each step looks at what is there and does what is missing, and the bookmark moves last. So after
+//! a crash the same image, or one that reaches further, finishes the work. The order keeps
+//! transactions whole for readers: write ids are opened, then files and partitions arrive, and then
+//! the transactions commit in the source's order.
 
 pub mod adapt;
 pub mod bookmark;
@@ -55,12 +56,23 @@ struct Loader<'a> {
 
 impl<'a> Target<'a> {
     pub fn new(job: &'a Job, files: &'a Files, url: &str) -> Result<Self> {
-        Ok(Self { metastore: Metastore::new("target", url, &job.stop)?, job, files, home: None, open_pairs: None })
+        Ok(Self {
+            metastore: Metastore::new("target", url, &job.stop)?,
+            job,
+            files,
+            home: None,
+            open_pairs: None,
+        })
     }
 
     pub fn bookmark(&mut self) -> Result<Option<Bookmark>> {
         let name = bookmark::database_of(&self.job.name);
-        let decode = |db: Struct| Ok::<_, Error>((Bookmark::decode(&name, &db.properties(database::PROPERTIES))?, db));
+        let decode = |db: Struct| {
+            Ok::<_, Error>((
+                Bookmark::decode(&name, &db.properties(database::PROPERTIES))?,
+                db,
+            ))
+        };
         self.home = self.metastore.database(&name)?.map(decode).transpose()?;
         Ok(self.stored().cloned())
     }
@@ -84,31 +96,47 @@ impl<'a> Target<'a> {
         }
         let taken = tables_in(&mut self.metastore, &bookmark.selection)?;
         if let Some(first) = taken.first() {
-            let more = if taken.len() > 1 { format!(" and {} more", taken.len() - 1) } else { String::new() };
+            let more = if taken.len() > 1 {
+                format!(" and {} more", taken.len() - 1)
+            } else {
+                String::new()
+            };
             return Err(Error::failed(format!("the target already has the table {first}{more}"))
                 .with_note("nothing was changed")
                 .with_help("drop or --exclude those tables, or copy into another database with --target-db"));
         }
         self.save(bookmark)?;
         self.bookmark()?;
-        self.expect_reachable()
-            .inspect_err(|_| _ = self.metastore.drop_database(&bookmark::database_of(&self.job.name)))
+        self.expect_reachable().inspect_err(|_| {
+            _ = self
+                .metastore
+                .drop_database(&bookmark::database_of(&self.job.name))
+        })
     }
 
-    /// With `file:` locations, txferry could be writing to a disk that the target's readers never see.
+    /// With `file:` locations, txferry could be writing to a disk that the target's readers never
+    /// see.
     pub fn expect_reachable(&self) -> Result<()> {
-        let folder = self.home.as_ref().and_then(|(_, home)| home.text(database::LOCATION));
+        let folder = self
+            .home
+            .as_ref()
+            .and_then(|(_, home)| home.text(database::LOCATION));
         match folder.filter(|folder| folder.starts_with("file:")) {
-            Some(folder) if !self.files.exists(folder)? => {
-                Err(Error::failed(format!("the target's folder {folder} cannot be found from this machine"))
-                    .with_help("run txferry where the target's files are mounted under the same path"))
-            }
+            Some(folder) if !self.files.exists(folder)? => Err(Error::failed(format!(
+                "the target's folder {folder} cannot be found from this machine"
+            ))
+            .with_help("run txferry where the target's files are mounted under the same path")),
             _ => Ok(()),
         }
     }
 
     /// Gives the bookmark after the image, which the caller saves.
-    pub fn apply(&mut self, bookmark: &Bookmark, image: &Image, supply: Supply<'_>) -> Result<Bookmark> {
+    pub fn apply(
+        &mut self,
+        bookmark: &Bookmark,
+        image: &Image,
+        supply: Supply<'_>,
+    ) -> Result<Bookmark> {
         let mut loader = Loader {
             metastore: &mut self.metastore,
             job: self.job,
@@ -133,8 +161,11 @@ impl<'a> Target<'a> {
 
     /// Aborts the open pairs, and removes the stamps and the bookmark. The data stays.
     pub fn remove(&mut self) -> Result<()> {
-        let Some(bookmark) = self.bookmark()? else { return Ok(()) };
-        TxnMap::read(&mut self.metastore, &self.job.name, &bookmark.selection)?.abort_all(&mut self.metastore)?;
+        let Some(bookmark) = self.bookmark()? else {
+            return Ok(());
+        };
+        TxnMap::read(&mut self.metastore, &self.job.name, &bookmark.selection)?
+            .abort_all(&mut self.metastore)?;
         let names = tables_in(&mut self.metastore, &bookmark.selection)?;
         for names in names.chunks(crate::metastore::BATCH) {
             for (name, mut table) in self.metastore.tables(names)? {
@@ -144,9 +175,15 @@ impl<'a> Target<'a> {
                 }
             }
         }
-        self.metastore.drop_database(&bookmark::database_of(&self.job.name))?;
-        let folder = self.home.take().and_then(|(_, home)| home.text(database::LOCATION).map(str::to_owned));
-        if let Some(Err(error)) = folder.map(|folder| databases::delete_if_empty(self.files, &folder)) {
+        self.metastore
+            .drop_database(&bookmark::database_of(&self.job.name))?;
+        let folder = self
+            .home
+            .take()
+            .and_then(|(_, home)| home.text(database::LOCATION).map(str::to_owned));
+        if let Some(Err(error)) =
+            folder.map(|folder| databases::delete_if_empty(self.files, &folder))
+        {
             tracing::warn!("{error}");
         }
         Ok(())
@@ -157,8 +194,14 @@ impl<'a> Target<'a> {
 pub fn tables_in(metastore: &mut Metastore, selection: &Selection) -> Result<Vec<TableName>> {
     let mut found = Vec::new();
     for db in selection.databases() {
-        let is_wanted = |it: &TableName| it.is_moving() || selection.contains(&TableName::new(db, &it.table));
-        found.extend(metastore.table_names(selection.db_on_target(db))?.into_iter().filter(is_wanted));
+        let is_wanted =
+            |it: &TableName| it.is_moving() || selection.contains(&TableName::new(db, &it.table));
+        found.extend(
+            metastore
+                .table_names(selection.db_on_target(db))?
+                .into_iter()
+                .filter(is_wanted),
+        );
     }
     Ok(found)
 }
@@ -172,7 +215,10 @@ fn save(
     let name = bookmark::database_of(&job.name);
     let comment = "Where a replication by txferry stands. `txferry drop` removes it.";
     let fresh = || fields!(database::NAME => &name, database::COMMENT => comment, database::CATALOG => CATALOG);
-    let db = home.as_ref().map_or_else(fresh, |(_, db)| db.clone()).with(database::PROPERTIES, bookmark.encode());
+    let db = home
+        .as_ref()
+        .map_or_else(fresh, |(_, db)| db.clone())
+        .with(database::PROPERTIES, bookmark.encode());
     match home {
         Some(_) => metastore.alter_database(&name, db.clone())?,
         None => metastore.create_database(db.clone())?,
@@ -189,17 +235,29 @@ impl Loader<'_> {
         }
         self.define_databases()?;
         let found = self.place_tables()?;
-        let has_writes = image.tables.iter().flat_map(|table| &table.content).any(|content| content.writes.is_some());
-        let has_txns = has_writes || image.is_bootstrap || !image.committed.is_empty() || !image.aborted.is_empty();
+        let has_writes = image
+            .tables
+            .iter()
+            .flat_map(|table| &table.content)
+            .any(|content| content.writes.is_some());
+        let has_txns = has_writes
+            || image.is_bootstrap
+            || !image.committed.is_empty()
+            || !image.aborted.is_empty();
         let read = || TxnMap::read(self.metastore, &self.job.name, &self.bookmark.selection);
         let mut txns = has_txns.then(read).transpose()?;
         let tables = self.define_tables(found, txns.as_ref())?;
         if let Some(txns) = &mut txns {
-            let written = tables.iter().filter_map(|it| Some((&it.image.name, it.content.writes.as_ref()?)));
+            let written = tables
+                .iter()
+                .filter_map(|it| Some((&it.image.name, it.content.writes.as_ref()?)));
             txns.open(self.metastore, &written.collect::<Vec<_>>(), &image.next)?;
         }
         let mut tasks = Vec::new();
-        let parts = tables.iter().map(|table| self.plan_parts(table, &mut tasks)).collect::<Result<Vec<_>>>()?;
+        let parts = tables
+            .iter()
+            .map(|table| self.plan_parts(table, &mut tasks))
+            .collect::<Result<Vec<_>>>()?;
         let outcomes = sync::sync(self.files, self.supply, &tasks)?;
         for (table, parts) in tables.iter().zip(&parts) {
             self.define_partitions(table, parts, &outcomes)?;

@@ -1,4 +1,5 @@
-//! Brings a table's partitions and folders in line with its image. A partition is added once its files are there.
+//! Brings a table's partitions and folders in line with its image. A partition is added once its
+//! files are there.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -36,31 +37,66 @@ impl Planned<'_> {
 
     fn wanted(&self, table: &Defined<'_>) -> Option<Struct> {
         let (_, definition) = self.image.partition.as_ref()?;
-        Some(adapt::partition(definition.unpack(), &table.name, self.folder.as_deref()))
+        Some(adapt::partition(
+            definition.unpack(),
+            &table.name,
+            self.folder.as_deref(),
+        ))
     }
 }
 
 impl<'a> Loader<'a> {
     /// Drops the partitions that have ended, and adds a task for each folder that may have changed.
-    pub(super) fn plan_parts(&mut self, table: &Defined<'a>, tasks: &mut Vec<Task<'a>>) -> Result<Vec<Planned<'a>>> {
+    pub(super) fn plan_parts(
+        &mut self,
+        table: &Defined<'a>,
+        tasks: &mut Vec<Task<'a>>,
+    ) -> Result<Vec<Planned<'a>>> {
         let (content, home) = (table.content, table.folder.as_deref());
         let plan = |image: &'a Part| {
-            let folder = home.map(|home| image.name().map_or(home.to_owned(), |name| location::join(home, name)));
-            Planned { image, folder, step: if image.name().is_some() { Step::Add } else { Step::Nothing }, task: None }
+            let folder = home.map(|home| {
+                image
+                    .name()
+                    .map_or(home.to_owned(), |name| location::join(home, name))
+            });
+            Planned {
+                image,
+                folder,
+                step: if image.name().is_some() {
+                    Step::Add
+                } else {
+                    Step::Nothing
+                },
+                task: None,
+            }
         };
-        let is_due =
-            |part: &&Part| part.level.max(table.floor) > Level::Keep && part.folder.is_some() == home.is_some();
+        let is_due = |part: &&Part| {
+            part.level.max(table.floor) > Level::Keep && part.folder.is_some() == home.is_some()
+        };
         let mut parts: Vec<_> = content.parts.iter().filter(is_due).map(plan).collect();
         let definition = content.definition.unpack();
         if model::is_partitioned(&definition) && !table.is_new {
             self.compare_partitions(table, &definition, &mut parts)?;
         }
         for part in &mut parts {
-            let (Some(source), Some(folder), Some(home)) = (&part.image.folder, &part.folder, home) else { continue };
-            let level = part.image.level.max(if part.step == Step::Add { Level::Mirror } else { table.floor });
+            let (Some(source), Some(folder), Some(home)) = (&part.image.folder, &part.folder, home)
+            else {
+                continue;
+            };
+            let level = part.image.level.max(if part.step == Step::Add {
+                Level::Mirror
+            } else {
+                table.floor
+            });
             part.task = Some(tasks.len());
             let (target, home) = (self.files.open(folder)?, home.to_owned());
-            tasks.push(Task { source, target, home, level, writes: content.writes.as_ref() });
+            tasks.push(Task {
+                source,
+                target,
+                home,
+                level,
+                writes: content.writes.as_ref(),
+            });
         }
         Ok(parts)
     }
@@ -72,9 +108,16 @@ impl<'a> Loader<'a> {
         parts: &mut [Planned<'_>],
     ) -> Result<()> {
         let content = table.content;
-        let indexes: BTreeMap<&str, usize> =
-            parts.iter().zip(0..).filter_map(|(it, at)| Some((it.image.name()?, at))).collect();
-        let mut asked: Vec<&str> = indexes.keys().copied().chain(content.vacated.iter().map(String::as_str)).collect();
+        let indexes: BTreeMap<&str, usize> = parts
+            .iter()
+            .zip(0..)
+            .filter_map(|(it, at)| Some((it.image.name()?, at)))
+            .collect();
+        let mut asked: Vec<&str> = indexes
+            .keys()
+            .copied()
+            .chain(content.vacated.iter().map(String::as_str))
+            .collect();
         let mut ended = Vec::new();
         if content.is_complete {
             let present: BTreeSet<&str> = content.parts.iter().filter_map(Part::name).collect();
@@ -89,24 +132,39 @@ impl<'a> Loader<'a> {
                     ended.push(name);
                     continue;
                 };
-                if let Some((folder, home)) = PARTITION.location(&found).zip(table.folder.as_deref()) {
-                    let is_inside = location::within(folder, home).is_some_and(|rest| !rest.is_empty());
-                    is_inside.then_some(()).ok_or_else(|| moved(&table.name.show(Some(&name)), folder))?;
+                if let Some((folder, home)) =
+                    PARTITION.location(&found).zip(table.folder.as_deref())
+                {
+                    let is_inside =
+                        location::within(folder, home).is_some_and(|rest| !rest.is_empty());
+                    is_inside
+                        .then_some(())
+                        .ok_or_else(|| moved(&table.name.show(Some(&name)), folder))?;
                     part.folder = Some(folder.to_owned());
                 }
-                let is_met =
-                    part.wanted(table).is_some_and(|it| PARTITION.traits(&it).are_met_by(&PARTITION.traits(&found)));
+                let is_met = part
+                    .wanted(table)
+                    .is_some_and(|it| PARTITION.traits(&it).are_met_by(&PARTITION.traits(&found)));
                 part.step = if is_met { Step::Nothing } else { Step::Alter };
             }
         }
         self.metastore.drop_partitions(&table.name, &ended)?;
-        let Some(home) = &table.folder else { return Ok(()) };
+        let Some(home) = &table.folder else {
+            return Ok(());
+        };
         // A load that was cut off may have left the files of a partition that it never added.
-        let names: Vec<&String> = ended.iter().chain(&content.vacated).collect::<BTreeSet<_>>().into_iter().collect();
+        let names: Vec<&String> = ended
+            .iter()
+            .chain(&content.vacated)
+            .collect::<BTreeSet<_>>()
+            .into_iter()
+            .collect();
         let store = self.files.open(home)?;
         self.files.in_parallel(&names, |name| store.delete(name))?;
-        let parents: BTreeSet<&str> =
-            names.iter().flat_map(|name| name.match_indices('/').map(|it| &name[..it.0])).collect();
+        let parents: BTreeSet<&str> = names
+            .iter()
+            .flat_map(|name| name.match_indices('/').map(|it| &name[..it.0]))
+            .collect();
         for parent in parents.into_iter().rev() {
             if store.list(parent)?.is_empty() {
                 store.delete(parent)?;
@@ -122,7 +180,10 @@ impl<'a> Loader<'a> {
         outcomes: &[Outcome],
     ) -> Result<()> {
         for step in [Step::Add, Step::Alter] {
-            let due: Vec<_> = parts.iter().filter(|part| part.step == step && part.is_whole(outcomes)).collect();
+            let due: Vec<_> = parts
+                .iter()
+                .filter(|part| part.step == step && part.is_whole(outcomes))
+                .collect();
             for due in due.chunks(BATCH) {
                 let wanted = due.iter().filter_map(|part| part.wanted(table)).collect();
                 match step {
@@ -134,19 +195,25 @@ impl<'a> Loader<'a> {
         Ok(())
     }
 
-    /// A replicated commit does not tell the target's initiator what it changed, so no compaction would ever start.
+    /// A replicated commit does not tell the target's initiator what it changed, so no compaction
+    /// would ever start.
     pub(super) fn ask_for_compactions(
         &mut self,
         table: &Defined<'_>,
         parts: &[Planned<'_>],
         outcomes: &[Outcome],
     ) -> Result<()> {
-        for (part, major) in parts.iter().filter_map(|part| Some((part, outcomes[part.task?].compaction?))) {
+        for (part, major) in parts
+            .iter()
+            .filter_map(|part| Some((part, outcomes[part.task?].compaction?)))
+        {
             let definition = table.content.definition.unpack();
             if !model::is_true(&definition, "no_auto_compaction") {
                 let kind = definition.property(table::PROPERTIES, "transactional_properties");
-                let is_insert_only = kind.is_some_and(|kind| kind.eq_ignore_ascii_case("insert_only"));
-                self.metastore.compact(&table.name, part.image.name(), major || is_insert_only)?;
+                let is_insert_only =
+                    kind.is_some_and(|kind| kind.eq_ignore_ascii_case("insert_only"));
+                self.metastore
+                    .compact(&table.name, part.image.name(), major || is_insert_only)?;
             }
         }
         Ok(())

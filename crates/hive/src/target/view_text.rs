@@ -1,7 +1,7 @@
 //! Renames a database in the text of a view.
 
-/// In a view's expanded query, Hive writes each table as `` `db`.`table` `` and each column as `` `alias`.`column` ``.
-/// So a database is renamed only where a table is due, or before a function.
+/// In a view's expanded query, Hive writes each table as `` `db`.`table` `` and each column as ``
+/// `alias`.`column` ``. So a database is renamed only where a table is due, or before a function.
 pub fn rename_database(query: &str, from: &str, to: &str) -> String {
     const CLAUSES: [&str; 14] = [
         "select",
@@ -20,24 +20,36 @@ pub fn rename_database(query: &str, from: &str, to: &str) -> String {
         "except",
     ];
     let tokens = tokens(query);
-    let words: Vec<usize> = (0..tokens.len()).filter(|at| !tokens[*at].trim().is_empty()).collect();
-    let word = |nth: usize| words.get(nth).map_or(String::new(), |at| tokens[*at].to_lowercase());
+    let words: Vec<usize> = (0..tokens.len())
+        .filter(|at| !tokens[*at].trim().is_empty())
+        .collect();
+    let word = |nth: usize| {
+        words
+            .get(nth)
+            .map_or(String::new(), |at| tokens[*at].to_lowercase())
+    };
     // For each open parenthesis, whether it has a query, and whether that is in its FROM clause.
     let (mut levels, mut is_table_due, mut out) = (vec![(true, false)], false, tokens.clone());
     let renamed = format!("`{to}`");
     for nth in 0..words.len() {
         let (this, level) = (word(nth), levels.len() - 1);
-        if this.trim_matches('`') == from && word(nth + 1) == "." && (is_table_due || word(nth + 3) == "(") {
+        if this.trim_matches('`') == from
+            && word(nth + 1) == "."
+            && (is_table_due || word(nth + 3) == "(")
+        {
             out[words[nth]] = &renamed;
         }
         match this.as_str() {
             "(" => levels.push((is_table_due, is_table_due)),
             ")" if level > 0 => _ = levels.pop(),
             "from" => levels[level].1 = levels[level].0,
-            clause if CLAUSES.contains(&clause) => levels[level] = (levels[level].0 || clause == "select", false),
+            clause if CLAUSES.contains(&clause) => {
+                levels[level] = (levels[level].0 || clause == "select", false)
+            }
             _ => {}
         }
-        is_table_due = levels[levels.len() - 1].1 && ["from", "join", ",", "("].contains(&this.as_str());
+        is_table_due =
+            levels[levels.len() - 1].1 && ["from", "join", ",", "("].contains(&this.as_str());
     }
     out.concat()
 }
@@ -73,6 +85,9 @@ mod tests {
     fn only_the_databases_of_a_view_are_renamed() {
         let query = "SELECT `s`.`a`, @.`f`(`s`.`b`), '`s`.`t`', extract(day FROM `s`.`c`) FROM @.`s`, @.`u` \
             JOIN (SELECT `s`.`a`, `s`.`b` FROM @.`s` WHERE `s`.`a` > 1) `v` ON (`s`.`a` = `v`.`a`) JOIN `other`.`s` ORDER BY 1, `s`.`a`";
-        assert_eq!(rename_database(&query.replace('@', "`s`"), "s", "d"), query.replace('@', "`d`"));
+        assert_eq!(
+            rename_database(&query.replace('@', "`s`"), "s", "d"),
+            query.replace('@', "`d`")
+        );
     }
 }

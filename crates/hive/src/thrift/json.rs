@@ -1,6 +1,7 @@
 //! Thrift's JSON protocol, in which Hive's events hold tables and partitions.
 //!
-//! It is not quite JSON: the key of a map may be a list, as in a skewed table's locations. Bytes are taken for text.
+//! It is not quite JSON: the key of a map may be a list, as in a skewed table's locations. Bytes
+//! are taken for text.
 
 use std::fmt::Write;
 
@@ -35,13 +36,22 @@ pub fn show(value: &Value) -> String {
 }
 
 fn name(kind: Type) -> &'static str {
-    TYPES.into_iter().find(|row| row.0 == kind).expect("every type has a row").1
+    TYPES
+        .into_iter()
+        .find(|row| row.0 == kind)
+        .expect("every type has a row")
+        .1
 }
 
 fn write_fields(out: &mut String, fields: &Struct) -> std::fmt::Result {
     out.push('{');
     for (index, (id, value)) in fields.fields().iter().enumerate() {
-        write!(out, "{}\"{id}\":{{\"{}\":", if index > 0 { "," } else { "" }, name(value.kind()))?;
+        write!(
+            out,
+            "{}\"{id}\":{{\"{}\":",
+            if index > 0 { "," } else { "" },
+            name(value.kind())
+        )?;
         write_value(out, value, "")?;
         out.push('}');
     }
@@ -57,15 +67,28 @@ fn write_value(out: &mut String, value: &Value, quote: &str) -> std::fmt::Result
         Value::I32(number) => write!(out, "{quote}{number}{quote}"),
         Value::I64(number) => write!(out, "{quote}{number}{quote}"),
         Value::Double(bits) => write!(out, "{quote}{:?}{quote}", f64::from_bits(*bits)),
-        Value::Bytes(bytes) => write!(out, "{}", serde_json::Value::from(String::from_utf8_lossy(bytes))),
+        Value::Bytes(bytes) => write!(
+            out,
+            "{}",
+            serde_json::Value::from(String::from_utf8_lossy(bytes))
+        ),
         Value::Struct(fields) => write_fields(out, fields),
         Value::List(kind, items) | Value::Set(kind, items) => {
             write!(out, "[\"{}\",{}", name(*kind), items.len())?;
-            items.iter().try_for_each(|item| out.write_char(',').and_then(|()| write_value(out, item, "")))?;
+            items.iter().try_for_each(|item| {
+                out.write_char(',')
+                    .and_then(|()| write_value(out, item, ""))
+            })?;
             out.write_char(']')
         }
         Value::Map(keys, values, entries) => {
-            write!(out, "[\"{}\",\"{}\",{},{{", name(*keys), name(*values), entries.len())?;
+            write!(
+                out,
+                "[\"{}\",\"{}\",{},{{",
+                name(*keys),
+                name(*values),
+                entries.len()
+            )?;
             for (index, (key, value)) in entries.iter().enumerate() {
                 out.push_str(if index > 0 { "," } else { "" });
                 write_value(out, key, "\"")?;
@@ -79,11 +102,20 @@ fn write_value(out: &mut String, value: &Value, quote: &str) -> std::fmt::Result
 
 /// Every value takes some of the text, so the text's length bounds the memory.
 pub fn decode(text: &str) -> Result<Struct> {
-    let mut parser = Parser { rest: text, too_deep: false };
-    parser.fields(0).filter(|_| parser.rest.is_empty()).ok_or_else(|| match parser.too_deep {
-        true => Error::failed(format!("a Thrift value is more than {MAX_DEPTH} deep")),
-        false => Error::failed(format!("a Thrift value is malformed at byte {}", text.len() - parser.rest.len())),
-    })
+    let mut parser = Parser {
+        rest: text,
+        too_deep: false,
+    };
+    parser
+        .fields(0)
+        .filter(|_| parser.rest.is_empty())
+        .ok_or_else(|| match parser.too_deep {
+            true => Error::failed(format!("a Thrift value is more than {MAX_DEPTH} deep")),
+            false => Error::failed(format!(
+                "a Thrift value is malformed at byte {}",
+                text.len() - parser.rest.len()
+            )),
+        })
 }
 
 struct Parser<'a> {
@@ -153,14 +185,20 @@ impl<'a> Parser<'a> {
             Type::List | Type::Set => {
                 self.skip('[')?;
                 let (of, count) = (self.kind(',')?, self.number::<usize>()?);
-                let items = (0..count).map(|_| self.skip(',').and_then(|()| self.value(of, depth + 1)));
+                let items =
+                    (0..count).map(|_| self.skip(',').and_then(|()| self.value(of, depth + 1)));
                 let items = items.collect::<Option<_>>()?;
                 self.skip(']')?;
-                if kind == Type::List { Value::List(of, items) } else { Value::Set(of, items) }
+                if kind == Type::List {
+                    Value::List(of, items)
+                } else {
+                    Value::Set(of, items)
+                }
             }
             Type::Map => {
                 self.skip('[')?;
-                let (keys, values, count) = (self.kind(',')?, self.kind(',')?, self.number::<usize>()?);
+                let (keys, values, count) =
+                    (self.kind(',')?, self.kind(',')?, self.number::<usize>()?);
                 self.skip(',').and(self.skip('{'))?;
                 let entries = (0..count).map(|index| {
                     if index > 0 {

@@ -1,7 +1,8 @@
 //! Thrift values as a tree, and the three encodings that Hive uses.
 //!
-//! Structs are keyed by field id, so a field that txferry has never heard of travels from source to target untouched.
-//! No decoder trusts its input: each has a bound on depth, and on the memory that one value may take.
+//! Structs are keyed by field id, so a field that txferry has never heard of travels from source to
+//! target untouched. No decoder trusts its input: each has a bound on depth, and on the memory that
+//! one value may take.
 
 pub mod json;
 pub mod wire;
@@ -62,7 +63,10 @@ impl Value {
     }
 
     pub fn texts<T: AsRef<str>>(items: impl IntoIterator<Item = T>) -> Self {
-        Value::List(Type::Bytes, items.into_iter().map(|item| item.as_ref().into()).collect())
+        Value::List(
+            Type::Bytes,
+            items.into_iter().map(|item| item.as_ref().into()).collect(),
+        )
     }
 
     pub fn structs(items: impl IntoIterator<Item = Struct>) -> Self {
@@ -70,7 +74,11 @@ impl Value {
     }
 
     pub fn as_text(&self) -> Option<&str> {
-        if let Value::Bytes(bytes) = self { std::str::from_utf8(bytes).ok() } else { None }
+        if let Value::Bytes(bytes) = self {
+            std::str::from_utf8(bytes).ok()
+        } else {
+            None
+        }
     }
 
     /// Hive's ids and counts are never negative.
@@ -84,7 +92,11 @@ impl Value {
     }
 
     pub fn as_struct(&self) -> Option<&Struct> {
-        if let Value::Struct(fields) = self { Some(fields) } else { None }
+        if let Value::Struct(fields) = self {
+            Some(fields)
+        } else {
+            None
+        }
     }
 }
 
@@ -163,7 +175,11 @@ impl Struct {
     }
 
     pub fn bytes(&self, id: i16) -> &[u8] {
-        if let Some(Value::Bytes(bytes)) = self.get(id) { bytes } else { &[] }
+        if let Some(Value::Bytes(bytes)) = self.get(id) {
+            bytes
+        } else {
+            &[]
+        }
     }
 
     pub fn child(&self, id: i16) -> Option<&Struct> {
@@ -172,15 +188,27 @@ impl Struct {
 
     pub fn child_mut(&mut self, id: i16) -> Option<&mut Struct> {
         let at = self.find(id).ok()?;
-        if let Value::Struct(fields) = &mut self.0[at].1 { Some(fields) } else { None }
+        if let Value::Struct(fields) = &mut self.0[at].1 {
+            Some(fields)
+        } else {
+            None
+        }
     }
 
     pub fn take_child(&mut self, id: i16) -> Struct {
-        if let Some(Value::Struct(fields)) = self.take(id) { fields } else { Struct::default() }
+        if let Some(Value::Struct(fields)) = self.take(id) {
+            fields
+        } else {
+            Struct::default()
+        }
     }
 
     pub fn items(&self, id: i16) -> &[Value] {
-        if let Some(Value::List(_, items) | Value::Set(_, items)) = self.get(id) { items } else { &[] }
+        if let Some(Value::List(_, items) | Value::Set(_, items)) = self.get(id) {
+            items
+        } else {
+            &[]
+        }
     }
 
     pub fn texts(&self, id: i16) -> impl Iterator<Item = &str> {
@@ -192,26 +220,48 @@ impl Struct {
     }
 
     pub fn take_children(&mut self, id: i16) -> Vec<Struct> {
-        let Some(Value::List(_, items)) = self.take(id) else { return Vec::new() };
+        let Some(Value::List(_, items)) = self.take(id) else {
+            return Vec::new();
+        };
         items
             .into_iter()
-            .filter_map(|item| if let Value::Struct(fields) = item { Some(fields) } else { None })
+            .filter_map(|item| {
+                if let Value::Struct(fields) = item {
+                    Some(fields)
+                } else {
+                    None
+                }
+            })
             .collect()
     }
 
     pub fn entries(&self, id: i16) -> &[(Value, Value)] {
-        if let Some(Value::Map(_, _, entries)) = self.get(id) { entries } else { &[] }
+        if let Some(Value::Map(_, _, entries)) = self.get(id) {
+            entries
+        } else {
+            &[]
+        }
     }
 
     pub fn properties(&self, id: i16) -> Properties {
-        let pair = |(key, value): &(Value, Value)| Some((key.as_text()?.to_owned(), value.as_text()?.to_owned()));
+        let pair = |(key, value): &(Value, Value)| {
+            Some((key.as_text()?.to_owned(), value.as_text()?.to_owned()))
+        };
         self.entries(id).iter().filter_map(pair).collect()
     }
 
     /// Hive reads some keys in any letter case.
     pub fn property(&self, id: i16, key: &str) -> Option<&str> {
-        let is_key = |other: &Value| other.as_text().is_some_and(|other| other.eq_ignore_ascii_case(key));
-        self.entries(id).iter().find(|(other, _)| is_key(other))?.1.as_text()
+        let is_key = |other: &Value| {
+            other
+                .as_text()
+                .is_some_and(|other| other.eq_ignore_ascii_case(key))
+        };
+        self.entries(id)
+            .iter()
+            .find(|(other, _)| is_key(other))?
+            .1
+            .as_text()
     }
 
     fn find(&self, id: i16) -> Result<usize, usize> {
@@ -250,7 +300,9 @@ impl From<Packed> for Struct {
 
 impl Packed {
     pub fn unpack(&self) -> Struct {
-        wire::Protocol::Compact.decode(&self.0).expect("only a struct that was decoded within bounds is packed")
+        wire::Protocol::Compact
+            .decode(&self.0)
+            .expect("only a struct that was decoded within bounds is packed")
     }
 }
 
@@ -271,13 +323,17 @@ mod tests {
             "[\\x00-\\x7fé😀]{0,6}".prop_map(Value::from),
         ];
         let fields = |value| {
-            prop::collection::btree_map(-2..40i16, value, 0..5).prop_map(|map| Struct(map.into_iter().collect()))
+            prop::collection::btree_map(-2..40i16, value, 0..5)
+                .prop_map(|map| Struct(map.into_iter().collect()))
         };
         let value = leaf.prop_recursive(3, 24, 4, move |inner| {
             prop_oneof![
                 fields(inner.clone()).prop_map(Value::Struct),
-                (inner.clone(), 0..20usize).prop_map(|(item, n)| Value::List(item.kind(), vec![item; n])),
-                inner.clone().prop_map(|item| Value::Set(item.kind(), vec![item])),
+                (inner.clone(), 0..20usize)
+                    .prop_map(|(item, n)| Value::List(item.kind(), vec![item; n])),
+                inner
+                    .clone()
+                    .prop_map(|item| Value::Set(item.kind(), vec![item])),
                 (inner.clone(), inner).prop_map(|(key, value)| Value::Map(
                     key.kind(),
                     value.kind(),
@@ -313,11 +369,28 @@ mod tests {
 
     #[test]
     fn absurd_sizes_and_depths_are_refused() {
-        let (text, list) = ([11, 0, 1, 0x7f, 0xff, 0xff, 0xff], [15, 0, 1, 2, 0x7f, 0xff, 0xff, 0xff]);
+        let (text, list) = (
+            [11, 0, 1, 0x7f, 0xff, 0xff, 0xff],
+            [15, 0, 1, 2, 0x7f, 0xff, 0xff, 0xff],
+        );
         for bytes in [&text[..], &list] {
-            assert_eq!(Protocol::Binary.decode(bytes).unwrap_err().code(), Some(TOO_LARGE));
+            assert_eq!(
+                Protocol::Binary.decode(bytes).unwrap_err().code(),
+                Some(TOO_LARGE)
+            );
         }
-        assert!(Protocol::Binary.decode(&[12, 0, 1].repeat(100_000)).unwrap_err().to_string().contains("deep"));
-        assert!(json::decode(&r#"{"1":{"rec":"#.repeat(100_000)).unwrap_err().to_string().contains("deep"));
+        assert!(
+            Protocol::Binary
+                .decode(&[12, 0, 1].repeat(100_000))
+                .unwrap_err()
+                .to_string()
+                .contains("deep")
+        );
+        assert!(
+            json::decode(&r#"{"1":{"rec":"#.repeat(100_000))
+                .unwrap_err()
+                .to_string()
+                .contains("deep")
+        );
     }
 }

@@ -45,17 +45,28 @@ pub struct Reply {
 
 impl Protocol {
     pub fn encode(self, fields: &Struct) -> Vec<u8> {
-        let mut writer = Writer { protocol: self, out: Vec::new() };
+        let mut writer = Writer {
+            protocol: self,
+            out: Vec::new(),
+        };
         writer.fields(fields);
         writer.out
     }
 
     pub fn decode(self, mut bytes: &[u8]) -> Result<Struct> {
-        Reader { protocol: self, input: &mut bytes, room: MAX_BYTES }.fields(0)
+        Reader {
+            protocol: self,
+            input: &mut bytes,
+            room: MAX_BYTES,
+        }
+        .fields(0)
     }
 
     pub fn encode_call(self, name: &str, sequence: i32, arguments: &Struct) -> Vec<u8> {
-        let mut writer = Writer { protocol: self, out: Vec::new() };
+        let mut writer = Writer {
+            protocol: self,
+            out: Vec::new(),
+        };
         match self {
             Protocol::Binary => {
                 writer.out.extend([0x80, 1, 0, CALL]);
@@ -73,7 +84,11 @@ impl Protocol {
     }
 
     pub fn read_reply(self, input: &mut dyn Read) -> Result<Reply> {
-        let mut reader = Reader { protocol: self, input, room: MAX_BYTES };
+        let mut reader = Reader {
+            protocol: self,
+            input,
+            room: MAX_BYTES,
+        };
         let (kind, sequence) = match (self, reader.array()?) {
             (Protocol::Binary, [0x80, 1]) => {
                 let [_, kind] = reader.array()?;
@@ -87,25 +102,46 @@ impl Protocol {
             }
             _ => return Err(malformed("it does not start as a Thrift message does")),
         };
-        Ok(Reply { is_exception: kind != REPLY, sequence, body: reader.fields(0)? })
+        Ok(Reply {
+            is_exception: kind != REPLY,
+            sequence,
+            body: reader.fields(0)?,
+        })
     }
 
     fn number_of(self, kind: Type) -> u8 {
-        let (_, binary, compact) = TYPES.into_iter().find(|row| row.0 == kind).expect("every type has a row");
-        if self == Protocol::Binary { binary } else { compact }
+        let (_, binary, compact) = TYPES
+            .into_iter()
+            .find(|row| row.0 == kind)
+            .expect("every type has a row");
+        if self == Protocol::Binary {
+            binary
+        } else {
+            compact
+        }
     }
 
     fn type_of(self, number: u8) -> Result<Type> {
-        let row = TYPES.into_iter().find(|row| number == if self == Protocol::Binary { row.1 } else { row.2 });
-        row.map(|row| row.0).ok_or_else(|| malformed(&format!("there is no type {number}")))
+        let row = TYPES.into_iter().find(|row| {
+            number
+                == if self == Protocol::Binary {
+                    row.1
+                } else {
+                    row.2
+                }
+        });
+        row.map(|row| row.0)
+            .ok_or_else(|| malformed(&format!("there is no type {number}")))
     }
 }
 
 pub fn fill(input: &mut dyn Read, buffer: &mut [u8]) -> Result<()> {
-    input.read_exact(buffer).map_err(|error| match error.kind() {
-        io::ErrorKind::UnexpectedEof => Error::transient("the connection was closed"),
-        _ => failure(error),
-    })
+    input
+        .read_exact(buffer)
+        .map_err(|error| match error.kind() {
+            io::ErrorKind::UnexpectedEof => Error::transient("the connection was closed"),
+            _ => failure(error),
+        })
 }
 
 fn malformed(why: &str) -> Error {
@@ -138,7 +174,11 @@ impl Writer {
     }
 
     fn length(&mut self, length: usize) {
-        if self.is_compact() { self.varint(length as u64) } else { self.integer(length as i64, 4) }
+        if self.is_compact() {
+            self.varint(length as u64)
+        } else {
+            self.integer(length as i64, 4)
+        }
     }
 
     fn bytes(&mut self, bytes: &[u8]) {
@@ -150,7 +190,11 @@ impl Writer {
         let mut previous = 0;
         for (id, value) in fields.fields() {
             // The compact protocol keeps a field's truth in its type.
-            let truth = if let Value::Bool(truth) = value { Some(*truth).filter(|_| self.is_compact()) } else { None };
+            let truth = if let Value::Bool(truth) = value {
+                Some(*truth).filter(|_| self.is_compact())
+            } else {
+                None
+            };
             let kind = self.protocol.number_of(value.kind()) + u8::from(truth == Some(false));
             match i32::from(*id) - previous {
                 step @ 1..16 if self.is_compact() => self.out.push((step as u8) << 4 | kind),
@@ -169,18 +213,28 @@ impl Writer {
 
     fn value(&mut self, value: &Value) {
         match value {
-            Value::Bool(truth) => self.out.push(if self.is_compact() { 2 - u8::from(*truth) } else { (*truth).into() }),
+            Value::Bool(truth) => self.out.push(if self.is_compact() {
+                2 - u8::from(*truth)
+            } else {
+                (*truth).into()
+            }),
             Value::Byte(number) => self.out.push(number.cast_unsigned()),
             Value::I16(number) => self.integer((*number).into(), 2),
             Value::I32(number) => self.integer((*number).into(), 4),
             Value::I64(number) => self.integer(*number, 8),
-            Value::Double(bits) => {
-                self.out.extend(if self.is_compact() { bits.to_le_bytes() } else { bits.to_be_bytes() })
-            }
+            Value::Double(bits) => self.out.extend(if self.is_compact() {
+                bits.to_le_bytes()
+            } else {
+                bits.to_be_bytes()
+            }),
             Value::Bytes(bytes) => self.bytes(bytes),
             Value::Struct(fields) => self.fields(fields),
             Value::List(kind, items) | Value::Set(kind, items) => {
-                let short = if self.is_compact() { items.len().min(15) as u8 } else { 0 };
+                let short = if self.is_compact() {
+                    items.len().min(15) as u8
+                } else {
+                    0
+                };
                 self.out.push(short << 4 | self.protocol.number_of(*kind));
                 if !self.is_compact() || short == 15 {
                     self.length(items.len());
@@ -188,7 +242,10 @@ impl Writer {
                 items.iter().for_each(|item| self.value(item));
             }
             Value::Map(keys, values, entries) => {
-                let (keys, values) = (self.protocol.number_of(*keys), self.protocol.number_of(*values));
+                let (keys, values) = (
+                    self.protocol.number_of(*keys),
+                    self.protocol.number_of(*values),
+                );
                 if !self.is_compact() {
                     self.out.extend([keys, values]);
                 }
@@ -196,7 +253,10 @@ impl Writer {
                 if self.is_compact() && !entries.is_empty() {
                     self.out.push(keys << 4 | values);
                 }
-                entries.iter().flat_map(|(key, value)| [key, value]).for_each(|part| self.value(part));
+                entries
+                    .iter()
+                    .flat_map(|(key, value)| [key, value])
+                    .for_each(|part| self.value(part));
             }
         }
     }
@@ -237,7 +297,9 @@ impl Reader<'_> {
 
     fn integer(&mut self, width: usize) -> Result<i64> {
         if self.is_compact() {
-            return self.varint().map(|number| (number >> 1).cast_signed() ^ -(number & 1).cast_signed());
+            return self
+                .varint()
+                .map(|number| (number >> 1).cast_signed() ^ -(number & 1).cast_signed());
         }
         let mut bytes = [0; 8];
         self.fill(&mut bytes[..width])?;
@@ -245,13 +307,25 @@ impl Reader<'_> {
     }
 
     fn length(&mut self) -> Result<usize> {
-        let length = if self.is_compact() { self.varint()?.cast_signed() } else { self.integer(4)? };
-        length.try_into().map_err(|_| malformed("a length is negative"))
+        let length = if self.is_compact() {
+            self.varint()?.cast_signed()
+        } else {
+            self.integer(4)?
+        };
+        length
+            .try_into()
+            .map_err(|_| malformed("a length is negative"))
     }
 
     fn reserve(&mut self, count: usize, each: usize) -> Result<()> {
-        let too_large = || Error::failed(format!("a Thrift value is over {} MB", MAX_BYTES >> 20)).with_code(TOO_LARGE);
-        self.room = self.room.checked_sub(count.saturating_mul(each)).ok_or_else(too_large)?;
+        let too_large = || {
+            Error::failed(format!("a Thrift value is over {} MB", MAX_BYTES >> 20))
+                .with_code(TOO_LARGE)
+        };
+        self.room = self
+            .room
+            .checked_sub(count.saturating_mul(each))
+            .ok_or_else(too_large)?;
         Ok(())
     }
 
@@ -270,8 +344,16 @@ impl Reader<'_> {
                 return Ok(fields);
             }
             self.reserve(1, size_of::<(i16, Value)>())?;
-            let (step, kind) = if self.is_compact() { (header >> 4, header & 15) } else { (0, header) };
-            id = if step == 0 { self.integer(2)? as i16 } else { id.wrapping_add(step.into()) };
+            let (step, kind) = if self.is_compact() {
+                (header >> 4, header & 15)
+            } else {
+                (0, header)
+            };
+            id = if step == 0 {
+                self.integer(2)? as i16
+            } else {
+                id.wrapping_add(step.into())
+            };
             match self.protocol.type_of(kind)? {
                 Type::Bool if self.is_compact() => fields.set(id, kind == 1),
                 kind => fields.set(id, self.value(kind, depth + 1)?),
@@ -293,18 +375,38 @@ impl Reader<'_> {
             Type::Double => Value::Double(u64::from_be_bytes(self.array()?)),
             Type::Bytes => Value::Bytes(self.bytes()?),
             Type::Struct => Value::Struct(self.fields(depth)?),
-            Type::List => self.items(depth).map(|(kind, items)| Value::List(kind, items))?,
-            Type::Set => self.items(depth).map(|(kind, items)| Value::Set(kind, items))?,
+            Type::List => self
+                .items(depth)
+                .map(|(kind, items)| Value::List(kind, items))?,
+            Type::Set => self
+                .items(depth)
+                .map(|(kind, items)| Value::Set(kind, items))?,
             Type::Map => self.map(depth)?,
         })
     }
 
     fn items(&mut self, depth: usize) -> Result<(Type, Vec<Value>)> {
         let [header] = self.array()?;
-        let (short, kind) = if self.is_compact() { (header >> 4, header & 15) } else { (15, header) };
-        let (kind, count) = (self.protocol.type_of(kind)?, if short == 15 { self.length()? } else { short.into() });
+        let (short, kind) = if self.is_compact() {
+            (header >> 4, header & 15)
+        } else {
+            (15, header)
+        };
+        let (kind, count) = (
+            self.protocol.type_of(kind)?,
+            if short == 15 {
+                self.length()?
+            } else {
+                short.into()
+            },
+        );
         self.reserve(count, size_of::<Value>())?;
-        Ok((kind, (0..count).map(|_| self.value(kind, depth + 1)).collect::<Result<_>>()?))
+        Ok((
+            kind,
+            (0..count)
+                .map(|_| self.value(kind, depth + 1))
+                .collect::<Result<_>>()?,
+        ))
     }
 
     fn map(&mut self, depth: usize) -> Result<Value> {
@@ -318,7 +420,8 @@ impl Reader<'_> {
         };
         let (keys, values) = (self.protocol.type_of(keys)?, self.protocol.type_of(values)?);
         self.reserve(count, size_of::<(Value, Value)>())?;
-        let entries = (0..count).map(|_| Ok((self.value(keys, depth + 1)?, self.value(values, depth + 1)?)));
+        let entries =
+            (0..count).map(|_| Ok((self.value(keys, depth + 1)?, self.value(values, depth + 1)?)));
         Ok(Value::Map(keys, values, entries.collect::<Result<_>>()?))
     }
 }

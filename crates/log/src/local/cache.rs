@@ -1,11 +1,10 @@
-//! The frames that a reader most likely wants next: the newest ones, and the neighbours of the last one read from disk.
+//! The frames that a reader most likely wants next: the newest ones, and the neighbours of the last
+//! one read from disk.
 
 use std::collections::VecDeque;
 
 use txferry_core::EventId;
 use txferry_core::event::Frame;
-
-
 
 /// What a frame costs in memory besides its bytes.
 const FRAME_OVERHEAD: usize = 128;
@@ -19,9 +18,14 @@ pub(super) struct Cache {
 
 impl Cache {
     pub fn get(&self, id: EventId) -> Option<Frame> {
-        [&self.newest, &self.last_span].into_iter().find_map(|frames| {
-            frames.get(frames.partition_point(|frame| frame.end() <= id)).filter(|frame| frame.first <= id).cloned()
-        })
+        [&self.newest, &self.last_span]
+            .into_iter()
+            .find_map(|frames| {
+                frames
+                    .get(frames.partition_point(|frame| frame.end() <= id))
+                    .filter(|frame| frame.first <= id)
+                    .cloned()
+            })
     }
 
     pub fn push(&mut self, frame: Frame, max_bytes: usize) {

@@ -1,17 +1,16 @@
 //! The control file: what the log is of, where it starts, and how much of it is durable.
 //!
-//! Its numbers lie in the first sector and are overwritten in place, which cannot tear and needs no free space: a log
-//! on a full disk can still be pruned. The origin follows them, and changes only when the whole file is replaced.
+//! Its numbers lie in the first sector and are overwritten in place, which cannot tear and needs no
+//! free space: a log on a full disk can still be pruned. The origin follows them, and changes only
+//! when the whole file is replaced.
 
 use std::io;
 
 use bytes::{Buf, BufMut};
 use txferry_core::{Error, EventId, Position};
 
-use crate::disk::Disk;
 use super::damage;
-
-
+use crate::disk::Disk;
 
 pub(super) const NAME: &str = "control";
 const DRAFT: &str = "control.new";
@@ -43,7 +42,9 @@ impl Control {
         let mut numbers = head.strip_prefix(MAGIC).ok_or_else(bad)?;
         let version = numbers.get_u32_le();
         if version > VERSION {
-            return Err(io::Error::other(Error::newer_format("it", version, VERSION)));
+            return Err(io::Error::other(Error::newer_format(
+                "it", version, VERSION,
+            )));
         }
         let control = Self {
             origin: String::from_utf8_lossy(origin).into_owned(),
@@ -53,7 +54,11 @@ impl Control {
             floor: Position(numbers.get_u64_le()),
             synced_id: EventId(numbers.get_u64_le()),
         };
-        if control.head() == head { Ok(control) } else { Err(bad()) }
+        if control.head() == head {
+            Ok(control)
+        } else {
+            Err(bad())
+        }
     }
 
     /// Durably puts this in place of any control file.
@@ -76,10 +81,19 @@ impl Control {
     fn head(&self) -> Vec<u8> {
         let mut head = MAGIC.to_vec();
         head.put_u32_le(VERSION);
-        for number in [self.first_segment, self.first_id.0, self.first_position.0, self.floor.0, self.synced_id.0] {
+        for number in [
+            self.first_segment,
+            self.first_id.0,
+            self.first_position.0,
+            self.floor.0,
+            self.synced_id.0,
+        ] {
             head.put_u64_le(number);
         }
-        head.put_u32_le(crc32c::crc32c_append(crc32c::crc32c(&head), self.origin.as_bytes()));
+        head.put_u32_le(crc32c::crc32c_append(
+            crc32c::crc32c(&head),
+            self.origin.as_bytes(),
+        ));
         head
     }
 }

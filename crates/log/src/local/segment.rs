@@ -1,16 +1,15 @@
-//! A segment is a file of frames, each behind a header. Its index has one entry for each span of frames, not each frame.
+//! A segment is a file of frames, each behind a header. Its index has one entry for each span of
+//! frames, not each frame.
 
 use std::io;
 use std::ops::Range;
 
 use bytes::{Buf, BufMut, Bytes};
-use txferry_core::{EventId, Position};
 use txferry_core::event::Frame;
+use txferry_core::{EventId, Position};
 
-use crate::disk::DiskFile;
 use super::damage;
-
-
+use crate::disk::DiskFile;
 
 pub(super) const HEADER_BYTES: usize = 36;
 /// A span is read in one call. It is one frame, or smaller than this.
@@ -36,7 +35,8 @@ impl Header {
         out.put_u32_le(crc32c::crc32c(&out[start..]));
     }
 
-    /// The header at the front of `bytes`, if it is sound and its frame starts with the event `first`.
+    /// The header at the front of `bytes`, if it is sound and its frame starts with the event
+    /// `first`.
     pub fn decode(bytes: &[u8], first: EventId) -> Option<Self> {
         let mut fields = bytes.get(..HEADER_BYTES)?;
         let header = Self {
@@ -65,7 +65,13 @@ pub(super) struct Segment {
 
 impl Segment {
     pub fn empty(number: u64, next_id: EventId, position: Position) -> Self {
-        Self { number, size: 0, end: next_id, position, spans: Vec::new() }
+        Self {
+            number,
+            size: 0,
+            end: next_id,
+            position,
+            spans: Vec::new(),
+        }
     }
 
     /// The empty segment that follows this one.
@@ -75,7 +81,11 @@ impl Segment {
 
     pub fn add(&mut self, header: &Header) {
         let size = self.size + HEADER_BYTES as u64 + header.length;
-        if self.spans.last().is_none_or(|(_, start)| size - start > SPAN_BYTES) {
+        if self
+            .spans
+            .last()
+            .is_none_or(|(_, start)| size - start > SPAN_BYTES)
+        {
             self.spans.push((header.first, self.size));
         }
         self.size = size;
@@ -87,7 +97,11 @@ impl Segment {
     pub fn span(&self, id: EventId) -> Span {
         let after = self.spans.partition_point(|(first, _)| *first <= id);
         let (first, start) = self.spans[after - 1];
-        Span { segment: self.number, first, bytes: start..self.spans.get(after).map_or(self.size, |(_, next)| *next) }
+        Span {
+            segment: self.number,
+            first,
+            bytes: start..self.spans.get(after).map_or(self.size, |(_, next)| *next),
+        }
     }
 }
 
@@ -103,7 +117,12 @@ impl Span {
         file.read(self.bytes.start, &mut buffer)?;
         let (mut rest, mut frames, mut next) = (Bytes::from(buffer), Vec::new(), self.first);
         while !rest.is_empty() {
-            let bad = || damage(format!("event {next} in {} fails its checksum", name(self.segment)));
+            let bad = || {
+                damage(format!(
+                    "event {next} in {} fails its checksum",
+                    name(self.segment)
+                ))
+            };
             let frame = take_frame(&mut rest, next).ok_or_else(bad)?;
             next = frame.end();
             frames.push(frame);
@@ -115,8 +134,13 @@ impl Span {
 fn take_frame(rest: &mut Bytes, first: EventId) -> Option<Frame> {
     let header = Header::decode(rest, first)?;
     rest.advance(HEADER_BYTES);
-    let bytes = (header.length <= rest.len() as u64).then(|| rest.split_to(header.length as usize))?;
-    (crc32c::crc32c(&bytes) == header.checksum).then_some(Frame { first, count: header.count, bytes })
+    let bytes =
+        (header.length <= rest.len() as u64).then(|| rest.split_to(header.length as usize))?;
+    (crc32c::crc32c(&bytes) == header.checksum).then_some(Frame {
+        first,
+        count: header.count,
+        bytes,
+    })
 }
 
 pub(super) fn name(number: u64) -> String {
@@ -124,5 +148,8 @@ pub(super) fn name(number: u64) -> String {
 }
 
 pub(super) fn number(name: &str) -> Option<u64> {
-    name.strip_suffix(".log")?.parse().ok().filter(|number| self::name(*number) == name)
+    name.strip_suffix(".log")?
+        .parse()
+        .ok()
+        .filter(|number| self::name(*number) == name)
 }

@@ -1,14 +1,14 @@
-//! The log on a simulated disk, against a list of its frames: killed or cut off from power in the middle of any step.
+//! The log on a simulated disk, against a list of its frames: killed or cut off from power in the
+//! middle of any step.
 
 use proptest::prelude::*;
 use proptest::test_runner::{Config, TestCaseResult, TestRunner};
-use txferry_core::{ErrorKind, EventId, Position};
 use txferry_core::event::Frame;
+use txferry_core::{ErrorKind, EventId, Position};
 use txferry_log::{Limits, Log};
 
 use crate::block;
 use crate::sim::SimDisk;
-
 
 #[derive(Clone, Debug)]
 enum Step {
@@ -57,7 +57,8 @@ struct World {
     disk: SimDisk,
     log: Option<Log>,
     life: Life,
-    /// The lives that may come back, because the reset that ended them, or began them, was cut short.
+    /// The lives that may come back, because the reset that ended them, or began them, was cut
+    /// short.
     ghosts: Vec<Life>,
     clock: u64,
 }
@@ -68,7 +69,10 @@ impl World {
         let log = match (step, &self.log) {
             (Step::Restart { power_cut }, _) => return self.restart(*power_cut),
             (_, None) => {
-                return self.restart(Some(self.clock.wrapping_mul(0x9e37_79b9_7f4a_7c15)).filter(|luck| luck % 3 > 0));
+                return self.restart(
+                    Some(self.clock.wrapping_mul(0x9e37_79b9_7f4a_7c15))
+                        .filter(|luck| luck % 3 > 0),
+                );
             }
             (_, Some(log)) => log.clone(),
         };
@@ -83,7 +87,9 @@ impl World {
                 self.disk.0.lock().unwrap().free_bytes = Some(50);
                 let error = self.append(&log, 1, 300).unwrap_err();
                 self.disk.0.lock().unwrap().free_bytes = None;
-                if error.kind() == ErrorKind::Transient && error.to_string().contains("disk is full") {
+                if error.kind() == ErrorKind::Transient
+                    && error.to_string().contains("disk is full")
+                {
                     Ok(())
                 } else {
                     Err(error)
@@ -111,31 +117,53 @@ impl World {
 
     fn append(&mut self, log: &Log, count: u32, size: usize) -> txferry_core::Result<()> {
         let block = block(self.clock, count, size);
-        let frame = Frame { first: log.append(&block)?, count, bytes: block.bytes().to_vec().into() };
+        let frame = Frame {
+            first: log.append(&block)?,
+            count,
+            bytes: block.bytes().to_vec().into(),
+        };
         self.life.frames.push((frame, block.position()));
         Ok(())
     }
 
     fn reset(&mut self, log: &Log) -> txferry_core::Result<()> {
         let (origin, id) = (format!("life {}", self.clock), self.clock % 5 + 1);
-        let life =
-            Life { origin: Some(origin.clone()), start: (id, self.clock), frames: Vec::new(), kept: id, synced: id };
+        let life = Life {
+            origin: Some(origin.clone()),
+            start: (id, self.clock),
+            frames: Vec::new(),
+            kept: id,
+            synced: id,
+        };
         self.ghosts.push(std::mem::replace(&mut self.life, life));
-        log.reset(&origin, EventId(id), Position(self.clock)).map(|()| self.ghosts.clear())
+        log.reset(&origin, EventId(id), Position(self.clock))
+            .map(|()| self.ghosts.clear())
     }
 
     fn restart(&mut self, power_cut: Option<u64>) -> TestCaseResult {
         let mut platter = self.disk.0.lock().unwrap();
         platter.fuse = None;
-        power_cut.into_iter().for_each(|luck| platter.cut_power(luck));
+        power_cut
+            .into_iter()
+            .for_each(|luck| platter.cut_power(luck));
         drop(platter);
-        let limits = Limits { segment_bytes: 1500, cache_bytes: 1000, ..Limits::default() };
+        let limits = Limits {
+            segment_bytes: 1500,
+            cache_bytes: 1000,
+            ..Limits::default()
+        };
         let log = Log::open_on(Box::new(self.disk.clone()), "memory".into(), limits)?;
-        if let Some(ghost) = self.ghosts.iter_mut().find(|ghost| ghost.origin == log.origin()) {
+        if let Some(ghost) = self
+            .ghosts
+            .iter_mut()
+            .find(|ghost| ghost.origin == log.origin())
+        {
             std::mem::swap(&mut self.life, ghost);
         }
         if power_cut.is_some() {
-            self.life.frames.retain(|(frame, _)| frame.first < log.next_id());
+            self.life
+                .frames
+                .retain(|(frame, _)| frame.first < log.next_id());
             self.life.kept = self.life.kept.min(log.next_id().0);
         }
         self.log = Some(log.clone());
@@ -146,11 +174,21 @@ impl World {
         let life = &self.life;
         prop_assert_eq!(&log.origin(), &life.origin);
         if life.origin.is_some() {
-            let end = life.frames.last().map_or(life.start, |(frame, position)| (frame.end().0, position.0));
+            let end = life
+                .frames
+                .last()
+                .map_or(life.start, |(frame, position)| (frame.end().0, position.0));
             prop_assert_eq!((log.next_id().0, log.position().0), end);
-            prop_assert!(log.first_id().0 <= life.kept && log.next_id().0 >= life.synced, "a promised event is lost");
+            prop_assert!(
+                log.first_id().0 <= life.kept && log.next_id().0 >= life.synced,
+                "a promised event is lost"
+            );
         }
-        for (frame, _) in life.frames.iter().filter(|(frame, _)| frame.first >= log.first_id()) {
+        for (frame, _) in life
+            .frames
+            .iter()
+            .filter(|(frame, _)| frame.first >= log.first_id())
+        {
             prop_assert_eq!(&log.frame(EventId(frame.end().0 - 1))?.unwrap(), frame);
         }
         Ok(())
@@ -159,16 +197,35 @@ impl World {
 
 /// `PROPTEST_CASES` runs more histories, and `PROPTEST_RNG_SEED` other ones.
 fn simulate(never_sync: Option<&'static str>) -> Result<(), String> {
-    let config = Config { failure_persistence: None, ..Config::default() };
-    let config = Config { max_shrink_iters: if never_sync.is_some() { 0 } else { config.max_shrink_iters }, ..config };
+    let config = Config {
+        failure_persistence: None,
+        ..Config::default()
+    };
+    let config = Config {
+        max_shrink_iters: if never_sync.is_some() {
+            0
+        } else {
+            config.max_shrink_iters
+        },
+        ..config
+    };
     let seed = if std::env::var_os("PROPTEST_RNG_SEED").is_some() {
         config.rng_seed
     } else {
         prop::test_runner::RngSeed::Fixed(1)
     };
-    let outcome = TestRunner::new(Config { rng_seed: seed, ..config }).run(&steps(), |steps| {
-        let mut world =
-            World { disk: SimDisk::default(), log: None, life: Life::default(), ghosts: Vec::new(), clock: 0 };
+    let outcome = TestRunner::new(Config {
+        rng_seed: seed,
+        ..config
+    })
+    .run(&steps(), |steps| {
+        let mut world = World {
+            disk: SimDisk::default(),
+            log: None,
+            life: Life::default(),
+            ghosts: Vec::new(),
+            clock: 0,
+        };
         world.disk.0.lock().unwrap().never_sync = never_sync;
         steps.iter().try_for_each(|step| world.step(step))
     });
@@ -183,6 +240,9 @@ fn a_crash_keeps_every_synced_frame_and_invents_none() {
 #[test]
 fn the_simulation_notices_a_missing_fsync() {
     for files in [".log", "control", "control.new"] {
-        assert!(simulate(Some(files)).is_err(), "no harm came of never syncing {files}");
+        assert!(
+            simulate(Some(files)).is_err(),
+            "no harm came of never syncing {files}"
+        );
     }
 }

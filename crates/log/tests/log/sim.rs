@@ -28,29 +28,46 @@ pub struct Platter {
 impl Platter {
     fn change(&mut self) -> io::Result<()> {
         if let Some(left) = &mut self.fuse {
-            *left = left.checked_sub(1).ok_or_else(|| io::Error::other("the disk is gone"))?;
+            *left = left
+                .checked_sub(1)
+                .ok_or_else(|| io::Error::other("the disk is gone"))?;
         }
         Ok(())
     }
 
-    /// Keeps or loses each name, each sector and each length that was not synced, as the bits of `luck` say.
+    /// Keeps or loses each name, each sector and each length that was not synced, as the bits of
+    /// `luck` say.
     pub fn cut_power(&mut self, mut luck: u64) {
         let mut keeps = || {
             luck = luck.rotate_left(1);
             luck & 1 == 1
         };
         for (content, durable) in &mut self.files {
-            durable.resize(if keeps() { content.len() } else { durable.len() }, 0);
-            for (old, new) in durable.chunks_mut(SECTOR_BYTES).zip(content.chunks(SECTOR_BYTES)).filter(|_| keeps()) {
+            durable.resize(
+                if keeps() {
+                    content.len()
+                } else {
+                    durable.len()
+                },
+                0,
+            );
+            for (old, new) in durable
+                .chunks_mut(SECTOR_BYTES)
+                .zip(content.chunks(SECTOR_BYTES))
+                .filter(|_| keeps())
+            {
                 old.iter_mut().zip(new).for_each(|(old, new)| *old = *new);
             }
             content.clone_from(durable);
         }
-        self.durable_names.retain(|name, _| self.names.contains_key(name) || keeps());
-        self.durable_names.extend(self.names.clone().into_iter().filter(|_| keeps()));
+        self.durable_names
+            .retain(|name, _| self.names.contains_key(name) || keeps());
+        self.durable_names
+            .extend(self.names.clone().into_iter().filter(|_| keeps()));
         // A rename is all or nothing, so no file ends with two names.
         let mut seen = Vec::new();
-        self.durable_names.retain(|_, file| !seen.contains(file) && (seen.push(*file), true).1);
+        self.durable_names
+            .retain(|_, file| !seen.contains(file) && (seen.push(*file), true).1);
         self.names = self.durable_names.clone();
     }
 }
@@ -72,19 +89,33 @@ impl Disk for SimDisk {
         let platter = self.0.lock().unwrap();
         let file = *platter.names.get(name).ok_or(io::ErrorKind::NotFound)?;
         let syncs = platter.never_sync.is_none_or(|end| !name.ends_with(end));
-        Ok(Arc::new(SimFile { disk: self.clone(), file, syncs }))
+        Ok(Arc::new(SimFile {
+            disk: self.clone(),
+            file,
+            syncs,
+        }))
     }
 
     fn create(&self, name: &str) -> io::Result<Arc<dyn DiskFile>> {
         self.change(|platter| {
             platter.files.push(Default::default());
-            Some(*platter.names.entry(name.into()).or_insert(platter.files.len() - 1))
+            Some(
+                *platter
+                    .names
+                    .entry(name.into())
+                    .or_insert(platter.files.len() - 1),
+            )
         })?;
         self.open(name)
     }
 
     fn rename(&self, from: &str, to: &str) -> io::Result<()> {
-        self.change(|platter| platter.names.remove(from).map(|file| platter.names.extend([(to.into(), file)])))
+        self.change(|platter| {
+            platter
+                .names
+                .remove(from)
+                .map(|file| platter.names.extend([(to.into(), file)]))
+        })
     }
 
     fn remove(&self, name: &str) -> io::Result<()> {
@@ -92,7 +123,13 @@ impl Disk for SimDisk {
     }
 
     fn sync(&self) -> io::Result<()> {
-        self.change(|platter| Some(std::mem::replace(&mut platter.durable_names, platter.names.clone()))).map(drop)
+        self.change(|platter| {
+            Some(std::mem::replace(
+                &mut platter.durable_names,
+                platter.names.clone(),
+            ))
+        })
+        .map(drop)
     }
 }
 
@@ -109,7 +146,13 @@ impl DiskFile for SimFile {
 
     fn read(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
         let platter = self.disk.0.lock().unwrap();
-        io::Read::read_exact(&mut platter.files[self.file].0.get(offset as usize..).unwrap_or_default(), buffer)
+        io::Read::read_exact(
+            &mut platter.files[self.file]
+                .0
+                .get(offset as usize..)
+                .unwrap_or_default(),
+            buffer,
+        )
     }
 
     fn write(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
@@ -120,12 +163,20 @@ impl DiskFile for SimFile {
         let length = bytes.len().min(content.len().saturating_sub(start) + room);
         content.resize(content.len().max(start + length), 0);
         content[start..start + length].copy_from_slice(&bytes[..length]);
-        if length == bytes.len() { Ok(()) } else { Err(io::ErrorKind::StorageFull.into()) }
+        if length == bytes.len() {
+            Ok(())
+        } else {
+            Err(io::ErrorKind::StorageFull.into())
+        }
     }
 
     fn truncate(&self, size: u64) -> io::Result<()> {
-        self.disk
-            .change(|platter| platter.files.get_mut(self.file).map(|(content, _)| content.resize(size as usize, 0)))
+        self.disk.change(|platter| {
+            platter
+                .files
+                .get_mut(self.file)
+                .map(|(content, _)| content.resize(size as usize, 0))
+        })
     }
 
     fn sync(&self) -> io::Result<()> {

@@ -1,4 +1,5 @@
-//! ICU locales, which PostgreSQL 16 and later store as language tags: `de@collation=phonebook` is `de-u-co-phonebk`.
+//! ICU locales, which PostgreSQL 16 and later store as language tags: `de@collation=phonebook` is
+//! `de-u-co-phonebk`.
 
 const KEYS: [(&str, &str); 11] = [
     ("collation", "co"),
@@ -29,9 +30,12 @@ const VALUES: [(&str, &str); 12] = [
     ("gb2312han", "gb2312"),
 ];
 
-/// A collation's definition, with its ICU locale in a form that is the same for every way of writing it.
+/// A collation's definition, with its ICU locale in a form that is the same for every way of
+/// writing it.
 pub(super) fn with_canonical_locale(sql: &str) -> String {
-    let parts = sql.split_once("(PROVIDER = icu").and_then(|_| sql.split_once(", LOCALE = '"));
+    let parts = sql
+        .split_once("(PROVIDER = icu")
+        .and_then(|_| sql.split_once(", LOCALE = '"));
     match parts.and_then(|(head, rest)| Some((head, rest.split_once('\'')?))) {
         Some((head, (locale, tail))) => format!("{head}, LOCALE = '{}'{tail}", canonical(locale)),
         None => sql.to_owned(),
@@ -44,11 +48,22 @@ fn canonical(locale: &str) -> String {
     let language = language.split('.').next().unwrap_or_default();
     let (language, extension) = language.split_once("-u-").unwrap_or((language, ""));
     let rename = |word: &str, names: &[(&str, &str)]| {
-        names.iter().find(|(old, _)| *old == word).map_or(word, |(_, new)| new).to_owned()
+        names
+            .iter()
+            .find(|(old, _)| *old == word)
+            .map_or(word, |(_, new)| new)
+            .to_owned()
     };
     let mut settings: Vec<String> = Vec::new();
-    for (key, value) in keywords.split(';').filter_map(|keyword| keyword.split_once('=')) {
-        settings.push(format!("{}-{}", rename(key.trim(), &KEYS), rename(value.trim(), &VALUES)));
+    for (key, value) in keywords
+        .split(';')
+        .filter_map(|keyword| keyword.split_once('='))
+    {
+        settings.push(format!(
+            "{}-{}",
+            rename(key.trim(), &KEYS),
+            rename(value.trim(), &VALUES)
+        ));
     }
     // In a tag, each key has two letters and each value more.
     for word in extension.split('-').filter(|word| !word.is_empty()) {
@@ -57,10 +72,21 @@ fn canonical(locale: &str) -> String {
             None => settings.push(word.to_owned()),
         }
     }
-    let mut settings: Vec<&str> = settings.iter().map(|setting| setting.trim_end_matches("-true")).collect();
+    let mut settings: Vec<&str> = settings
+        .iter()
+        .map(|setting| setting.trim_end_matches("-true"))
+        .collect();
     settings.sort_unstable();
-    let language = if matches!(language, "" | "root") { "und" } else { language };
-    if settings.is_empty() { language.to_owned() } else { format!("{language}-u-{}", settings.join("-")) }
+    let language = if matches!(language, "" | "root") {
+        "und"
+    } else {
+        language
+    };
+    if settings.is_empty() {
+        language.to_owned()
+    } else {
+        format!("{language}-u-{}", settings.join("-"))
+    }
 }
 
 #[cfg(test)]
@@ -73,12 +99,18 @@ mod tests {
             ("@colNumeric=yes", "und-u-kn"),
             ("en-u-kn-true", "en-u-kn"),
             ("de_DE@collation=phonebook", "de-DE-u-co-phonebk"),
-            ("@colStrength=primary;colCaseLevel=yes", "und-u-kc-ks-level1"),
+            (
+                "@colStrength=primary;colCaseLevel=yes",
+                "und-u-kc-ks-level1",
+            ),
             ("en_US.utf8", "en-US"),
         ] {
             assert_eq!(canonical(old), canonical(tag));
         }
         assert_ne!(canonical("@colNumeric=no"), canonical("und-u-kn"));
-        assert_ne!(canonical("@colStrength=primary"), canonical("und-u-ks-level2"));
+        assert_ne!(
+            canonical("@colStrength=primary"),
+            canonical("und-u-ks-level2")
+        );
     }
 }

@@ -25,23 +25,33 @@ struct Described<'a> {
 }
 
 impl Schema {
-    /// The objects that `target` has already, and that a first copy would stumble on or its undoing would drop.
+    /// The objects that `target` has already, and that a first copy would stumble on or its undoing
+    /// would drop.
     pub fn clashes(&self, target: &Schema) -> Vec<ObjectPath> {
         let key = |schema: &Schema, record: &Record| {
             let is_made = match record.def {
                 Def::Schema | Def::Extension { .. } | Def::DefaultPrivileges { .. } => false,
                 _ => record.parent.is_none() || record.schema.is_some(),
             };
-            let names_a_type = matches!(record.def, Def::Relation(_) | Def::Sequence(_) | Def::Index(_))
-                || matches!(record.keyword.as_str(), "TYPE" | "DOMAIN");
-            let kind = if names_a_type { "TYPE" } else { &record.keyword };
+            let names_a_type = matches!(
+                record.def,
+                Def::Relation(_) | Def::Sequence(_) | Def::Index(_)
+            ) || matches!(record.keyword.as_str(), "TYPE" | "DOMAIN");
+            let kind = if names_a_type {
+                "TYPE"
+            } else {
+                &record.keyword
+            };
             is_made.then(|| format!("{kind} {}{}", schema.name_of(record), record.suffix))
         };
         // The target may have an extension already, and what belongs to that is taken over.
-        let theirs = target.records().filter(|record| target.extension_of(record).is_none());
+        let theirs = target
+            .records()
+            .filter(|record| target.extension_of(record).is_none());
         let taken: BTreeSet<String> = theirs.filter_map(|record| key(target, record)).collect();
         let ours = self.records().filter(|record| !self.is_shared(record));
-        let clashing = ours.filter(|record| key(self, record).is_some_and(|key| taken.contains(&key)));
+        let clashing =
+            ours.filter(|record| key(self, record).is_some_and(|key| taken.contains(&key)));
         clashing.filter_map(|record| self.path(record.id)).collect()
     }
 
@@ -49,41 +59,71 @@ impl Schema {
     pub fn differences(&self, target: &Schema) -> Vec<(String, String)> {
         let versions = [self, target].map(|schema| schema.settings.source_version);
         let for_comparing = |schema: &Schema, map: &BTreeMap<String, String>| {
-            let roles = Roles { no_owner: self.settings.roles.no_owner, map: map.clone() };
-            let settings =
-                Settings { roles, target_version: versions[0].min(versions[1]), ..(*schema.settings).clone() };
-            Schema { settings: Arc::new(settings), ..schema.clone() }
+            let roles = Roles {
+                no_owner: self.settings.roles.no_owner,
+                map: map.clone(),
+            };
+            let settings = Settings {
+                roles,
+                target_version: versions[0].min(versions[1]),
+                ..(*schema.settings).clone()
+            };
+            Schema {
+                settings: Arc::new(settings),
+                ..schema.clone()
+            }
         };
-        let (source, target) = (for_comparing(self, &self.settings.roles.map), for_comparing(target, &BTreeMap::new()));
-        let (source_extensions, target_extensions) = (source.extension_versions(), target.extension_versions());
+        let (source, target) = (
+            for_comparing(self, &self.settings.roles.map),
+            for_comparing(target, &BTreeMap::new()),
+        );
+        let (source_extensions, target_extensions) =
+            (source.extension_versions(), target.extension_versions());
         let comparison = Comparison {
             between_versions: versions[0] != versions[1],
-            unlike_extensions: (source_extensions.keys().chain(target_extensions.keys()).copied())
-                .filter(|name| source_extensions.get(name) != target_extensions.get(name))
-                .collect(),
+            unlike_extensions: (source_extensions
+                .keys()
+                .chain(target_extensions.keys())
+                .copied())
+            .filter(|name| source_extensions.get(name) != target_extensions.get(name))
+            .collect(),
         };
         let mut theirs = target.described();
         let mut found = Vec::new();
         for (key, ours) in source.described() {
-            found.extend(comparison.difference(&ours, theirs.remove(&key)).map(|detail| (ours.name, detail)));
+            found.extend(
+                comparison
+                    .difference(&ours, theirs.remove(&key))
+                    .map(|detail| (ours.name, detail)),
+            );
         }
-        let extra = theirs.into_values().filter(|object| !comparison.is_left_to_script(object));
+        let extra = theirs
+            .into_values()
+            .filter(|object| !comparison.is_left_to_script(object));
         found.extend(extra.map(|object| (object.name, EXTRA.to_owned())));
         found
     }
 
     /// As [`Schema::differences`], without the objects that are the target's own.
     pub fn shortfalls(&self, target: &Schema) -> Vec<(String, String)> {
-        self.differences(target).into_iter().filter(|(_, detail)| detail != EXTRA).collect()
+        self.differences(target)
+            .into_iter()
+            .filter(|(_, detail)| detail != EXTRA)
+            .collect()
     }
 
-    /// How the source's present records differ from those that a target holds, which only a missed change explains.
+    /// How the source's present records differ from those that a target holds, which only a missed
+    /// change explains.
     pub fn unrecorded(&self, held: &Schema) -> Vec<(String, String)> {
         // Most members of an extension have a record only at times.
         let comparable = |schema: &Schema, other: &Schema| {
-            let counts =
-                |record: &&Record| !record.is_member() || record.keyword == "TABLE" || other.get(record.id).is_some();
-            Schema::new(schema.records().filter(counts).cloned(), (*schema.settings).clone())
+            let counts = |record: &&Record| {
+                !record.is_member() || record.keyword == "TABLE" || other.get(record.id).is_some()
+            };
+            Schema::new(
+                schema.records().filter(counts).cloned(),
+                (*schema.settings).clone(),
+            )
         };
         comparable(self, held).differences(&comparable(held, self))
     }
@@ -103,12 +143,29 @@ impl Schema {
         for (id, mut statements) in render::describe(self) {
             let Some(record) = self.get(id) else { continue };
             if record.keyword == "COLLATION" {
-                statements = statements.iter().map(|sql| locale::with_canonical_locale(sql)).collect();
+                statements = statements
+                    .iter()
+                    .map(|sql| locale::with_canonical_locale(sql))
+                    .collect();
             }
-            let name = format!("{} {}", record.keyword.to_lowercase(), self.path(id).unwrap_or_default());
-            let extension = self.extension_of(record).map(|extension| extension.name.as_str());
+            let name = format!(
+                "{} {}",
+                record.keyword.to_lowercase(),
+                self.path(id).unwrap_or_default()
+            );
+            let extension = self
+                .extension_of(record)
+                .map(|extension| extension.name.as_str());
             let key = text::key(&render::full_name(self, record));
-            objects.insert(key, Described { record, name, statements, extension });
+            objects.insert(
+                key,
+                Described {
+                    record,
+                    name,
+                    statements,
+                    extension,
+                },
+            );
         }
         objects
     }
@@ -116,56 +173,86 @@ impl Schema {
 
 struct Comparison<'a> {
     between_versions: bool,
-    /// The extensions that have another version at each end, so that their scripts made other things.
+    /// The extensions that have another version at each end, so that their scripts made other
+    /// things.
     unlike_extensions: BTreeSet<&'a str>,
 }
 
 impl Comparison<'_> {
     fn has_other_script(&self, object: &Described) -> bool {
-        object.extension.is_some_and(|name| self.unlike_extensions.contains(name))
+        object
+            .extension
+            .is_some_and(|name| self.unlike_extensions.contains(name))
     }
 
     /// Whether it is no difference that only one end has the object.
     fn is_left_to_script(&self, object: &Described) -> bool {
-        self.has_other_script(object) || (object.record.untouched && !object.record.is_always_recorded())
+        self.has_other_script(object)
+            || (object.record.untouched && !object.record.is_always_recorded())
     }
 
     fn difference(&self, ours: &Described, theirs: Option<Described>) -> Option<String> {
         // These are carried to any version of an extension.
-        let is_carried =
-            ours.record.has_users_access() || ours.record.parent.is_some_and(|_| ours.record.keyword != "RULE");
+        let is_carried = ours.record.has_users_access()
+            || ours
+                .record
+                .parent
+                .is_some_and(|_| ours.record.keyword != "RULE");
         let Some(theirs) = theirs else {
-            let is_excused = self.is_left_to_script(ours) && !(self.has_other_script(ours) && is_carried);
+            let is_excused =
+                self.is_left_to_script(ours) && !(self.has_other_script(ours) && is_carried);
             return (!is_excused).then(|| "the target lacks it".to_owned());
         };
         if !self.has_other_script(ours) {
-            let is_stock = ours.record.is_member() && !ours.record.has_users_access() && !theirs.record.regranted;
+            let is_stock = ours.record.is_member()
+                && !ours.record.has_users_access()
+                && !theirs.record.regranted;
             if is_stock && ours.record.untouched && theirs.record.untouched {
                 return None;
             }
-            // The role that ran the script owns the members, and it need not be the same at both ends.
-            return self.between(&ours.statements, &theirs.statements, |sql| !(is_stock && is_access(sql)));
+            // The role that ran the script owns the members, and it need not be the same at both
+            // ends.
+            return self.between(&ours.statements, &theirs.statements, |sql| {
+                !(is_stock && is_access(sql))
+            });
         }
-        let mut columns =
-            ours.record.relation().filter(|relation| relation.is_table()).into_iter().flat_map(|table| table.live());
+        let mut columns = ours
+            .record
+            .relation()
+            .filter(|relation| relation.is_table())
+            .into_iter()
+            .flat_map(|table| table.live());
         let other = theirs.record.relation();
-        if let Some(column) = columns.find(|column| other.is_none_or(|other| other.named(&column.name).is_none())) {
+        if let Some(column) =
+            columns.find(|column| other.is_none_or(|other| other.named(&column.name).is_none()))
+        {
             return Some(format!("the target lacks its column {}", column.name));
         }
         let is_users = |sql: &str| is_access(sql) || sql.ends_with(" ROW LEVEL SECURITY");
-        self.between(&ours.statements, &theirs.statements, |sql| ours.record.has_users_access() && is_users(sql))
+        self.between(&ours.statements, &theirs.statements, |sql| {
+            ours.record.has_users_access() && is_users(sql)
+        })
     }
 
     /// What differs between two objects' statements, of those that count.
-    fn between(&self, ours: &[String], theirs: &[String], counts: impl Fn(&str) -> bool) -> Option<String> {
+    fn between(
+        &self,
+        ours: &[String],
+        theirs: &[String],
+        counts: impl Fn(&str) -> bool,
+    ) -> Option<String> {
         let only_in = |some: &[String], others: &[String]| {
             let others: BTreeSet<Vec<Word>> = others.iter().map(|sql| essence(sql)).collect();
             let is_missing = |sql: &&String| {
                 let words = essence(sql);
                 !(others.contains(&words)
-                    || (self.between_versions && others.iter().any(|other| are_alike(&words, other))))
+                    || (self.between_versions
+                        && others.iter().any(|other| are_alike(&words, other))))
             };
-            some.iter().filter(|sql| counts(sql)).find(is_missing).cloned()
+            some.iter()
+                .filter(|sql| counts(sql))
+                .find(is_missing)
+                .cloned()
         };
         match (only_in(ours, theirs), only_in(theirs, ours)) {
             (None, None) => None,
@@ -181,5 +268,7 @@ impl Comparison<'_> {
 }
 
 fn is_access(sql: &str) -> bool {
-    sql.starts_with("GRANT ") || sql.starts_with("REVOKE ") || (sql.starts_with("ALTER ") && sql.contains(" OWNER TO "))
+    sql.starts_with("GRANT ")
+        || sql.starts_with("REVOKE ")
+        || (sql.starts_with("ALTER ") && sql.contains(" OWNER TO "))
 }

@@ -1,16 +1,21 @@
-//! Keeps the DDL that installs and removes txferry from firing the user's event triggers, at either end.
+//! Keeps the DDL that installs and removes txferry from firing the user's event triggers, at either
+//! end.
 //!
-//! Such a trigger may log the statement, refuse it, or run DDL of its own, and none of that is meant for txferry.
+//! Such a trigger may log the statement, refuse it, or run DDL of its own, and none of that is
+//! meant for txferry.
 
 use txferry_core::Result;
 use txferry_pgwire::{Conn, ident};
 
 use super::attempt;
 
-/// Runs `work` in the caller's transaction, as far as the role's rights let the triggers be kept silent.
-pub fn without_event_triggers<T>(conn: &mut Conn, work: impl FnOnce(&mut Conn) -> Result<T>) -> Result<T> {
-    let sql =
-        "select evtname, evtenabled from pg_catalog.pg_event_trigger where evtenabled <> 'D' and evtname !~ '^txferry'";
+/// Runs `work` in the caller's transaction, as far as the role's rights let the triggers be kept
+/// silent.
+pub fn without_event_triggers<T>(
+    conn: &mut Conn,
+    work: impl FnOnce(&mut Conn) -> Result<T>,
+) -> Result<T> {
+    let sql = "select evtname, evtenabled from pg_catalog.pg_event_trigger where evtenabled <> 'D' and evtname !~ '^txferry'";
     let triggers = conn.simple(sql)?;
     if triggers.is_empty() {
         return work(conn);
@@ -36,10 +41,17 @@ pub fn without_event_triggers<T>(conn: &mut Conn, work: impl FnOnce(&mut Conn) -
 }
 
 /// As [`without_event_triggers`], in a transaction of its own.
-pub fn quiet_transaction<T>(conn: &mut Conn, work: impl FnOnce(&mut Conn) -> Result<T>) -> Result<T> {
+pub fn quiet_transaction<T>(
+    conn: &mut Conn,
+    work: impl FnOnce(&mut Conn) -> Result<T>,
+) -> Result<T> {
     conn.execute("begin")?;
     let outcome = without_event_triggers(conn, work);
-    let ended = conn.execute(if outcome.is_ok() { "commit" } else { "rollback" });
+    let ended = conn.execute(if outcome.is_ok() {
+        "commit"
+    } else {
+        "rollback"
+    });
     let value = outcome?;
     ended?;
     Ok(value)

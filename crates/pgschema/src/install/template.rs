@@ -1,14 +1,17 @@
 //! Builds SQL from the files in `sql/`.
 //!
-//! In braces they may have: a catalog's name, for the upper half of its objects' ids; a fragment's name, with
-//! arguments; and `{since N}…{else}…{end}`, by the server's version.
+//! In braces they may have: a catalog's name, for the upper half of its objects' ids; a fragment's
+//! name, with arguments; and `{since N}…{else}…{end}`, by the server's version.
 
 use txferry_pgwire::literal;
 
 use super::{PORTABLE_ENCODING, digest_of};
 use crate::FORMAT;
 
-const KINDS: [&str; 2] = [include_str!("../../sql/relations.sql"), include_str!("../../sql/objects.sql")];
+const KINDS: [&str; 2] = [
+    include_str!("../../sql/relations.sql"),
+    include_str!("../../sql/objects.sql"),
+];
 const RECORD: &str = include_str!("../../sql/record.sql");
 const FRAGMENTS: &str = include_str!("../../sql/fragments.sql");
 const FUNCTIONS: [&str; 5] = [
@@ -33,7 +36,9 @@ impl Kind {
     }
 
     fn with(&self, oids: &str, members: &str) -> String {
-        let sql = RECORD.split_once("\nselect").map_or(RECORD, |(_, rest)| rest);
+        let sql = RECORD
+            .split_once("\nselect")
+            .map_or(RECORD, |(_, rest)| rest);
         format!("select{sql}")
             .replace("$1", oids)
             .replace("$2", members)
@@ -47,18 +52,35 @@ impl Kind {
 
 /// Only a superuser may read `pg_user_mapping` itself.
 fn rows_of(catalog: &str) -> &str {
-    if catalog == "pg_user_mapping" { "{user mappings}" } else { catalog }
+    if catalog == "pg_user_mapping" {
+        "{user mappings}"
+    } else {
+        catalog
+    }
 }
 
-fn sections(file: &'static str, marker: &'static str) -> impl Iterator<Item = (&'static str, &'static str)> {
-    file.split(marker).skip(1).filter_map(|section| section.split_once('\n')).map(|(head, body)| (head, body.trim()))
+fn sections(
+    file: &'static str,
+    marker: &'static str,
+) -> impl Iterator<Item = (&'static str, &'static str)> {
+    file.split(marker)
+        .skip(1)
+        .filter_map(|section| section.split_once('\n'))
+        .map(|(head, body)| (head, body.trim()))
 }
 
 pub(super) fn kinds() -> impl Iterator<Item = Kind> {
-    KINDS.into_iter().flat_map(|file| sections(file, "\n-- kind ")).filter_map(|(head, body)| {
-        let (catalog, filter) = head.split_once(": ")?;
-        Some(Kind { catalog, filter, body })
-    })
+    KINDS
+        .into_iter()
+        .flat_map(|file| sections(file, "\n-- kind "))
+        .filter_map(|(head, body)| {
+            let (catalog, filter) = head.split_once(": ")?;
+            Some(Kind {
+                catalog,
+                filter,
+                body,
+            })
+        })
 }
 
 fn catalogs() -> Vec<&'static str> {
@@ -99,7 +121,15 @@ pub(super) fn expand(template: &str, version: u32) -> String {
         let versioned = word.strip_prefix("since ").and_then(|since| {
             let (newer, beyond) = beyond.split_once("{else}")?;
             let (older, beyond) = beyond.split_once("{end}")?;
-            Some((if version >= since.parse().ok()? { newer } else { older }.to_owned(), beyond))
+            Some((
+                if version >= since.parse().ok()? {
+                    newer
+                } else {
+                    older
+                }
+                .to_owned(),
+                beyond,
+            ))
         });
         match versioned.or_else(|| Some((meaning(word)?, beyond))) {
             Some((text, beyond)) => {
@@ -116,16 +146,28 @@ pub(super) fn expand(template: &str, version: u32) -> String {
 }
 
 fn meaning(word: &str) -> Option<String> {
-    let list =
-        |item: &dyn Fn(&str) -> String, separator| catalogs().into_iter().map(item).collect::<Vec<_>>().join(separator);
+    let list = |item: &dyn Fn(&str) -> String, separator| {
+        catalogs()
+            .into_iter()
+            .map(item)
+            .collect::<Vec<_>>()
+            .join(separator)
+    };
     Some(match word {
         "format" => FORMAT.to_string(),
         "portable encoding" => PORTABLE_ENCODING.to_owned(),
         "pg_class" => "0::int8".to_owned(),
-        "catalogs" => format!("array[{}]::oid[]", list(&|catalog| format!("'{catalog}'::regclass"), ", ")),
+        "catalogs" => format!(
+            "array[{}]::oid[]",
+            list(&|catalog| format!("'{catalog}'::regclass"), ", ")
+        ),
         "every object" => list(
             &|catalog| {
-                let public = if catalog == "pg_namespace" { " or oid = 2200" } else { "" };
+                let public = if catalog == "pg_namespace" {
+                    " or oid = 2200"
+                } else {
+                    ""
+                };
                 let rows = rows_of(catalog);
                 format!(
                     "select '{catalog}' as catalog, oid, {{{catalog}}} + oid::int8 as id, xmin, cmin \
@@ -138,9 +180,14 @@ fn meaning(word: &str) -> Option<String> {
         _ => sections(FRAGMENTS, "\n-- fragment ")
             .filter(|(name, _)| word.starts_with(name))
             .filter_map(|(name, body)| {
-                let arguments = word[name.len()..].strip_prefix(' ').or((word == name).then_some(""))?;
+                let arguments = word[name.len()..]
+                    .strip_prefix(' ')
+                    .or((word == name).then_some(""))?;
                 let mut arguments = arguments.split(' ');
-                Some(body.replace("$1", arguments.next()?).replace("$2", arguments.next().unwrap_or_default()))
+                Some(
+                    body.replace("$1", arguments.next()?)
+                        .replace("$2", arguments.next().unwrap_or_default()),
+                )
             })
             .next()?,
     })

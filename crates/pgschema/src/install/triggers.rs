@@ -1,7 +1,8 @@
 //! Installs the schema `txferry`, the event triggers, publications and replica identities.
 //!
-//! Every step is a short transaction that can be repeated. A table has a working identity before it is published, and
-//! keeps it until it no longer is, so the application's statements work whenever a run is cut short.
+//! Every step is a short transaction that can be repeated. A table has a working identity before it
+//! is published, and keeps it until it no longer is, so the application's statements work whenever
+//! a run is cut short.
 
 use std::time::{Duration, Instant};
 
@@ -23,8 +24,10 @@ pub(super) const TRIGGERS: [(&str, &str); 4] = [
     ("ddl_command_end", "command_ended"),
 ];
 
-const IS_RECORDING: &str = "exists (select from pg_event_trigger where evtname = 'txferry_command_ended')";
-pub(super) const IS_SHARED_WITH_OWNER: &str = "has_table_privilege('pg_database_owner', 'txferry.notes', 'select')";
+const IS_RECORDING: &str =
+    "exists (select from pg_event_trigger where evtname = 'txferry_command_ended')";
+pub(super) const IS_SHARED_WITH_OWNER: &str =
+    "has_table_privilege('pg_database_owner', 'txferry.notes', 'select')";
 
 /// How long one step keeps asking for its lock.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -45,16 +48,21 @@ pub struct Installed {
 /// The names of the replications that this database is the source of.
 pub fn replications(conn: &mut Conn) -> Result<Vec<String>> {
     looking(conn, |conn| {
-        let mut sql = r"select substr(pubname, 9) from pg_publication where pubname like 'txferry\_%'".to_owned();
+        let mut sql =
+            r"select substr(pubname, 9) from pg_publication where pubname like 'txferry\_%'"
+                .to_owned();
         if can_read(conn, "replications")? {
             sql += " union select name from txferry.replications";
         }
-        conn.simple(&format!("{sql} order by 1"))?.iter().map(|row| row.text(0).map(str::to_owned)).collect()
+        conn.simple(&format!("{sql} order by 1"))?
+            .iter()
+            .map(|row| row.text(0).map(str::to_owned))
+            .collect()
     })
 }
 
-/// Sets the source up for a replication, or brings that up to date with its scope. If a first call fails, it leaves
-/// nothing behind.
+/// Sets the source up for a replication, or brings that up to date with its scope. If a first call
+/// fails, it leaves nothing behind.
 pub fn install(conn: &mut Conn, name: &str, scope: &Scope) -> Result<Installed> {
     exclusively(conn, |conn| {
         let is_new = !replications(conn)?.iter().any(|known| known == name);
@@ -67,33 +75,58 @@ pub fn install(conn: &mut Conn, name: &str, scope: &Scope) -> Result<Installed> 
     })
 }
 
-/// Notes every record again, which carries what fires no event trigger: CLUSTER's mark, REASSIGN OWNED, and new or
-/// changed event triggers. Does nothing where there are no triggers.
+/// Notes every record again, which carries what fires no event trigger: CLUSTER's mark, REASSIGN
+/// OWNED, and new or changed event triggers. Does nothing where there are no triggers.
 pub fn resend(conn: &mut Conn) -> Result<()> {
     // It runs no DDL, and must see the user's event triggers as they are.
     transaction(conn, "record the schema again", |conn| {
-        if holds(conn, IS_RECORDING)? { conn.execute("select txferry.resend()") } else { Ok(()) }
+        if holds(conn, IS_RECORDING)? {
+            conn.execute("select txferry.resend()")
+        } else {
+            Ok(())
+        }
     })
 }
 
-pub(super) fn exclusively<T>(conn: &mut Conn, work: impl FnOnce(&mut Conn) -> Result<T>) -> Result<T> {
+pub(super) fn exclusively<T>(
+    conn: &mut Conn,
+    work: impl FnOnce(&mut Conn) -> Result<T>,
+) -> Result<T> {
     let locking = format!("select pg_advisory_lock({LOCK_KEY})");
-    step(conn, "wait for another txferry to finish setting up", |conn| conn.execute(&locking))?;
+    step(
+        conn,
+        "wait for another txferry to finish setting up",
+        |conn| conn.execute(&locking),
+    )?;
     let result = work(conn);
     let unlocked = conn.execute(&format!("select pg_catalog.pg_advisory_unlock({LOCK_KEY})"));
     result.and_then(|value| unlocked.map(|()| value))
 }
 
-/// One transaction, tried again while it cannot get a lock. It does not fire the user's event triggers.
-pub(super) fn step<T>(conn: &mut Conn, purpose: &str, work: impl Fn(&mut Conn) -> Result<T>) -> Result<T> {
+/// One transaction, tried again while it cannot get a lock. It does not fire the user's event
+/// triggers.
+pub(super) fn step<T>(
+    conn: &mut Conn,
+    purpose: &str,
+    work: impl Fn(&mut Conn) -> Result<T>,
+) -> Result<T> {
     transaction(conn, purpose, |conn| without_event_triggers(conn, &work))
 }
 
-fn transaction<T>(conn: &mut Conn, purpose: &str, work: impl Fn(&mut Conn) -> Result<T>) -> Result<T> {
+fn transaction<T>(
+    conn: &mut Conn,
+    purpose: &str,
+    work: impl Fn(&mut Conn) -> Result<T>,
+) -> Result<T> {
     let deadline = Instant::now() + PATIENCE;
     loop {
-        let begun = conn.execute(&format!("begin isolation level read committed read write; {PINNED}"));
-        let error = match begun.and_then(|()| work(conn)).and_then(|value| conn.execute("commit").map(|()| value)) {
+        let begun = conn.execute(&format!(
+            "begin isolation level read committed read write; {PINNED}"
+        ));
+        let error = match begun
+            .and_then(|()| work(conn))
+            .and_then(|value| conn.execute("commit").map(|()| value))
+        {
             Ok(value) => return Ok(value),
             Err(error) => error,
         };
@@ -102,7 +135,8 @@ fn transaction<T>(conn: &mut Conn, purpose: &str, work: impl Fn(&mut Conn) -> Re
         }
         if Instant::now() > deadline {
             let message = format!("cannot {purpose}: another transaction holds a lock");
-            let help = "end that transaction (see pg_stat_activity and pg_prepared_xacts), and try again";
+            let help =
+                "end that transaction (see pg_stat_activity and pg_prepared_xacts), and try again";
             return Err(Error::new(ErrorKind::Failed, message).with_help(help));
         }
         std::thread::sleep(PAUSE);
@@ -118,20 +152,35 @@ pub(super) fn can_read(conn: &mut Conn, table: &str) -> Result<bool> {
 }
 
 pub(super) fn holds(conn: &mut Conn, condition: &str) -> Result<bool> {
-    conn.query_one(&format!("select coalesce({condition}, false)"), &[])?.bool(0)
+    conn.query_one(&format!("select coalesce({condition}, false)"), &[])?
+        .bool(0)
 }
 
 /// Runs a function on each relation that a query lists, each in a transaction of its own.
-pub(super) fn for_each_relation(conn: &mut Conn, purpose: &str, relations: &str, call: &str) -> Result<Vec<String>> {
+pub(super) fn for_each_relation(
+    conn: &mut Conn,
+    purpose: &str,
+    relations: &str,
+    call: &str,
+) -> Result<Vec<String>> {
     let listing = expand(
-        &format!("select c.oid, c.oid::regclass from pg_class c where {{user relation}} and {relations}"),
+        &format!(
+            "select c.oid, c.oid::regclass from pg_class c where {{user relation}} and {relations}"
+        ),
         conn.version(),
     );
     let mut names = Vec::new();
     for row in step(conn, "list the tables", |conn| conn.simple(&listing))? {
-        let (sql, name) =
-            (format!("select {call} from pg_class c where c.oid = {}", row.parse::<u32>(0)?), row.text(1)?);
-        step(conn, &format!("{purpose} {name}"), |conn| conn.execute(&sql))?;
+        let (sql, name) = (
+            format!(
+                "select {call} from pg_class c where c.oid = {}",
+                row.parse::<u32>(0)?
+            ),
+            row.text(1)?,
+        );
+        step(conn, &format!("{purpose} {name}"), |conn| {
+            conn.execute(&sql)
+        })?;
         names.push(name.to_owned());
     }
     Ok(names)
@@ -140,7 +189,12 @@ pub(super) fn for_each_relation(conn: &mut Conn, purpose: &str, relations: &str,
 /// Returns the tables whose identity it changed.
 pub(super) fn fix_identities(conn: &mut Conn) -> Result<Vec<String>> {
     let due = "case when c.relkind = 'r' then (txferry.identity_due(c.oid)).due <> '?' end";
-    for_each_relation(conn, "set the replica identity of", due, "txferry.fix_identity(c.oid)")
+    for_each_relation(
+        conn,
+        "set the replica identity of",
+        due,
+        "txferry.fix_identity(c.oid)",
+    )
 }
 
 pub(super) fn identity_warning(changed: &[String]) -> Option<String> {
@@ -150,13 +204,19 @@ pub(super) fn identity_warning(changed: &[String]) -> Option<String> {
 }
 
 pub(super) fn publication_dropped(name: &str) -> Error {
-    Error::failed(format!("the publication txferry_{name} has been dropped, so changes may be missing"))
-        .with_help("run `txferry drop`, and start the replication afresh")
+    Error::failed(format!(
+        "the publication txferry_{name} has been dropped, so changes may be missing"
+    ))
+    .with_help("run `txferry drop`, and start the replication afresh")
 }
 
 pub(super) fn trigger_disabled(name: &str) -> Error {
-    Error::failed(format!("the event trigger {name} has been disabled, so schema changes may be missing"))
-        .with_help(format!("run `alter event trigger {name} enable always` on the source, then `txferry verify`"))
+    Error::failed(format!(
+        "the event trigger {name} has been disabled, so schema changes may be missing"
+    ))
+    .with_help(format!(
+        "run `alter event trigger {name} enable always` on the source, then `txferry verify`"
+    ))
 }
 
 pub(super) fn create_trigger(event: &str, function: &str) -> String {
@@ -175,17 +235,32 @@ struct Installer<'a> {
 impl Installer<'_> {
     fn install(&mut self) -> Result<Installed> {
         let triggers = step(self.conn, "install the schema txferry", install_shared)?;
-        let mut warnings: Vec<String> = (!triggers).then(|| inspect::NO_TRIGGERS.to_owned()).into_iter().collect();
-        let (name, scope) = (literal(self.name), literal(&inspect::scope_json(self.scope)));
+        let mut warnings: Vec<String> = (!triggers)
+            .then(|| inspect::NO_TRIGGERS.to_owned())
+            .into_iter()
+            .collect();
+        let (name, scope) = (
+            literal(self.name),
+            literal(&inspect::scope_json(self.scope)),
+        );
         let publication = literal(&format!("txferry_{}", self.name));
-        let published = format!("exists (select from pg_publication where pubname = {publication})");
+        let published =
+            format!("exists (select from pg_publication where pubname = {publication})");
         let ready = format!("(select ready from txferry.replications where name = {name})");
-        if looking(self.conn, |conn| holds(conn, &format!("{ready} and not {published}")))? {
+        if looking(self.conn, |conn| {
+            holds(conn, &format!("{ready} and not {published}"))
+        })? {
             return Err(publication_dropped(self.name));
         }
-        let known = format!("{ready} and (select scope = {scope} from txferry.replications where name = {name})");
+        let known = format!(
+            "{ready} and (select scope = {scope} from txferry.replications where name = {name})"
+        );
         let is_known = looking(self.conn, |conn| holds(conn, &known))?;
-        let reach = if is_known { None } else { Some(self.register(&name, &scope, &publication)?) };
+        let reach = if is_known {
+            None
+        } else {
+            Some(self.register(&name, &scope, &publication)?)
+        };
 
         let changed = fix_identities(self.conn)?;
         warnings.extend(identity_warning(&changed));
@@ -199,9 +274,17 @@ impl Installer<'_> {
                 "c.relkind = 'r' and c.relpersistence = 'p' and exists (select from txferry.replications r \
                  where r.name = {name} and not txferry.publishes(r.name, c.oid) and {{wants r.scope c.oid}})"
             );
-            for_each_relation(self.conn, "publish", &due, &format!("txferry.follow_scope({row}, c.oid)"))?;
+            for_each_relation(
+                self.conn,
+                "publish",
+                &due,
+                &format!("txferry.follow_scope({row}, c.oid)"),
+            )?;
         }
-        let notes = looking(self.conn, |conn| conn.query_one("select 'txferry.notes'::regclass::oid", &[])?.parse(0))?;
+        let notes = looking(self.conn, |conn| {
+            conn.query_one("select 'txferry.notes'::regclass::oid", &[])?
+                .parse(0)
+        })?;
         Ok(Installed {
             triggers,
             generated_columns: self.conn.version() >= 18,
@@ -212,12 +295,18 @@ impl Installer<'_> {
 
     /// Records the scope, with the way in which the role's rights let a publication reach it.
     fn register(&mut self, name: &str, scope: &str, publication: &str) -> Result<&'static str> {
-        let whole_schemas = self.scope.include.iter().any(|policy| policy.table.is_none());
+        let whole_schemas = self
+            .scope
+            .include
+            .iter()
+            .any(|policy| policy.table.is_none());
         let by_schema = self.conn.version() >= 15 && whole_schemas;
         let all = self.scope.include.is_empty() || (whole_schemas && !by_schema);
         step(self.conn, "record the replication", |conn| {
-            let is_all =
-                holds(conn, &format!("(select puballtables from pg_publication where pubname = {publication})"))?;
+            let is_all = holds(
+                conn,
+                &format!("(select puballtables from pg_publication where pubname = {publication})"),
+            )?;
             // No replication's publication can have this name.
             let probe = r#"create publication "txferry probe" for all tables; drop publication "txferry probe""#;
             let reach = match is_all || ((all || by_schema) && attempt(conn, probe)?) {
@@ -235,7 +324,11 @@ impl Installer<'_> {
 
     fn publish(&mut self, reach: &str, name: &str, publication: &str) -> Result<()> {
         let quoted = ident(&format!("txferry_{}", self.name));
-        let options = if self.conn.version() >= 18 { " with (publish_generated_columns = stored)" } else { "" };
+        let options = if self.conn.version() >= 18 {
+            " with (publish_generated_columns = stored)"
+        } else {
+            ""
+        };
         let members = expand(
             &format!(
                 "delete from txferry.members where name = {name}; \
@@ -247,10 +340,17 @@ impl Installer<'_> {
             ),
             self.conn.version(),
         );
-        let schemas: Vec<&str> =
-            self.scope.include.iter().filter(|p| p.table.is_none()).map(|p| p.db.as_str()).collect();
+        let schemas: Vec<&str> = self
+            .scope
+            .include
+            .iter()
+            .filter(|p| p.table.is_none())
+            .map(|p| p.db.as_str())
+            .collect();
         step(self.conn, "create the publication", |conn| {
-            let all = conn.simple(&format!("select puballtables from pg_publication where pubname = {publication}"))?;
+            let all = conn.simple(&format!(
+                "select puballtables from pg_publication where pubname = {publication}"
+            ))?;
             let all = all.first().map(|row| row.bool(0)).transpose()?;
             match (all, reach) {
                 // Within one transaction, so that no change is ever decoded without it.
@@ -268,7 +368,10 @@ impl Installer<'_> {
                     literal(schema)
                 );
                 if holds(conn, &lacks)? {
-                    conn.execute(&format!("alter publication {quoted} add tables in schema {}", ident(schema)))?;
+                    conn.execute(&format!(
+                        "alter publication {quoted} add tables in schema {}",
+                        ident(schema)
+                    ))?;
                 }
             }
             conn.execute(&members)
@@ -281,7 +384,9 @@ fn install_shared(conn: &mut Conn) -> Result<bool> {
     install_schema(conn)?;
     for (event, function) in TRIGGERS {
         let name = format!("txferry_{function}");
-        let state = conn.simple(&format!("select evtenabled from pg_event_trigger where evtname = '{name}'"))?;
+        let state = conn.simple(&format!(
+            "select evtenabled from pg_event_trigger where evtname = '{name}'"
+        ))?;
         match state.first().map(|row| row.text(0)).transpose()? {
             None if !attempt(conn, &create_trigger(event, function))? => return Ok(false),
             None | Some("A") => {}
@@ -293,7 +398,10 @@ fn install_shared(conn: &mut Conn) -> Result<bool> {
 
 /// What `txferry.installed` knows a set of functions by.
 pub(super) fn digest(functions: &str) -> String {
-    Sha256::digest(functions).iter().map(|byte| format!("{byte:02x}")).collect()
+    Sha256::digest(functions)
+        .iter()
+        .map(|byte| format!("{byte:02x}"))
+        .collect()
 }
 
 /// Makes the schema `txferry`, or replaces its functions if they are another release's.
@@ -314,7 +422,10 @@ pub(super) fn install_schema(conn: &mut Conn) -> Result<()> {
         former_format = row.parse(0)?;
         crate::record::check_format(former_format)?;
     }
-    if !holds(conn, &format!("(select digest = '{digest}' from txferry.installed)"))? {
+    if !holds(
+        conn,
+        &format!("(select digest = '{digest}' from txferry.installed)"),
+    )? {
         conn.execute(&functions)?;
         conn.execute(include_str!("../../sql/revoke.sql"))?;
         conn.execute(&format!(
@@ -327,13 +438,20 @@ pub(super) fn install_schema(conn: &mut Conn) -> Result<()> {
     share_with_owner(conn)
 }
 
-/// A transaction that has run DDL holds a lock on the tables. It may be a prepared one, so a later start tries again.
+/// A transaction that has run DDL holds a lock on the tables. It may be a prepared one, so a later
+/// start tries again.
 fn share_with_owner(conn: &mut Conn) -> Result<()> {
     if holds(conn, IS_SHARED_WITH_OWNER)? {
         return Ok(());
     }
-    match conn.execute(concat!("savepoint sharing;", include_str!("../../sql/owner.sql"), "release sharing")) {
-        Err(error) if error.code() == Some(LOCK_NOT_AVAILABLE) => conn.execute("rollback to sharing"),
+    match conn.execute(concat!(
+        "savepoint sharing;",
+        include_str!("../../sql/owner.sql"),
+        "release sharing"
+    )) {
+        Err(error) if error.code() == Some(LOCK_NOT_AVAILABLE) => {
+            conn.execute("rollback to sharing")
+        }
         outcome => outcome,
     }
 }

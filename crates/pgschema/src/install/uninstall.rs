@@ -1,4 +1,5 @@
-//! Removes what was installed, in steps that can be repeated. A table keeps its identity until it is unpublished.
+//! Removes what was installed, in steps that can be repeated. A table keeps its identity until it
+//! is unpublished.
 
 use txferry_core::Result;
 use txferry_pgwire::{Conn, ident, literal};
@@ -6,9 +7,11 @@ use txferry_pgwire::{Conn, ident, literal};
 use super::inspect;
 use super::triggers::{TRIGGERS, can_read, exclusively, fix_identities, holds, replications, step};
 
-const TABLES: &str = "txferry.installed, txferry.replications, txferry.members, txferry.notes, txferry.pending";
+const TABLES: &str =
+    "txferry.installed, txferry.replications, txferry.members, txferry.notes, txferry.pending";
 
-/// Removes a replication, however much of it there is. The last one takes all that they shared with it.
+/// Removes a replication, however much of it there is. The last one takes all that they shared with
+/// it.
 pub fn uninstall(conn: &mut Conn, name: &str) -> Result<()> {
     exclusively(conn, |conn| remove(conn, name))
 }
@@ -28,7 +31,9 @@ pub(super) fn remove(conn: &mut Conn, name: &str) -> Result<()> {
     })?;
     let is_last = replications(conn)?.is_empty();
     if is_last {
-        let drops = TRIGGERS.map(|(_, function)| format!("drop event trigger if exists txferry_{function};")).concat();
+        let drops = TRIGGERS
+            .map(|(_, function)| format!("drop event trigger if exists txferry_{function};"))
+            .concat();
         step(conn, "drop the event triggers", |conn| conn.execute(&drops))?;
     }
     if installed {
@@ -47,9 +52,16 @@ pub(super) fn remove(conn: &mut Conn, name: &str) -> Result<()> {
         let functions = "select string_agg(oid::regprocedure::text, ', ') from pg_proc \
             where pronamespace = 'txferry'::regnamespace";
         let functions = conn.query_one(functions, &[])?;
-        conn.execute(&format!("drop function {}; drop table {TABLES}", functions.text(0)?))?;
+        conn.execute(&format!(
+            "drop function {}; drop table {TABLES}",
+            functions.text(0)?
+        ))?;
         let used = "exists (select from pg_depend where refclassid = 'pg_namespace'::regclass \
             and refobjid = 'txferry'::regnamespace and deptype = 'n')";
-        if holds(conn, used)? { Ok(()) } else { conn.execute("drop schema txferry") }
+        if holds(conn, used)? {
+            Ok(())
+        } else {
+            conn.execute("drop schema txferry")
+        }
     })
 }

@@ -1,4 +1,5 @@
-//! What is particular to each kind of object. The fields are the keys that the queries in `sql/` write.
+//! What is particular to each kind of object. The fields are the keys that the queries in `sql/`
+//! write.
 
 use serde::{Deserialize, Deserializer, Serialize};
 use txferry_core::ObjectId;
@@ -225,7 +226,8 @@ sparse! {
     }
 }
 
-/// The server keeps options of its own among the user's, such as `pg_attver`, and records of format 1 hold those too.
+/// The server keeps options of its own among the user's, such as `pg_attver`, and records of format
+/// 1 hold those too.
 fn users_options<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<String>, D::Error> {
     let mut options = Vec::<String>::deserialize(deserializer)?;
     options.retain(|option| !option.starts_with("pg_"));
@@ -238,7 +240,10 @@ impl Relation {
     }
 
     pub(crate) fn column(&self, attnum: i16) -> Option<&Attribute> {
-        let at = self.columns.binary_search_by_key(&attnum, |column| column.attnum).ok()?;
+        let at = self
+            .columns
+            .binary_search_by_key(&attnum, |column| column.attnum)
+            .ok()?;
         self.columns.get(at).filter(|column| !column.dropped)
     }
 

@@ -1,7 +1,8 @@
 //! Completes a record from the one before it.
 //!
-//! A trigger reads the catalogs under its transaction's snapshot, and holds no lock against every other change. So what
-//! is absent from a record has not been dropped, and what is in it may be outdated.
+//! A trigger reads the catalogs under its transaction's snapshot, and holds no lock against every
+//! other change. So what is absent from a record has not been dropped, and what is in it may be
+//! outdated.
 
 use serde::{Deserialize, Serialize};
 
@@ -12,26 +13,35 @@ const STAMPS_KEPT: usize = 6;
 
 /// Versions of one catalog row, newest first.
 ///
-/// A command can see a row that another transaction is replacing, or has replaced since a REPEATABLE READ snapshot.
-/// If that transaction commits first, the row arrives with a stamp that is known to be old, and is not believed.
+/// A command can see a row that another transaction is replacing, or has replaced since a
+/// REPEATABLE READ snapshot. If that transaction commits first, the row arrives with a stamp that
+/// is known to be old, and is not believed.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Stamps(Vec<i32>);
 
 impl Stamps {
     fn is_behind(&self, known: &Stamps) -> bool {
-        self.0.first().is_some_and(|stamp| known.0.iter().skip(1).any(|old| old == stamp))
+        self.0
+            .first()
+            .is_some_and(|stamp| known.0.iter().skip(1).any(|old| old == stamp))
     }
 
     fn follow(&mut self, known: &Stamps) {
         let newest = self.0.first().copied();
         self.0.truncate(1);
-        self.0.extend(known.0.iter().filter(|stamp| Some(**stamp) != newest).take(STAMPS_KEPT));
+        self.0.extend(
+            known
+                .0
+                .iter()
+                .filter(|stamp| Some(**stamp) != newest)
+                .take(STAMPS_KEPT),
+        );
     }
 }
 
 impl Record {
-    /// The object's state once this record follows `older`. What the command could not see, or saw in an outdated
-    /// version, is taken from `older`.
+    /// The object's state once this record follows `older`. What the command could not see, or saw
+    /// in an outdated version, is taken from `older`.
     #[must_use]
     pub fn merged(&self, older: &Record) -> Record {
         self.merge(older).0
@@ -39,8 +49,10 @@ impl Record {
 
     /// As [`Record::merged`], and whether a catalog row of `older` had to stand in.
     pub(crate) fn merge(&self, older: &Record) -> (Record, bool) {
-        // A user mapping never changes unseen, and the stored record lacks its values, so they would all be set again.
-        if self.sent == Sent::Context || (self.sent == Sent::Again && self.def == Def::UserMapping) {
+        // A user mapping never changes unseen, and the stored record lacks its values, so they
+        // would all be set again.
+        if self.sent == Sent::Context || (self.sent == Sent::Again && self.def == Def::UserMapping)
+        {
             return (older.clone(), false);
         }
         let mut behind = self.stamps.is_behind(&older.stamps);
@@ -48,12 +60,17 @@ impl Record {
         merged.stamps.follow(&older.stamps);
         merged.brought = older.brought;
         let commented = self.sent == Sent::Commented;
-        merged.comment = if commented { self.comment.clone() } else { older.comment.clone() };
+        merged.comment = if commented {
+            self.comment.clone()
+        } else {
+            older.comment.clone()
+        };
         match (&mut merged.def, &self.def, &older.def) {
             (Def::Relation(relation), Def::Relation(new), Def::Relation(old)) => {
                 let (columns, outdated) = merge_columns(new, old, commented);
                 (relation.columns, relation.refresh) = (columns, new.refresh.clone());
-                let parents_unseen = relation.parents.is_empty() && relation.live().any(|column| column.inherited > 0);
+                let parents_unseen = relation.parents.is_empty()
+                    && relation.live().any(|column| column.inherited > 0);
                 behind |= outdated || parents_unseen || relation.key_unseen;
                 if parents_unseen {
                     relation.parents.clone_from(&old.parents);
@@ -66,7 +83,9 @@ impl Record {
             (Def::Enum { labels, .. }, _, Def::Enum { labels: old, .. }) => {
                 for (at, label) in old.iter().enumerate() {
                     if labels.iter().all(|(oid, _)| *oid != label.0) {
-                        let previous = at.checked_sub(1).and_then(|at| labels.iter().position(|l| l.0 == old[at].0));
+                        let previous = at
+                            .checked_sub(1)
+                            .and_then(|at| labels.iter().position(|l| l.0 == old[at].0));
                         labels.insert(previous.map_or(0, |at| at + 1), label.clone());
                     }
                 }
@@ -89,9 +108,15 @@ impl Record {
     /// Whether the two differ in nothing but stamps.
     pub(crate) fn same_state(&self, other: &Record) -> bool {
         let bare = |record: &Record| {
-            let mut record = Record { stamps: Stamps::default(), ..record.clone() };
+            let mut record = Record {
+                stamps: Stamps::default(),
+                ..record.clone()
+            };
             if let Def::Relation(relation) = &mut record.def {
-                relation.columns.iter_mut().for_each(|column| column.stamps = Stamps::default());
+                relation
+                    .columns
+                    .iter_mut()
+                    .for_each(|column| column.stamps = Stamps::default());
             }
             record
         };
@@ -108,7 +133,10 @@ fn merge_columns(new: &Relation, old: &Relation, commented: bool) -> (Vec<Attrib
                 columns.insert(at, known.clone());
                 behind = true;
             }
-            Ok(at) if columns[at].stamps.is_behind(&known.stamps) || (known.dropped && !columns[at].dropped) => {
+            Ok(at)
+                if columns[at].stamps.is_behind(&known.stamps)
+                    || (known.dropped && !columns[at].dropped) =>
+            {
                 columns[at] = known.clone();
                 behind = true;
             }
@@ -119,11 +147,17 @@ fn merge_columns(new: &Relation, old: &Relation, commented: bool) -> (Vec<Attrib
                     column.comment.clone_from(&known.comment);
                 }
                 if std::mem::take(&mut column.expression_unseen) {
-                    (column.expression, column.expression_oid) = (known.expression.clone(), known.expression_oid);
+                    (column.expression, column.expression_oid) =
+                        (known.expression.clone(), known.expression_oid);
                     behind = true;
                 }
                 // Only a NOT NULL constraint that the command could not see loses its name.
-                if column.not_null.as_ref().is_some_and(|new| new.name.is_none()) && known.not_null.is_some() {
+                if column
+                    .not_null
+                    .as_ref()
+                    .is_some_and(|new| new.name.is_none())
+                    && known.not_null.is_some()
+                {
                     column.not_null.clone_from(&known.not_null);
                 }
             }

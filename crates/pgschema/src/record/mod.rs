@@ -1,8 +1,8 @@
 //! One object's state, as `sql/record.sql` reads it from the catalogs.
 //!
-//! Definitions that the server printed hold the names of that moment, and go out of date when something else is
-//! renamed. So they are run only when they arrive; whatever is rendered later (a drop, a foreign key put back) is built
-//! from identities.
+//! Definitions that the server printed hold the names of that moment, and go out of date when
+//! something else is renamed. So they are run only when they arrive; whatever is rendered later (a
+//! drop, a foreign key put back) is built from identities.
 
 use serde::{Deserialize, Serialize};
 use txferry_core::{Error, ObjectId, Result};
@@ -88,14 +88,16 @@ sparse! {
 pub(crate) enum Sent {
     #[default]
     Changed,
-    /// By COMMENT, or in a reading of the whole database. No other command is believed about comments, since it may
-    /// have raced one.
+    /// By COMMENT, or in a reading of the whole database. No other command is believed about
+    /// comments, since it may have raced one.
     Commented,
     /// In case the target lacks it. Ignored where the object is known.
     Context,
-    /// In case it changed unseen. Ignored where the object is unknown, since it may just have been dropped.
+    /// In case it changed unseen. Ignored where the object is unknown, since it may just have been
+    /// dropped.
     Again,
-    /// By a command that ran an extension's script. The target runs it too, and may have made this change by then.
+    /// By a command that ran an extension's script. The target runs it too, and may have made this
+    /// change by then.
     Scripted,
 }
 
@@ -118,7 +120,8 @@ pub struct Column {
     pub identity_always: bool,
     /// Whether its binary form means the same on another server.
     pub binary: bool,
-    /// For an extension's table, a built-in type's OID and name. The target's version of the table may have another.
+    /// For an extension's table, a built-in type's OID and name. The target's version of the table
+    /// may have another.
     pub member_type: Option<(u32, String)>,
 }
 
@@ -134,12 +137,16 @@ pub(crate) fn check_format(format: u32) -> Result<()> {
     if format <= FORMAT {
         return Ok(());
     }
-    let message = format!("a schema record has format {format}, and this txferry reads up to {FORMAT}");
+    let message =
+        format!("a schema record has format {format}, and this txferry reads up to {FORMAT}");
     Err(Error::failed(message).with_help("use the newer txferry that wrote it"))
 }
 
 /// Reads JSON that carries a `format`, which is checked first.
-pub(crate) fn parse_versioned<T: serde::de::DeserializeOwned>(json: &str, format: impl Fn(&T) -> u32) -> Result<T> {
+pub(crate) fn parse_versioned<T: serde::de::DeserializeOwned>(
+    json: &str,
+    format: impl Fn(&T) -> u32,
+) -> Result<T> {
     #[derive(Deserialize)]
     struct Versioned {
         format: u32,
@@ -148,7 +155,9 @@ pub(crate) fn parse_versioned<T: serde::de::DeserializeOwned>(json: &str, format
         Ok(value) => check_format(format(&value)).map(|()| value),
         Err(error) => {
             check_format(serde_json::from_str(json).map_or(0, |found: Versioned| found.format))?;
-            Err(Error::failed(format!("a schema record is damaged: {error}")))
+            Err(Error::failed(format!(
+                "a schema record is damaged: {error}"
+            )))
         }
     }
 }
@@ -167,7 +176,8 @@ impl Record {
         parse_versioned(json, |record: &Record| record.format)
     }
 
-    /// The record with nothing that the catalogs hide from ordinary users, which is the values of a user mapping's options.
+    /// The record with nothing that the catalogs hide from ordinary users, which is the values of a
+    /// user mapping's options.
     #[must_use]
     pub fn without_secrets(mut self) -> Record {
         if self.def == Def::UserMapping {
@@ -178,11 +188,15 @@ impl Record {
         self
     }
 
-    /// Whether rows must be captured as text on its account. A composite type can gain such an attribute while tables
-    /// use it, and their records are not sent again then.
+    /// Whether rows must be captured as text on its account. A composite type can gain such an
+    /// attribute while tables use it, and their records are not sent again then.
     pub fn needs_text(&self) -> bool {
-        let holds_values = self.table().is_some() || (self.relkind() == Some('c') && !self.is_member());
-        holds_values && self.relation().is_some_and(|relation| relation.live().any(|column| column.text_only))
+        let holds_values =
+            self.table().is_some() || (self.relkind() == Some('c') && !self.is_member());
+        holds_values
+            && self
+                .relation()
+                .is_some_and(|relation| relation.live().any(|column| column.text_only))
     }
 
     /// Whether it belongs to an extension.
@@ -192,7 +206,9 @@ impl Record {
 
     /// For an ordinary table or a leaf partition whose rows are carried.
     pub fn table(&self) -> Option<Table> {
-        let relation = self.relation().filter(|relation| relation.relkind == 'r' && !self.brought)?;
+        let relation = self
+            .relation()
+            .filter(|relation| relation.relkind == 'r' && !self.brought)?;
         let column = |column: &Attribute| Column {
             attnum: column.attnum,
             name: column.name.clone(),
@@ -215,7 +231,11 @@ impl Record {
     }
 
     pub(crate) fn relation(&self) -> Option<&Relation> {
-        if let Def::Relation(relation) = &self.def { Some(relation) } else { None }
+        if let Def::Relation(relation) = &self.def {
+            Some(relation)
+        } else {
+            None
+        }
     }
 
     pub(crate) fn relkind(&self) -> Option<char> {
@@ -223,35 +243,61 @@ impl Record {
     }
 
     pub(crate) fn sequence(&self) -> Option<&Sequence> {
-        if let Def::Sequence(sequence) = &self.def { Some(sequence) } else { None }
+        if let Def::Sequence(sequence) = &self.def {
+            Some(sequence)
+        } else {
+            None
+        }
     }
 
     pub(crate) fn index(&self) -> Option<&Index> {
-        if let Def::Index(index) = &self.def { Some(index) } else { None }
+        if let Def::Index(index) = &self.def {
+            Some(index)
+        } else {
+            None
+        }
     }
 
     pub(crate) fn check(&self) -> Option<&Check> {
-        if let Def::Check(check) = &self.def { Some(check) } else { None }
+        if let Def::Check(check) = &self.def {
+            Some(check)
+        } else {
+            None
+        }
     }
 
     pub(crate) fn foreign_key(&self) -> Option<&ForeignKey> {
-        if let Def::ForeignKey(key) = &self.def { Some(key) } else { None }
+        if let Def::ForeignKey(key) = &self.def {
+            Some(key)
+        } else {
+            None
+        }
     }
 
     pub(crate) fn statement(&self) -> Option<&Statement> {
-        if let Def::Statement(statement) = &self.def { Some(statement) } else { None }
+        if let Def::Statement(statement) = &self.def {
+            Some(statement)
+        } else {
+            None
+        }
     }
 
     pub(crate) fn hook(&self) -> Option<&Hook> {
-        if let Def::Hook(hook) = &self.def { Some(hook) } else { None }
+        if let Def::Hook(hook) = &self.def {
+            Some(hook)
+        } else {
+            None
+        }
     }
 
-    /// Whether it has a record even as an extension's untouched member, since users' objects can lie in it.
+    /// Whether it has a record even as an extension's untouched member, since users' objects can
+    /// lie in it.
     pub(crate) fn is_always_recorded(&self) -> bool {
         matches!(self.def, Def::Relation(_) | Def::Sequence(_) | Def::Schema)
     }
 
-    /// Whether its owner and privileges are to be carried. Any table of an extension's may be one that a user added.
+    /// Whether its owner and privileges are to be carried. Any table of an extension's may be one
+    /// that a user added.
     pub(crate) fn has_users_access(&self) -> bool {
         self.extension.is_none()
             || self.regranted
@@ -266,22 +312,36 @@ impl Record {
 
     /// What must exist before it.
     pub(crate) fn prerequisites(&self) -> impl Iterator<Item = ObjectId> {
-        self.needs.iter().chain(&self.parent).chain(&self.schema).chain(self.parents()).copied()
+        self.needs
+            .iter()
+            .chain(&self.parent)
+            .chain(&self.schema)
+            .chain(self.parents())
+            .copied()
     }
 
     /// Everything that it refers to.
     pub(crate) fn references(&self) -> impl Iterator<Item = ObjectId> {
-        let owner = self.sequence().and_then(|sequence| sequence.owned_by).map(|(table, _)| table);
+        let owner = self
+            .sequence()
+            .and_then(|sequence| sequence.owned_by)
+            .map(|(table, _)| table);
         // Where the referenced table is an extension's, `needs` has only the extension.
         let referenced = self.foreign_key().map(|key| key.table);
-        self.prerequisites().chain(self.uses.iter().copied()).chain(self.from).chain(owner).chain(referenced)
+        self.prerequisites()
+            .chain(self.uses.iter().copied())
+            .chain(self.from)
+            .chain(owner)
+            .chain(referenced)
     }
 }
 
 impl Table {
     /// The columns whose values are copied, which leaves out the generated ones.
     pub fn stored_columns(&self) -> impl Iterator<Item = &Column> {
-        self.columns.iter().filter(|column| column.generated == Generated::No)
+        self.columns
+            .iter()
+            .filter(|column| column.generated == Generated::No)
     }
 }
 
@@ -299,6 +359,11 @@ mod tests {
         ] {
             assert!(error.to_string().contains("format 1000"), "{error}");
         }
-        assert!(Record::from_json("{").unwrap_err().to_string().contains("damaged"));
+        assert!(
+            Record::from_json("{")
+                .unwrap_err()
+                .to_string()
+                .contains("damaged")
+        );
     }
 }

@@ -1,4 +1,5 @@
-//! Privileges. When any change, all are revoked and granted again, which keeps the source's order and grantors.
+//! Privileges. When any change, all are revoked and granted again, which keeps the source's order
+//! and grantors.
 
 use std::collections::BTreeSet;
 
@@ -27,7 +28,8 @@ const PRIVILEGES: [(char, &str); 11] = [
     ('C', "CREATE"),
 ];
 
-/// An `aclitem`: `grantee=privileges/grantor`, with a star after each privilege that can be passed on.
+/// An `aclitem`: `grantee=privileges/grantor`, with a star after each privilege that can be passed
+/// on.
 #[derive(Debug, PartialEq, Eq)]
 struct Grant {
     grantee: String,
@@ -49,18 +51,36 @@ impl Grant {
             }
         }
         let [grantee, privileges, grantor] = fields;
-        Grant { grantee: if grantee.is_empty() { PUBLIC.to_owned() } else { grantee }, privileges, grantor }
+        Grant {
+            grantee: if grantee.is_empty() {
+                PUBLIC.to_owned()
+            } else {
+                grantee
+            },
+            privileges,
+            grantor,
+        }
     }
 }
 
 /// Each list of privileges on an object, with the column that it is for.
 fn lists(record: &Record) -> impl Iterator<Item = (Option<&str>, &[String])> {
-    let columns = record.relation().into_iter().flat_map(|relation| relation.live()).filter(|c| !c.acl.is_empty());
-    record.acl.iter().map(|acl| (None, &acl[..])).chain(columns.map(|column| (Some(&column.name[..]), &column.acl[..])))
+    let columns = record
+        .relation()
+        .into_iter()
+        .flat_map(|relation| relation.live())
+        .filter(|c| !c.acl.is_empty());
+    record
+        .acl
+        .iter()
+        .map(|acl| (None, &acl[..]))
+        .chain(columns.map(|column| (Some(&column.name[..]), &column.acl[..])))
 }
 
 fn grants(record: &Record) -> impl Iterator<Item = Grant> {
-    lists(record).flat_map(|(_, acl)| acl).map(|item| Grant::parse(item))
+    lists(record)
+        .flat_map(|(_, acl)| acl)
+        .map(|item| Grant::parse(item))
 }
 
 /// The source's roles that an object's DDL names.
@@ -68,7 +88,9 @@ pub(crate) fn roles_named(record: &Record, roles: &Roles) -> Vec<String> {
     if !record.has_users_access() {
         return Vec::new();
     }
-    let mut named: Vec<String> = grants(record).flat_map(|grant| [grant.grantee, grant.grantor]).collect();
+    let mut named: Vec<String> = grants(record)
+        .flat_map(|grant| [grant.grantee, grant.grantor])
+        .collect();
     named.extend(record.owner.clone());
     named.retain(|role| !roles.no_owner || Some(role) != record.owner.as_ref());
     match &record.def {
@@ -94,44 +116,75 @@ fn grantable(keyword: &str) -> Option<(&str, bool)> {
 
 impl Planner<'_> {
     fn grantee(&self, record: &Record, role: &str) -> String {
-        let is_loader =
-            self.settings.roles.no_owner && record.owner.as_deref() == Some(role) && !role.starts_with("pg_");
-        if is_loader { "CURRENT_USER".to_owned() } else { sql::role(self.after, role) }
+        let is_loader = self.settings.roles.no_owner
+            && record.owner.as_deref() == Some(role)
+            && !role.starts_with("pg_");
+        if is_loader {
+            "CURRENT_USER".to_owned()
+        } else {
+            sql::role(self.after, role)
+        }
     }
 
     pub(super) fn privileges(&mut self, old: Option<&Record>, new: &Record) {
-        let Some((kind, open)) = grantable(&new.keyword) else { return };
-        let mut holders: BTreeSet<String> = old.into_iter().flat_map(grants).map(|grant| grant.grantee).collect();
+        let Some((kind, open)) = grantable(&new.keyword) else {
+            return;
+        };
+        let mut holders: BTreeSet<String> = old
+            .into_iter()
+            .flat_map(grants)
+            .map(|grant| grant.grantee)
+            .collect();
         match old {
             Some(old) if lists(old).eq(lists(new)) => return,
             Some(_) => {}
             None if !new.has_users_access() && !self.describing => return,
-            None if self.may_be_done_by_script(new) => return self.replace_privileges(new, kind, open),
+            None if self.may_be_done_by_script(new) => {
+                return self.replace_privileges(new, kind, open);
+            }
             None => {
-                // The default privileges of the loading role have just applied, which those of the source's may not.
+                // The default privileges of the loading role have just applied, which those of the
+                // source's may not.
                 let defaults = self.before.referrers(DEFAULT_PRIVILEGES);
-                let defaults: Vec<&Record> =
-                    defaults.filter(|d| d.schema.is_none() || d.schema == new.schema).collect();
+                let defaults: Vec<&Record> = defaults
+                    .filter(|d| d.schema.is_none() || d.schema == new.schema)
+                    .collect();
                 if defaults.is_empty() && lists(new).next().is_none() && !is_public_schema(new) {
                     return;
                 }
-                holders.extend(defaults.into_iter().flat_map(grants).map(|grant| grant.grantee));
+                holders.extend(
+                    defaults
+                        .into_iter()
+                        .flat_map(grants)
+                        .map(|grant| grant.grantee),
+                );
             }
         }
         // A former owner's privileges have passed to the new one.
         holders.retain(|role| old.is_none_or(|old| old.owner.as_ref() != Some(role)));
         let on = format!("ON {kind} {}", sql::identity(self.after, new));
         let revoke = |roles: String| format!("REVOKE ALL {on} FROM {roles} CASCADE");
-        let staying: BTreeSet<String> =
-            grants(new).map(|grant| grant.grantee).filter(|role| holders.contains(role)).collect();
-        let staying: BTreeSet<String> =
-            staying.into_iter().chain(new.owner.clone()).chain([PUBLIC.to_owned()]).collect();
-        let mut statements = vec![revoke(sql::list(staying.iter().map(|role| self.grantee(new, role))))];
+        let staying: BTreeSet<String> = grants(new)
+            .map(|grant| grant.grantee)
+            .filter(|role| holders.contains(role))
+            .collect();
+        let staying: BTreeSet<String> = staying
+            .into_iter()
+            .chain(new.owner.clone())
+            .chain([PUBLIC.to_owned()])
+            .collect();
+        let mut statements = vec![revoke(sql::list(
+            staying.iter().map(|role| self.grantee(new, role)),
+        ))];
         // No trigger tells of a role that is renamed.
-        let leaving = holders.difference(&staying).map(|role| revoke(self.grantee(new, role)));
+        let leaving = holders
+            .difference(&staying)
+            .map(|role| revoke(self.grantee(new, role)));
         statements.extend(leaving.map(|sql| sql::tolerant(&sql, "undefined_object")));
         statements.extend(self.grant_all(new, &on, open));
-        statements.into_iter().for_each(|sql| self.emit(Phase::Grants, sql));
+        statements
+            .into_iter()
+            .for_each(|sql| self.emit(Phase::Grants, sql));
     }
 
     /// A script may have made the object, and only the target knows to whom it granted what.
@@ -145,13 +198,27 @@ impl Planner<'_> {
              EXECUTE {} || holder || ' CASCADE'; END LOOP; END;",
             literal(&format!("REVOKE ALL {on} FROM "))
         );
-        let holders: BTreeSet<String> =
-            grants(new).map(|grant| grant.grantee).chain(new.owner.clone()).chain([PUBLIC.to_owned()]).collect();
+        let holders: BTreeSet<String> = grants(new)
+            .map(|grant| grant.grantee)
+            .chain(new.owner.clone())
+            .chain([PUBLIC.to_owned()])
+            .collect();
         let holders = sql::list(holders.iter().map(|role| self.grantee(new, role)));
-        let mut statements = vec![sql::block(&revoke), format!("REVOKE ALL {on} FROM {holders} CASCADE")];
+        let mut statements = vec![
+            sql::block(&revoke),
+            format!("REVOKE ALL {on} FROM {holders} CASCADE"),
+        ];
         statements.extend(self.grant_all(new, &on, open));
         // As one statement, so that a role which may revoke but not grant takes nothing away.
-        self.emit(Phase::Grants, sql::block(&statements.iter().map(|sql| sql::execute(sql)).collect::<String>()));
+        self.emit(
+            Phase::Grants,
+            sql::block(
+                &statements
+                    .iter()
+                    .map(|sql| sql::execute(sql))
+                    .collect::<String>(),
+            ),
+        );
     }
 
     fn grant_all(&self, record: &Record, on: &str, open: bool) -> Vec<String> {
@@ -165,10 +232,19 @@ impl Planner<'_> {
                 statements.extend(given.map(|sql| self.as_grantor(record, &grant, sql)));
             }
         }
-        // Before 17 an owner could vacuum, reindex and refresh whatever its privileges. From then on that is one of them.
-        let gains_maintain = self.settings.source_version < 17 && self.settings.target_version >= 17;
-        if let Some(owner) = record.owner.as_ref().filter(|_| gains_maintain && on.starts_with("ON TABLE ")) {
-            statements.push(format!("GRANT MAINTAIN {on} TO {}", self.grantee(record, owner)));
+        // Before 17 an owner could vacuum, reindex and refresh whatever its privileges. From then
+        // on that is one of them.
+        let gains_maintain =
+            self.settings.source_version < 17 && self.settings.target_version >= 17;
+        if let Some(owner) = record
+            .owner
+            .as_ref()
+            .filter(|_| gains_maintain && on.starts_with("ON TABLE "))
+        {
+            statements.push(format!(
+                "GRANT MAINTAIN {on} TO {}",
+                self.grantee(record, owner)
+            ));
         }
         statements
     }
@@ -182,20 +258,30 @@ impl Planner<'_> {
     }
 
     fn grant(&self, record: &Record, grant: &Grant, column: Option<&str>, on: &str) -> Vec<String> {
-        let all_of_table = if self.settings.source_version >= 17 { 8 } else { 7 };
+        let all_of_table = if self.settings.source_version >= 17 {
+            8
+        } else {
+            7
+        };
         let statement = |passed_on: bool| {
             let has = |letter: char| {
-                grant.privileges.contains(letter) && grant.privileges.contains(&format!("{letter}*")) == passed_on
+                grant.privileges.contains(letter)
+                    && grant.privileges.contains(&format!("{letter}*")) == passed_on
             };
-            let mut words: Vec<&str> =
-                PRIVILEGES.iter().filter(|(letter, _)| has(*letter)).map(|(_, word)| *word).collect();
+            let mut words: Vec<&str> = PRIVILEGES
+                .iter()
+                .filter(|(letter, _)| has(*letter))
+                .map(|(_, word)| *word)
+                .collect();
             if words.len() == all_of_table {
                 words = vec!["ALL"];
             }
             words.retain(|word| *word != "MAINTAIN" || self.settings.target_version >= 17);
             let column = column.map_or(String::new(), |column| format!(" ({})", ident(column)));
-            let words =
-                Some(sql::list(words.iter().map(|word| format!("{word}{column}")))).filter(|w| !w.is_empty())?;
+            let words = Some(sql::list(
+                words.iter().map(|word| format!("{word}{column}")),
+            ))
+            .filter(|w| !w.is_empty())?;
             Some(format!(
                 "GRANT {words} {on} TO {}{}",
                 self.grantee(record, &grant.grantee),
@@ -214,24 +300,49 @@ impl Planner<'_> {
 
     /// The source removes the entry when it is back to the built-in privileges.
     pub(super) fn default_privileges(&mut self, old: Option<&Record>, new: Option<&Record>) {
-        let Some(record @ Record { def: Def::DefaultPrivileges { on }, .. }) = new.or(old) else { return };
+        let Some(
+            record @ Record {
+                def: Def::DefaultPrivileges { on },
+                ..
+            },
+        ) = new.or(old)
+        else {
+            return;
+        };
         if old.map(|old| &old.acl) == new.map(|new| &new.acl) {
             return;
         }
-        let (phase, schema) = if new.is_some() { (Phase::Last, self.after) } else { (Phase::Teardown, self.before) };
+        let (phase, schema) = if new.is_some() {
+            (Phase::Last, self.after)
+        } else {
+            (Phase::Teardown, self.before)
+        };
         let holders = old.into_iter().flat_map(grants).map(|grant| grant.grantee);
-        let holders: BTreeSet<String> = holders.chain(record.owner.clone()).chain([PUBLIC.to_owned()]).collect();
-        let (open, on) = (matches!(on.as_str(), "FUNCTIONS" | "TYPES"), format!("ON {on}"));
+        let holders: BTreeSet<String> = holders
+            .chain(record.owner.clone())
+            .chain([PUBLIC.to_owned()])
+            .collect();
+        let (open, on) = (
+            matches!(on.as_str(), "FUNCTIONS" | "TYPES"),
+            format!("ON {on}"),
+        );
         let holders = sql::list(holders.iter().map(|role| self.grantee(record, role)));
         let mut statements = vec![format!("REVOKE ALL {on} FROM {holders}")];
         match new {
-            Some(new) => statements.extend(grants(new).flat_map(|grant| self.grant(new, &grant, None, &on))),
-            None if record.schema.is_none() => statements.push(self.built_in_grant(record, &on, open)),
+            Some(new) => {
+                statements.extend(grants(new).flat_map(|grant| self.grant(new, &grant, None, &on)))
+            }
+            None if record.schema.is_none() => {
+                statements.push(self.built_in_grant(record, &on, open))
+            }
             None => {}
         }
-        statements
-            .into_iter()
-            .for_each(|sql| self.emit(phase, format!("ALTER {} {sql}", sql::reference(schema, record))));
+        statements.into_iter().for_each(|sql| {
+            self.emit(
+                phase,
+                format!("ALTER {} {sql}", sql::reference(schema, record)),
+            )
+        });
     }
 }
 
@@ -242,7 +353,14 @@ mod tests {
     #[test]
     fn quoted_roles_are_read_whole() {
         let grant = Grant::parse(r#""a=b/""c"=r*w/"own er""#);
-        assert_eq!(grant, Grant { grantee: r#"a=b/"c"#.into(), privileges: "r*w".into(), grantor: "own er".into() });
+        assert_eq!(
+            grant,
+            Grant {
+                grantee: r#"a=b/"c"#.into(),
+                privileges: "r*w".into(),
+                grantor: "own er".into()
+            }
+        );
         assert_eq!(Grant::parse("=X/postgres").grantee, "public");
     }
 }

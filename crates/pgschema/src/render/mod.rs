@@ -1,9 +1,11 @@
 //! The one renderer: from the records that the target holds, and those that it should hold, to DDL.
 //!
-//! Each record is rendered once, after those that it needs, into actions that carry a [`Phase`]. A stable sort by
-//! phase gives the order in which they run. A first copy is the change from nothing to everything, cut in three.
+//! Each record is rendered once, after those that it needs, into actions that carry a [`Phase`]. A
+//! stable sort by phase gives the order in which they run. A first copy is the change from nothing
+//! to everything, cut in three.
 //!
-//! Nothing is dropped with CASCADE while following, so an object of the target's own stops the load rather than vanish.
+//! Nothing is dropped with CASCADE while following, so an object of the target's own stops the load
+//! rather than vanish.
 
 mod access;
 mod broken_indexes;
@@ -37,7 +39,8 @@ use crate::{FirstCopy, Record, Schema, Settings};
 enum Phase {
     /// An extension is updated, on the objects as they were on the source when its script began.
     Script,
-    /// Defaults, identities and links to parents go. This and the next two phases use the old names.
+    /// Defaults, identities and links to parents go. This and the next two phases use the old
+    /// names.
     Loosen,
     Teardown,
     /// Tables that will arrive whole are emptied.
@@ -54,7 +57,8 @@ enum Phase {
     Finish,
     Grants,
     Refresh,
-    /// A first copy tries again the refreshes that failed, since one view may read another through a function.
+    /// A first copy tries again the refreshes that failed, since one view may read another through
+    /// a function.
     RefreshAgain,
     /// What would affect the statements before it.
     Last,
@@ -86,20 +90,34 @@ pub(crate) fn statements(before: &Schema, after: &Schema, delta: &Delta) -> Vec<
     let mut planner = Planner::new(before, after, delta);
     planner.plan();
     planner.silence_event_triggers();
-    planner.finish().into_iter().map(|action| action.sql).collect()
+    planner
+        .finish()
+        .into_iter()
+        .map(|action| action.sql)
+        .collect()
 }
 
 fn from_nothing(schema: &Schema, describing: bool) -> Vec<Action> {
     let nothing = Schema::empty(schema.settings.clone());
-    let delta = Delta { touched: schema.records().map(Record::id).collect(), ..Delta::default() };
-    let mut planner = Planner { describing, is_first_copy: true, ..Planner::new(&nothing, schema, &delta) };
+    let delta = Delta {
+        touched: schema.records().map(Record::id).collect(),
+        ..Delta::default()
+    };
+    let mut planner = Planner {
+        describing,
+        is_first_copy: true,
+        ..Planner::new(&nothing, schema, &delta)
+    };
     planner.plan();
     planner.finish()
 }
 
 pub(crate) fn first_copy(schema: &Schema) -> FirstCopy {
     let late = order::after_rows(schema);
-    let mut copy = FirstCopy { undo: teardown::undo(schema), ..FirstCopy::default() };
+    let mut copy = FirstCopy {
+        undo: teardown::undo(schema),
+        ..FirstCopy::default()
+    };
     let mut indexes: BTreeMap<ObjectId, Vec<String>> = BTreeMap::new();
     if schema.settings.scope.is_everything() && !schema.records().any(objects::is_public_schema) {
         copy.before_rows.push(sql::tolerant(
@@ -108,11 +126,15 @@ pub(crate) fn first_copy(schema: &Schema) -> FirstCopy {
         ));
     }
     for action in from_nothing(schema, false) {
-        let Some(record) = schema.get(action.object) else { continue };
+        let Some(record) = schema.get(action.object) else {
+            continue;
+        };
         let stage = match late.contains(&action.object) {
             _ if action.after_rows || action.phase >= Phase::Attach => &mut copy.after_rows,
             false => &mut copy.before_rows,
-            true if order::builds_in_parallel(schema, record) => indexes.entry(action.object).or_default(),
+            true if order::builds_in_parallel(schema, record) => {
+                indexes.entry(action.object).or_default()
+            }
             true if order::can_be_named(schema, record) => &mut copy.after_indexes,
             true => &mut copy.after_rows,
         };
@@ -124,7 +146,10 @@ pub(crate) fn first_copy(schema: &Schema) -> FirstCopy {
 
 /// The statements that make each object.
 pub(crate) fn describe(schema: &Schema) -> BTreeMap<ObjectId, Vec<String>> {
-    let mut objects: BTreeMap<ObjectId, Vec<String>> = schema.records().map(|record| (record.id, Vec::new())).collect();
+    let mut objects: BTreeMap<ObjectId, Vec<String>> = schema
+        .records()
+        .map(|record| (record.id, Vec::new()))
+        .collect();
     for action in from_nothing(schema, true) {
         objects.entry(action.object).or_default().push(action.sql);
     }
@@ -133,15 +158,26 @@ pub(crate) fn describe(schema: &Schema) -> BTreeMap<ObjectId, Vec<String>> {
 
 /// What an object is called in DDL, which is the same in an equal database.
 pub(crate) fn full_name(schema: &Schema, record: &Record) -> String {
-    let kind = if let Def::DefaultPrivileges { on } = &record.def { on } else { "" };
+    let kind = if let Def::DefaultPrivileges { on } = &record.def {
+        on
+    } else {
+        ""
+    };
     format!("{} {kind}", sql::reference(schema, record))
 }
 
 impl<'a> Planner<'a> {
     fn new(before: &'a Schema, after: &'a Schema, delta: &'a Delta) -> Self {
-        let kept: BTreeSet<ObjectId> =
-            delta.touched.iter().filter(|id| after.present(**id).is_some()).map(|id| delta.former(*id)).collect();
-        let dropped = delta.touched.iter().filter(|id| before.present(**id).is_some() && !kept.contains(id));
+        let kept: BTreeSet<ObjectId> = delta
+            .touched
+            .iter()
+            .filter(|id| after.present(**id).is_some())
+            .map(|id| delta.former(*id))
+            .collect();
+        let dropped = delta
+            .touched
+            .iter()
+            .filter(|id| before.present(**id).is_some() && !kept.contains(id));
         let dropped = dropped.copied().collect();
         Planner {
             before,
@@ -158,7 +194,11 @@ impl<'a> Planner<'a> {
 
     fn plan(&mut self) {
         self.tear_down();
-        let records = self.delta.touched.iter().filter_map(|id| self.after.present(*id));
+        let records = self
+            .delta
+            .touched
+            .iter()
+            .filter_map(|id| self.after.present(*id));
         let (ordered, circular) = order::creation(self.after, records.collect());
         for new in ordered {
             self.subject = Some(new);
@@ -173,13 +213,19 @@ impl<'a> Planner<'a> {
 
     /// The record of an object that the target has.
     fn old(&self, id: ObjectId) -> Option<&'a Record> {
-        // Of an extension's table in format 1, the target was given only the columns and the privileges.
+        // Of an extension's table in format 1, the target was given only the columns and the
+        // privileges.
         let is_outgrown = |old: &&Record| {
             old.is_member()
                 && old.format == 1
-                && self.after.get(id).is_some_and(|new| new.format > 1 && new.is_member())
+                && self
+                    .after
+                    .get(id)
+                    .is_some_and(|new| new.format > 1 && new.is_member())
         };
-        self.before.present(self.delta.former(id)).filter(|old| !is_outgrown(old))
+        self.before
+            .present(self.delta.former(id))
+            .filter(|old| !is_outgrown(old))
     }
 
     fn put(&mut self, old: Option<&'a Record>, new: &'a Record, circular: bool) {
@@ -193,7 +239,9 @@ impl<'a> Planner<'a> {
         }
         match &new.def {
             Def::Schema => self.schema(old, new),
-            Def::Extension { version, creator } => self.extension(old, new, version, creator.as_deref()),
+            Def::Extension { version, creator } => {
+                self.extension(old, new, version, creator.as_deref())
+            }
             Def::Relation(relation) => self.relation(old, new, relation, circular),
             Def::Sequence(sequence) => self.sequence(old, new, sequence),
             Def::Index(index) => self.index(old, new, index),
@@ -225,7 +273,9 @@ impl<'a> Planner<'a> {
             Some(record) if self.may_leave_out(record) => self.or_left_out(record, &sql),
             Some(record) if self.is_shared(record) => sql::tolerant(&sql, sql::DONE_BY_ANOTHER),
             // The target has had this schema from the start, and it may belong to someone else.
-            Some(record) if objects::is_public_schema(record) => sql::tolerant(&sql, "insufficient_privilege"),
+            Some(record) if objects::is_public_schema(record) => {
+                sql::tolerant(&sql, "insufficient_privilege")
+            }
             _ => sql,
         };
         self.push(phase, sql);
@@ -233,16 +283,28 @@ impl<'a> Planner<'a> {
 
     fn emit_after_rows(&mut self, phase: Phase, sql: String) {
         self.emit(phase, sql);
-        self.actions.last_mut().into_iter().for_each(|action| action.after_rows = true);
+        self.actions
+            .last_mut()
+            .into_iter()
+            .for_each(|action| action.after_rows = true);
     }
 
     fn push(&mut self, phase: Phase, sql: String) {
         let object = self.subject.map_or(ObjectId(0), Record::id);
-        self.actions.push(Action { phase, object, sql, after_rows: false });
+        self.actions.push(Action {
+            phase,
+            object,
+            sql,
+            after_rows: false,
+        });
     }
 
     fn is_shared(&self, record: &Record) -> bool {
-        let schema = if self.after.get(record.id).is_some() { self.after } else { self.before };
+        let schema = if self.after.get(record.id).is_some() {
+            self.after
+        } else {
+            self.before
+        };
         schema.is_shared(record)
     }
 
@@ -252,7 +314,11 @@ impl<'a> Planner<'a> {
 
     /// What messages call an object.
     fn label(&self, record: &Record) -> String {
-        format!("the {} {}", record.keyword.to_lowercase(), self.after.path(record.id).unwrap_or_default())
+        format!(
+            "the {} {}",
+            record.keyword.to_lowercase(),
+            self.after.path(record.id).unwrap_or_default()
+        )
     }
 
     fn reference(&self, record: &Record) -> String {

@@ -1,8 +1,9 @@
 //! Functions that name objects without their schema.
 //!
-//! From PostgreSQL 17 on, building an index, refreshing a view and ANALYZE run under a `search_path` of `pg_catalog` alone,
-//! where such a function fails. The server's own remedy is to give the function a `search_path`. Between an older
-//! source and a newer target txferry does that where it is needed, and says so.
+//! From PostgreSQL 17 on, building an index, refreshing a view and ANALYZE run under a
+//! `search_path` of `pg_catalog` alone, where such a function fails. The server's own remedy is to
+//! give the function a `search_path`. Between an older source and a newer target txferry does that
+//! where it is needed, and says so.
 
 use txferry_pgwire::literal;
 
@@ -19,18 +20,31 @@ impl Planner<'_> {
         !self.describing && self.settings.source_version < 17 && self.settings.target_version >= 17
     }
 
-    /// A statement that runs the functions of an index or a view. If they cannot find what they name, it gives them the
-    /// session's `search_path`, which is that of the source's users, and tries again.
+    /// A statement that runs the functions of an index or a view. If they cannot find what they
+    /// name, it gives them the session's `search_path`, which is that of the source's users,
+    /// and tries again.
     pub(super) fn with_search_path(&self, record: &Record, statement: String) -> String {
         if !self.narrows_search_path() {
             return statement;
         }
-        let runs = |need: &&Record| matches!(need.keyword.as_str(), "ROUTINE" | "OPERATOR" | "VIEW" | "CAST");
-        let reached = self
-            .after
-            .closure(record.id, |user| user.needs.iter().filter_map(|id| self.after.get(*id)).filter(runs).collect());
-        let routines: Vec<String> =
-            reached.into_iter().filter(|found| found.keyword == "ROUTINE").map(|found| self.oid_of(found)).collect();
+        let runs = |need: &&Record| {
+            matches!(
+                need.keyword.as_str(),
+                "ROUTINE" | "OPERATOR" | "VIEW" | "CAST"
+            )
+        };
+        let reached = self.after.closure(record.id, |user| {
+            user.needs
+                .iter()
+                .filter_map(|id| self.after.get(*id))
+                .filter(runs)
+                .collect()
+        });
+        let routines: Vec<String> = reached
+            .into_iter()
+            .filter(|found| found.keyword == "ROUTINE")
+            .map(|found| self.oid_of(found))
+            .collect();
         if routines.is_empty() {
             return statement;
         }
@@ -47,10 +61,14 @@ impl Planner<'_> {
         sql::block(&body)
     }
 
-    /// A statement that replaces a function, and keeps any `search_path` that only the target's has.
+    /// A statement that replaces a function, and keeps any `search_path` that only the target's
+    /// has.
     pub(super) fn keeping_search_path(&self, routine: &Record, statement: String) -> String {
-        let sets_path =
-            |record: &Record| record.statement().is_some_and(|def| def.sql.contains("\n SET \"search_path\" TO "));
+        let sets_path = |record: &Record| {
+            record
+                .statement()
+                .is_some_and(|def| def.sql.contains("\n SET \"search_path\" TO "))
+        };
         let is_the_sources = sets_path(routine) || self.old(routine.id).is_some_and(sets_path);
         if !self.narrows_search_path() || routine.keyword != "ROUTINE" || is_the_sources {
             return statement;
@@ -68,6 +86,9 @@ impl Planner<'_> {
 
     /// An SQL expression for a routine's OID on the target, or null.
     fn oid_of(&self, routine: &Record) -> String {
-        format!("pg_catalog.to_regprocedure({})", literal(&(self.name(routine) + &routine.suffix)))
+        format!(
+            "pg_catalog.to_regprocedure({})",
+            literal(&(self.name(routine) + &routine.suffix))
+        )
     }
 }

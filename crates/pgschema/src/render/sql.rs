@@ -22,19 +22,27 @@ pub(super) fn execute(sql: &str) -> String {
 }
 
 pub(super) fn tolerant(sql: &str, errors: &str) -> String {
-    block(&format!("{} EXCEPTION WHEN {errors} THEN NULL;", execute(sql)))
+    block(&format!(
+        "{} EXCEPTION WHEN {errors} THEN NULL;",
+        execute(sql)
+    ))
 }
 
-/// A handler for the errors that say nothing about the statement, and after which it is tried again or the load stops.
+/// A handler for the errors that say nothing about the statement, and after which it is tried again
+/// or the load stops.
 pub(super) const RAISE_IF_PASSING: &str = "WHEN transaction_rollback OR insufficient_resources OR lock_not_available \
     OR operator_intervention OR system_error THEN RAISE;";
 
-/// Tells the user of a difference, from inside a block. Each `%` in `message` takes one of the SQL expressions.
+/// Tells the user of a difference, from inside a block. Each `%` in `message` takes one of the SQL
+/// expressions.
 ///
 /// Unlike a WARNING, an INFO is sent whatever `client_min_messages` is.
 pub(super) fn warn(subject: &str, message: &str, expressions: &[&str]) -> String {
     let format = literal(&format!("{}{message}", subject.replace('%', "%%")));
-    let arguments: String = expressions.iter().map(|expression| format!(", {expression}")).collect();
+    let arguments: String = expressions
+        .iter()
+        .map(|expression| format!(", {expression}"))
+        .collect();
     format!("RAISE INFO {format}{arguments} USING ERRCODE = '{WARNING_FOR_USER}';")
 }
 
@@ -63,11 +71,15 @@ pub(super) fn prefixed(prefix: &str, text: Option<&String>) -> String {
 
 /// The table or domain that a record is a part of.
 pub(super) fn whole(schema: &Schema, part: &Record) -> String {
-    part.parent.and_then(|parent| schema.sql_name(parent)).unwrap_or_default()
+    part.parent
+        .and_then(|parent| schema.sql_name(parent))
+        .unwrap_or_default()
 }
 
 pub(super) fn is_on_domain(schema: &Schema, part: &Record) -> bool {
-    part.parent.and_then(|parent| schema.get(parent)).is_some_and(|whole| whole.keyword == "DOMAIN")
+    part.parent
+        .and_then(|parent| schema.get(parent))
+        .is_some_and(|whole| whole.keyword == "DOMAIN")
 }
 
 /// What follows the keyword in ALTER, DROP and COMMENT ON.
@@ -75,21 +87,40 @@ pub(super) fn identity(schema: &Schema, record: &Record) -> String {
     let name = schema.name_of(record);
     match &record.def {
         Def::Check(_) | Def::ForeignKey(_) | Def::Hook(_) | Def::Policy(_) => {
-            format!("{name} ON {}{}", when(is_on_domain(schema, record), "DOMAIN "), whole(schema, record))
+            format!(
+                "{name} ON {}{}",
+                when(is_on_domain(schema, record), "DOMAIN "),
+                whole(schema, record)
+            )
         }
-        Def::UserMapping => format!("FOR {} SERVER {}", role(schema, &record.name), whole(schema, record)),
+        Def::UserMapping => format!(
+            "FOR {} SERVER {}",
+            role(schema, &record.name),
+            whole(schema, record)
+        ),
         Def::DefaultPrivileges { .. } => {
-            let owner = record.owner.as_deref().filter(|_| !schema.settings.roles.no_owner);
-            let owner = owner.map_or(String::new(), |owner| format!("FOR ROLE {}", role(schema, owner)));
-            format!("{owner}{}", prefixed(" IN SCHEMA ", schema.schema_name(record).map(ident).as_ref()))
+            let owner = record
+                .owner
+                .as_deref()
+                .filter(|_| !schema.settings.roles.no_owner);
+            let owner = owner.map_or(String::new(), |owner| {
+                format!("FOR ROLE {}", role(schema, owner))
+            });
+            format!(
+                "{owner}{}",
+                prefixed(
+                    " IN SCHEMA ",
+                    schema.schema_name(record).map(ident).as_ref()
+                )
+            )
         }
         _ if record.keyword == "ROUTINE" => by_inputs(&format!("{name}{}", record.suffix)),
         _ => format!("{name}{}", record.suffix),
     }
 }
 
-/// A routine's name and input types, marked as such. Without any mode, the list could also be taken for all the
-/// parameters of a procedure that has OUT ones.
+/// A routine's name and input types, marked as such. Without any mode, the list could also be taken
+/// for all the parameters of a procedure that has OUT ones.
 pub(super) fn by_inputs(signature: &str) -> String {
     let mut is_quoted = false;
     let opening = signature.find(|c| {
@@ -108,7 +139,11 @@ pub(super) fn reference(schema: &Schema, record: &Record) -> String {
 
 /// A source role on the target. No role can be called `public`.
 pub(super) fn role(schema: &Schema, role: &str) -> String {
-    if role == "public" { "PUBLIC".to_owned() } else { ident(schema.settings.roles.on_target(role)) }
+    if role == "public" {
+        "PUBLIC".to_owned()
+    } else {
+        ident(schema.settings.roles.on_target(role))
+    }
 }
 
 fn split(option: &str) -> (&str, &str) {
@@ -117,20 +152,50 @@ fn split(option: &str) -> (&str, &str) {
 
 /// The RESET and SET clauses that leave storage parameters in the source's order.
 pub(super) fn storage_clauses(old: &[String], new: &[String]) -> Vec<String> {
-    let name = |option: &str| split(option).0.split('.').map(ident).collect::<Vec<_>>().join(".");
-    let gone = list(old.iter().map(|option| name(option)).filter(|key| new.iter().all(|option| name(option) != *key)));
-    let set = list(new.iter().map(|option| format!("{} = {}", name(option), literal(split(option).1))));
-    let clauses = [("RESET", gone), ("SET", set)].into_iter().filter(|(_, items)| old != new && !items.is_empty());
-    clauses.map(|(verb, items)| format!("{verb} ({items})")).collect()
+    let name = |option: &str| {
+        split(option)
+            .0
+            .split('.')
+            .map(ident)
+            .collect::<Vec<_>>()
+            .join(".")
+    };
+    let gone = list(
+        old.iter()
+            .map(|option| name(option))
+            .filter(|key| new.iter().all(|option| name(option) != *key)),
+    );
+    let set = list(
+        new.iter()
+            .map(|option| format!("{} = {}", name(option), literal(split(option).1))),
+    );
+    let clauses = [("RESET", gone), ("SET", set)]
+        .into_iter()
+        .filter(|(_, items)| old != new && !items.is_empty());
+    clauses
+        .map(|(verb, items)| format!("{verb} ({items})"))
+        .collect()
 }
 
 /// The OPTIONS clause that changes a foreign object's options.
 pub(super) fn options_clause(old: &[String], new: &[String]) -> Option<String> {
     let has = |options: &[String], key: &str| options.iter().any(|option| split(option).0 == key);
-    let gone = old.iter().map(|option| split(option).0).filter(|key| !has(new, key));
+    let gone = old
+        .iter()
+        .map(|option| split(option).0)
+        .filter(|key| !has(new, key));
     let mut items: Vec<String> = gone.map(|key| format!("DROP {}", ident(key))).collect();
-    for (key, value) in new.iter().filter(|option| !old.contains(option)).map(|option| split(option)) {
-        items.push(format!("{} {} {}", if has(old, key) { "SET" } else { "ADD" }, ident(key), literal(value)));
+    for (key, value) in new
+        .iter()
+        .filter(|option| !old.contains(option))
+        .map(|option| split(option))
+    {
+        items.push(format!(
+            "{} {} {}",
+            if has(old, key) { "SET" } else { "ADD" },
+            ident(key),
+            literal(value)
+        ));
     }
     (!items.is_empty()).then(|| format!("OPTIONS ({})", list(items)))
 }
@@ -138,7 +203,14 @@ pub(super) fn options_clause(old: &[String], new: &[String]) -> Option<String> {
 /// The OPTIONS of a CREATE, where a validator may insist on some.
 pub(super) fn initial_options(options: &[String]) -> String {
     let items = list(
-        options.iter().map(|option| split(option)).map(|(key, value)| format!("{} {}", ident(key), literal(value))),
+        options
+            .iter()
+            .map(|option| split(option))
+            .map(|(key, value)| format!("{} {}", ident(key), literal(value))),
     );
-    if items.is_empty() { items } else { format!(" OPTIONS ({items})") }
+    if items.is_empty() {
+        items
+    } else {
+        format!(" OPTIONS ({items})")
+    }
 }

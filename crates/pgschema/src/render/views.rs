@@ -7,8 +7,8 @@ use txferry_pgwire::literal;
 use super::sql::{self, RAISE_IF_PASSING};
 use super::{Phase, Planner};
 use crate::Record;
-use crate::record::{Refresh, Relation};
 use crate::install::digest_of;
+use crate::record::{Refresh, Relation};
 
 impl Planner<'_> {
     pub(super) fn refresh(&mut self, new: &Record, former: Option<&Relation>, relation: &Relation) {
@@ -29,9 +29,16 @@ impl Planner<'_> {
     }
 
     fn feeds_populated_view(&self, view: &Record) -> bool {
-        let above =
-            |record: &Record| self.after.referrers(record.id).filter(|user| user.relation().is_some()).collect();
-        self.after.closure(view.id, above).iter().any(|user| user.relation().is_some_and(|relation| relation.populated))
+        let above = |record: &Record| {
+            self.after
+                .referrers(record.id)
+                .filter(|user| user.relation().is_some())
+                .collect()
+        };
+        self.after
+            .closure(view.id, above)
+            .iter()
+            .any(|user| user.relation().is_some_and(|relation| relation.populated))
     }
 
     fn fill(&mut self, view: &Record, refresh: Option<&Refresh>) {
@@ -41,27 +48,45 @@ impl Planner<'_> {
             return self.emit(Phase::Refresh, statement);
         }
         // The query runs as the view's owner, who sees what the policies let through.
-        let statement = sql::with_setting("row_security", "on", &self.with_search_path(view, statement));
+        let statement = sql::with_setting(
+            "row_security",
+            "on",
+            &self.with_search_path(view, statement),
+        );
         let body = match refresh {
             Some(refresh) => as_on_the_source(&statement, refresh, &name, &label),
             None => sql::execute(&statement),
         };
-        let advice = " could not be refreshed on the target (%); refresh it there once its query works";
-        let or_warn =
-            format!("{body} EXCEPTION {RAISE_IF_PASSING} WHEN OTHERS THEN {}", sql::warn(&label, advice, &["SQLERRM"]));
+        let advice =
+            " could not be refreshed on the target (%); refresh it there once its query works";
+        let or_warn = format!(
+            "{body} EXCEPTION {RAISE_IF_PASSING} WHEN OTHERS THEN {}",
+            sql::warn(&label, advice, &["SQLERRM"])
+        );
         if !self.is_first_copy {
             return self.emit(Phase::Refresh, sql::block(&or_warn));
         }
-        self.emit(Phase::Refresh, sql::block(&format!("{body} EXCEPTION {RAISE_IF_PASSING} WHEN OTHERS THEN NULL;")));
+        self.emit(
+            Phase::Refresh,
+            sql::block(&format!(
+                "{body} EXCEPTION {RAISE_IF_PASSING} WHEN OTHERS THEN NULL;"
+            )),
+        );
         let is_empty = format!(
             "SELECT NOT relispopulated FROM pg_catalog.pg_class WHERE oid = {}::pg_catalog.regclass",
             literal(&name)
         );
-        self.emit(Phase::RefreshAgain, sql::block(&format!("IF ({is_empty}) THEN BEGIN {or_warn} END; END IF;")));
+        self.emit(
+            Phase::RefreshAgain,
+            sql::block(&format!(
+                "IF ({is_empty}) THEN BEGIN {or_warn} END; END IF;"
+            )),
+        );
     }
 }
 
-/// Refreshes in the time zone of the source's session, and compares the rows with the source's digest.
+/// Refreshes in the time zone of the source's session, and compares the rows with the source's
+/// digest.
 fn as_on_the_source(statement: &str, refresh: &Refresh, name: &str, label: &str) -> String {
     let set_zone = |zone: &str| format!("PERFORM pg_catalog.set_config('TimeZone', {zone}, true);");
     let mut body = format!(

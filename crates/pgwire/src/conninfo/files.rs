@@ -9,7 +9,10 @@ use txferry_core::{Error, Result};
 use super::syntax::{self, Pairs};
 
 fn lines(bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
-    bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes).split(|byte| matches!(byte, b'\n' | b'\r'))
+    bytes
+        .strip_prefix("\u{feff}".as_bytes())
+        .unwrap_or(bytes)
+        .split(|byte| matches!(byte, b'\n' | b'\r'))
 }
 
 /// The password on the first line that matches a host, a port, a database and a user.
@@ -17,19 +20,26 @@ pub(super) fn password(path: &Path, wanted: [&[&str]; 4]) -> Option<Vec<u8>> {
     let metadata = path.metadata().ok().filter(|metadata| metadata.is_file())?;
     if metadata.permissions().mode() & 0o077 != 0 {
         static WARNED: Once = Once::new();
-        WARNED.call_once(|| tracing::warn!("ignoring {}, which others may read: run chmod 600 on it", path.display()));
+        WARNED.call_once(|| {
+            tracing::warn!(
+                "ignoring {}, which others may read: run chmod 600 on it",
+                path.display()
+            )
+        });
         return None;
     }
-    lines(&std::fs::read(path).ok()?).filter(|line| !line.starts_with(b"#")).find_map(|mut line| {
-        for names in wanted {
-            let any = line.starts_with(b"*:");
-            let field = take_field(&mut line);
-            if !any && !names.iter().any(|name| name.as_bytes() == field) {
-                return None;
+    lines(&std::fs::read(path).ok()?)
+        .filter(|line| !line.starts_with(b"#"))
+        .find_map(|mut line| {
+            for names in wanted {
+                let any = line.starts_with(b"*:");
+                let field = take_field(&mut line);
+                if !any && !names.iter().any(|name| name.as_bytes() == field) {
+                    return None;
+                }
             }
-        }
-        Some(take_field(&mut line)).filter(|password| !password.is_empty())
-    })
+            Some(take_field(&mut line)).filter(|password| !password.is_empty())
+        })
 }
 
 fn take_field(line: &mut &[u8]) -> Vec<u8> {
@@ -47,28 +57,49 @@ fn take_field(line: &mut &[u8]) -> Vec<u8> {
 /// The parameters of a service, from the first of the files that defines it.
 pub(super) fn service(name: &str, paths: &[PathBuf]) -> Result<Pairs> {
     for path in paths {
-        let Ok(bytes) = std::fs::read(path) else { continue };
-        let text: Vec<String> = lines(&bytes).map(|line| String::from_utf8_lossy(line).trim().to_owned()).collect();
-        let Some(header) = text.iter().position(|line| *line == format!("[{name}]")) else { continue };
-        let section = text[header + 1..].iter().take_while(|line| !line.starts_with('['));
+        let Ok(bytes) = std::fs::read(path) else {
+            continue;
+        };
+        let text: Vec<String> = lines(&bytes)
+            .map(|line| String::from_utf8_lossy(line).trim().to_owned())
+            .collect();
+        let Some(header) = text.iter().position(|line| *line == format!("[{name}]")) else {
+            continue;
+        };
+        let section = text[header + 1..]
+            .iter()
+            .take_while(|line| !line.starts_with('['));
         let mut pairs = Pairs::new();
         // Of two values for one key the first stands.
-        for line in section.filter(|line| !line.is_empty() && !line.starts_with('#')).collect::<Vec<_>>().iter().rev() {
+        for line in section
+            .filter(|line| !line.is_empty() && !line.starts_with('#'))
+            .collect::<Vec<_>>()
+            .iter()
+            .rev()
+        {
             let (key, value) = line.split_once('=').unwrap_or(("", ""));
             syntax::set(&mut pairs, key.trim(), value.trim().to_owned())
                 .map_err(|error| error.context(format!("in {}", path.display())))?;
         }
         return Ok(pairs);
     }
-    Err(Error::usage(format!("no service file defines the service {name:?}"))
-        .with_help("define it in ~/.pg_service.conf, or in the file that PGSERVICEFILE names"))
+    Err(
+        Error::usage(format!("no service file defines the service {name:?}"))
+            .with_help("define it in ~/.pg_service.conf, or in the file that PGSERVICEFILE names"),
+    )
 }
 
 /// The name of the account that runs this process.
 pub(super) fn account_name() -> Option<String> {
     let uid = rustix::process::geteuid().as_raw().to_string();
-    std::fs::read_to_string("/etc/passwd").ok()?.lines().find_map(|line| {
-        let mut fields = line.split(':');
-        fields.next().filter(|_| fields.nth(1) == Some(&uid)).map(str::to_owned)
-    })
+    std::fs::read_to_string("/etc/passwd")
+        .ok()?
+        .lines()
+        .find_map(|line| {
+            let mut fields = line.split(':');
+            fields
+                .next()
+                .filter(|_| fields.nth(1) == Some(&uid))
+                .map(str::to_owned)
+        })
 }

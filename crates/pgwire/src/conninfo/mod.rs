@@ -1,4 +1,5 @@
-//! Where and how to connect, resolved as libpq does: the string, then its service, then `PG*` variables, then defaults.
+//! Where and how to connect, resolved as libpq does: the string, then its service, then `PG*`
+//! variables, then defaults.
 
 mod files;
 mod given;
@@ -102,9 +103,16 @@ impl ConnInfo {
     fn parse_with(text: &str, variable: &dyn Fn(&str) -> Option<String>) -> Result<ConnInfo> {
         let given = Given::gather(text, variable)?;
         given.refuse_unsupported()?;
-        let user = given.text("user").or_else(files::account_name).or_else(|| variable("USER"));
+        let user = given
+            .text("user")
+            .or_else(files::account_name)
+            .or_else(|| variable("USER"));
         let user = user.ok_or_else(|| malformed("it names no user"))?;
-        let wishes = [("prefer", Wish::Prefer), ("disable", Wish::Disable), ("require", Wish::Require)];
+        let wishes = [
+            ("prefer", Wish::Prefer),
+            ("disable", Wish::Disable),
+            ("require", Wish::Require),
+        ];
         let session_attrs = [
             ("any", SessionAttrs::Any),
             ("read-write", SessionAttrs::ReadWrite),
@@ -113,8 +121,11 @@ impl ConnInfo {
             ("standby", SessionAttrs::Standby),
             ("prefer-standby", SessionAttrs::PreferStandby),
         ];
-        let timeout = u64::try_from(given.number::<i64>("connect_timeout")?.unwrap_or(5)).unwrap_or(0);
-        let application_name = given.text("application_name").or_else(|| given.text("fallback_application_name"));
+        let timeout =
+            u64::try_from(given.number::<i64>("connect_timeout")?.unwrap_or(5)).unwrap_or(0);
+        let application_name = given
+            .text("application_name")
+            .or_else(|| given.text("fallback_application_name"));
         Ok(ConnInfo {
             hosts: given.hosts()?,
             dbname: given.text("dbname").unwrap_or_else(|| user.clone()),
@@ -128,7 +139,10 @@ impl ConnInfo {
             session_attrs: given.choice("target_session_attrs", &session_attrs)?,
             require_auth: given.text("require_auth"),
             password: given.text("password"),
-            passfile: given.text("passfile").map(PathBuf::from).or_else(|| Some(given.home.as_ref()?.join(".pgpass"))),
+            passfile: given
+                .text("passfile")
+                .map(PathBuf::from)
+                .or_else(|| Some(given.home.as_ref()?.join(".pgpass"))),
         })
     }
 
@@ -139,16 +153,26 @@ impl ConnInfo {
     /// The pgpass file is read for each connection, so a changed password needs no restart.
     pub(crate) fn password_for(&self, host: &Host) -> Option<Vec<u8>> {
         self.password.clone().map(String::into_bytes).or_else(|| {
-            let alias = if SOCKET_FOLDERS.contains(&host.name.as_str()) { "localhost" } else { &host.name };
-            let wanted: [&[&str]; 4] =
-                [&[&host.name, alias], &[&host.port.to_string()], &[&self.dbname], &[&self.user]];
+            let alias = if SOCKET_FOLDERS.contains(&host.name.as_str()) {
+                "localhost"
+            } else {
+                &host.name
+            };
+            let wanted: [&[&str]; 4] = [
+                &[&host.name, alias],
+                &[&host.port.to_string()],
+                &[&self.dbname],
+                &[&self.user],
+            ];
             files::password(self.passfile.as_ref()?, wanted)
         })
     }
 
     pub(crate) fn allows_auth(&self, method: &str) -> bool {
         self.require_auth.as_ref().is_none_or(|list| {
-            let listed = list.split(',').any(|entry| entry.trim_start_matches('!') == method);
+            let listed = list
+                .split(',')
+                .any(|entry| entry.trim_start_matches('!') == method);
             listed != list.starts_with('!')
         })
     }
@@ -156,15 +180,23 @@ impl ConnInfo {
 
 impl Host {
     pub fn socket_path(&self) -> Option<String> {
-        (self.address.is_none() && self.name.starts_with('/')).then(|| format!("{}/.s.PGSQL.{}", self.name, self.port))
+        (self.address.is_none() && self.name.starts_with('/'))
+            .then(|| format!("{}/.s.PGSQL.{}", self.name, self.port))
     }
 }
 
 impl Default for Tcp {
-    /// A dead peer is noticed in about a minute. The user timeout also runs while a busy server reads nothing.
+    /// A dead peer is noticed in about a minute. The user timeout also runs while a busy server
+    /// reads nothing.
     fn default() -> Self {
         let seconds = Duration::from_secs;
-        Tcp { keepalives: true, idle: seconds(15), interval: seconds(5), count: 9, user_timeout: seconds(120) }
+        Tcp {
+            keepalives: true,
+            idle: seconds(15),
+            interval: seconds(5),
+            count: 9,
+            user_timeout: seconds(120),
+        }
     }
 }
 
@@ -185,7 +217,11 @@ impl SessionAttrs {
 impl fmt::Display for Host {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Host { name, port, .. } = self;
-        if name.contains(':') { write!(f, "[{name}]:{port}") } else { write!(f, "{name}:{port}") }
+        if name.contains(':') {
+            write!(f, "[{name}]:{port}")
+        } else {
+            write!(f, "{name}:{port}")
+        }
     }
 }
 

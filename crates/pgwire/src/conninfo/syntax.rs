@@ -65,11 +65,24 @@ pub(super) fn malformed(why: impl std::fmt::Display) -> Error {
 pub(super) fn parse(text: &str) -> Result<Pairs> {
     let text = text.trim_start();
     let mut pairs = Pairs::new();
-    if let Some(rest) = ["postgres://", "postgresql://"].iter().find_map(|scheme| text.strip_prefix(scheme)) {
+    if let Some(rest) = ["postgres://", "postgresql://"]
+        .iter()
+        .find_map(|scheme| text.strip_prefix(scheme))
+    {
         parse_url(rest.trim_end(), &mut pairs)?;
-    } else if text.split('=').next().is_some_and(|start| start.contains([':', '/', '@'])) {
-        return Err(malformed("a URL must start with postgres:// or postgresql://"));
-    } else if !text.is_empty() && text.chars().all(|c| c.is_alphanumeric() || "_-.".contains(c)) {
+    } else if text
+        .split('=')
+        .next()
+        .is_some_and(|start| start.contains([':', '/', '@']))
+    {
+        return Err(malformed(
+            "a URL must start with postgres:// or postgresql://",
+        ));
+    } else if !text.is_empty()
+        && text
+            .chars()
+            .all(|c| c.is_alphanumeric() || "_-.".contains(c))
+    {
         set(&mut pairs, "dbname", text.to_owned())?;
     } else {
         parse_pairs(text, &mut pairs)?;
@@ -78,21 +91,33 @@ pub(super) fn parse(text: &str) -> Result<Pairs> {
 }
 
 fn keyword(name: &str) -> Option<&'static str> {
-    KEYWORDS.iter().map(|(keyword, _)| *keyword).find(|keyword| *keyword == name)
+    KEYWORDS
+        .iter()
+        .map(|(keyword, _)| *keyword)
+        .find(|keyword| *keyword == name)
 }
 
 pub(super) fn set(pairs: &mut Pairs, name: &str, value: String) -> Result<()> {
     let Some(key) = keyword(name) else {
-        let near = KEYWORDS.iter().map(|(key, _)| (strsim::damerau_levenshtein(key, name), key)).min();
+        let near = KEYWORDS
+            .iter()
+            .map(|(key, _)| (strsim::damerau_levenshtein(key, name), key))
+            .min();
         return Err(match near {
-            Some((..=2, key)) => malformed(format!("it has an unknown parameter; did you mean {key}?")),
+            Some((..=2, key)) => {
+                malformed(format!("it has an unknown parameter; did you mean {key}?"))
+            }
             _ => malformed("it has an unknown parameter"),
         });
     };
     // These values appear in messages, the server's too.
-    let swallowed = value.contains("password=") || value.contains("://") || (key == "host" && value.contains('@'));
+    let swallowed = value.contains("password=")
+        || value.contains("://")
+        || (key == "host" && value.contains('@'));
     if value.contains('\0') || (swallowed && !key.ends_with("password")) {
-        return Err(malformed(format!("the value of {key} runs into another part")));
+        return Err(malformed(format!(
+            "the value of {key} runs into another part"
+        )));
     }
     pairs.insert(key, value);
     Ok(())
@@ -100,7 +125,9 @@ pub(super) fn set(pairs: &mut Pairs, name: &str, value: String) -> Result<()> {
 
 fn parse_pairs(mut text: &str, pairs: &mut Pairs) -> Result<()> {
     while !text.is_empty() {
-        let (name, rest) = text.split_once('=').ok_or_else(|| malformed("a word lacks its \"=\""))?;
+        let (name, rest) = text
+            .split_once('=')
+            .ok_or_else(|| malformed("a word lacks its \"=\""))?;
         let rest = rest.trim_start();
         let quoted = rest.starts_with('\'');
         let mut chars = rest[usize::from(quoted)..].chars();
@@ -123,8 +150,14 @@ fn parse_pairs(mut text: &str, pairs: &mut Pairs) -> Result<()> {
 
 fn parse_url(text: &str, pairs: &mut Pairs) -> Result<()> {
     // A "?" may be part of the password, unless a parameter follows it.
-    let starts_query = |at: usize| text[at + 1..].split_once('=').is_some_and(|(name, _)| keyword(name).is_some());
-    let end = text.match_indices(['/', '?']).find(|(at, mark)| *mark == "/" || starts_query(*at));
+    let starts_query = |at: usize| {
+        text[at + 1..]
+            .split_once('=')
+            .is_some_and(|(name, _)| keyword(name).is_some())
+    };
+    let end = text
+        .match_indices(['/', '?'])
+        .find(|(at, mark)| *mark == "/" || starts_query(*at));
     let (userinfo, rest) = match text[..end.map_or(text.len(), |(at, _)| at)].rfind('@') {
         Some(at) => (&text[..at], &text[at + 1..]),
         None => ("", text),
@@ -135,16 +168,25 @@ fn parse_url(text: &str, pairs: &mut Pairs) -> Result<()> {
         return Err(malformed("the URL has an \"@\" after a \"/\""));
     }
     let (user, password) = userinfo.split_once(':').unwrap_or((userinfo, ""));
-    let (names, ports): (Vec<_>, Vec<_>) = hosts.split(',').map(split_host).collect::<Result<_>>()?;
+    let (names, ports): (Vec<_>, Vec<_>) =
+        hosts.split(',').map(split_host).collect::<Result<_>>()?;
     let (names, ports) = (names.join(","), ports.join(","));
-    for (key, value) in [("user", user), ("password", password), ("host", &names), ("port", &ports), ("dbname", dbname)]
-    {
+    for (key, value) in [
+        ("user", user),
+        ("password", password),
+        ("host", &names),
+        ("port", &ports),
+        ("dbname", dbname),
+    ] {
         if !value.is_empty() {
             set(pairs, key, decode(value)?)?;
         }
     }
     for parameter in query.split('&').filter(|parameter| !parameter.is_empty()) {
-        match parameter.split_once('=').ok_or_else(|| malformed("a parameter of the URL lacks its \"=\""))? {
+        match parameter
+            .split_once('=')
+            .ok_or_else(|| malformed("a parameter of the URL lacks its \"=\""))?
+        {
             ("ssl", "true") => set(pairs, "sslmode", "require".to_owned())?,
             (name, value) => set(pairs, &decode(name)?, decode(value)?)?,
         }
@@ -153,15 +195,29 @@ fn parse_url(text: &str, pairs: &mut Pairs) -> Result<()> {
 }
 
 fn split_host(text: &str) -> Result<(&str, &str)> {
-    let Some(bracketed) = text.strip_prefix('[') else { return Ok(text.split_once(':').unwrap_or((text, ""))) };
+    let Some(bracketed) = text.strip_prefix('[') else {
+        return Ok(text.split_once(':').unwrap_or((text, "")));
+    };
     match bracketed.split_once(']') {
-        Some((address, port)) if port.is_empty() || port.starts_with(':') => Ok((address, port.get(1..).unwrap_or(""))),
+        Some((address, port)) if port.is_empty() || port.starts_with(':') => {
+            Ok((address, port.get(1..).unwrap_or("")))
+        }
         _ => Err(malformed("the URL's IPv6 address is not closed by \"]\"")),
     }
 }
 
 fn decode(text: &str) -> Result<String> {
-    let is_escape = |after: &str| after.as_bytes().get(..2).is_some_and(|two| two.iter().all(u8::is_ascii_hexdigit));
-    let decoded = percent_decode_str(text).decode_utf8().ok().filter(|_| text.split('%').skip(1).all(is_escape));
-    decoded.map(String::from).ok_or_else(|| malformed("the URL has a \"%\" that does not encode a character"))
+    let is_escape = |after: &str| {
+        after
+            .as_bytes()
+            .get(..2)
+            .is_some_and(|two| two.iter().all(u8::is_ascii_hexdigit))
+    };
+    let decoded = percent_decode_str(text)
+        .decode_utf8()
+        .ok()
+        .filter(|_| text.split('%').skip(1).all(is_escape));
+    decoded
+        .map(String::from)
+        .ok_or_else(|| malformed("the URL has a \"%\" that does not encode a character"))
 }

@@ -17,7 +17,8 @@ hostssl all sealed 127.0.0.1/32 scram-sha-256
 hostssl all client 127.0.0.1/32 cert
 local all nearby trust
 ";
-const ROLES: &str = "create role clear login password 'pé'; create role exposed login password 'pé';
+const ROLES: &str =
+    "create role clear login password 'pé'; create role exposed login password 'pé';
     create role sealed login password 'pé'; create role client login; create role nearby login;
     set password_encryption = md5; create role hashed login password 'pé'";
 
@@ -37,50 +38,92 @@ const CERTIFICATES: &str = "
     sign client client";
 
 fn connect(server: &Server, pairs: &str) -> Result<Conn> {
-    let text = format!("host=localhost hostaddr=127.0.0.1 port={} dbname=postgres password=pé {pairs}", server.port());
+    let text = format!(
+        "host=localhost hostaddr=127.0.0.1 port={} dbname=postgres password=pé {pairs}",
+        server.port()
+    );
     Conn::connect(&ConnInfo::parse(&text)?, &Options::default())
 }
 
 fn assert_refused(server: &Server, pairs: &str, cause: &str) {
     let error = connect(server, pairs).expect_err(pairs);
-    assert!(error.kind() == ErrorKind::Failed && error.to_string().contains(cause), "{pairs}: {error:?}");
+    assert!(
+        error.kind() == ErrorKind::Failed && error.to_string().contains(cause),
+        "{pairs}: {error:?}"
+    );
 }
 
 fn serve(server: &Server, folder: &Path, name: &str, protocol: &str) {
-    for (from, to) in
-        [(format!("{name}.crt"), "server.crt"), (format!("{name}.key"), "server.key"), ("ca.crt".into(), "ca.crt")]
-    {
-        server.write_file(to, &std::fs::read(folder.join(from)).unwrap()).unwrap();
+    for (from, to) in [
+        (format!("{name}.crt"), "server.crt"),
+        (format!("{name}.key"), "server.key"),
+        ("ca.crt".into(), "ca.crt"),
+    ] {
+        server
+            .write_file(to, &std::fs::read(folder.join(from)).unwrap())
+            .unwrap();
     }
-    server.configure(&[("ssl", "on"), ("ssl_ca_file", "ca.crt"), ("ssl_max_protocol_version", protocol)]).unwrap();
+    server
+        .configure(&[
+            ("ssl", "on"),
+            ("ssl_ca_file", "ca.crt"),
+            ("ssl_max_protocol_version", protocol),
+        ])
+        .unwrap();
     server.restart().unwrap();
 }
 
 #[test]
 fn every_way_in_works_and_every_check_refuses() {
     let folder = tempfile::tempdir().unwrap();
-    let made = Command::new("sh").args(["-ec", CERTIFICATES]).current_dir(&folder).output().unwrap();
+    let made = Command::new("sh")
+        .args(["-ec", CERTIFICATES])
+        .current_dir(&folder)
+        .output()
+        .unwrap();
     assert!(made.status.success(), "{made:?}");
     let file = |name: &str| folder.path().join(name).display().to_string();
     let server = Server::start(&[]).unwrap();
-    connect(&server, "user=postgres").unwrap().execute(ROLES).unwrap();
+    connect(&server, "user=postgres")
+        .unwrap()
+        .execute(ROLES)
+        .unwrap();
     server.write_file("pg_hba.conf", HBA.as_bytes()).unwrap();
     let sockets = server.data().display().to_string();
-    server.configure(&[("unix_socket_directories", &sockets)]).unwrap();
+    server
+        .configure(&[("unix_socket_directories", &sockets)])
+        .unwrap();
 
-    for (name, root, protocol) in
-        [("own", "own", "TLSv1.3"), ("old", "ca", "TLSv1.2"), ("old", "ca", "TLSv1.3"), ("modern", "ca", "TLSv1.3")]
-    {
+    for (name, root, protocol) in [
+        ("own", "own", "TLSv1.3"),
+        ("old", "ca", "TLSv1.2"),
+        ("old", "ca", "TLSv1.3"),
+        ("modern", "ca", "TLSv1.3"),
+    ] {
         serve(&server, folder.path(), name, protocol);
-        let trusting = format!("user=sealed channel_binding=require sslrootcert={}", file(&format!("{root}.crt")));
+        let trusting = format!(
+            "user=sealed channel_binding=require sslrootcert={}",
+            file(&format!("{root}.crt"))
+        );
         connect(&server, "user=sealed sslmode=require").expect(name);
         connect(&server, &format!("{trusting} sslmode=verify-full")).expect(name);
-        connect(&server, &format!("{trusting} sslmode=verify-ca host=elsewhere.invalid")).expect(name);
-        assert_refused(&server, &format!("{trusting} sslmode=verify-full host=elsewhere.invalid"), "host name");
+        connect(
+            &server,
+            &format!("{trusting} sslmode=verify-ca host=elsewhere.invalid"),
+        )
+        .expect(name);
+        assert_refused(
+            &server,
+            &format!("{trusting} sslmode=verify-full host=elsewhere.invalid"),
+            "host name",
+        );
         for mode in ["require", "verify-ca", "verify-full"] {
             assert_refused(
                 &server,
-                &format!("user=sealed sslmode={mode} sslrootcert={}", file("stranger.crt")),
+                &format!(
+                    "user=sealed sslmode={mode} sslrootcert={}",
+                    file("stranger.crt")
+                ),
                 "certificate",
             );
         }
@@ -97,17 +140,36 @@ fn every_way_in_works_and_every_check_refuses() {
         &certified("client"),
         &nearby,
     ] {
-        let user = value(&mut connect(&server, pairs).expect(pairs), "select 'user=' || current_user");
+        let user = value(
+            &mut connect(&server, pairs).expect(pairs),
+            "select 'user=' || current_user",
+        );
         assert!(pairs.starts_with(&user));
     }
     for user in ["clear", "hashed", "sealed"] {
-        assert_refused(&server, &format!("user={user} password=wrong"), "password authentication failed");
+        assert_refused(
+            &server,
+            &format!("user={user} password=wrong"),
+            "password authentication failed",
+        );
     }
-    assert_refused(&server, "user=sealed password='' passfile=/dev/null", "none was given");
+    assert_refused(
+        &server,
+        "user=sealed password='' passfile=/dev/null",
+        "none was given",
+    );
     assert_refused(&server, "user=sealed sslmode=disable", "pg_hba.conf");
     assert_refused(&server, "user=exposed sslmode=require", "pg_hba.conf");
-    assert_refused(&server, "user=clear channel_binding=require", "channel_binding");
-    assert_refused(&server, "user=clear require_auth=scram-sha-256", "require_auth");
+    assert_refused(
+        &server,
+        "user=clear channel_binding=require",
+        "channel_binding",
+    );
+    assert_refused(
+        &server,
+        "user=clear require_auth=scram-sha-256",
+        "require_auth",
+    );
     assert_refused(&server, "user=client sslmode=require", "certificate");
     echo_in_bulk(&mut connect(&server, "user=sealed").unwrap());
 }

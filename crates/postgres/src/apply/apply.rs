@@ -5,9 +5,9 @@ use std::collections::hash_map::Entry;
 use std::ops::ControlFlow;
 
 use foldhash::{HashMap, HashSet};
-use txferry_core::{Error, EventId, ObjectId, Position, Result};
 use txferry_core::event::{Event, Kind};
 use txferry_core::nullify::{Rule, Tally};
+use txferry_core::{Error, EventId, ObjectId, Position, Result};
 use txferry_log::Log;
 use txferry_stream::catalog::Catalog;
 use txferry_stream::items::{self, Command, Cursor, Flow, GO_ON, Item, Place};
@@ -23,17 +23,12 @@ use crate::apply::rows::{self, TableRows};
 use crate::apply::statements;
 use crate::state::store::Write;
 
-
-
-
-
-
-
 /// How much memory the net changes may take before they are written out.
 const BATCH_MEMORY_BYTES: usize = 64 << 20;
 const EARLY_MEMORY_BYTES: usize = 8 << 20;
-/// A batch of rows alone ends at the first commit past either of these. Each commit frees room on the pages that it
-/// updated, and the next batch's updates can then stay on their page and leave the indexes alone.
+/// A batch of rows alone ends at the first commit past either of these. Each commit frees room on
+/// the pages that it updated, and the next batch's updates can then stay on their page and leave
+/// the indexes alone.
 const BATCH_CHANGED_ROWS: usize = 50_000;
 const BATCH_WRITTEN_BYTES: usize = 256 << 20;
 
@@ -69,7 +64,12 @@ pub struct Applied {
 }
 
 /// A batch of committed rows alone may be left at a commit before its end: see `Applied::reached`.
-pub fn apply(link: &mut Link, model: &mut Model, setting: &Setting, parts: &[EventRun]) -> Result<Applied> {
+pub fn apply(
+    link: &mut Link,
+    model: &mut Model,
+    setting: &Setting,
+    parts: &[EventRun],
+) -> Result<Applied> {
     // Only committed events make whole objects pointless.
     let mode = if setting.uncommitted {
         Mode::Uncommitted
@@ -116,7 +116,8 @@ struct Applier<'a> {
     lifted: Vec<(ObjectId, Vec<String>)>,
     sequences: BTreeMap<ObjectId, SequenceValue>,
     stretch: EventId,
-    /// Bytes of net changes in memory, bytes written out, and rows of the target that are updated or deleted.
+    /// Bytes of net changes in memory, bytes written out, and rows of the target that are updated
+    /// or deleted.
     held: usize,
     flushed: usize,
     changed: usize,
@@ -147,7 +148,11 @@ impl Applier<'_> {
         }
         self.applied.reached = Some((id, event.position, Time::of(event)));
         let is_full = self.changed >= BATCH_CHANGED_ROWS || self.flushed >= BATCH_WRITTEN_BYTES;
-        if is_full && !self.setting.has_object_events { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+        if is_full && !self.setting.has_object_events {
+            ControlFlow::Break(())
+        } else {
+            ControlFlow::Continue(())
+        }
     }
 
     /// `place` says which version of the table the row has.
@@ -158,10 +163,14 @@ impl Applier<'_> {
             self.applied.nullified.add(removal.rule, 1);
             return Ok(());
         }
-        // Without nullifying, the order holds across tables too, for checks and triggers that read other tables.
+        // Without nullifying, the order holds across tables too, for checks and triggers that read
+        // other tables.
         if !setting.care.nullify
-            && let Some(Some(rows)) =
-                self.last_table.replace(table).filter(|last| *last != table).and_then(|last| self.tables.get_mut(&last))
+            && let Some(Some(rows)) = self
+                .last_table
+                .replace(table)
+                .filter(|last| *last != table)
+                .and_then(|last| self.tables.get_mut(&last))
         {
             self.held -= rows.net.bytes();
             rows.flush(self.link, self.model)?;
@@ -169,23 +178,43 @@ impl Applier<'_> {
         if !setting.care.unchecked.is_empty() {
             self.lift_checks(table)?;
         }
-        let rows = match self.tables.entry(table) {
-            Entry::Occupied(known) => known.into_mut(),
-            Entry::Vacant(unknown) => {
-                let Some(shape) = setting.catalog.lookup(place.snapshot(setting.uncommitted), table)? else {
-                    return Ok(());
-                };
-                let name = self.model.schema.sql_name(table).filter(|_| self.model.follows(table));
-                let in_order = !setting.care.nullify || setting.care.in_order.contains(&table);
-                unknown.insert(name.map(|name| TableRows::new(table, name, shape, in_order, setting.uncommitted)))
-            }
-        };
+        let rows =
+            match self.tables.entry(table) {
+                Entry::Occupied(known) => known.into_mut(),
+                Entry::Vacant(unknown) => {
+                    let Some(shape) = setting
+                        .catalog
+                        .lookup(place.snapshot(setting.uncommitted), table)?
+                    else {
+                        return Ok(());
+                    };
+                    let name = self
+                        .model
+                        .schema
+                        .sql_name(table)
+                        .filter(|_| self.model.follows(table));
+                    let in_order = !setting.care.nullify || setting.care.in_order.contains(&table);
+                    unknown.insert(name.map(|name| {
+                        TableRows::new(table, name, shape, in_order, setting.uncommitted)
+                    }))
+                }
+            };
         let Some(rows) = rows else { return Ok(()) };
         let (bytes, existing) = (rows.net.bytes(), rows.net.existing_rows());
-        rows.add(id, event, &mut self.applied.nullified, self.link, self.model)?;
+        rows.add(
+            id,
+            event,
+            &mut self.applied.nullified,
+            self.link,
+            self.model,
+        )?;
         self.held = self.held + rows.net.bytes() - bytes;
         self.changed += rows.net.existing_rows().saturating_sub(existing);
-        let limit = if setting.uncommitted { EARLY_MEMORY_BYTES } else { BATCH_MEMORY_BYTES };
+        let limit = if setting.uncommitted {
+            EARLY_MEMORY_BYTES
+        } else {
+            BATCH_MEMORY_BYTES
+        };
         if self.held < limit {
             return Ok(());
         }
@@ -209,7 +238,9 @@ impl Applier<'_> {
     }
 
     fn lift_checks(&mut self, table: ObjectId) -> Result<()> {
-        if !self.setting.care.unchecked.contains(&table) || self.lifted.iter().any(|(lifted, _)| *lifted == table) {
+        if !self.setting.care.unchecked.contains(&table)
+            || self.lifted.iter().any(|(lifted, _)| *lifted == table)
+        {
             return Ok(());
         }
         let (lift, restore) = self.model.schema.lift_checks(table).unwrap_or_default();
@@ -218,26 +249,43 @@ impl Applier<'_> {
     }
 
     fn restore_checks(&mut self) -> Result<()> {
-        self.link.alter(self.lifted.drain(..).rev().flat_map(|(_, restore)| restore))
+        self.link
+            .alter(self.lifted.drain(..).rev().flat_map(|(_, restore)| restore))
     }
 
     /// Counts an event on a whole object, and says whether it is to be applied.
     fn survives(&mut self, id: EventId) -> bool {
         self.applied.events += 1;
-        self.plan.removed.get(&id).inspect(|removal| self.applied.nullified.add(removal.rule, 1)).is_none()
+        self.plan
+            .removed
+            .get(&id)
+            .inspect(|removal| self.applied.nullified.add(removal.rule, 1))
+            .is_none()
     }
 
     fn command(&mut self, place: Place, mut command: Command) -> Result<()> {
         self.stretch = place.id;
         let mut ids = std::mem::take(&mut command.ids).into_iter();
-        command.changes.retain(|_| ids.next().is_some_and(|id| self.survives(id)));
+        command
+            .changes
+            .retain(|_| ids.next().is_some_and(|id| self.survives(id)));
         if !command.changes.is_empty() || command.adopts.is_some() {
             self.flush()?;
             self.link.alter(self.model.command(command)?)?;
         }
         let (plan, log) = (self.plan, self.setting.log);
-        for run in plan.put_off.get(&place.id).into_iter().flatten().flat_map(|(_, rows)| rows.runs()) {
-            Cursor::new(log).read(run.clone(), |id, event| self.row(place, id, &event).and(GO_ON)).map(drop)?;
+        for run in plan
+            .put_off
+            .get(&place.id)
+            .into_iter()
+            .flatten()
+            .flat_map(|(_, rows)| rows.runs())
+        {
+            Cursor::new(log)
+                .read(run.clone(), |id, event| {
+                    self.row(place, id, &event).and(GO_ON)
+                })
+                .map(drop)?;
         }
         Ok(())
     }
@@ -249,14 +297,25 @@ impl Applier<'_> {
             return Ok(());
         }
         self.flush()?;
-        let all: Vec<_> =
-            tables.into_iter().map(|(_, table)| table).filter(|table| self.model.is_table(*table)).collect();
+        let all: Vec<_> = tables
+            .into_iter()
+            .map(|(_, table)| table)
+            .filter(|table| self.model.is_table(*table))
+            .collect();
         let mut tables = Vec::new();
         for table in &all {
-            if self.model.schema.receivers(*table).iter().all(|receiver| all.contains(receiver)) {
+            if self
+                .model
+                .schema
+                .receivers(*table)
+                .iter()
+                .all(|receiver| all.contains(receiver))
+            {
                 tables.push(*table);
             } else if self.setting.uncommitted {
-                return Err(Error::failed("a partition's rows cannot be told from its siblings' before the commit"));
+                return Err(Error::failed(
+                    "a partition's rows cannot be told from its siblings' before the commit",
+                ));
             } else {
                 self.link.alter(self.model.copy_siblings_anew(*table)?)?;
             }
@@ -270,14 +329,20 @@ impl Applier<'_> {
             restore.extend(on);
         }
         let emptying = match self.setting.care.delete_for_truncate || names.is_empty() {
-            true => names.iter().map(|name| format!("delete from {name}")).collect(),
+            true => names
+                .iter()
+                .map(|name| format!("delete from {name}"))
+                .collect(),
             false => vec![format!("truncate {}", names.join(", "))],
         };
         self.link.alter([silence, emptying, restore].concat())
     }
 
     fn payload(&mut self, place: Place, object: ObjectId, payload: Payload) -> Result<()> {
-        let is_removed = self.plan.removed_writes.contains_key(&(self.stretch, object));
+        let is_removed = self
+            .plan
+            .removed_writes
+            .contains_key(&(self.stretch, object));
         match payload {
             Payload::SyncBegin => {
                 self.stretch = place.id;
@@ -298,7 +363,10 @@ impl Applier<'_> {
                 }
             }
             Payload::Describe(description) => self.check(place, object, description)?,
-            Payload::Unsupported(Unsupported { message, stops_load: true }) if !self.model.has_stale() => {
+            Payload::Unsupported(Unsupported {
+                message,
+                stops_load: true,
+            }) if !self.model.has_stale() => {
                 return Err(Error::failed(message));
             }
             Payload::Unsupported(Unsupported { message, .. }) => self.model.warn(message),
@@ -310,11 +378,21 @@ impl Applier<'_> {
     fn reload_rows(&mut self, id: ObjectId, rows: &[u8]) -> Result<()> {
         self.lift_checks(id)?;
         let schema = &self.model.schema;
-        let Some((table, name)) = schema.table(id).zip(schema.load_name(id)) else { return Ok(()) };
+        let Some((table, name)) = schema.table(id).zip(schema.load_name(id)) else {
+            return Ok(());
+        };
         let (silence, restore) = schema.always_triggers(id);
         self.link.alter(silence)?;
         let sql = statements::copy_in(&name, table.stored_columns(), "text");
-        self.link.send(&sql, Format::Text, &[], Expected { rows: None, subject: Subject::Rows(id, None) })?;
+        self.link.send(
+            &sql,
+            Format::Text,
+            &[],
+            Expected {
+                rows: None,
+                subject: Subject::Rows(id, None),
+            },
+        )?;
         self.link.conn.queue_copy_data(rows)?;
         self.link.conn.queue_copy_done()?;
         self.link.alter(restore)
@@ -322,15 +400,25 @@ impl Applier<'_> {
 
     /// Holds the catalog against what the source says of the rows that follow.
     fn check(&mut self, place: Place, table: ObjectId, described: Description) -> Result<()> {
-        match self.setting.catalog.lookup(place.snapshot(self.setting.uncommitted), table)? {
+        match self
+            .setting
+            .catalog
+            .lookup(place.snapshot(self.setting.uncommitted), table)?
+        {
             Some(shape)
-                if self.model.follows(table) && !shape.columns.iter().map(|c| &c.name).eq(&described.columns) =>
+                if self.model.follows(table)
+                    && !shape.columns.iter().map(|c| &c.name).eq(&described.columns) =>
             {
                 Err(rows::changed_unseen(&described.path.to_string()))
             }
-            None if self.model.setup.scope.contains(&described.path) && !self.plan.puts_off(table) => {
+            None if self.model.setup.scope.contains(&described.path)
+                && !self.plan.puts_off(table) =>
+            {
                 if self.setting.uncommitted {
-                    return Err(Error::failed(format!("{} is not defined yet", described.path)));
+                    return Err(Error::failed(format!(
+                        "{} is not defined yet",
+                        described.path
+                    )));
                 }
                 self.model.found_unknown(table, &described.path);
                 Ok(())
@@ -339,14 +427,22 @@ impl Applier<'_> {
         }
     }
 
-    /// A value that was read just before its sequence was given new bounds is left for the next reading to replace.
+    /// A value that was read just before its sequence was given new bounds is left for the next
+    /// reading to replace.
     fn set_sequences(&mut self) -> Result<()> {
         const SET: &str = "select pg_catalog.setval(seqrelid::pg_catalog.regclass, $2, $3) from pg_catalog.pg_sequence
             where seqrelid = $1::pg_catalog.regclass::pg_catalog.oid and $2::pg_catalog.int8 between seqmin and seqmax";
         for (id, value) in &self.sequences {
-            let Some(name) = self.model.schema.sql_name(*id) else { continue };
-            let params = vec![name, value.last_value.to_string(), value.is_called.to_string()];
-            self.link.write(&Write { sql: SET, params }, Expected::default())?;
+            let Some(name) = self.model.schema.sql_name(*id) else {
+                continue;
+            };
+            let params = vec![
+                name,
+                value.last_value.to_string(),
+                value.is_called.to_string(),
+            ];
+            self.link
+                .write(&Write { sql: SET, params }, Expected::default())?;
         }
         Ok(())
     }

@@ -1,16 +1,19 @@
-//! Loads a transaction that is still open or prepared on the source, in a target transaction of its own.
+//! Loads a transaction that is still open or prepared on the source, in a target transaction of its
+//! own.
 //!
-//! This is only a head start: after any failure the transaction is rolled back, and loaded whole at its commit.
+//! This is only a head start: after any failure the transaction is rolled back, and loaded whole at
+//! its commit.
 //!
-//! The main loader offers the transaction's events as they stand, and this thread makes the target match. Each piece
-//! that may hold a subtransaction starts with a savepoint. When events that were loaded are taken back, it rolls back
-//! to the savepoint before them and loads again what is left. That is what lets a piece be netted.
+//! The main loader offers the transaction's events as they stand, and this thread makes the target
+//! match. Each piece that may hold a subtransaction starts with a savepoint. When events that were
+//! loaded are taken back, it rolls back to the savepoint before them and loads again what is left.
+//! That is what lets a piece be netted.
 
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::thread::JoinHandle;
 
-use txferry_core::{Error, ErrorKind, EventId, Result, Stop};
 use txferry_core::nullify::Tally;
+use txferry_core::{Error, ErrorKind, EventId, Result, Stop};
 use txferry_job::Monitor;
 use txferry_job::workers::joined;
 use txferry_log::Log;
@@ -24,10 +27,6 @@ use crate::apply::apply::{self, Care, Setting};
 use crate::apply::link::Link;
 use crate::apply::model::Model;
 use crate::apply::watchdog::Work;
-
-
-
-
 
 /// What a thread needs to load by itself.
 #[derive(Clone)]
@@ -72,9 +71,18 @@ struct Mailbox {
 
 impl Early {
     /// `link` has begun the target transaction.
-    pub fn start(mut link: Link, shared: Shared, writer: CatalogTxn, offer: Offer, stop: Stop) -> Result<Self> {
+    pub fn start(
+        mut link: Link,
+        shared: Shared,
+        writer: CatalogTxn,
+        offer: Offer,
+        stop: Stop,
+    ) -> Result<Self> {
         link.conn.set_stop(stop.clone());
-        let mailbox = Arc::new(Mailbox { offer: Mutex::new(Some(offer.clone())), changed: Condvar::new() });
+        let mailbox = Arc::new(Mailbox {
+            offer: Mutex::new(Some(offer.clone())),
+            changed: Condvar::new(),
+        });
         let worker = Worker {
             link,
             shared,
@@ -87,13 +95,24 @@ impl Early {
         };
         let (inbox, halt) = (mailbox.clone(), stop.clone());
         let thread = std::thread::Builder::new().spawn(move || worker.run(&inbox, &halt));
-        let thread = thread.map_err(|error| Error::failed(format!("cannot start a thread: {error}")))?;
-        Ok(Self { writer, offered: offer, mailbox, stop, thread: Some(thread) })
+        let thread =
+            thread.map_err(|error| Error::failed(format!("cannot start a thread: {error}")))?;
+        Ok(Self {
+            writer,
+            offered: offer,
+            mailbox,
+            stop,
+            thread: Some(thread),
+        })
     }
 
     /// Replaces any offer that has not been taken up yet.
     pub fn offer(&mut self, offer: Offer) {
-        *self.mailbox.offer.lock().unwrap_or_else(PoisonError::into_inner) = Some(offer.clone());
+        *self
+            .mailbox
+            .offer
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner) = Some(offer.clone());
         self.mailbox.changed.notify_one();
         self.offered = offer;
     }
@@ -104,7 +123,9 @@ impl Early {
 
     /// Waits for the ending that was offered. On success the connection is idle again.
     pub fn join(mut self) -> Result<(Link, Tally)> {
-        self.thread.take().map_or_else(|| Err(Error::stopped()), |thread| joined(thread.join()))
+        self.thread
+            .take()
+            .map_or_else(|| Err(Error::stopped()), |thread| joined(thread.join()))
     }
 }
 
@@ -166,7 +187,11 @@ impl Worker {
             if let Some(offer) = offer.take() {
                 return Ok(offer);
             }
-            offer = mailbox.changed.wait_timeout(offer, STOP_CHECK).unwrap_or_else(PoisonError::into_inner).0;
+            offer = mailbox
+                .changed
+                .wait_timeout(offer, STOP_CHECK)
+                .unwrap_or_else(PoisonError::into_inner)
+                .0;
         }
     }
 
@@ -188,9 +213,26 @@ impl Worker {
         if offer.has_subtxns {
             self.set_savepoint()?;
         }
-        let (Shared { log, catalog, nullify, .. }, parts) = (&self.shared, self.parts(&piece));
-        let care = &Care { nullify: *nullify, ..Care::default() };
-        let setting = Setting { log, catalog, care, uncommitted: true, has_object_events: offer.has_object_events };
+        let (
+            Shared {
+                log,
+                catalog,
+                nullify,
+                ..
+            },
+            parts,
+        ) = (&self.shared, self.parts(&piece));
+        let care = &Care {
+            nullify: *nullify,
+            ..Care::default()
+        };
+        let setting = Setting {
+            log,
+            catalog,
+            care,
+            uncommitted: true,
+            has_object_events: offer.has_object_events,
+        };
         let applied = apply::apply(&mut self.link, &mut self.model, &setting, &parts)?;
         self.link.wait()?;
         self.nullified.merge(&applied.nullified);
@@ -199,7 +241,14 @@ impl Worker {
     }
 
     fn parts(&self, events: &IdSet) -> Vec<EventRun> {
-        events.runs().iter().map(|ids| EventRun { ids: ids.clone(), writer: Some(self.writer.clone()) }).collect()
+        events
+            .runs()
+            .iter()
+            .map(|ids| EventRun {
+                ids: ids.clone(),
+                writer: Some(self.writer.clone()),
+            })
+            .collect()
     }
 
     /// Each open savepoint takes a lock on the target, so past a few the newest is replaced.
@@ -210,18 +259,29 @@ impl Worker {
         }
         if self.savepoints.len() == MAX_SAVEPOINTS {
             self.savepoints.pop();
-            self.link.send_plain(&format!("release savepoint s{}", self.savepoints.len()))?;
+            self.link
+                .send_plain(&format!("release savepoint s{}", self.savepoints.len()))?;
         }
-        self.link.send_plain(&format!("savepoint s{}", self.savepoints.len()))?;
+        self.link
+            .send_plain(&format!("savepoint s{}", self.savepoints.len()))?;
         self.savepoints.push(self.loaded.end());
         Ok(())
     }
 
     /// Undoes at least the events from `first` on.
     fn roll_back_to(&mut self, first: EventId) -> Result<()> {
-        self.savepoints.truncate(self.savepoints.partition_point(|savepoint| *savepoint <= first));
-        let start = *self.savepoints.last().ok_or_else(|| Error::failed("there is no savepoint to go back to"))?;
-        self.link.roll_back(&format!("rollback to savepoint s{}", self.savepoints.len() - 1))?;
+        self.savepoints.truncate(
+            self.savepoints
+                .partition_point(|savepoint| *savepoint <= first),
+        );
+        let start = *self
+            .savepoints
+            .last()
+            .ok_or_else(|| Error::failed("there is no savepoint to go back to"))?;
+        self.link.roll_back(&format!(
+            "rollback to savepoint s{}",
+            self.savepoints.len() - 1
+        ))?;
         self.loaded.split_off(start);
         self.based_on = 0;
         Ok(())

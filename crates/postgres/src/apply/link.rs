@@ -1,5 +1,5 @@
-//! A loader's connection to the target. Statements are sent without waiting, and each one's row count is checked
-//! before the transaction may commit.
+//! A loader's connection to the target. Statements are sent without waiting, and each one's row
+//! count is checked before the transaction may commit.
 
 use std::sync::Arc;
 
@@ -14,10 +14,6 @@ use crate::apply::model::Model;
 use crate::apply::statements::Statements;
 use crate::server::session;
 use crate::state::store::Write;
-
-
-
-
 
 /// The [`Error::code`] of an update or a delete that found no row.
 pub const ROW_MISSING: &str = "row missing";
@@ -64,7 +60,10 @@ pub fn prepare_session(conn: &mut Conn, setup: &Setup) -> Result<()> {
         )
     })?;
     // A zone that the target does not know leaves UTC.
-    drop(conn.query("select set_config('TimeZone', $1, false)", &[&setup.time_zone]));
+    drop(conn.query(
+        "select set_config('TimeZone', $1, false)",
+        &[&setup.time_zone],
+    ));
     let sql = "select set_config('check_function_bodies', 'off', false), set_config('enable_memoize', 'off', false),
                  set_config('maintenance_work_mem', '256MB', false), set_config('work_mem', '32MB', false),
                  set_config('synchronous_commit', regexp_replace(current_setting('synchronous_commit'), 'off', 'on'), false),
@@ -79,14 +78,29 @@ impl Link {
 
     pub fn on(mut conn: Conn, setup: &Setup) -> Result<Self> {
         prepare_session(&mut conn, setup)?;
-        // Rows are found by their keys, and a plan made while a table was small must still suit it when it is large.
+        // Rows are found by their keys, and a plan made while a table was small must still suit it
+        // when it is large.
         conn.execute("set enable_seqscan = off; set plan_cache_mode = force_generic_plan")?;
-        let (search_path, expected, tables) = (setup.search_path.clone(), Vec::new(), HashMap::default());
-        Ok(Self { conn, culprit: None, search_path, expected, generation: 0, tables })
+        let (search_path, expected, tables) =
+            (setup.search_path.clone(), Vec::new(), HashMap::default());
+        Ok(Self {
+            conn,
+            culprit: None,
+            search_path,
+            expected,
+            generation: 0,
+            tables,
+        })
     }
 
     /// Queues a statement that is sent again and again.
-    pub fn send(&mut self, sql: &str, format: Format, params: &[Option<&[u8]>], expected: Expected) -> Result<()> {
+    pub fn send(
+        &mut self,
+        sql: &str,
+        format: Format,
+        params: &[Option<&[u8]>],
+        expected: Expected,
+    ) -> Result<()> {
         const MAX_UNANSWERED: usize = 4096;
         if self.expected.len() >= MAX_UNANSWERED {
             self.wait()?;
@@ -117,7 +131,10 @@ impl Link {
         self.scanning(|link| {
             statements.try_for_each(|sql| {
                 link.conn.queue(&sql, &[])?;
-                link.expected.push(Expected { rows: None, subject: Subject::Schema(sql) });
+                link.expected.push(Expected {
+                    rows: None,
+                    subject: Subject::Schema(sql),
+                });
                 Ok(())
             })
         })
@@ -127,7 +144,8 @@ impl Link {
     pub fn scanning<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
         self.send_plain("set local enable_seqscan = on")?;
         let done = work(self)?;
-        self.send_plain("set local enable_seqscan = off").map(|()| done)
+        self.send_plain("set local enable_seqscan = off")
+            .map(|()| done)
     }
 
     /// Waits for all that was sent, and checks it.
@@ -141,39 +159,62 @@ impl Link {
         let (index, error) = match outcomes {
             Err(failure) => (failure.index, failure.error),
             Ok(outcomes) => {
-                let short =
-                    expected.iter().zip(&outcomes).position(|(e, o)| e.rows.is_some_and(|rows| rows != o.count));
+                let short = expected
+                    .iter()
+                    .zip(&outcomes)
+                    .position(|(e, o)| e.rows.is_some_and(|rows| rows != o.count));
                 let Some(index) = short else {
-                    warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+                    warnings
+                        .iter()
+                        .for_each(|warning| tracing::warn!("{warning}"));
                     return Ok(());
                 };
-                (index, Error::failed("a row is missing").with_code(ROW_MISSING))
+                (
+                    index,
+                    Error::failed("a row is missing").with_code(ROW_MISSING),
+                )
             }
         };
         if error.kind() != ErrorKind::Failed {
             return Err(error);
         }
-        Err(match expected.drain(..).nth(index).unwrap_or_default().subject {
-            Subject::Progress if error.code() == Some(ROW_MISSING) => {
-                Error::transient("the target's position was moved by someone else")
-            }
-            Subject::Other | Subject::Progress => error,
-            Subject::Schema(sql) => schema_error(error, &sql),
-            Subject::Rows(table, key) => {
-                self.culprit = Some(table);
-                match key.filter(|_| error.code() == Some(ROW_MISSING)).and_then(|key| self.print_key(&key)) {
-                    Some(key) => Error::failed(format!("the row with {key} is missing")).with_code(ROW_MISSING),
-                    None => error,
+        Err(
+            match expected.drain(..).nth(index).unwrap_or_default().subject {
+                Subject::Progress if error.code() == Some(ROW_MISSING) => {
+                    Error::transient("the target's position was moved by someone else")
                 }
-            }
-        })
+                Subject::Other | Subject::Progress => error,
+                Subject::Schema(sql) => schema_error(error, &sql),
+                Subject::Rows(table, key) => {
+                    self.culprit = Some(table);
+                    match key
+                        .filter(|_| error.code() == Some(ROW_MISSING))
+                        .and_then(|key| self.print_key(&key))
+                    {
+                        Some(key) => Error::failed(format!("the row with {key} is missing"))
+                            .with_code(ROW_MISSING),
+                        None => error,
+                    }
+                }
+            },
+        )
     }
 
     fn print_key(&mut self, key: &KeyQuery) -> Option<String> {
         let values: Vec<_> = key.values.iter().map(Option::as_deref).collect();
-        self.send(&key.sql, key.format, &values, Expected::default()).ok()?;
+        self.send(&key.sql, key.format, &values, Expected::default())
+            .ok()?;
         self.expected.clear();
-        Some(self.conn.finish().ok()?.first()?.rows.first()?.opt(0)?.to_owned())
+        Some(
+            self.conn
+                .finish()
+                .ok()?
+                .first()?
+                .rows
+                .first()?
+                .opt(0)?
+                .to_owned(),
+        )
     }
 
     /// Gives up the transaction, with whatever is still on its way.
@@ -187,7 +228,8 @@ impl Link {
         self.conn.execute(sql)
     }
 
-    /// The statements for a table's updates and deletes. They depend on the target's types and indexes.
+    /// The statements for a table's updates and deletes. They depend on the target's types and
+    /// indexes.
     pub fn statements(
         &mut self,
         model: &Model,
@@ -195,7 +237,11 @@ impl Link {
         name: &str,
         shape: &Arc<Shape>,
     ) -> Result<Arc<Statements>> {
-        if let Some(known) = self.tables.get(&table).filter(|_| self.generation == model.generation) {
+        if let Some(known) = self
+            .tables
+            .get(&table)
+            .filter(|_| self.generation == model.generation)
+        {
             return Ok(known.clone());
         }
         if std::mem::replace(&mut self.generation, model.generation) != model.generation {
@@ -204,9 +250,20 @@ impl Link {
         }
         self.send_plain("set local search_path = pg_catalog, pg_temp")?;
         self.wait()?;
-        let routing_root = model.schema.routing_root(table).and_then(|root| model.schema.sql_name(root));
-        let statements = Arc::new(Statements::read(&mut self.conn, name, routing_root, shape.clone())?);
-        self.send_plain(&format!("select pg_catalog.set_config('search_path', {}, true)", literal(&self.search_path)))?;
+        let routing_root = model
+            .schema
+            .routing_root(table)
+            .and_then(|root| model.schema.sql_name(root));
+        let statements = Arc::new(Statements::read(
+            &mut self.conn,
+            name,
+            routing_root,
+            shape.clone(),
+        )?);
+        self.send_plain(&format!(
+            "select pg_catalog.set_config('search_path', {}, true)",
+            literal(&self.search_path)
+        ))?;
         self.tables.insert(table, statements.clone());
         Ok(statements)
     }
@@ -218,12 +275,23 @@ pub fn schema_error(error: Error, sql: &str) -> Error {
         return error;
     }
     // The options of a user mapping hold passwords.
-    let head: String = sql.split(" OPTIONS").next().unwrap_or_default().chars().take(SHOWN_CHARS).collect();
+    let head: String = sql
+        .split(" OPTIONS")
+        .next()
+        .unwrap_or_default()
+        .chars()
+        .take(SHOWN_CHARS)
+        .collect();
     let help = match error.to_string() {
-        message if message.starts_with("role ") => "create the role on the target, or use --map-role or --no-owner",
-        _ => encoding_help(&error).unwrap_or("put that right on the target, and run again; nothing is lost meanwhile"),
+        message if message.starts_with("role ") => {
+            "create the role on the target, or use --map-role or --no-owner"
+        }
+        _ => encoding_help(&error)
+            .unwrap_or("put that right on the target, and run again; nothing is lost meanwhile"),
     };
-    error.context(format!("the target refused `{head}`")).with_help(help)
+    error
+        .context(format!("the target refused `{head}`"))
+        .with_help(help)
 }
 
 /// The way out of text that the target's encoding cannot hold, if that is what the error is about.
@@ -231,5 +299,8 @@ pub fn encoding_help(error: &Error) -> Option<&'static str> {
     const NOT_IN_ENCODING: [&str; 2] = ["22021", "22P05"];
     let help = "the target's encoding cannot hold this text: create the target with the source's encoding, or correct \
         the text on the source and copy again";
-    error.code().is_some_and(|code| NOT_IN_ENCODING.contains(&code)).then_some(help)
+    error
+        .code()
+        .is_some_and(|code| NOT_IN_ENCODING.contains(&code))
+        .then_some(help)
 }

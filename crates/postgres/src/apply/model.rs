@@ -1,4 +1,5 @@
-//! What the target holds, as far as a loader has come. It does no I/O: each change gives back the SQL that makes it.
+//! What the target holds, as far as a loader has come. It does no I/O: each change gives back the
+//! SQL that makes it.
 //!
 //! A loader works on a copy, and keeps it only if its transaction commits.
 
@@ -18,15 +19,12 @@ use crate::capture::table_sync::SyncRequest;
 use crate::state::scheduled_jobs;
 use crate::state::store::Write;
 
-
-
-
-
 #[derive(Clone)]
 pub struct Model {
     pub schema: Schema,
     pub setup: Arc<Setup>,
-    /// Two models with the same generation are alike, so what was learnt about the target's tables still holds.
+    /// Two models with the same generation are alike, so what was learnt about the target's tables
+    /// still holds.
     pub generation: u64,
     stale: BTreeSet<ObjectId>,
     /// Tables that a refresh was asked for, and did not bring.
@@ -47,7 +45,12 @@ pub struct Edits {
 }
 
 impl Model {
-    pub fn new(setup: Setup, records: Vec<Record>, stale: BTreeSet<ObjectId>, target_version: u32) -> Self {
+    pub fn new(
+        setup: Setup,
+        records: Vec<Record>,
+        stale: BTreeSet<ObjectId>,
+        target_version: u32,
+    ) -> Self {
         let schema = Schema::new(records, setup.settings(target_version));
         let (setup, (not_carried, refilling, edits)) = (Arc::new(setup), Default::default());
         let mut model = Self {
@@ -81,7 +84,10 @@ impl Model {
 
     /// An object's name, for messages.
     pub fn name(&self, id: ObjectId) -> String {
-        self.schema.path(id).map_or_else(|| format!("the object with OID {id}"), |path| path.to_string())
+        self.schema.path(id).map_or_else(
+            || format!("the object with OID {id}"),
+            |path| path.to_string(),
+        )
     }
 
     pub fn has_stale(&self) -> bool {
@@ -117,15 +123,23 @@ impl Model {
     pub fn found_unknown(&mut self, id: ObjectId, path: &ObjectPath) {
         if !self.stale.contains(&id) && !self.not_carried.contains(&id) {
             self.warn(match self.setup.dump {
-                Some(_) => format!("{path} is not carried: no event trigger saw it being made; make a new dump"),
-                None => format!("{path} was made without any event trigger seeing it, and will be copied"),
+                Some(_) => format!(
+                    "{path} is not carried: no event trigger saw it being made; make a new dump"
+                ),
+                None => format!(
+                    "{path} was made without any event trigger seeing it, and will be copied"
+                ),
             });
             self.set_needs_sync(id, self.setup.dump.is_none());
         }
     }
 
     fn set_needs_sync(&mut self, id: ObjectId, stale: bool) {
-        let changed = if stale { self.stale.insert(id) } else { self.stale.remove(&id) };
+        let changed = if stale {
+            self.stale.insert(id)
+        } else {
+            self.stale.remove(&id)
+        };
         if changed {
             self.schema.set_needs_sync(id, stale);
             self.edits.stale.insert(id, stale);
@@ -148,33 +162,52 @@ impl Model {
             statements.extend(self.follow_rerouting(&before, id)?);
         }
         statements.extend(plan.statements);
-        if changes.iter().any(|change| scheduled_jobs::is_their_table(&self.schema, change.id())) {
+        if changes
+            .iter()
+            .any(|change| scheduled_jobs::is_their_table(&self.schema, change.id()))
+        {
             statements.push(scheduled_jobs::pause());
         }
         self.edits.records.extend(plan.stored);
         self.edits.warnings.extend(plan.warnings);
         if adopts {
             // No rows will come for these.
-            let is_logged = |id: &ObjectId| self.schema.get(*id).and_then(Record::table).is_some_and(|t| t.logged);
-            let void: Vec<ObjectId> = self.stale.iter().copied().filter(|id| !is_logged(id)).collect();
+            let is_logged = |id: &ObjectId| {
+                self.schema
+                    .get(*id)
+                    .and_then(Record::table)
+                    .is_some_and(|t| t.logged)
+            };
+            let void: Vec<ObjectId> = self
+                .stale
+                .iter()
+                .copied()
+                .filter(|id| !is_logged(id))
+                .collect();
             void.iter().for_each(|id| self.set_needs_sync(*id, false));
             self.not_carried.extend(void);
         }
         Ok(statements)
     }
 
-    /// Where a table joins or leaves partitions whose rows are routed, the rows on the target cannot follow it. So
-    /// they are all deleted before the command, by the SQL that this returns, and are copied anew.
+    /// Where a table joins or leaves partitions whose rows are routed, the rows on the target
+    /// cannot follow it. So they are all deleted before the command, by the SQL that this
+    /// returns, and are copied anew.
     fn follow_rerouting(&mut self, before: &Schema, table: ObjectId) -> Result<Vec<String>> {
         let (old_root, new_root) = (before.routing_root(table), self.schema.routing_root(table));
         let leaves = old_root.is_some_and(|root| self.schema.get(root).is_some());
-        // Through a dump a table can still join, if the target's server finds its rows in their place.
+        // Through a dump a table can still join, if the target's server finds its rows in their
+        // place.
         let joins = new_root.is_some() && before.get(table).is_some() && self.setup.dump.is_none();
         if old_root == new_root || !(leaves || joins) {
             return Ok(Vec::new());
         }
         self.expect_a_source(&before.path(table).unwrap_or_default().to_string())?;
-        let tables: BTreeSet<_> = before.receivers(table).into_iter().chain(self.schema.receivers(table)).collect();
+        let tables: BTreeSet<_> = before
+            .receivers(table)
+            .into_iter()
+            .chain(self.schema.receivers(table))
+            .collect();
         let mut emptied = BTreeSet::new();
         let mut statements = Vec::new();
         for id in tables {
@@ -187,7 +220,8 @@ impl Model {
         Ok(statements)
     }
 
-    /// For a routed partition that is truncated without its siblings. Returns the SQL that empties them all meanwhile.
+    /// For a routed partition that is truncated without its siblings. Returns the SQL that empties
+    /// them all meanwhile.
     pub fn copy_siblings_anew(&mut self, table: ObjectId) -> Result<Vec<String>> {
         self.expect_a_source(&self.name(table))?;
         Ok(self.empty_siblings(table))
@@ -211,16 +245,24 @@ impl Model {
         .with_help("make a new dump and load it into an empty database"))
     }
 
-    /// Widens the scope, and picks from all the source's records the changes that are news to the target.
+    /// Widens the scope, and picks from all the source's records the changes that are news to the
+    /// target.
     fn adopt(&mut self, scope: Scope, mut changes: Vec<Change>) -> Vec<Change> {
         self.edits.adopted = true;
         if scope != self.setup.scope {
             Arc::make_mut(&mut self.setup).scope = scope;
-            self.schema = Schema::new(self.schema.records().cloned(), self.setup.settings(self.target_version));
-            self.stale.iter().for_each(|id| self.schema.set_needs_sync(*id, true));
+            self.schema = Schema::new(
+                self.schema.records().cloned(),
+                self.setup.settings(self.target_version),
+            );
+            self.stale
+                .iter()
+                .for_each(|id| self.schema.set_needs_sync(*id, true));
         }
         for change in &changes {
-            if matches!(change, Change::Put { record, .. } if record.table().is_some()) && !self.is_table(change.id()) {
+            if matches!(change, Change::Put { record, .. } if record.table().is_some())
+                && !self.is_table(change.id())
+            {
                 self.set_needs_sync(change.id(), true);
             }
         }
@@ -235,7 +277,12 @@ impl Model {
                 *reloaded = self.stale.contains(&record.id()) && self.is_table(record.id());
             }
         }
-        changes.extend(self.schema.records().filter(|record| !present.contains(&record.id())).map(Change::drop_of));
+        changes.extend(
+            self.schema
+                .records()
+                .filter(|record| !present.contains(&record.id()))
+                .map(Change::drop_of),
+        );
         changes
     }
 
@@ -244,10 +291,16 @@ impl Model {
             return Vec::new();
         }
         let mut statements = Vec::new();
-        // The first of a set of routed partitions empties them all. Any whose rows do not follow stays stale.
+        // The first of a set of routed partitions empties them all. Any whose rows do not follow
+        // stays stale.
         if self.schema.routing_root(table).is_some() && !self.refilling.remove(&table) {
             statements = self.empty_siblings(table);
-            self.refilling = self.schema.receivers(table).into_iter().filter(|sibling| *sibling != table).collect();
+            self.refilling = self
+                .schema
+                .receivers(table)
+                .into_iter()
+                .filter(|sibling| *sibling != table)
+                .collect();
         }
         statements.extend(self.schema.begin_sync(table));
         statements
@@ -255,7 +308,11 @@ impl Model {
 
     pub fn end_sync(&mut self, table: ObjectId) -> Vec<String> {
         self.set_needs_sync(table, false);
-        if self.is_table(table) { self.schema.end_sync(table) } else { Vec::new() }
+        if self.is_table(table) {
+            self.schema.end_sync(table)
+        } else {
+            Vec::new()
+        }
     }
 
     /// Follows events that another connection has loaded.
@@ -277,9 +334,20 @@ impl Model {
 
     /// The statements that store the edits.
     pub fn writes(&self, name: &str) -> Result<Vec<Write>> {
-        let records = self.edits.records.iter().map(|(id, record)| Write::record(name, *id, record.as_ref()));
-        let stale = self.edits.stale.iter().map(|(id, stale)| Ok(Write::stale(name, *id, *stale)));
-        records.chain(stale).chain(self.edits.adopted.then(|| Write::setup(name, &self.setup))).collect()
+        let records = self
+            .edits
+            .records
+            .iter()
+            .map(|(id, record)| Write::record(name, *id, record.as_ref()));
+        let stale = self
+            .edits
+            .stale
+            .iter()
+            .map(|(id, stale)| Ok(Write::stale(name, *id, *stale)));
+        records
+            .chain(stale)
+            .chain(self.edits.adopted.then(|| Write::setup(name, &self.setup)))
+            .collect()
     }
 
     pub fn take_edits(&mut self) -> Edits {

@@ -1,11 +1,12 @@
-//! Gathers one table's row changes, and writes their net effect: deletes, then updates, then inserts by COPY.
+//! Gathers one table's row changes, and writes their net effect: deletes, then updates, then
+//! inserts by COPY.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use txferry_core::{Error, EventId, ObjectId, Result};
 use txferry_core::event::{Event, Kind};
 use txferry_core::nullify::Tally;
+use txferry_core::{Error, EventId, ObjectId, Result};
 use txferry_pgschema::Generated;
 use txferry_stream::netting::rows::{NetChange, NetRows};
 use txferry_stream::row::{Cell, Format, Row, RowChange};
@@ -15,17 +16,14 @@ use crate::apply::link::{Expected, KeyQuery, Link, Subject};
 use crate::apply::model::Model;
 use crate::apply::statements::{self, Statements};
 
-
-
-
-
 pub struct TableRows {
     id: ObjectId,
     name: String,
     shape: Arc<Shape>,
     pub net: NetRows,
     format: Option<Format>,
-    /// Whether each change is written by itself, in the source's order, in which no unique index can object.
+    /// Whether each change is written by itself, in the source's order, in which no unique index
+    /// can object.
     in_order: bool,
     /// Whether the transaction stays open, so that it may lock no row but those it changes.
     lingers: bool,
@@ -33,12 +31,34 @@ pub struct TableRows {
 }
 
 impl TableRows {
-    pub fn new(id: ObjectId, name: String, shape: Arc<Shape>, in_order: bool, lingers: bool) -> Self {
-        Self { id, name, net: NetRows::new(shape.key.clone()), shape, format: None, in_order, lingers, written: 0 }
+    pub fn new(
+        id: ObjectId,
+        name: String,
+        shape: Arc<Shape>,
+        in_order: bool,
+        lingers: bool,
+    ) -> Self {
+        Self {
+            id,
+            name,
+            net: NetRows::new(shape.key.clone()),
+            shape,
+            format: None,
+            in_order,
+            lingers,
+            written: 0,
+        }
     }
 
     #[inline]
-    pub fn add(&mut self, id: EventId, event: &Event, tally: &mut Tally, link: &mut Link, model: &Model) -> Result<()> {
+    pub fn add(
+        &mut self,
+        id: EventId,
+        event: &Event,
+        tally: &mut Tally,
+        link: &mut Link,
+        model: &Model,
+    ) -> Result<()> {
         let change = RowChange::decode(event.kind, event.payload)?;
         if change.width != self.shape.columns.len() {
             return Err(changed_unseen(&model.name(self.id)));
@@ -51,7 +71,11 @@ impl TableRows {
         self.net
             .add(id, &change, |rule, _, _| tally.add(rule, 1))
             .map_err(|error| error.context(model.name(self.id)))?;
-        if alone { self.flush(link, model) } else { Ok(()) }
+        if alone {
+            self.flush(link, model)
+        } else {
+            Ok(())
+        }
     }
 
     pub fn flush(&mut self, link: &mut Link, model: &Model) -> Result<()> {
@@ -59,7 +83,8 @@ impl TableRows {
     }
 
     pub fn flush_for_more(&mut self, link: &mut Link, model: &Model) -> Result<()> {
-        self.write(link, model).inspect(|()| self.net.clear_for_more())
+        self.write(link, model)
+            .inspect(|()| self.net.clear_for_more())
     }
 
     fn write(&mut self, link: &mut Link, model: &Model) -> Result<()> {
@@ -78,9 +103,18 @@ impl TableRows {
         link.alter(silence)?;
         if self.net.existing_rows() > 0 {
             let statements = link.statements(model, self.id, &self.name, &self.shape)?;
-            let mut sender =
-                Sender { link, table: self.id, format, statements: &statements, names_keys: self.in_order };
-            if self.shape.key.is_empty() { self.delete_keyless(&mut sender) } else { self.change_keyed(&mut sender) }?;
+            let mut sender = Sender {
+                link,
+                table: self.id,
+                format,
+                statements: &statements,
+                names_keys: self.in_order,
+            };
+            if self.shape.key.is_empty() {
+                self.delete_keyless(&mut sender)
+            } else {
+                self.change_keyed(&mut sender)
+            }?;
         }
         self.insert(link, model, format)?;
         link.alter(restore)?;
@@ -96,17 +130,35 @@ impl TableRows {
                 deletes.push(change);
                 continue;
             };
-            let unchanged = row.cells().enumerate().filter(|(_, cell)| cell.is_unchanged()).map(|(at, _)| at).collect();
-            updates.entry((change.key_changed, unchanged)).or_default().push(change);
+            let unchanged = row
+                .cells()
+                .enumerate()
+                .filter(|(_, cell)| cell.is_unchanged())
+                .map(|(at, _)| at)
+                .collect();
+            updates
+                .entry((change.key_changed, unchanged))
+                .or_default()
+                .push(change);
         }
         let statements = sender.statements;
         sender.send(&mut deletes, &[], |rows| statements.delete(rows))?;
-        let reinserts = self.in_order && self.shape.columns.iter().any(|column| column.identity_always);
+        let reinserts = self.in_order
+            && self
+                .shape
+                .columns
+                .iter()
+                .any(|column| column.identity_always);
         for ((key_changed, unchanged), mut changes) in updates {
             let assignment = statements.assignment(&unchanged, key_changed, reinserts);
             let cells = [&assignment.cells[..], &assignment.compared].concat();
-            let sql =
-                |rows| if reinserts { statements.reinsert(&assignment) } else { statements.update(&assignment, rows) };
+            let sql = |rows| {
+                if reinserts {
+                    statements.reinsert(&assignment)
+                } else {
+                    statements.update(&assignment, rows)
+                }
+            };
             sender.send(&mut changes, &cells, sql)?;
         }
         Ok(())
@@ -118,45 +170,91 @@ impl TableRows {
         const FEW: usize = 8;
         let (statements, content) = (sender.statements, sender.statements.content());
         let old_rows = self.net.changes().filter_map(|change| change.key);
-        if self.lingers || statements.is_indexed || statements.is_routed || self.net.existing_rows() <= FEW {
+        if self.lingers
+            || statements.is_indexed
+            || statements.is_routed
+            || self.net.existing_rows() <= FEW
+        {
             for row in old_rows {
                 let mut values = Vec::new();
                 pick(row, &content, &mut Vec::new(), &mut values);
                 let sql = statements.delete_like(|at| values[at].is_none());
-                sender.link.send(&sql, sender.format, &values, self.expect(1))?;
+                sender
+                    .link
+                    .send(&sql, sender.format, &values, self.expect(1))?;
             }
             return Ok(());
         }
-        let mut notes: Vec<_> =
-            old_rows.map(|row| NetChange { key: None, row: Some(row), key_changed: false }).collect();
+        let mut notes: Vec<_> = old_rows
+            .map(|row| NetChange {
+                key: None,
+                row: Some(row),
+                key_changed: false,
+            })
+            .collect();
         sender.send(&mut notes, &content, |rows| statements.note(rows))?;
         let expected = self.expect(notes.len());
-        sender.link.scanning(|link| link.send(&statements.delete_noted(), Format::Text, &[], expected))
+        sender
+            .link
+            .scanning(|link| link.send(&statements.delete_noted(), Format::Text, &[], expected))
     }
 
     fn expect(&self, rows: usize) -> Expected {
-        Expected { rows: Some(rows as u64), subject: Subject::Rows(self.id, None) }
+        Expected {
+            rows: Some(rows as u64),
+            subject: Subject::Rows(self.id, None),
+        }
     }
 
     fn inserted(&self) -> impl Iterator<Item = Row<'_>> {
         let is_insert = |change: &NetChange| change.key.is_none() || self.shape.key.is_empty();
-        self.net.changes().filter(is_insert).filter_map(|change| change.row)
+        self.net
+            .changes()
+            .filter(is_insert)
+            .filter_map(|change| change.row)
     }
 
     fn insert(&self, link: &mut Link, model: &Model, format: Format) -> Result<()> {
         if self.inserted().next().is_none() {
             return Ok(());
         }
-        if self.shape.columns.iter().any(|column| column.member_type.is_some()) {
+        if self
+            .shape
+            .columns
+            .iter()
+            .any(|column| column.member_type.is_some())
+        {
             let statements = link.statements(model, self.id, &self.name, &self.shape)?;
             if statements.casts {
-                let mut rows: Vec<_> =
-                    self.inserted().map(|row| NetChange { key: None, row: Some(row), key_changed: false }).collect();
-                let mut sender = Sender { link, table: self.id, format, statements: &statements, names_keys: false };
-                return sender.send(&mut rows, &statements.content(), |rows| statements.insert(rows));
+                let mut rows: Vec<_> = self
+                    .inserted()
+                    .map(|row| NetChange {
+                        key: None,
+                        row: Some(row),
+                        key_changed: false,
+                    })
+                    .collect();
+                let mut sender = Sender {
+                    link,
+                    table: self.id,
+                    format,
+                    statements: &statements,
+                    names_keys: false,
+                };
+                return sender.send(&mut rows, &statements.content(), |rows| {
+                    statements.insert(rows)
+                });
             }
         }
-        self.copy_inserts(link, model.schema.load_name(self.id).as_ref().unwrap_or(&self.name), format)
+        self.copy_inserts(
+            link,
+            model
+                .schema
+                .load_name(self.id)
+                .as_ref()
+                .unwrap_or(&self.name),
+            format,
+        )
     }
 
     fn copy_inserts(&self, link: &mut Link, table: &str, format: Format) -> Result<()> {
@@ -166,11 +264,26 @@ impl TableRows {
             Format::Binary => ("binary", BINARY_HEADER.to_vec()),
             Format::Text => ("text", Vec::new()),
         };
-        let sql = statements::copy_in(table, self.shape.writable().map(|(_, column)| column), format_name);
-        link.send(&sql, format, &[], Expected { rows: None, subject: Subject::Rows(self.id, None) })?;
+        let sql = statements::copy_in(
+            table,
+            self.shape.writable().map(|(_, column)| column),
+            format_name,
+        );
+        link.send(
+            &sql,
+            format,
+            &[],
+            Expected {
+                rows: None,
+                subject: Subject::Rows(self.id, None),
+            },
+        )?;
         let width = self.shape.writable().count() as u16;
         for row in self.inserted() {
-            let cells = row.cells().zip(&self.shape.columns).filter(|(_, column)| column.generated == Generated::No);
+            let cells = row
+                .cells()
+                .zip(&self.shape.columns)
+                .filter(|(_, column)| column.generated == Generated::No);
             let values = cells.map(|(cell, _)| cell.value());
             match format {
                 Format::Binary => put_binary_row(&mut chunk, width, values),
@@ -198,19 +311,37 @@ struct Sender<'a> {
 }
 
 impl Sender<'_> {
-    /// Sends each change's key and these cells of its row, in statements of a few sizes so that their plans are reused.
-    fn send(&mut self, changes: &mut [NetChange], cells: &[usize], sql: impl Fn(usize) -> String) -> Result<()> {
+    /// Sends each change's key and these cells of its row, in statements of a few sizes so that
+    /// their plans are reused.
+    fn send(
+        &mut self,
+        changes: &mut [NetChange],
+        cells: &[usize],
+        sql: impl Fn(usize) -> String,
+    ) -> Result<()> {
         const SIZES: [usize; 3] = [128, 16, 1];
         const MAX_PARAMS: usize = 8192;
         const MAX_BYTES: usize = 16 << 20;
         // Keys that are near in the index are then near in time.
         changes.sort_unstable_by_key(|change| change.key);
-        let bytes = |change: &NetChange| change.key.into_iter().chain(change.row).map(Row::byte_len).sum::<usize>();
+        let bytes = |change: &NetChange| {
+            change
+                .key
+                .into_iter()
+                .chain(change.row)
+                .map(Row::byte_len)
+                .sum::<usize>()
+        };
         let widest = changes.iter().map(bytes).max().unwrap_or_default();
-        let width = cells.len() + changes.first().and_then(|change| change.key).map_or(0, |key| key.cells().count());
+        let width = cells.len()
+            + changes
+                .first()
+                .and_then(|change| change.key)
+                .map_or(0, |key| key.cells().count());
         let (mut rest, mut params, mut scratch) = (&*changes, Vec::new(), Vec::new());
-        for size in
-            SIZES.into_iter().filter(|size| *size == 1 || (size * width <= MAX_PARAMS && size * widest <= MAX_BYTES))
+        for size in SIZES
+            .into_iter()
+            .filter(|size| *size == 1 || (size * width <= MAX_PARAMS && size * widest <= MAX_BYTES))
         {
             if rest.len() < size {
                 continue;
@@ -221,10 +352,18 @@ impl Sender<'_> {
                 params.clear();
                 for change in chunk {
                     params.extend(change.key.into_iter().flat_map(Row::cells).map(Cell::value));
-                    change.row.inspect(|row| pick(*row, cells, &mut scratch, &mut params));
+                    change
+                        .row
+                        .inspect(|row| pick(*row, cells, &mut scratch, &mut params));
                 }
-                let key = chunk[0].key.filter(|_| self.names_keys).map(|key| self.key_query(key));
-                let expected = Expected { rows: Some(size as u64), subject: Subject::Rows(self.table, key) };
+                let key = chunk[0]
+                    .key
+                    .filter(|_| self.names_keys)
+                    .map(|key| self.key_query(key));
+                let expected = Expected {
+                    rows: Some(size as u64),
+                    subject: Subject::Rows(self.table, key),
+                };
                 self.link.send(&sql, self.format, &params, expected)?;
             }
         }
@@ -232,20 +371,36 @@ impl Sender<'_> {
     }
 
     fn key_query(&self, key: Row) -> Box<KeyQuery> {
-        let values = key.cells().map(|cell| cell.value().map(<[u8]>::to_vec)).collect();
-        Box::new(KeyQuery { sql: self.statements.print_key(), format: self.format, values })
+        let values = key
+            .cells()
+            .map(|cell| cell.value().map(<[u8]>::to_vec))
+            .collect();
+        Box::new(KeyQuery {
+            sql: self.statements.print_key(),
+            format: self.format,
+            values,
+        })
     }
 }
 
 /// Adds the values of some cells of a row to `out`.
-fn pick<'a>(row: Row<'a>, cells: &[usize], scratch: &mut Vec<Cell<'a>>, out: &mut Vec<Option<&'a [u8]>>) {
+fn pick<'a>(
+    row: Row<'a>,
+    cells: &[usize],
+    scratch: &mut Vec<Cell<'a>>,
+    out: &mut Vec<Option<&'a [u8]>>,
+) {
     scratch.clear();
     scratch.extend(row.cells());
     out.extend(cells.iter().map(|cell| scratch[*cell].value()));
 }
 
 #[inline]
-fn put_binary_row<'a>(out: &mut Vec<u8>, width: u16, values: impl Iterator<Item = Option<&'a [u8]>>) {
+fn put_binary_row<'a>(
+    out: &mut Vec<u8>,
+    width: u16,
+    values: impl Iterator<Item = Option<&'a [u8]>>,
+) {
     out.extend_from_slice(&width.to_be_bytes());
     for value in values {
         out.extend_from_slice(&value.map_or(-1, |value| value.len() as i32).to_be_bytes());
@@ -274,7 +429,11 @@ fn put_text_row<'a>(out: &mut Vec<u8>, values: impl Iterator<Item = Option<&'a [
 }
 
 pub fn changed_unseen(table: &str) -> Error {
-    Error::failed(format!("the columns of {table} have changed on the source, and no event trigger told of that DDL"))
-        .with_note("the target is as it was before the first row of the new shape")
-        .with_help(format!("run `txferry resync {table}`, which brings the schema across and copies the table anew"))
+    Error::failed(format!(
+        "the columns of {table} have changed on the source, and no event trigger told of that DDL"
+    ))
+    .with_note("the target is as it was before the first row of the new shape")
+    .with_help(format!(
+        "run `txferry resync {table}`, which brings the schema across and copies the table anew"
+    ))
 }

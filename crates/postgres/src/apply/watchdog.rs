@@ -1,10 +1,12 @@
 //! Keeps a long load from waiting, through a second session.
 //!
-//! A lock of one of txferry's own open or prepared transactions would be held until a commit that comes after this
-//! batch, so that transaction is rolled back, to be loaded at its commit. Anyone else is named, and waited for.
+//! A lock of one of txferry's own open or prepared transactions would be held until a commit that
+//! comes after this batch, so that transaction is rolled back, to be loaded at its commit. Anyone
+//! else is named, and waited for.
 //!
-//! The target's WAL writer sleeps for 200 ms at a time, and a load that outruns it spends a quarter of its time
-//! writing, syncing and making segments itself. So the writer is woken whenever WAL has piled up.
+//! The target's WAL writer sleeps for 200 ms at a time, and a load that outruns it spends a quarter
+//! of its time writing, syncing and making segments itself. So the writer is woken whenever WAL has
+//! piled up.
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
@@ -17,19 +19,15 @@ use txferry_stream::payload::Time;
 
 use crate::server::session;
 
-
-
-
-
 const PATIENCE: Duration = Duration::from_millis(250);
 const IDLE_PAUSE: Duration = Duration::from_millis(100);
 const NUDGE_PAUSE: Duration = Duration::from_millis(20);
 
 /// An empty transaction, whose commit wakes the WAL writer.
-const NUDGE: &str =
-    "select pg_current_xact_id() where pg_current_wal_insert_lsn() - pg_current_wal_flush_lsn() > 512 * 1024";
+const NUDGE: &str = "select pg_current_xact_id() where pg_current_wal_insert_lsn() - pg_current_wal_flush_lsn() > 512 * 1024";
 
-/// The loader's backend `$1`, and all that it waits for, directly or not. A prepared transaction is 0.
+/// The loader's backend `$1`, and all that it waits for, directly or not. A prepared transaction is
+/// 0.
 const CHAIN: &str = "with recursive chain(pid) as (
     select $1::int union select unnest(pg_blocking_pids(pid)) from chain where pid <> 0)";
 const END_OWN_OPEN: &str = "
@@ -82,11 +80,20 @@ impl Work {
 impl Watchdog {
     pub fn start(job: &Job, info: &ConnInfo, loader_pid: i32, work: Work) -> Self {
         let stop = job.stop.child();
-        let mut watch =
-            Watch { info: info.clone(), monitor: job.monitor.clone(), stop: stop.clone(), loader_pid, conn: None };
+        let mut watch = Watch {
+            info: info.clone(),
+            monitor: job.monitor.clone(),
+            stop: stop.clone(),
+            loader_pid,
+            conn: None,
+        };
         let seen = work.clone();
         let thread = std::thread::spawn(move || watch.run(&seen));
-        Self { work, stop, thread: Some(thread) }
+        Self {
+            work,
+            stop,
+            thread: Some(thread),
+        }
     }
 
     pub fn set_busy(&self, behind_since: Option<Time>) {
@@ -115,10 +122,15 @@ impl Watch {
         while self.stop.sleep(pause).is_ok() {
             let Busy { batch, early } = *work.busy();
             let lasts = |time| batch.filter(|(since, _)| since.elapsed() > time);
-            if let Some((_, behind_since)) = lasts(PATIENCE).filter(|_| looked_at.elapsed() > PATIENCE) {
+            if let Some((_, behind_since)) =
+                lasts(PATIENCE).filter(|_| looked_at.elapsed() > PATIENCE)
+            {
                 looked_at = Instant::now();
-                self.monitor.update(|now| now.lag_seconds = behind_since.seconds_ago());
-                self.look().unwrap_or_else(|error| tracing::debug!("cannot see what the load waits for: {error}"));
+                self.monitor
+                    .update(|now| now.lag_seconds = behind_since.seconds_ago());
+                self.look().unwrap_or_else(|error| {
+                    tracing::debug!("cannot see what the load waits for: {error}")
+                });
             }
             pause = match (early > 0 || lasts(NUDGE_PAUSE).is_some()).then(|| self.nudge()) {
                 Some(Ok(true)) => NUDGE_PAUSE,
@@ -129,7 +141,9 @@ impl Watch {
     }
 
     fn connect(&mut self) -> Result<Conn> {
-        self.conn.take().map_or_else(|| session::target(&self.info, &self.stop), Ok)
+        self.conn
+            .take()
+            .map_or_else(|| session::target(&self.info, &self.stop), Ok)
     }
 
     /// Returns whether there was WAL to write.

@@ -1,5 +1,5 @@
-//! Follows the source through a walsender, and does each second what the stream cannot: sequences, silent aborts and
-//! the position of an idle database.
+//! Follows the source through a walsender, and does each second what the stream cannot: sequences,
+//! silent aborts and the position of an idle database.
 
 use std::time::{Duration, Instant};
 
@@ -10,13 +10,10 @@ use crate::capture::{Capture, Pace, stream_by};
 use crate::server::{sequences, session};
 use crate::state::slot;
 
-
-
-
-
 const TICK: Duration = Duration::from_secs(1);
 const SILENCE: Duration = Duration::from_secs(90);
-/// A walsender whose every message wakes its reader is a third as quick as one whose reader takes large gulps.
+/// A walsender whose every message wakes its reader is a third as quick as one whose reader takes
+/// large gulps.
 const BUSY_BYTES_PER_SECOND: f64 = 4e6;
 const GULP_PAUSE: Duration = Duration::from_millis(3);
 const RECEIVE_BUFFER_BYTES: usize = 208 << 10;
@@ -40,27 +37,38 @@ impl Capture<'_> {
     /// Returns at `goal`, or when there is work for SQL: a refresh, or a new backlog.
     pub(super) fn follow(&mut self, conn: &mut Conn, goal: Option<Position>) -> Result<()> {
         let mut stream = self.start_stream()?;
-        let pace = if goal.is_some() { Pace::Backlog } else { Pace::Live };
+        let pace = if goal.is_some() {
+            Pace::Backlog
+        } else {
+            Pace::Live
+        };
         let (mut rate, mut is_tick) = (Rate::new(), false);
         loop {
             let bytes = self.receive(&mut stream, pace)?;
             if Instant::now() >= stream.next_tick {
                 is_tick = true;
                 let safe = self.sink.safe_position()?.min(self.events.position);
-                stream.conn.send_status(stream.head.max(self.events.position).0, safe.0, true)?;
+                stream
+                    .conn
+                    .send_status(stream.head.max(self.events.position).0, safe.0, true)?;
                 stream.next_tick = Instant::now() + TICK;
             }
             let mut leave = false;
             if self.events.is_between_transactions() {
                 let awaited = goal.or(stream.sequences.as_ref().map(|(position, _)| *position));
-                let arrived = awaited.is_some_and(|position| position <= stream.head.max(self.events.position));
+                let arrived = awaited
+                    .is_some_and(|position| position <= stream.head.max(self.events.position));
                 if (is_tick || arrived) && stream.head > self.events.position {
                     self.events.progress(stream.head);
                 }
                 if let Some((_, values)) = stream.sequences.take_if(|_| arrived) {
                     self.log_sequences(values)?;
                 }
-                leave = if goal.is_some() { arrived } else { is_tick && self.tick(conn, &mut stream)? };
+                leave = if goal.is_some() {
+                    arrived
+                } else {
+                    is_tick && self.tick(conn, &mut stream)?
+                };
                 is_tick = false;
             }
             self.flush(pace)?;
@@ -78,9 +86,15 @@ impl Capture<'_> {
         stream_by(&mut conn, STREAMED_MEGABYTES)?;
         conn.set_receive_buffer(RECEIVE_BUFFER_BYTES);
         let options = self.plugin_options(conn.version());
-        let options: Vec<_> = options.iter().map(|(name, value)| format!("{name} {}", literal(value))).collect();
+        let options: Vec<_> = options
+            .iter()
+            .map(|(name, value)| format!("{name} {}", literal(value)))
+            .collect();
         let (slot, from) = (ident(&self.slot.name), format_lsn(self.events.position.0));
-        conn.start_copy_both(&format!("START_REPLICATION SLOT {slot} LOGICAL {from} ({})", options.join(", ")))?;
+        conn.start_copy_both(&format!(
+            "START_REPLICATION SLOT {slot} LOGICAL {from} ({})",
+            options.join(", ")
+        ))?;
         self.events.resume();
         let now = Instant::now();
         Ok(Stream {
@@ -96,26 +110,34 @@ impl Capture<'_> {
 
     fn receive(&mut self, stream: &mut Stream, pace: Pace) -> Result<usize> {
         let mut must_reply = false;
-        let bytes = stream.conn.receive(stream.next_tick.saturating_duration_since(Instant::now()), |message| {
-            match message {
-                Replication::Data { bytes, .. } => self.accept(bytes, pace)?,
-                Replication::Keepalive { wal_end, reply } => {
-                    if self.events.is_between_transactions() {
-                        stream.head = stream.head.max(Position(wal_end));
+        let bytes = stream.conn.receive(
+            stream.next_tick.saturating_duration_since(Instant::now()),
+            |message| {
+                match message {
+                    Replication::Data { bytes, .. } => self.accept(bytes, pace)?,
+                    Replication::Keepalive { wal_end, reply } => {
+                        if self.events.is_between_transactions() {
+                            stream.head = stream.head.max(Position(wal_end));
+                        }
+                        must_reply |= reply;
                     }
-                    must_reply |= reply;
                 }
-            }
-            Ok(())
-        })?;
+                Ok(())
+            },
+        )?;
         if must_reply {
             // Confirming nothing lets a source shut down as soon as all is received.
-            stream.conn.send_status(stream.head.max(self.events.position).0, 0, false)?;
+            stream
+                .conn
+                .send_status(stream.head.max(self.events.position).0, 0, false)?;
         }
         if bytes > 0 {
             stream.heard_at = Instant::now();
         } else if stream.heard_at.elapsed() > SILENCE {
-            return Err(Error::transient(format!("it has not answered for {} seconds", SILENCE.as_secs())));
+            return Err(Error::transient(format!(
+                "it has not answered for {} seconds",
+                SILENCE.as_secs()
+            )));
         }
         Ok(bytes)
     }
@@ -129,19 +151,26 @@ impl Capture<'_> {
         self.find_aborts(conn)?;
         let started = Instant::now();
         let is_due = stream.sequences.is_none() && started >= stream.sequences_due;
-        let values = if is_due { sequences::read_for(conn, &self.job.name)? } else { None };
+        let values = if is_due {
+            sequences::read_for(conn, &self.job.name)?
+        } else {
+            None
+        };
         let (head, recent_xid) = slot::head(conn)?;
         self.events.recent_xid = recent_xid;
         if let Some(values) = values {
             stream.sequences_due = started + started.elapsed() * SEQUENCE_SHARE;
-            if values != self.logged_sequences || (self.events.schema_changed && !values.is_empty()) {
+            if values != self.logged_sequences || (self.events.schema_changed && !values.is_empty())
+            {
                 stream.sequences = Some((head, values));
             }
         }
         self.refresh = self.sink.take_refresh();
-        let commits = self.events.commits - std::mem::replace(&mut stream.commits_at_tick, self.events.commits);
+        let commits = self.events.commits
+            - std::mem::replace(&mut stream.commits_at_tick, self.events.commits);
         let is_behind = head.0.saturating_sub(self.events.position.0) > NEW_BACKLOG_BYTES;
-        Ok(self.refresh.is_some() || (is_behind && commits > NEW_BACKLOG_COMMITS && !self.events.has_open_streams()))
+        Ok(self.refresh.is_some()
+            || (is_behind && commits > NEW_BACKLOG_COMMITS && !self.events.has_open_streams()))
     }
 }
 
@@ -154,7 +183,11 @@ struct Rate {
 
 impl Rate {
     fn new() -> Self {
-        Self { since: Instant::now(), bytes: 0, busy: false }
+        Self {
+            since: Instant::now(),
+            bytes: 0,
+            busy: false,
+        }
     }
 
     fn is_busy(&mut self, bytes: usize) -> bool {
@@ -162,7 +195,10 @@ impl Rate {
         self.bytes += bytes;
         let elapsed = self.since.elapsed();
         if elapsed >= WINDOW {
-            *self = Self { busy: self.bytes as f64 > BUSY_BYTES_PER_SECOND * elapsed.as_secs_f64(), ..Self::new() };
+            *self = Self {
+                busy: self.bytes as f64 > BUSY_BYTES_PER_SECOND * elapsed.as_secs_f64(),
+                ..Self::new()
+            };
         }
         self.busy
     }

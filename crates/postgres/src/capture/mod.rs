@@ -1,7 +1,8 @@
 //! Reads the source's changes into a sink: a backlog through SQL, then live through a walsender.
 //!
-//! Invariant: `confirmed <= safe <= position`. The source discards what is confirmed, so that is only ever what the
-//! sink calls safe. After any failure, reading resumes at `position`, and what was half sent is sent again.
+//! Invariant: `confirmed <= safe <= position`. The source discards what is confirmed, so that is
+//! only ever what the sink calls safe. After any failure, reading resumes at `position`, and what
+//! was half sent is sent again.
 
 mod backlog;
 mod live;
@@ -11,8 +12,8 @@ pub mod table_sync;
 
 use std::collections::BTreeSet;
 
-use txferry_core::{Error, ErrorKind, ObjectId, Position, Result, SourceTxnId};
 use txferry_core::event::Block;
+use txferry_core::{Error, ErrorKind, ObjectId, Position, Result, SourceTxnId};
 use txferry_job::Job;
 use txferry_pgwire::{Conn, ConnInfo, format_lsn};
 use txferry_stream::payload::Payload;
@@ -24,10 +25,6 @@ use crate::server::sequences;
 use crate::server::session::{self, End};
 use crate::state::slot::{self, Slot};
 use crate::sync::snapshot::Snapshot;
-
-
-
-
 
 /// Where captured events go.
 pub trait Sink: Sync {
@@ -42,7 +39,8 @@ pub trait Sink: Sync {
     }
     /// Hears that the source is out of reach.
     fn interrupted(&self) {}
-    /// Hears that values are captured as text from now on, before any event that depends on it is appended.
+    /// Hears that values are captured as text from now on, before any event that depends on it is
+    /// appended.
     fn remember_text(&self) -> Result<()>;
 }
 
@@ -63,7 +61,8 @@ pub enum Pace {
 #[derive(Clone, Default, serde::Serialize, serde::Deserialize)]
 pub struct ResumePoint {
     pub position: Position,
-    /// Whether values are captured as text, because some column's binary form would not cross servers.
+    /// Whether values are captured as text, because some column's binary form would not cross
+    /// servers.
     pub text: bool,
     /// The streamed transactions whose end is not logged.
     pub unsettled: BTreeSet<SourceTxnId>,
@@ -89,7 +88,13 @@ pub struct Capture<'a> {
 const BLOCK_BYTES: usize = 256 << 10;
 
 impl<'a> Capture<'a> {
-    pub fn new(job: &'a Job, info: &'a ConnInfo, setup: &Setup, from: ResumePoint, sink: &'a dyn Sink) -> Self {
+    pub fn new(
+        job: &'a Job,
+        info: &'a ConnInfo,
+        setup: &Setup,
+        from: ResumePoint,
+        sink: &'a dyn Sink,
+    ) -> Self {
         let mut events = Translator::new(setup.installed.notes_table, from.position);
         (events.needs_text, events.unsettled) = (from.text, from.unsettled);
         Self {
@@ -109,15 +114,24 @@ impl<'a> Capture<'a> {
 
     /// Starts on a connection that holds the source's lock and has claimed the slot.
     pub fn on(self, conn: Conn) -> Self {
-        Self { conn: Some(conn), ..self }
+        Self {
+            conn: Some(conn),
+            ..self
+        }
     }
 
     pub fn bookmark(&self) -> ResumePoint {
         let (unsettled, missed) = (self.events.unsettled.clone(), self.missed.clone());
-        ResumePoint { position: self.events.position, text: self.events.needs_text, unsettled, missed }
+        ResumePoint {
+            position: self.events.position,
+            text: self.events.needs_text,
+            unsettled,
+            missed,
+        }
     }
 
-    /// Reads all that was committed before the call, and then goes on for good unless the job is to end there.
+    /// Reads all that was committed before the call, and then goes on for good unless the job is to
+    /// end there.
     pub fn run(&mut self) -> Result<()> {
         txferry_job::outlive(self.job, || {
             loop {
@@ -142,10 +156,12 @@ impl<'a> Capture<'a> {
     fn connect(&mut self) -> Result<Conn> {
         let mut conn = session::source(self.info, &self.job.stop)?;
         if session::identity(&mut conn)? != self.source {
-            return Err(Error::failed("the source is no longer the same database").with_help("check --from"));
+            return Err(Error::failed("the source is no longer the same database")
+                .with_help("check --from"));
         }
         session::lock(&mut conn, End::Source, &self.job.name, &self.job.stop)?;
-        self.slot.claim_from(&mut conn, self.events.position, &self.job.stop)?;
+        self.slot
+            .claim_from(&mut conn, self.events.position, &self.job.stop)?;
         Ok(conn)
     }
 
@@ -155,7 +171,9 @@ impl<'a> Capture<'a> {
             self.events.recent_xid = recent_xid;
             if head < self.events.position {
                 let position = format_lsn(self.events.position.0);
-                return Err(slot::gap(format!("its WAL ends before {position}, as if restored from a backup")));
+                return Err(slot::gap(format!(
+                    "its WAL ends before {position}, as if restored from a backup"
+                )));
             }
             self.refresh_tables(conn)?;
             if self.job.until_caught_up {
@@ -188,12 +206,17 @@ impl<'a> Capture<'a> {
 
     fn refresh_tables(&mut self, conn: &mut Conn) -> Result<()> {
         self.refresh = self.sink.take_refresh().or(self.refresh.take());
-        let Some(refresh) = self.refresh.clone() else { return Ok(()) };
+        let Some(refresh) = self.refresh.clone() else {
+            return Ok(());
+        };
         let snapshot = Snapshot::take(self.info, conn, None, &self.job.stop)?;
-        self.read_slices(conn, snapshot.position, Pace::Backlog)?.then_some(()).ok_or_else(|| {
-            Error::failed("copying a table anew takes two spare replication slots")
-                .with_help("raise max_replication_slots on the source, or drop slots that are not used")
-        })?;
+        self.read_slices(conn, snapshot.position, Pace::Backlog)?
+            .then_some(())
+            .ok_or_else(|| {
+                Error::failed("copying a table anew takes two spare replication slots").with_help(
+                    "raise max_replication_slots on the source, or drop slots that are not used",
+                )
+            })?;
         let (job, sink) = (self.job, self.sink);
         let flush = |events: &mut Translator| flush(job, sink, events, Pace::Backlog);
         self.missed = refresh.write(&snapshot, conn, &mut self.events, flush)?;
@@ -207,7 +230,12 @@ impl<'a> Capture<'a> {
         if self.events.unsettled.is_empty() {
             return Ok(());
         }
-        let ids: Vec<_> = self.events.unsettled.iter().map(SourceTxnId::to_string).collect();
+        let ids: Vec<_> = self
+            .events
+            .unsettled
+            .iter()
+            .map(SourceTxnId::to_string)
+            .collect();
         // Asking about an id that is in the future is an error, and after a crash one can be.
         let sql = "select id, case when id < pg_snapshot_xmax(pg_current_snapshot()) then pg_xact_status(id) end
                    from unnest($1::xid8[]) as id";
@@ -222,16 +250,22 @@ impl<'a> Capture<'a> {
         Ok(())
     }
 
-    /// Logs the values that have changed. They must have been read before the present position was reached.
+    /// Logs the values that have changed. They must have been read before the present position was
+    /// reached.
     fn log_sequences(&mut self, values: sequences::Values) -> Result<()> {
         // A schema change may have made a sequence anew on the target.
         if std::mem::take(&mut self.events.schema_changed) {
             self.logged_sequences.clear();
         }
-        let changed: Vec<_> = values.iter().filter(|(id, now)| self.logged_sequences.get(id) != Some(now)).collect();
+        let changed: Vec<_> = values
+            .iter()
+            .filter(|(id, now)| self.logged_sequences.get(id) != Some(now))
+            .collect();
         if !changed.is_empty() {
             self.events.begin_own();
-            changed.into_iter().try_for_each(|(id, value)| self.events.put(0, *id, &Payload::Sequence(*value)))?;
+            changed
+                .into_iter()
+                .try_for_each(|(id, value)| self.events.put(0, *id, &Payload::Sequence(*value)))?;
             self.events.commit_own()?;
         }
         self.logged_sequences = values;
@@ -242,7 +276,11 @@ impl<'a> Capture<'a> {
     fn accept(&mut self, message: &[u8], pace: Pace) -> Result<()> {
         self.events.accept(message)?;
         self.check_format()?;
-        if self.events.block.bytes().len() >= BLOCK_BYTES { self.flush(pace) } else { Ok(()) }
+        if self.events.block.bytes().len() >= BLOCK_BYTES {
+            self.flush(pace)
+        } else {
+            Ok(())
+        }
     }
 
     fn flush(&mut self, pace: Pace) -> Result<()> {
@@ -251,13 +289,19 @@ impl<'a> Capture<'a> {
 
     #[inline]
     fn check_format(&self) -> Result<()> {
-        if self.events.needs_text == self.text { Ok(()) } else { Err(Error::transient("values are needed as text")) }
+        if self.events.needs_text == self.text {
+            Ok(())
+        } else {
+            Err(Error::transient("values are needed as text"))
+        }
     }
 
     /// Whether reading has to start again, in text.
     fn switch_to_text(&mut self, outcome: &Result<()>) -> Result<bool> {
         const NO_BINARY_OUTPUT_FUNCTION: &str = "42883";
-        self.events.needs_text |= outcome.as_ref().is_err_and(|error| error.code() == Some(NO_BINARY_OUTPUT_FUNCTION));
+        self.events.needs_text |= outcome
+            .as_ref()
+            .is_err_and(|error| error.code() == Some(NO_BINARY_OUTPUT_FUNCTION));
         if self.events.needs_text == self.text {
             return Ok(false);
         }
@@ -269,8 +313,14 @@ impl<'a> Capture<'a> {
 
     fn plugin_options(&self, version: u32) -> Vec<(&'static str, String)> {
         let mut options = vec![
-            ("proto_version", if version >= 15 { "3" } else { "2" }.to_owned()),
-            ("publication_names", txferry_pgwire::ident(&format!("txferry_{}", self.job.name))),
+            (
+                "proto_version",
+                if version >= 15 { "3" } else { "2" }.to_owned(),
+            ),
+            (
+                "publication_names",
+                txferry_pgwire::ident(&format!("txferry_{}", self.job.name)),
+            ),
             ("binary", (!self.text).to_string()),
             ("streaming", "on".to_owned()),
             ("messages", "true".to_owned()),
@@ -286,13 +336,15 @@ fn flush(job: &Job, sink: &dyn Sink, events: &mut Translator, pace: Pace) -> Res
     }
     if !events.block.is_empty() {
         // Waiting for room on the disk is the user's call, so a failure here ends the job.
-        sink.append(&events.block, pace).map_err(|error| error.with_kind(ErrorKind::Failed))?;
+        sink.append(&events.block, pace)
+            .map_err(|error| error.with_kind(ErrorKind::Failed))?;
         events.block.clear();
     }
     Ok(())
 }
 
-/// Has the source send an open transaction whenever it holds this much of it, or less if it is set so.
+/// Has the source send an open transaction whenever it holds this much of it, or less if it is set
+/// so.
 fn stream_by(conn: &mut Conn, megabytes: u64) -> Result<()> {
     let size = format!("'{megabytes}MB'");
     conn.execute(&format!(
@@ -303,5 +355,9 @@ fn stream_by(conn: &mut Conn, megabytes: u64) -> Result<()> {
 
 /// The slot may still belong to a session that has just lost its client.
 fn in_use_is_transient(error: Error) -> Error {
-    if error.code() == Some("55006") { error.with_kind(ErrorKind::Transient) } else { error }
+    if error.code() == Some("55006") {
+        error.with_kind(ErrorKind::Transient)
+    } else {
+        error
+    }
 }

@@ -1,23 +1,25 @@
-//! Reads one slice of a backlog, with a [preview](super::preview) if it is long and the target has little to do.
+//! Reads one slice of a backlog, with a [preview](super::preview) if it is long and the target has
+//! little to do.
 
 use txferry_core::{Error, Position, Result};
 use txferry_pgwire::{Conn, format_lsn, literal};
 
-use crate::capture::{Capture, Pace, stream_by};
 use crate::capture::preview::Skipper;
+use crate::capture::{Capture, Pace, stream_by};
 use crate::server::session;
 use crate::state::slot::Slot;
 
-
-
-/// The source decodes this much of a slice, and the target loads it, in about the time that decoding all of it takes.
+/// The source decodes this much of a slice, and the target loads it, in about the time that
+/// decoding all of it takes.
 const PREVIEW_PERCENT: u64 = 38;
 const MIN_PREVIEWED_BYTES: u64 = 96 << 20;
 
 impl Capture<'_> {
-    /// Returns where the slot has come to, or `None` if the slice differs from its preview and must be read again.
+    /// Returns where the slot has come to, or `None` if the slice differs from its preview and must
+    /// be read again.
     ///
-    /// `begun` asks for a preview: it is how much WAL a long transaction may have written before the slice.
+    /// `begun` asks for a preview: it is how much WAL a long transaction may have written before
+    /// the slice.
     pub(super) fn read_slice(
         &mut self,
         conn: &mut Conn,
@@ -27,34 +29,49 @@ impl Capture<'_> {
     ) -> Result<Option<Position>> {
         let (from, bytes) = (self.events.position, end.0 - self.events.position.0);
         let is_worth_it = bytes >= MIN_PREVIEWED_BYTES && self.sink.runs_short();
-        let previewer = begun.filter(|_| is_worth_it).map_or(Ok(None), |begun| self.previewer(conn, slot, begun))?;
+        let previewer = begun
+            .filter(|_| is_worth_it)
+            .map_or(Ok(None), |begun| self.previewer(conn, slot, begun))?;
         let mut skipper = Skipper::new();
         self.events.resume();
         self.ask(conn, slot, end)?;
         if let Some((mut conn, slot)) = previewer {
             tracing::debug!("previewing a slice of the backlog");
-            self.ask(&mut conn, &slot, Position(from.0 + bytes / 100 * PREVIEW_PERCENT))?;
+            self.ask(
+                &mut conn,
+                &slot,
+                Position(from.0 + bytes / 100 * PREVIEW_PERCENT),
+            )?;
             each_message(&mut conn, |message| {
                 skipper.preview(message);
                 self.accept(message, Pace::Backlog)
             })?;
             self.flush(Pace::SliceEnd)?;
         }
-        each_message(
-            conn,
-            |message| if skipper.is_new(message) { self.accept(message, Pace::Backlog) } else { Ok(()) },
-        )?;
+        each_message(conn, |message| {
+            if skipper.is_new(message) {
+                self.accept(message, Pace::Backlog)
+            } else {
+                Ok(())
+            }
+        })?;
         if !skipper.agrees() {
             tracing::debug!("a slice of the backlog differs from its preview, and is read again");
             return Ok(None);
         }
-        Ok(Some(slot.state(conn)?.ok_or_else(|| Error::transient("a temporary slot is gone"))?.confirmed))
+        Ok(Some(
+            slot.state(conn)?
+                .ok_or_else(|| Error::transient("a temporary slot is gone"))?
+                .confirmed,
+        ))
     }
 
-    /// A second session that decodes as the first does, with a copy of its slot, if the source can spare both.
+    /// A second session that decodes as the first does, with a copy of its slot, if the source can
+    /// spare both.
     fn previewer(&self, first: &mut Conn, slot: &Slot, begun: u64) -> Result<Option<(Conn, Slot)>> {
-        // A preview ends with a streamed transaction's last whole block, so small blocks waste least. But what came
-        // before the slice is spilled to the source's disk unless it fits in one.
+        // A preview ends with a streamed transaction's last whole block, so small blocks waste
+        // least. But what came before the slice is spilled to the source's disk unless it
+        // fits in one.
         let block_megabytes = (begun >> 20) * 3 / 2;
         stream_by(first, block_megabytes)?;
         let previewer = session::source(self.info, &self.job.stop).and_then(|mut conn| {
@@ -63,16 +80,25 @@ impl Capture<'_> {
             Ok(slot.temporary_copy(&mut conn)?.map(|copy| (conn, copy)))
         });
         self.job.stop.check()?;
-        Ok(previewer.inspect_err(|error| tracing::debug!("a slice goes without a preview: {error}")).unwrap_or(None))
+        Ok(previewer
+            .inspect_err(|error| tracing::debug!("a slice goes without a preview: {error}"))
+            .unwrap_or(None))
     }
 
     /// Asks for a slot's messages up to `end`, which [`each_message`] then takes.
     fn ask(&self, conn: &mut Conn, slot: &Slot, end: Position) -> Result<()> {
         let options = self.plugin_options(conn.version());
-        let options: String = options.iter().map(|(name, value)| format!(", '{name}', {}", literal(value))).collect();
+        let options: String = options
+            .iter()
+            .map(|(name, value)| format!(", '{name}', {}", literal(value)))
+            .collect();
         let (name, end) = (literal(&slot.name), format_lsn(end.0));
-        let select = format!("select data from pg_logical_slot_get_binary_changes({name}, '{end}', null{options})");
-        conn.start_copy_out(&format!("set work_mem = '64MB'; copy ({select}) to stdout (format binary)"))
+        let select = format!(
+            "select data from pg_logical_slot_get_binary_changes({name}, '{end}', null{options})"
+        );
+        conn.start_copy_out(&format!(
+            "set work_mem = '64MB'; copy ({select}) to stdout (format binary)"
+        ))
     }
 }
 

@@ -1,11 +1,11 @@
-//! `txferry doctor`: every check that `run` makes before it starts, and a few more. It changes nothing, and goes on
-//! past each problem, so that one call lists them all.
+//! `txferry doctor`: every check that `run` makes before it starts, and a few more. It changes
+//! nothing, and goes on past each problem, so that one call lists them all.
 
 use txferry_core::{Error, Result};
 use txferry_job::{Finding, Findings, Job, Severity};
 use txferry_pgschema::{Roles, Schema, Settings};
-use txferry_pgwire::{Conn, ConnInfo};
 use txferry_pgwire::sqlstate::INSUFFICIENT_PRIVILEGE;
+use txferry_pgwire::{Conn, ConnInfo};
 use txferry_stream::setup::check_source;
 
 use crate::server::session;
@@ -13,8 +13,6 @@ use crate::state::fence::WriteFence;
 use crate::state::slot::Slot;
 use crate::state::store::{self, Stored};
 use crate::sync::{bootstrap, preflight, snapshot};
-
-
 
 pub fn doctor(job: &Job, from: &ConnInfo, to: &ConnInfo, roles: &Roles) -> Result<Vec<Finding>> {
     const SEE_LOG: &str = "see the server's log";
@@ -29,10 +27,19 @@ pub fn doctor(job: &Job, from: &ConnInfo, to: &ConnInfo, roles: &Roles) -> Resul
         }
     }
     let stored = found
-        .attempt(SEE_LOG, |_| target.as_mut().map(|target| store::read(target, name)).transpose())?
+        .attempt(SEE_LOG, |_| {
+            target
+                .as_mut()
+                .map(|target| store::read(target, name))
+                .transpose()
+        })?
         .flatten()
         .flatten();
-    let mut settings = Settings { scope: job.scope.clone(), roles: roles.clone(), ..Settings::default() };
+    let mut settings = Settings {
+        scope: job.scope.clone(),
+        roles: roles.clone(),
+        ..Settings::default()
+    };
     let mut records = Vec::new();
     if let Some(source) = &mut source {
         settings.source_version = source.version();
@@ -42,18 +49,27 @@ pub fn doctor(job: &Job, from: &ConnInfo, to: &ConnInfo, roles: &Roles) -> Resul
             Some(stored) => found.check(SEE_LOG, existing(job, source, stored))?,
             None => {
                 found.check(SEE_LOG, preflight::source(source, &job.scope))?;
-                let planned = found.attempt(SEE_LOG, |_| bootstrap::plan(job, source))?.filter(|_| target.is_some());
+                let planned = found
+                    .attempt(SEE_LOG, |_| bootstrap::plan(job, source))?
+                    .filter(|_| target.is_some());
                 found.attempt(SEE_LOG, |_| {
-                    planned.map(|setup| bootstrap::check_name_is_free(source, &setup, name)).transpose()
+                    planned
+                        .map(|setup| bootstrap::check_name_is_free(source, &setup, name))
+                        .transpose()
                 })?;
-                records = found.attempt(SEE_LOG, |_| snapshot::read_present(source, stop))?.unwrap_or_default();
+                records = found
+                    .attempt(SEE_LOG, |_| snapshot::read_present(source, stop))?
+                    .unwrap_or_default();
             }
         }
     }
     if let Some(target) = &mut target {
         settings.target_version = target.version();
         if stored.is_none() {
-            found.check(SEE_LOG, preflight::target(target, &Schema::new(records, settings), stop))?;
+            found.check(
+                SEE_LOG,
+                preflight::target(target, &Schema::new(records, settings), stop),
+            )?;
         }
         if let Some(source) = &mut source {
             found.check(SEE_LOG, unlike(source, target, roles))?;
@@ -65,12 +81,16 @@ pub fn doctor(job: &Job, from: &ConnInfo, to: &ConnInfo, roles: &Roles) -> Resul
 /// Managed servers grant replication without the role attribute, so it is tried.
 fn may_replicate(job: &Job, from: &ConnInfo, source: &mut Conn) -> Result<Vec<Finding>> {
     let role = source.query_one("select quote_ident(current_user)", &[])?;
-    let remedy =
-        format!("run on the source: ALTER ROLE {} REPLICATION; on RDS, grant it rds_replication", role.text(0)?);
+    let remedy = format!(
+        "run on the source: ALTER ROLE {} REPLICATION; on RDS, grant it rds_replication",
+        role.text(0)?
+    );
     match session::replication(from, &job.stop) {
-        Err(error) if error.code() == Some(INSUFFICIENT_PRIVILEGE) => {
-            Ok(vec![Finding::new(Severity::Error, "the source's role may not open a replication connection", remedy)])
-        }
+        Err(error) if error.code() == Some(INSUFFICIENT_PRIVILEGE) => Ok(vec![Finding::new(
+            Severity::Error,
+            "the source's role may not open a replication connection",
+            remedy,
+        )]),
         outcome => outcome.map(|_| Vec::new()),
     }
 }
@@ -89,9 +109,14 @@ fn source_settings(conn: &mut Conn, name: &str) -> Result<Vec<Finding>> {
             "watch `txferry status`, or set max_slot_wal_keep_size; end the replication with `txferry drop`",
         ));
     }
-    for (column, whose) in [(1, "the prepared transactions"), (2, "the transactions of the processes")] {
+    for (column, whose) in [
+        (1, "the prepared transactions"),
+        (2, "the transactions of the processes"),
+    ] {
         findings.extend(row.opt(column).map(|names| {
-            let problem = format!("a first copy or a cutover would wait for {whose} {names}, open for over a minute");
+            let problem = format!(
+                "a first copy or a cutover would wait for {whose} {names}, open for over a minute"
+            );
             Finding::new(Severity::Warning, problem, "commit them or roll them back")
         }));
     }
@@ -110,13 +135,22 @@ fn existing(job: &Job, source: &mut Conn, stored: &Stored) -> Result<Vec<Finding
     check_source(&job.name, &stored.setup, &session::identity(source)?)?;
     let slot = Slot::of(&stored.setup.source, &job.name);
     if stored.copied && slot.state(source)?.is_none_or(|state| state.lost) {
-        return Err(crate::state::slot::gap(format!("the source no longer has the replication slot {}", slot.name)));
+        return Err(crate::state::slot::gap(format!(
+            "the source no longer has the replication slot {}",
+            slot.name
+        )));
     }
     if stored.copied {
         txferry_pgschema::install::check(source, &job.name, &stored.setup.installed)?;
     }
-    let mut findings =
-        preflight::scope(source, if job.scope.is_everything() { &stored.setup.scope } else { &job.scope })?;
+    let mut findings = preflight::scope(
+        source,
+        if job.scope.is_everything() {
+            &stored.setup.scope
+        } else {
+            &job.scope
+        },
+    )?;
     findings.extend(preflight::release(source)?);
     if job.scope.is_everything() && !stored.setup.scope.is_everything() {
         let problem = "without --policy and --exclude, `txferry run` will widen this replication to the whole database";
@@ -127,7 +161,11 @@ fn existing(job: &Job, source: &mut Conn, stored: &Stored) -> Result<Vec<Finding
         ));
     }
     let problem = format!("the replication {:?} exists already", job.name);
-    findings.push(Finding::new(Severity::Note, problem, "nothing: `txferry run` goes on where it stopped"));
+    findings.push(Finding::new(
+        Severity::Note,
+        problem,
+        "nothing: `txferry run` goes on where it stopped",
+    ));
     Ok(findings)
 }
 
@@ -143,7 +181,9 @@ fn unlike(source: &mut Conn, target: &mut Conn, roles: &Roles) -> Result<Vec<Fin
     let mut compare = |column, expected: &str, what: &str, remedy: &str| {
         let actual = theirs.text(column)?;
         if expected != actual {
-            let problem = format!("the database's {what} is {expected} on the source and {actual} on the target");
+            let problem = format!(
+                "the database's {what} is {expected} on the source and {actual} on the target"
+            );
             findings.push(Finding::new(Severity::Warning, problem, remedy));
         }
         Ok::<(), Error>(())
@@ -164,13 +204,24 @@ fn unlike(source: &mut Conn, target: &mut Conn, roles: &Roles) -> Result<Vec<Fin
     )?;
     if !roles.no_owner {
         let owner = roles.on_target(ours.text(2)?);
-        compare(2, owner, "owner", "run on the target: ALTER DATABASE … OWNER TO …")?;
+        compare(
+            2,
+            owner,
+            "owner",
+            "run on the target: ALTER DATABASE … OWNER TO …",
+        )?;
     }
     if *roles == Roles::default() {
-        compare(3, ours.text(3)?, "list of privileges", "repeat GRANT and REVOKE … ON DATABASE on the target")?;
+        compare(
+            3,
+            ours.text(3)?,
+            "list of privileges",
+            "repeat GRANT and REVOKE … ON DATABASE on the target",
+        )?;
     }
     if ours.bool(4)? && !theirs.bool(4)? {
-        let problem = "the target cannot prepare transactions, so prepared ones will arrive at their commit";
+        let problem =
+            "the target cannot prepare transactions, so prepared ones will arrive at their commit";
         findings.push(Finding::new(
             Severity::Note,
             problem,
@@ -178,9 +229,16 @@ fn unlike(source: &mut Conn, target: &mut Conn, roles: &Roles) -> Result<Vec<Fin
         ));
     }
     if target.version() < source.version() {
-        let problem =
-            format!("the target, PostgreSQL {}, is older than the source, {}", target.version(), source.version());
-        findings.push(Finding::new(Severity::Warning, problem, "use no feature that the target lacks, or upgrade it"));
+        let problem = format!(
+            "the target, PostgreSQL {}, is older than the source, {}",
+            target.version(),
+            source.version()
+        );
+        findings.push(Finding::new(
+            Severity::Warning,
+            problem,
+            "use no feature that the target lacks, or upgrade it",
+        ));
     }
     Ok(findings)
 }

@@ -1,10 +1,11 @@
-//! `txferry load`: the loader's half of `run`, fed from a dump. The target alone says where in the dump it stands.
+//! `txferry load`: the loader's half of `run`, fed from a dump. The target alone says where in the
+//! dump it stands.
 
 use std::io::BufRead;
 use std::time::Duration;
 
-use txferry_core::{Error, ErrorKind, EventId, Result, Stop};
 use txferry_core::event::Frame;
+use txferry_core::{Error, ErrorKind, EventId, Result, Stop};
 use txferry_dump::{Dump, Manifest};
 use txferry_job::{Job, outlive, workers};
 use txferry_pgschema::{Roles, Schema};
@@ -22,21 +23,23 @@ use crate::state::store::{self, Stored, Write};
 use crate::sync::first_copy::{self, FirstCopy, Rows};
 use crate::sync::preflight;
 
-
-
-
-
 pub fn load(job: &Job, place: &str, info: &ConnInfo, roles: &Roles) -> Result<()> {
     let dump = Dump::open_existing(place)?;
     let (first, mut copy) = dump::first_copy(&dump)?;
     copy.setup.dump = Some(first.token.clone());
     copy.setup.set_roles(roles);
-    let rows = DumpedRows { dump: &dump, first, copy };
+    let rows = DumpedRows {
+        dump: &dump,
+        first,
+        copy,
+    };
     outlive(job, || {
         let mut conn = session::target(info, &job.stop)?;
         session::lock(&mut conn, End::Target, &job.name, &job.stop)?;
         let stored = store::read(&mut conn, &job.name)?;
-        stored.iter().try_for_each(|stored| check_source(&job.name, &stored.setup, &rows.copy.setup.source))?;
+        stored.iter().try_for_each(|stored| {
+            check_source(&job.name, &stored.setup, &rows.copy.setup.source)
+        })?;
         let mut stored = match stored {
             Some(stored) if stored.copied => stored,
             unfinished => first_copy(job, info, &mut conn, &rows, unfinished)?,
@@ -66,8 +69,16 @@ pub fn prune(job: &Job, place: &str, info: &ConnInfo) -> Result<()> {
     let token = dump::first_copy(&dump)?.0.token.clone();
     let stored = store::read(&mut session::target(info, &job.stop)?, &job.name)?;
     let stored = stored.filter(|stored| stored.copied && stored.setup.dump == Some(token));
-    let needed = stored.ok_or_else(|| gone(&job.name))?.progress.checkpoint.replay_from.max(EventId(1));
-    dump.prune(dump.increments().partition_point(|increment| increment.next_id <= needed) as u64)
+    let needed = stored
+        .ok_or_else(|| gone(&job.name))?
+        .progress
+        .checkpoint
+        .replay_from
+        .max(EventId(1));
+    dump.prune(
+        dump.increments()
+            .partition_point(|increment| increment.next_id <= needed) as u64,
+    )
 }
 
 fn first_copy(
@@ -77,26 +88,63 @@ fn first_copy(
     rows: &DumpedRows,
     unfinished: Option<Stored>,
 ) -> Result<Stored> {
-    let Copy { setup, position, taken_at_micros, parts, .. } = &rows.copy;
-    unfinished.iter().try_for_each(|stored| first_copy::undo(conn, &job.name, stored))?;
-    if session::identity(conn)? == setup.source && !txferry_pgschema::install::replications(conn)?.is_empty() {
-        return Err(Error::failed("--to is the same database that the dump was made of").with_help("give --to another"));
+    let Copy {
+        setup,
+        position,
+        taken_at_micros,
+        parts,
+        ..
+    } = &rows.copy;
+    unfinished
+        .iter()
+        .try_for_each(|stored| first_copy::undo(conn, &job.name, stored))?;
+    if session::identity(conn)? == setup.source
+        && !txferry_pgschema::install::replications(conn)?.is_empty()
+    {
+        return Err(
+            Error::failed("--to is the same database that the dump was made of")
+                .with_help("give --to another"),
+        );
     }
-    let schema = &Schema::new(dump::records(rows.dump, rows.first)?, setup.settings(conn.version()));
+    let schema = &Schema::new(
+        dump::records(rows.dump, rows.first)?,
+        setup.settings(conn.version()),
+    );
     preflight::refuse(&preflight::target(conn, schema, &job.stop)?)?;
     store::begin(conn, &job.name, setup)?;
-    let copy = FirstCopy { job, info, setup, schema, parts, position: *position, taken_at: Time(*taken_at_micros) };
-    copy.run(conn, rows)
-        .inspect_err(|error| _ = error.kind() != ErrorKind::Transient && first_copy::abandon(info, &job.name))?;
+    let copy = FirstCopy {
+        job,
+        info,
+        setup,
+        schema,
+        parts,
+        position: *position,
+        taken_at: Time(*taken_at_micros),
+    };
+    copy.run(conn, rows).inspect_err(|error| {
+        _ = error.kind() != ErrorKind::Transient && first_copy::abandon(info, &job.name)
+    })?;
     store::read(conn, &job.name)?.ok_or_else(|| gone(&job.name))
 }
 
-/// The events pass through a local log, since the loader reads them out of order and more than once.
+/// The events pass through a local log, since the loader reads them out of order and more than
+/// once.
 fn load_events(job: &Job, info: &ConnInfo, dump: &Dump, mut target: Attached) -> Result<()> {
-    let (job, mark) = (&Job { stop: job.stop.child(), ..job.clone() }, target.progress.checkpoint);
-    let (feed, origin) = (Feed::open(&job.state.join("load"))?, target.model.setup.origin(&job.name));
+    let (job, mark) = (
+        &Job {
+            stop: job.stop.child(),
+            ..job.clone()
+        },
+        target.progress.checkpoint,
+    );
+    let (feed, origin) = (
+        Feed::open(&job.state.join("load"))?,
+        target.model.setup.origin(&job.name),
+    );
     let mut frames = dump.frames(EventId(mark.replay_from.0.saturating_sub(1)));
-    let Some(first) = frames.next().transpose()? else { return Ok(()) };
+    let Some(first) = frames.next().transpose()? else {
+        return Ok(());
+    };
     feed.log.reset(&origin, first.first, mark.resume)?;
     feed.signals().end = Some(dump.next_id());
     let copy_frame = |frame: Result<Frame>| {
@@ -111,9 +159,16 @@ fn load_events(job: &Job, info: &ConnInfo, dump: &Dump, mut target: Attached) ->
     let loader = Loader::new(job, info, &feed, target, catalog)?;
     let loaded = std::thread::scope(|scope| {
         let feeding = scope.spawn(|| {
-            [Ok(first)].into_iter().chain(frames).try_for_each(copy_frame).inspect_err(|_| job.stop.request())
+            [Ok(first)]
+                .into_iter()
+                .chain(frames)
+                .try_for_each(copy_frame)
+                .inspect_err(|_| job.stop.request())
         });
-        let loading = loader.run().and_then(|end| expect_whole(&end)).inspect_err(|_| job.stop.request());
+        let loading = loader
+            .run()
+            .and_then(|end| expect_whole(&end))
+            .inspect_err(|_| job.stop.request());
         workers::first_cause([loading, workers::joined(feeding.join())])
     });
     drop(feed);
@@ -122,7 +177,9 @@ fn load_events(job: &Job, info: &ConnInfo, dump: &Dump, mut target: Attached) ->
 }
 
 fn expect_whole(target: &Attached) -> Result<()> {
-    let Some(table) = target.model.first_stale() else { return Ok(()) };
+    let Some(table) = target.model.first_stale() else {
+        return Ok(());
+    };
     Err(Error::failed(format!("the dump is loaded, but it does not hold the rows of {table}, which is empty"))
         .with_help(
             "dump and load again; if that does not bring them, make a new dump and load it into an empty database",
@@ -142,7 +199,12 @@ impl Rows for DumpedRows<'_> {
         Ok(())
     }
 
-    fn read(&self, (): &mut (), part: usize, each: &mut dyn FnMut(&[u8]) -> Result<()>) -> Result<bool> {
+    fn read(
+        &self,
+        (): &mut (),
+        part: usize,
+        each: &mut dyn FnMut(&[u8]) -> Result<()>,
+    ) -> Result<bool> {
         if self.copy.stale.contains(&self.copy.parts[part].table) {
             return Ok(false);
         }

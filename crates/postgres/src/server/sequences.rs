@@ -6,10 +6,6 @@ use txferry_core::{ErrorKind, ObjectId, Result};
 use txferry_pgwire::Conn;
 use txferry_stream::payload::SequenceValue;
 
-
-
-
-
 pub type Values = BTreeMap<ObjectId, SequenceValue>;
 
 /// Each sequence that may be read, unless a schema change holds it, or waits to.
@@ -20,22 +16,38 @@ const LIST: &str = "
       and c.oid not in (select relation from pg_locks where mode = 'AccessExclusiveLock' and relation is not null
                         and database = (select oid from pg_database where datname = current_database()))";
 
-/// After a cutover the application draws on the target's sequences, and the source's values would set them back.
+/// After a cutover the application draws on the target's sequences, and the source's values would
+/// set them back.
 pub fn read_for(conn: &mut Conn, replication: &str) -> Result<Option<Values>> {
-    if crate::state::fence::WriteFence::of(replication).is_done(conn)? { Ok(Some(Values::new())) } else { read(conn) }
+    if crate::state::fence::WriteFence::of(replication).is_done(conn)? {
+        Ok(Some(Values::new()))
+    } else {
+        read(conn)
+    }
 }
 
 /// Returns `None` if a schema change got in the way.
 ///
-/// The lock timeout is far below `deadlock_timeout`, so it is never the application that has to give way.
+/// The lock timeout is far below `deadlock_timeout`, so it is never the application that has to
+/// give way.
 pub fn read(conn: &mut Conn) -> Result<Option<Values>> {
     const PER_STATEMENT: usize = 100;
     let mut values = Values::new();
     for sequences in conn.query(LIST, &[])?.chunks(PER_STATEMENT) {
-        let select =
-            |row: &txferry_pgwire::Row| Ok(format!("select tableoid, last_value, is_called from {}", row.text(1)?));
-        let selects = sequences.iter().map(select).collect::<Result<Vec<_>>>()?.join(" union all ");
-        let rows = match conn.simple(&format!("select set_config('lock_timeout', '20ms', true); {selects}")) {
+        let select = |row: &txferry_pgwire::Row| {
+            Ok(format!(
+                "select tableoid, last_value, is_called from {}",
+                row.text(1)?
+            ))
+        };
+        let selects = sequences
+            .iter()
+            .map(select)
+            .collect::<Result<Vec<_>>>()?
+            .join(" union all ");
+        let rows = match conn.simple(&format!(
+            "select set_config('lock_timeout', '20ms', true); {selects}"
+        )) {
             Err(error) if error.kind() == ErrorKind::Failed => {
                 tracing::debug!("sequences were not read: {error}");
                 return Ok(None);
@@ -43,8 +55,13 @@ pub fn read(conn: &mut Conn) -> Result<Option<Values>> {
             rows => rows?,
         };
         for row in rows {
-            values
-                .insert(ObjectId(row.parse(0)?), SequenceValue { last_value: row.parse(1)?, is_called: row.bool(2)? });
+            values.insert(
+                ObjectId(row.parse(0)?),
+                SequenceValue {
+                    last_value: row.parse(1)?,
+                    is_called: row.bool(2)?,
+                },
+            );
         }
     }
     Ok(Some(values))

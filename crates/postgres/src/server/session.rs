@@ -2,11 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use txferry_core::{Error, Result, Stop};
 use txferry_core::error::BUSY;
+use txferry_core::{Error, Result, Stop};
 use txferry_pgwire::{Conn, ConnInfo, Options};
-
-
 
 const COMMON: &[(&str, &str)] = &[
     ("DateStyle", "ISO"),
@@ -36,7 +34,8 @@ const COMMON: &[(&str, &str)] = &[
     ("tcp_keepalives_count", "3"),
 ];
 
-/// With these, every name that the server prints is qualified, and no user's function can stand in for a built-in one.
+/// With these, every name that the server prints is qualified, and no user's function can stand in
+/// for a built-in one.
 const NEUTRAL: &[(&str, &str)] = &[("search_path", "pg_catalog, pg_temp"), ("TimeZone", "UTC")];
 
 /// How long a newcomer waits for the lock or the slot of a runner that may have just died.
@@ -57,20 +56,40 @@ pub fn target(info: &ConnInfo, stop: &Stop) -> Result<Conn> {
 
 /// The `TimeZone` that the server gives a new session.
 pub fn default_time_zone(conn: &mut Conn) -> Result<String> {
-    Ok(conn.query_one("select reset_val from pg_settings where name = 'TimeZone'", &[])?.text(0)?.to_owned())
+    Ok(conn
+        .query_one(
+            "select reset_val from pg_settings where name = 'TimeZone'",
+            &[],
+        )?
+        .text(0)?
+        .to_owned())
 }
 
 fn open(info: &ConnInfo, stop: &Stop, replication: bool, more: &[(&str, &str)]) -> Result<Conn> {
     const OLDEST_VERSION: u32 = 14;
-    let mut conn = Conn::connect(info, &Options { replication, settings: Vec::new(), stop: stop.clone() })?;
+    let mut conn = Conn::connect(
+        info,
+        &Options {
+            replication,
+            settings: Vec::new(),
+            stop: stop.clone(),
+        },
+    )?;
     if conn.version() < OLDEST_VERSION {
-        return Err(Error::failed(format!("PostgreSQL {} is too old", conn.version()))
-            .with_help(format!("txferry works with version {OLDEST_VERSION} and later")));
+        return Err(
+            Error::failed(format!("PostgreSQL {} is too old", conn.version())).with_help(format!(
+                "txferry works with version {OLDEST_VERSION} and later"
+            )),
+        );
     }
     let mut settings = [COMMON, more].concat();
-    // A SQL_ASCII database holds any bytes, and refuses to send or take those that are not in the client's encoding.
+    // A SQL_ASCII database holds any bytes, and refuses to send or take those that are not in the
+    // client's encoding.
     let holds_any_bytes = conn.parameter("server_encoding") == Some("SQL_ASCII");
-    settings.push(("client_encoding", if holds_any_bytes { "SQL_ASCII" } else { "UTF8" }));
+    settings.push((
+        "client_encoding",
+        if holds_any_bytes { "SQL_ASCII" } else { "UTF8" },
+    ));
     if conn.version() >= 17 {
         settings.push(("transaction_timeout", "0"));
     }
@@ -101,28 +120,39 @@ pub fn is_locked(conn: &mut Conn, end: End, name: &str) -> Result<bool> {
 pub fn lock(conn: &mut Conn, end: End, name: &str, stop: &Stop) -> Result<()> {
     end_with_client(conn);
     let sql = "select pg_try_advisory_lock($1::int, hashtext($2))";
-    if wait_until(stop, HANDOVER, || conn.query_one(sql, &[&end.lock_class(), name])?.bool(0))? {
+    if wait_until(stop, HANDOVER, || {
+        conn.query_one(sql, &[&end.lock_class(), name])?.bool(0)
+    })? {
         return Ok(());
     }
-    Err(Error::failed(format!("another txferry is running the replication {name:?}"))
-        .with_code(BUSY)
-        .with_note("nothing was changed")
-        .with_help("stop it first, or give this replication another --name"))
+    Err(Error::failed(format!(
+        "another txferry is running the replication {name:?}"
+    ))
+    .with_code(BUSY)
+    .with_note("nothing was changed")
+    .with_help("stop it first, or give this replication another --name"))
 }
 
-/// Without this, a dead runner's statement would run to its end. Some systems lack it, and then that is all.
+/// Without this, a dead runner's statement would run to its end. Some systems lack it, and then
+/// that is all.
 pub fn end_with_client(conn: &mut Conn) {
     drop(conn.execute("set client_connection_check_interval = '1s'"));
 }
 
 /// Polls until `holds` does, or `patience` has passed.
-pub fn wait_until(stop: &Stop, patience: Duration, mut holds: impl FnMut() -> Result<bool>) -> Result<bool> {
+pub fn wait_until(
+    stop: &Stop,
+    patience: Duration,
+    mut holds: impl FnMut() -> Result<bool>,
+) -> Result<bool> {
     let started = Instant::now();
     while !holds()? {
         if started.elapsed() > patience {
             return Ok(false);
         }
-        stop.sleep((started.elapsed() / 4).clamp(Duration::from_millis(2), Duration::from_millis(200)))?;
+        stop.sleep(
+            (started.elapsed() / 4).clamp(Duration::from_millis(2), Duration::from_millis(200)),
+        )?;
     }
     Ok(true)
 }

@@ -1,21 +1,18 @@
 //! The block on the source's writes.
 //!
-//! A trigger on each table makes every writer take a shared advisory lock, or fail. Asking for that lock exclusively
-//! closes the gate: new writers fail, and it is granted when the last old one has ended. The lock goes with its session,
-//! so the gate opens by itself if txferry dies. Only `seal` makes the block last.
+//! A trigger on each table makes every writer take a shared advisory lock, or fail. Asking for that
+//! lock exclusively closes the gate: new writers fail, and it is granted when the last old one has
+//! ended. The lock goes with its session, so the gate opens by itself if txferry dies. Only `seal`
+//! makes the block last.
 
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use txferry_core::{Error, Result, Scope, Stop};
-use txferry_pgwire::{Conn, Row, literal};
 use txferry_pgwire::sqlstate::{INSUFFICIENT_PRIVILEGE, LOCK_NOT_AVAILABLE};
+use txferry_pgwire::{Conn, Row, literal};
 
 use crate::server::session::wait_until;
-
-
-
-
 
 /// How long a transaction that has written may stay in the way before its session is ended.
 const GRACE: Duration = Duration::from_secs(10);
@@ -41,7 +38,9 @@ pub struct WriteFence {
 
 impl WriteFence {
     pub fn of(replication: &str) -> Self {
-        WriteFence { name: format!("txferry_cutover_{replication}") }
+        WriteFence {
+            name: format!("txferry_cutover_{replication}"),
+        }
     }
 
     fn lock(&self, class: u32) -> String {
@@ -49,8 +48,7 @@ impl WriteFence {
     }
 
     fn has_view(&self, conn: &mut Conn, view: &str) -> Result<bool> {
-        let sql =
-            "select from pg_class c join pg_namespace n on n.oid = relnamespace where nspname = $1 and relname = $2";
+        let sql = "select from pg_class c join pg_namespace n on n.oid = relnamespace where nspname = $1 and relname = $2";
         Ok(!conn.query(sql, &[&self.name, view])?.is_empty())
     }
 
@@ -66,23 +64,32 @@ impl WriteFence {
 
     /// Keeps any other cutover of the replication away while this session lasts.
     pub fn claim(&self, conn: &mut Conn, stop: &Stop) -> Result<()> {
-        // Both are for those who may: the first lets go of a dead txferry's locks, the second moves autovacuum aside.
+        // Both are for those who may: the first lets go of a dead txferry's locks, the second moves
+        // autovacuum aside.
         drop(conn.execute("set client_connection_check_interval = '1s'"));
         drop(conn.execute("set deadlock_timeout = '100ms'"));
-        let sql = format!("select pg_try_advisory_lock({})", self.lock(CUTOVER_LOCK_CLASS));
-        if !wait_until(stop, Duration::from_secs(3), || conn.query_one(&sql, &[])?.bool(0))? {
+        let sql = format!(
+            "select pg_try_advisory_lock({})",
+            self.lock(CUTOVER_LOCK_CLASS)
+        );
+        if !wait_until(stop, Duration::from_secs(3), || {
+            conn.query_one(&sql, &[])?.bool(0)
+        })? {
             return Err(
-                Error::failed("another cutover of this replication is under way").with_help("wait for it to end")
+                Error::failed("another cutover of this replication is under way")
+                    .with_help("wait for it to end"),
             );
         }
         // The triggers' functions run in every writer's session.
         let sql = "select rolname from pg_namespace n join pg_roles r on r.oid = nspowner
                    where nspname = $1 and not rolsuper and not pg_has_role(rolname, current_user, 'usage')";
         match conn.query(sql, &[&self.name])?.first() {
-            Some(row) => {
-                Err(Error::failed(format!("the schema {} belongs to another role, {}", self.name, row.text(0)?))
-                    .with_help("connect as that role"))
-            }
+            Some(row) => Err(Error::failed(format!(
+                "the schema {} belongs to another role, {}",
+                self.name,
+                row.text(0)?
+            ))
+            .with_help("connect as that role")),
             None => Ok(()),
         }
     }
@@ -92,14 +99,30 @@ impl WriteFence {
         if self.has_view(conn, "txferry_state")? {
             return Ok(());
         }
-        let fill = |sql: &str| sql.replace("{schema}", &self.name).replace("{lock}", &self.lock(GATE_LOCK_CLASS));
-        let schemas = scope.include.iter().filter(|policy| policy.table.is_none()).map(|policy| literal(&policy.db));
+        let fill = |sql: &str| {
+            sql.replace("{schema}", &self.name)
+                .replace("{lock}", &self.lock(GATE_LOCK_CLASS))
+        };
+        let schemas = scope
+            .include
+            .iter()
+            .filter(|policy| policy.table.is_none())
+            .map(|policy| literal(&policy.db));
         let covers = match scope.include.is_empty() {
             true => "select true".to_owned(),
-            false => format!("select $1 = any (array[{}]::text[])", schemas.collect::<Vec<_>>().join(", ")),
+            false => format!(
+                "select $1 = any (array[{}]::text[])",
+                schemas.collect::<Vec<_>>().join(", ")
+            ),
         };
-        let (for_rows, for_ddl) = (fill(include_str!("fence.sql")), fill(include_str!("fence_ddl.sql")));
-        match quietly(conn, &(for_rows.clone() + &for_ddl.replace("{covers}", &literal(&covers)))) {
+        let (for_rows, for_ddl) = (
+            fill(include_str!("fence.sql")),
+            fill(include_str!("fence_ddl.sql")),
+        );
+        match quietly(
+            conn,
+            &(for_rows.clone() + &for_ddl.replace("{covers}", &literal(&covers))),
+        ) {
             Err(error) if error.code() == Some(INSUFFICIENT_PRIVILEGE) => {
                 tracing::warn!(
                     "this role may not create event triggers, so schema changes on the source are not blocked"
@@ -110,8 +133,15 @@ impl WriteFence {
         }
     }
 
-    /// Puts the trigger on each table that lacks it, holding one table's lock at a time. Returns whether any did.
-    pub fn guard(&self, conn: &mut Conn, tables: &BTreeSet<u32>, obstacle: &mut Obstacle, stop: &Stop) -> Result<bool> {
+    /// Puts the trigger on each table that lacks it, holding one table's lock at a time. Returns
+    /// whether any did.
+    pub fn guard(
+        &self,
+        conn: &mut Conn,
+        tables: &BTreeSet<u32>,
+        obstacle: &mut Obstacle,
+        stop: &Stop,
+    ) -> Result<bool> {
         let (name, mut any) = (&self.name, false);
         let in_the_way = "select pid from pg_locks where relation = any ($1::oid[]) and granted
                           and database = (select oid from pg_database where datname = current_database())
@@ -127,12 +157,22 @@ impl WriteFence {
                          alter table only {table} enable always trigger {trigger};"
                     )
                 };
-                let mut sql = trigger(name, "before insert or update or delete or truncate", "statement");
+                let mut sql = trigger(
+                    name,
+                    "before insert or update or delete or truncate",
+                    "statement",
+                );
                 // A subscription fires no statement triggers.
                 if row.bool(2)? {
-                    sql += &trigger(&format!("{name}_rows"), "after insert or update or delete", "row");
+                    sql += &trigger(
+                        &format!("{name}_rows"),
+                        "after insert or update or delete",
+                        "row",
+                    );
                 }
-                if !try_briefly(conn, &sql).map_err(|error| error.context(format!("cannot block writes to {table}")))? {
+                if !try_briefly(conn, &sql)
+                    .map_err(|error| error.context(format!("cannot block writes to {table}")))?
+                {
                     busy.push(row.parse::<u32>(0)?);
                     obstacle.see(conn, in_the_way, &array(&busy))?;
                 }
@@ -145,14 +185,30 @@ impl WriteFence {
         }
     }
 
-    /// Blocks writes for as long as `holder` lasts, and waits for the transactions that were writing.
-    pub fn close(&self, holder: &mut Conn, conn: &mut Conn, obstacle: &mut Obstacle, stop: &Stop) -> Result<()> {
-        holder.queue(&format!("select pg_advisory_lock({})", self.lock(GATE_LOCK_CLASS)), &[])?;
+    /// Blocks writes for as long as `holder` lasts, and waits for the transactions that were
+    /// writing.
+    pub fn close(
+        &self,
+        holder: &mut Conn,
+        conn: &mut Conn,
+        obstacle: &mut Obstacle,
+        stop: &Stop,
+    ) -> Result<()> {
+        holder.queue(
+            &format!("select pg_advisory_lock({})", self.lock(GATE_LOCK_CLASS)),
+            &[],
+        )?;
         holder.flush()?;
         let pid = holder.backend_pid().to_string();
-        let granted = format!("select from pg_locks where pid = $1::int and classid = {GATE_LOCK_CLASS} and granted");
+        let granted = format!(
+            "select from pg_locks where pid = $1::int and classid = {GATE_LOCK_CLASS} and granted"
+        );
         wait_until(stop, Duration::MAX, || {
-            obstacle.see(conn, "select nullif(unnest(pg_blocking_pids($1::int)), 0)", &pid)?;
+            obstacle.see(
+                conn,
+                "select nullif(unnest(pg_blocking_pids($1::int)), 0)",
+                &pid,
+            )?;
             Ok(!conn.query(&granted, &[&pid])?.is_empty())
         })?;
         *obstacle = Obstacle::default();
@@ -161,12 +217,22 @@ impl WriteFence {
 
     /// Makes the block outlast the session, which must be the one that closed the gate.
     pub fn seal(&self, holder: &mut Conn) -> Result<()> {
-        quietly(holder, &format!("set local synchronous_commit = on; {}", self.set_sealed(true)))
+        quietly(
+            holder,
+            &format!(
+                "set local synchronous_commit = on; {}",
+                self.set_sealed(true)
+            ),
+        )
     }
 
     fn set_sealed(&self, sealed: bool) -> String {
         let name = &self.name;
-        let done = if sealed { format!("create view {name}.txferry_done as select") } else { self.unmark() };
+        let done = if sealed {
+            format!("create view {name}.txferry_done as select")
+        } else {
+            self.unmark()
+        };
         format!("create or replace view {name}.txferry_state as select {sealed} as sealed; {done}")
     }
 
@@ -174,7 +240,8 @@ impl WriteFence {
         format!("drop view if exists {}.txferry_done", self.name)
     }
 
-    /// Lets writes through at once, and removes the gate as far as the tables' locks allow. Returns whether it was sealed.
+    /// Lets writes through at once, and removes the gate as far as the tables' locks allow. Returns
+    /// whether it was sealed.
     pub fn lift(&self, conn: &mut Conn) -> Result<bool> {
         const ROUNDS: usize = 3;
         if !self.has_view(conn, "txferry_state")? {
@@ -211,15 +278,21 @@ impl WriteFence {
     }
 }
 
-/// Waits for the transactions that have written by now, which covers what no trigger sees: large objects, and schema
-/// changes that are older than the gate.
+/// Waits for the transactions that have written by now, which covers what no trigger sees: large
+/// objects, and schema changes that are older than the gate.
 pub fn await_writers(conn: &mut Conn, obstacle: &mut Obstacle, stop: &Stop) -> Result<()> {
     let writers = "(select pid, backend_xid as xid from pg_stat_activity
                     where datname = current_database() and backend_xid is not null and backend_type <> 'autovacuum worker'
                     union all select null, transaction from pg_prepared_xacts where database = current_database()) writers";
-    let xids = conn.query_one(&format!("select coalesce(array_agg(xid::text), '{{}}') from {writers}"), &[])?;
+    let xids = conn.query_one(
+        &format!("select coalesce(array_agg(xid::text), '{{}}') from {writers}"),
+        &[],
+    )?;
     let remaining = format!("select pid from {writers} where xid::text = any ($1::text[])");
-    wait_until(stop, Duration::MAX, || Ok(!obstacle.see(conn, &remaining, xids.text(0)?)?)).map(drop)
+    wait_until(stop, Duration::MAX, || {
+        Ok(!obstacle.see(conn, &remaining, xids.text(0)?)?)
+    })
+    .map(drop)
 }
 
 /// Runs DDL in a transaction of its own, without firing the user's event triggers.
@@ -236,7 +309,13 @@ fn try_briefly(conn: &mut Conn, sql: &str) -> Result<bool> {
 }
 
 fn array<'a>(oids: impl IntoIterator<Item = &'a u32>) -> String {
-    format!("{{{}}}", oids.into_iter().map(u32::to_string).collect::<Vec<_>>().join(","))
+    format!(
+        "{{{}}}",
+        oids.into_iter()
+            .map(u32::to_string)
+            .collect::<Vec<_>>()
+            .join(",")
+    )
 }
 
 /// Who is in the way, and since when.
@@ -247,8 +326,8 @@ pub struct Obstacle {
 }
 
 impl Obstacle {
-    /// Notes the sessions that `pids` selects, and ends those that have had their time. A null stands for a prepared
-    /// transaction, which is never ended. Returns whether there are any.
+    /// Notes the sessions that `pids` selects, and ends those that have had their time. A null
+    /// stands for a prepared transaction, which is never ended. Returns whether there are any.
     fn see(&mut self, conn: &mut Conn, pids: &str, param: &str) -> Result<bool> {
         let sql = format!(
             "select distinct pid, coalesce(usename, backend_type), xact_start < now() - $2::float8 * interval '1 s'
@@ -256,15 +335,22 @@ impl Obstacle {
         );
         let rows = conn.query(&sql, &[param, &GRACE.as_secs().to_string()])?;
         let name = |row: &Row| match row.opt(0) {
-            Some(pid) => format!("the transaction of process {pid} ({})", row.opt(1).unwrap_or("another role")),
+            Some(pid) => format!(
+                "the transaction of process {pid} ({})",
+                row.opt(1).unwrap_or("another role")
+            ),
             None => "a prepared transaction (see pg_prepared_xacts)".to_owned(),
         };
         self.description = rows.first().map(name);
         if self.since.get_or_insert_with(Instant::now).elapsed() > GRACE {
             for row in rows.iter().filter(|row| row.opt(2) == Some("t")) {
-                match conn.query("select pg_terminate_backend($1::int, 1000)", &[row.text(0)?]) {
+                match conn.query(
+                    "select pg_terminate_backend($1::int, 1000)",
+                    &[row.text(0)?],
+                ) {
                     Err(error) if error.code() == Some(INSUFFICIENT_PRIVILEGE) => {}
-                    ended => ended.map(|_| tracing::warn!("ended {}, which was in the way", name(row)))?,
+                    ended => ended
+                        .map(|_| tracing::warn!("ended {}, which was in the way", name(row)))?,
                 }
             }
         }

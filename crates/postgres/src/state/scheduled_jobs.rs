@@ -1,5 +1,6 @@
-//! pg_cron runs whatever its table `cron.job` holds, on any server. So on the target each job is kept inactive until
-//! the cutover, by a trigger that sees every way in which a row arrives. It notes which are active on the source.
+//! pg_cron runs whatever its table `cron.job` holds, on any server. So on the target each job is
+//! kept inactive until the cutover, by a trigger that sees every way in which a row arrives. It
+//! notes which are active on the source.
 
 use txferry_core::{ObjectId, Result};
 use txferry_pgschema::Schema;
@@ -7,7 +8,8 @@ use txferry_pgschema::install::quiet_transaction;
 use txferry_pgwire::{Conn, literal};
 
 /// A job's `active` as the source has it, for a target on which jobs are paused.
-pub const ACTIVE_ON_SOURCE: &str = "(active or jobid in (select paused.jobid from txferry.target_paused_jobs paused))";
+pub const ACTIVE_ON_SOURCE: &str =
+    "(active or jobid in (select paused.jobid from txferry.target_paused_jobs paused))";
 
 pub fn is_their_table(schema: &Schema, id: ObjectId) -> bool {
     schema.is_extension_table(id, "pg_cron", "job")
@@ -27,8 +29,8 @@ pub fn are_paused(target: &mut Conn) -> Result<bool> {
     Ok(!target.query(sql, &[])?.is_empty())
 }
 
-/// Activates the jobs that are active on the source. Those that named the source's own port or database get the
-/// target's.
+/// Activates the jobs that are active on the source. Those that named the source's own port or
+/// database get the target's.
 pub fn resume(source: &mut Conn, target: &mut Conn) -> Result<()> {
     if !are_paused(target)? {
         return Ok(());
@@ -40,7 +42,9 @@ pub fn resume(source: &mut Conn, target: &mut Conn) -> Result<()> {
             return Ok(());
         }
         // pg_cron learns of a change from a trigger of its own, which does not fire for a replica.
-        target.execute("set local synchronous_commit = on; set local session_replication_role = origin")?;
+        target.execute(
+            "set local synchronous_commit = on; set local session_replication_role = origin",
+        )?;
         let sql = "update cron.job set active = true,
                      nodeport = case when nodeport = $2::int then current_setting('port')::int else nodeport end,
                      database = case when database = $3 then current_database()::text else database end
@@ -51,7 +55,8 @@ pub fn resume(source: &mut Conn, target: &mut Conn) -> Result<()> {
     })
 }
 
-/// For `drop` without a cutover, in the caller's transaction. The jobs stay inactive, since the source still runs them.
+/// For `drop` without a cutover, in the caller's transaction. The jobs stay inactive, since the
+/// source still runs them.
 pub fn leave(target: &mut Conn) -> Result<()> {
     if !are_paused(target)? {
         return Ok(());
@@ -69,11 +74,20 @@ pub fn leave(target: &mut Conn) -> Result<()> {
 /// Removes the trigger and its table, and returns the ids of the jobs that it kept inactive.
 fn stop_pausing(target: &mut Conn) -> Result<String> {
     let mut paused = String::new();
-    if target.query_one("select to_regclass('cron.job') is not null", &[])?.bool(0)? {
+    if target
+        .query_one("select to_regclass('cron.job') is not null", &[])?
+        .bool(0)?
+    {
         let sql = "select string_agg(jobid::text, ', ' order by jobid) from txferry.target_paused_jobs join cron.job using (jobid)";
-        paused = target.query_one(sql, &[])?.opt(0).unwrap_or_default().to_owned();
+        paused = target
+            .query_one(sql, &[])?
+            .opt(0)
+            .unwrap_or_default()
+            .to_owned();
         target.execute("drop trigger if exists txferry_pause on cron.job")?;
     }
-    target.execute("drop function txferry.target_pause_job(); drop table txferry.target_paused_jobs")?;
+    target.execute(
+        "drop function txferry.target_pause_job(); drop table txferry.target_paused_jobs",
+    )?;
     Ok(paused)
 }

@@ -6,20 +6,17 @@ use txferry_core::{Error, EventId, ObjectId, Position, Result};
 use txferry_job::MapEntry;
 use txferry_pgschema::Record;
 use txferry_pgschema::install::quiet_transaction;
-use txferry_pgwire::{Conn, Row, literal};
 use txferry_pgwire::sqlstate::INSUFFICIENT_PRIVILEGE;
+use txferry_pgwire::{Conn, Row, literal};
 use txferry_stream::payload::Time;
 use txferry_stream::sequencer::Checkpoint;
 use txferry_stream::setup::{Setup, from_json, to_json};
 
-
-
-
-
 const FORMAT: u32 = 1;
 const NAMED_TABLES: [&str; 5] = ["replications", "progress", "records", "stale", "txn_map"];
 /// Keeps two replications from making or dropping the tables at once.
-const SERIALIZE: &str = "select pg_catalog.pg_advisory_xact_lock(pg_catalog.hashtext('txferry.target'))";
+const SERIALIZE: &str =
+    "select pg_catalog.pg_advisory_xact_lock(pg_catalog.hashtext('txferry.target'))";
 
 pub struct Stored {
     pub setup: Setup,
@@ -43,12 +40,15 @@ fn is_installed(conn: &mut Conn) -> Result<bool> {
     if conn.query(exists, &[])?.is_empty() {
         return Ok(false);
     }
-    match conn.query_one("select version from txferry.target_format", &[])?.parse(0)? {
+    match conn
+        .query_one("select version from txferry.target_format", &[])?
+        .parse(0)?
+    {
         FORMAT => Ok(true),
-        version => {
-            Err(Error::failed(format!("the target's schema txferry has format {version}, from a newer txferry"))
-                .with_help(format!("upgrade txferry: this one reads format {FORMAT}")))
-        }
+        version => Err(Error::failed(format!(
+            "the target's schema txferry has format {version}, from a newer txferry"
+        ))
+        .with_help(format!("upgrade txferry: this one reads format {FORMAT}"))),
     }
 }
 
@@ -73,13 +73,20 @@ pub fn read(conn: &mut Conn, name: &str) -> Result<Option<Stored>> {
             events_nullified: row.parse(8)?,
             decodes_cut_short: row.parse(9)?,
         };
-        Ok(Stored { setup: setup(row)?, copied: row.bool(1)?, progress })
+        Ok(Stored {
+            setup: setup(row)?,
+            copied: row.bool(1)?,
+            progress,
+        })
     };
     conn.query(sql, &[name])?.first().map(stored).transpose()
 }
 
 fn setup(row: &Row) -> Result<Setup> {
-    from_json("the target's table txferry.target_replications", row.text(0)?.as_bytes())
+    from_json(
+        "the target's table txferry.target_replications",
+        row.text(0)?.as_bytes(),
+    )
 }
 
 /// The identities of the databases that this one is a target of.
@@ -89,18 +96,32 @@ pub fn sources(conn: &mut Conn) -> Result<Vec<String>> {
         Err(error) if error.code() != Some(INSUFFICIENT_PRIVILEGE) => return Err(error),
         _ => return Ok(Vec::new()),
     }
-    conn.query("select setup from txferry.target_replications", &[])?.iter().map(|row| Ok(setup(row)?.source)).collect()
+    conn.query("select setup from txferry.target_replications", &[])?
+        .iter()
+        .map(|row| Ok(setup(row)?.source))
+        .collect()
 }
 
 pub fn records(conn: &mut Conn, name: &str) -> Result<Vec<Record>> {
-    let rows = conn.query("select record from txferry.target_records where name = $1", &[name])?;
-    let records: Result<_> = rows.iter().map(|row| Record::from_json(row.text(0)?)).collect();
+    let rows = conn.query(
+        "select record from txferry.target_records where name = $1",
+        &[name],
+    )?;
+    let records: Result<_> = rows
+        .iter()
+        .map(|row| Record::from_json(row.text(0)?))
+        .collect();
     records.map_err(|error| error.context("the target's table txferry.target_records"))
 }
 
 pub fn stale(conn: &mut Conn, name: &str) -> Result<BTreeSet<ObjectId>> {
-    let rows = conn.query("select id from txferry.target_stale where name = $1", &[name])?;
-    rows.iter().map(|row| Ok(ObjectId(row.parse::<i64>(0)? as u64))).collect()
+    let rows = conn.query(
+        "select id from txferry.target_stale where name = $1",
+        &[name],
+    )?;
+    rows.iter()
+        .map(|row| Ok(ObjectId(row.parse::<i64>(0)? as u64)))
+        .collect()
 }
 
 /// The pairs whose target transaction is open or prepared.
@@ -131,8 +152,15 @@ pub fn begin(conn: &mut Conn, name: &str, setup: &Setup) -> Result<()> {
             conn.execute(include_str!("store.sql"))?;
         }
         conn.execute(&deletions(name))?;
-        conn.query("insert into txferry.target_replications (name, setup) values ($1, $2)", &[name, &to_json(setup)?])?;
-        conn.query("insert into txferry.target_progress (name) values ($1)", &[name]).map(drop)
+        conn.query(
+            "insert into txferry.target_replications (name, setup) values ($1, $2)",
+            &[name, &to_json(setup)?],
+        )?;
+        conn.query(
+            "insert into txferry.target_progress (name) values ($1)",
+            &[name],
+        )
+        .map(drop)
     })?;
     share_with_owner(conn)
 }
@@ -166,7 +194,14 @@ pub fn share_with_owner(conn: &mut Conn) -> Result<()> {
 }
 
 fn deletions(name: &str) -> String {
-    NAMED_TABLES.map(|table| format!("delete from txferry.target_{table} where name = {};", literal(name))).concat()
+    NAMED_TABLES
+        .map(|table| {
+            format!(
+                "delete from txferry.target_{table} where name = {};",
+                literal(name)
+            )
+        })
+        .concat()
 }
 
 /// Removes a replication, and with the last one the tables.
@@ -181,18 +216,28 @@ pub fn remove(conn: &mut Conn, name: &str) -> Result<()> {
     }
     quiet_transaction(conn, |conn| {
         conn.execute(&format!("{SERIALIZE}; {}", deletions(name)))?;
-        if !conn.query("select from txferry.target_replications", &[])?.is_empty() {
+        if !conn
+            .query("select from txferry.target_replications", &[])?
+            .is_empty()
+        {
             return Ok(());
         }
         super::scheduled_jobs::leave(conn)?;
-        let tables = NAMED_TABLES.iter().chain(&["format", "scratch"]).map(|table| format!("txferry.target_{table}"));
-        conn.execute(&format!("drop table {}", tables.collect::<Vec<_>>().join(", ")))?;
+        let tables = NAMED_TABLES
+            .iter()
+            .chain(&["format", "scratch"])
+            .map(|table| format!("txferry.target_{table}"));
+        conn.execute(&format!(
+            "drop table {}",
+            tables.collect::<Vec<_>>().join(", ")
+        ))?;
         // The database may be a source too.
         conn.execute("do 'begin drop schema txferry; exception when dependent_objects_still_exist then null; end'")
     })
 }
 
-/// A statement on the schema `txferry`, with its parameters as text, for the caller's own transaction.
+/// A statement on the schema `txferry`, with its parameters as text, for the caller's own
+/// transaction.
 pub struct Write {
     pub sql: &'static str,
     pub params: Vec<String>,
@@ -200,19 +245,34 @@ pub struct Write {
 
 impl Write {
     fn new(sql: &'static str, name: &str, more: impl IntoIterator<Item = String>) -> Self {
-        Self { sql, params: std::iter::once(name.to_owned()).chain(more).collect() }
+        Self {
+            sql,
+            params: std::iter::once(name.to_owned()).chain(more).collect(),
+        }
     }
 
     pub fn run(&self, conn: &mut Conn) -> Result<()> {
-        conn.query(self.sql, &self.params.iter().map(String::as_str).collect::<Vec<_>>()).map(drop)
+        conn.query(
+            self.sql,
+            &self.params.iter().map(String::as_str).collect::<Vec<_>>(),
+        )
+        .map(drop)
     }
 
     pub fn setup(name: &str, setup: &Setup) -> Result<Self> {
-        Ok(Self::new("update txferry.target_replications set setup = $2 where name = $1", name, [to_json(setup)?]))
+        Ok(Self::new(
+            "update txferry.target_replications set setup = $2 where name = $1",
+            name,
+            [to_json(setup)?],
+        ))
     }
 
     pub fn copied(name: &str) -> Self {
-        Self::new("update txferry.target_replications set copied = true where name = $1", name, [])
+        Self::new(
+            "update txferry.target_replications set copied = true where name = $1",
+            name,
+            [],
+        )
     }
 
     /// Changes one row, unless someone else has moved the position on from `before`.
@@ -220,7 +280,13 @@ impl Write {
         let sql = "update txferry.target_progress set position = $3, resume = $4, last_event_id = $5, replay_from = $6,
                      current_at_micros = $7, events_read = $8, events_nullified = $9, decodes_cut_short = $10
                    where name = $1 and position = $2::int8";
-        let Progress { checkpoint, current_at, events_read, events_nullified, decodes_cut_short } = *after;
+        let Progress {
+            checkpoint,
+            current_at,
+            events_read,
+            events_nullified,
+            decodes_cut_short,
+        } = *after;
         let numbers = [
             before.checkpoint.position.0,
             checkpoint.position.0,
@@ -241,7 +307,11 @@ impl Write {
                    on conflict (name, id) do update set record = excluded.record";
         Ok(match record {
             Some(record) => Self::new(put, name, [id, to_json(&record.clone().without_secrets())?]),
-            None => Self::new("delete from txferry.target_records where name = $1 and id = $2::int8", name, [id]),
+            None => Self::new(
+                "delete from txferry.target_records where name = $1 and id = $2::int8",
+                name,
+                [id],
+            ),
         })
     }
 

@@ -13,9 +13,6 @@ use crate::sync::first_copy::Rows;
 use crate::sync::preflight;
 use crate::sync::snapshot::{self, CopyRange, Snapshot};
 
-
-
-
 pub struct Bootstrap<'a> {
     info: &'a ConnInfo,
     pub snapshot: Snapshot,
@@ -51,19 +48,28 @@ pub fn check_name_is_free(conn: &mut Conn, setup: &Setup, name: &str) -> Result<
 /// Says what will be altered on the source, and what will not be carried.
 pub fn announce(findings: &[Finding]) {
     const MAX_SHOWN: usize = 20;
-    for Finding { severity, problem, remedy } in findings.iter().take(MAX_SHOWN) {
+    for Finding {
+        severity,
+        problem,
+        remedy,
+    } in findings.iter().take(MAX_SHOWN)
+    {
         match severity {
             Severity::Note => tracing::info!("{problem}"),
             _ => tracing::warn!("{problem}; {remedy}"),
         }
     }
     if findings.len() > MAX_SHOWN {
-        tracing::info!("`txferry doctor` lists {} more such things", findings.len() - MAX_SHOWN);
+        tracing::info!(
+            "`txferry doctor` lists {} more such things",
+            findings.len() - MAX_SHOWN
+        );
     }
 }
 
 impl<'a> Bootstrap<'a> {
-    /// Installs the triggers and the publication, and then makes the slot, which must not be older than they are.
+    /// Installs the triggers and the publication, and then makes the slot, which must not be older
+    /// than they are.
     pub fn start(
         job: &Job,
         info: &'a ConnInfo,
@@ -72,13 +78,29 @@ impl<'a> Bootstrap<'a> {
         target_version: u32,
     ) -> Result<Self> {
         setup.installed = catalog::install(conn, &job.name, &job.scope)?;
-        setup.installed.warnings.drain(..).for_each(|warning| tracing::warn!("{warning}"));
+        setup
+            .installed
+            .warnings
+            .drain(..)
+            .for_each(|warning| tracing::warn!("{warning}"));
         let taken_at = Time::now();
-        let snapshot = Snapshot::take(info, conn, Some(&Slot::of(&setup.source, &job.name)), &job.stop)?;
-        // Transactions that are older than the triggers have ended by now, and may have made tables.
+        let snapshot = Snapshot::take(
+            info,
+            conn,
+            Some(&Slot::of(&setup.source, &job.name)),
+            &job.stop,
+        )?;
+        // Transactions that are older than the triggers have ended by now, and may have made
+        // tables.
         catalog::install(conn, &job.name, &job.scope)?;
         let schema = Schema::new(snapshot.records.clone(), setup.settings(target_version));
-        Ok(Self { info, parts: snapshot::parts(conn, &schema)?, snapshot, taken_at, schema })
+        Ok(Self {
+            info,
+            parts: snapshot::parts(conn, &schema)?,
+            snapshot,
+            taken_at,
+            schema,
+        })
     }
 }
 
@@ -89,11 +111,20 @@ impl Rows for Bootstrap<'_> {
         session::source(self.info, stop)
     }
 
-    fn read(&self, conn: &mut Conn, part: usize, each: &mut dyn FnMut(&[u8]) -> Result<()>) -> Result<bool> {
+    fn read(
+        &self,
+        conn: &mut Conn,
+        part: usize,
+        each: &mut dyn FnMut(&[u8]) -> Result<()>,
+    ) -> Result<bool> {
         let part = &self.parts[part];
-        let Some(table) = self.schema.table(part.table) else { return Ok(false) };
+        let Some(table) = self.schema.table(part.table) else {
+            return Ok(false);
+        };
         let path = self.schema.path(part.table).unwrap_or_default();
-        self.snapshot.copy(conn, &table, part, each).map_err(|error| error.context(format!("cannot copy {path}")))
+        self.snapshot
+            .copy(conn, &table, part, each)
+            .map_err(|error| error.context(format!("cannot copy {path}")))
     }
 
     fn ask(&self, conn: &mut Conn, table: &Table, query: &str) -> Result<Option<Row>> {
@@ -103,17 +134,24 @@ impl Rows for Bootstrap<'_> {
 
 /// Refuses to go on without the publication or the event triggers, and mends what can be mended.
 pub fn maintain(conn: &mut Conn, name: &str, setup: &Setup) -> Result<()> {
-    catalog::maintain(conn, name, &setup.installed)?.iter().for_each(|warning| tracing::warn!("{warning}"));
+    catalog::maintain(conn, name, &setup.installed)?
+        .iter()
+        .for_each(|warning| tracing::warn!("{warning}"));
     Ok(())
 }
 
-/// Publishes what a wider scope adds. A narrower one is refused, since its tables would silently go stale.
+/// Publishes what a wider scope adds. A narrower one is refused, since its tables would silently go
+/// stale.
 pub fn widen(conn: &mut Conn, name: &str, held: &Scope, wanted: &Scope) -> Result<()> {
     if held == wanted {
         return Ok(());
     }
     if !wanted.includes(held) {
-        let excluded: Vec<_> = held.exclude.iter().map(|policy| format!(" without {policy}")).collect();
+        let excluded: Vec<_> = held
+            .exclude
+            .iter()
+            .map(|policy| format!(" without {policy}"))
+            .collect();
         return Err(Error::failed(format!(
             "the policy is narrower than this replication's: {}{}",
             held.label(),
@@ -134,10 +172,13 @@ pub fn remove(conn: &mut Conn, name: &str, stop: &Stop) -> Result<()> {
     catalog::uninstall(conn, name)
 }
 
-/// Cleans up after a first copy that has failed or was stopped, as far as the source can be reached.
+/// Cleans up after a first copy that has failed or was stopped, as far as the source can be
+/// reached.
 pub fn abandon(info: &ConnInfo, name: &str) {
     let stop = Stop::default();
-    if let Err(error) = session::source(info, &stop).and_then(|mut conn| remove(&mut conn, name, &stop)) {
+    if let Err(error) =
+        session::source(info, &stop).and_then(|mut conn| remove(&mut conn, name, &stop))
+    {
         tracing::warn!(
             "the source keeps the slot of the unfinished copy until the next run or `txferry drop`: {error}"
         );

@@ -5,8 +5,6 @@ use txferry_pgschema::Schema;
 
 use crate::sync::snapshot::CopyRange;
 
-
-
 /// Shows how far the rows of a first copy have come.
 pub struct Meter<'a> {
     job: &'a Job,
@@ -20,7 +18,9 @@ impl<'a> Meter<'a> {
             (now.state, now.blocked_by) = (State::Copying, None);
             (now.done, now.total) = (0, parts.iter().map(|part| part.bytes).sum());
             now.tables.clear();
-            parts.iter().for_each(|part| now.table(&meter.name(part)).bytes_total += part.bytes);
+            parts
+                .iter()
+                .for_each(|part| now.table(&meter.name(part)).bytes_total += part.bytes);
         });
         meter
     }
@@ -41,7 +41,9 @@ impl<'a> Meter<'a> {
     pub fn finish(self) {
         self.job.monitor.update(|now| {
             now.done = now.total;
-            now.tables.values_mut().for_each(|table| table.copied = true);
+            now.tables
+                .values_mut()
+                .for_each(|table| table.copied = true);
         });
     }
 }

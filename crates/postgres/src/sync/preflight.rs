@@ -1,4 +1,5 @@
-//! What is checked before anything is changed. `run` refuses on the errors, and `doctor` lists everything.
+//! What is checked before anything is changed. `run` refuses on the errors, and `doctor` lists
+//! everything.
 
 use txferry_core::{Error, Result, Scope, Stop};
 use txferry_job::{Finding, Severity};
@@ -9,8 +10,6 @@ use crate::server::session;
 use crate::state::store;
 use crate::sync::snapshot;
 
-
-
 const MAX_NAMED: usize = 10;
 
 fn error(problem: impl Into<String>, remedy: impl Into<String>) -> Finding {
@@ -19,9 +18,16 @@ fn error(problem: impl Into<String>, remedy: impl Into<String>) -> Finding {
 
 /// Fails if any finding is an error, naming them all.
 pub fn refuse(findings: &[Finding]) -> Result<()> {
-    let errors: Vec<_> = findings.iter().filter(|finding| finding.severity == Severity::Error).collect();
+    let errors: Vec<_> = findings
+        .iter()
+        .filter(|finding| finding.severity == Severity::Error)
+        .collect();
     let joined = |text: fn(&Finding) -> &str| {
-        let mut texts: Vec<_> = errors.iter().take(MAX_NAMED).map(|finding| text(finding)).collect();
+        let mut texts: Vec<_> = errors
+            .iter()
+            .take(MAX_NAMED)
+            .map(|finding| text(finding))
+            .collect();
         texts.dedup();
         texts.join("; ")
     };
@@ -38,10 +44,15 @@ pub fn ends(source: &mut Conn, target: &mut Conn) -> Result<Vec<Finding>> {
     // A copy of a cluster has the same identifier, so it is a lock that tells whether they are one.
     let token = txferry_stream::payload::Time::now().0.to_string();
     source.query("select pg_advisory_lock($1::int8)", &[&token])?;
-    let is_same = !target.query_one("select pg_try_advisory_xact_lock($1::int8)", &[&token])?.bool(0)?;
+    let is_same = !target
+        .query_one("select pg_try_advisory_xact_lock($1::int8)", &[&token])?
+        .bool(0)?;
     source.query("select pg_advisory_unlock($1::int8)", &[&token])?;
     if is_same {
-        return Ok(vec![error("--from and --to are the same database", "give --to another database")]);
+        return Ok(vec![error(
+            "--from and --to are the same database",
+            "give --to another database",
+        )]);
     }
     if store::sources(source)?.contains(&session::identity(target)?) {
         return Ok(vec![error(
@@ -65,12 +76,26 @@ pub fn source(conn: &mut Conn, scope: &Scope) -> Result<Vec<Finding>> {
             format!("the source's wal_level is {}, not logical", row.text(0)?),
             "run on the source: ALTER SYSTEM SET wal_level = logical; then restart it".to_owned(),
         ),
-        (row.bool(1)?, "the source is a standby".to_owned(), "give --from the primary".to_owned()),
-        (row.bool(2)?, "the source has no free replication slot".to_owned(), raise("max_replication_slots")),
-        (row.bool(3)?, "the source has no free walsender".to_owned(), raise("max_wal_senders")),
+        (
+            row.bool(1)?,
+            "the source is a standby".to_owned(),
+            "give --from the primary".to_owned(),
+        ),
+        (
+            row.bool(2)?,
+            "the source has no free replication slot".to_owned(),
+            raise("max_replication_slots"),
+        ),
+        (
+            row.bool(3)?,
+            "the source has no free walsender".to_owned(),
+            raise("max_wal_senders"),
+        ),
     ];
     let failed = checks.into_iter().filter(|(is_wrong, ..)| *is_wrong);
-    let mut findings: Vec<_> = failed.map(|(_, problem, remedy)| error(problem, remedy)).collect();
+    let mut findings: Vec<_> = failed
+        .map(|(_, problem, remedy)| error(problem, remedy))
+        .collect();
     findings.extend(release(conn)?);
     findings.extend(self::scope(conn, scope)?);
     Ok(findings)
@@ -78,7 +103,10 @@ pub fn source(conn: &mut Conn, scope: &Scope) -> Result<Vec<Finding>> {
 
 /// The known faults of the source's minor release.
 pub fn release(conn: &mut Conn) -> Result<Option<Finding>> {
-    Ok(crate::server::releases::known_faults(conn.query_one("select current_setting('server_version_num')", &[])?.parse(0)?))
+    Ok(crate::server::releases::known_faults(
+        conn.query_one("select current_setting('server_version_num')", &[])?
+            .parse(0)?,
+    ))
 }
 
 pub fn scope(conn: &mut Conn, scope: &Scope) -> Result<Vec<Finding>> {
@@ -88,33 +116,60 @@ pub fn scope(conn: &mut Conn, scope: &Scope) -> Result<Vec<Finding>> {
             (false, true) => Severity::Note,
             (false, false) => Severity::Warning,
         };
-        Finding { severity, problem: found.problem, remedy: found.remedy }
+        Finding {
+            severity,
+            problem: found.problem,
+            remedy: found.remedy,
+        }
     };
-    Ok(catalog::inspect(conn, scope)?.into_iter().map(finding).collect())
+    Ok(catalog::inspect(conn, scope)?
+        .into_iter()
+        .map(finding)
+        .collect())
 }
 
 /// Whether the target can take a first copy of `schema`.
 pub fn target(conn: &mut Conn, schema: &Schema, stop: &Stop) -> Result<Vec<Finding>> {
     let mut findings = Vec::new();
     if conn.query_one("select pg_is_in_recovery()", &[])?.bool(0)? {
-        findings.push(error("the target is a standby", "give --to a server that takes writes"));
+        findings.push(error(
+            "the target is a standby",
+            "give --to a server that takes writes",
+        ));
     }
-    if conn.execute("select set_config('session_replication_role', 'replica', true)").is_err() {
+    if conn
+        .execute("select set_config('session_replication_role', 'replica', true)")
+        .is_err()
+    {
         findings.push(error(
             "the target's role may not set session_replication_role, which keeps triggers from firing twice",
             "connect as a superuser, or run on the target: GRANT SET ON PARAMETER session_replication_role TO that role",
         ));
     }
-    if !conn.query_one("select has_database_privilege(current_database(), 'create')", &[])?.bool(0)? {
+    if !conn
+        .query_one(
+            "select has_database_privilege(current_database(), 'create')",
+            &[],
+        )?
+        .bool(0)?
+    {
         findings.push(error(
             "the target's role may not create schemas",
             "run on the target: GRANT CREATE ON DATABASE … TO that role",
         ));
     }
     let version = conn.version();
-    let settings = Settings { source_version: version, target_version: version, ..Settings::default() };
+    let settings = Settings {
+        source_version: version,
+        target_version: version,
+        ..Settings::default()
+    };
     let present = Schema::new(snapshot::read_present(conn, stop)?, settings);
-    let clashes: Vec<_> = schema.clashes(&present).iter().map(ToString::to_string).collect();
+    let clashes: Vec<_> = schema
+        .clashes(&present)
+        .iter()
+        .map(ToString::to_string)
+        .collect();
     if !clashes.is_empty() {
         findings.push(error(
             format!("the target already has {}", catalog::some_of(&clashes)),
@@ -124,12 +179,25 @@ pub fn target(conn: &mut Conn, schema: &Schema, stop: &Stop) -> Result<Vec<Findi
     let roles = missing(conn, "select rolname from pg_roles", schema.roles_needed())?;
     if !roles.is_empty() {
         let remedy = "create them there (pg_dumpall --roles-only prints them), or use --map-role or --no-owner";
-        findings.push(error(format!("the target lacks the roles {}", catalog::some_of(&roles)), remedy));
+        findings.push(error(
+            format!("the target lacks the roles {}", catalog::some_of(&roles)),
+            remedy,
+        ));
     }
-    let extensions = missing(conn, "select name from pg_available_extensions", schema.extensions_needed())?;
+    let extensions = missing(
+        conn,
+        "select name from pg_available_extensions",
+        schema.extensions_needed(),
+    )?;
     if !extensions.is_empty() {
-        let problem = format!("the target lacks the extensions {}", catalog::some_of(&extensions));
-        findings.push(error(problem, "install their packages on the target's server"));
+        let problem = format!(
+            "the target lacks the extensions {}",
+            catalog::some_of(&extensions)
+        );
+        findings.push(error(
+            problem,
+            "install their packages on the target's server",
+        ));
     }
     findings.extend(background_workers(conn, schema)?);
     Ok(findings)
@@ -169,9 +237,16 @@ fn background_workers(conn: &mut Conn, schema: &Schema) -> Result<Vec<Finding>> 
     Ok(findings)
 }
 
-fn missing(conn: &mut Conn, sql: &str, mut needed: std::collections::BTreeSet<String>) -> Result<Vec<String>> {
+fn missing(
+    conn: &mut Conn,
+    sql: &str,
+    mut needed: std::collections::BTreeSet<String>,
+) -> Result<Vec<String>> {
     if !needed.is_empty() {
-        conn.query(sql, &[])?.iter().filter_map(|row| row.opt(0)).for_each(|name| _ = needed.remove(name));
+        conn.query(sql, &[])?
+            .iter()
+            .filter_map(|row| row.opt(0))
+            .for_each(|name| _ = needed.remove(name));
     }
     Ok(needed.into_iter().collect())
 }

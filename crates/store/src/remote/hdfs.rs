@@ -1,4 +1,5 @@
-//! HDFS, with no JVM. Name services and Kerberos come from `core-site.xml` and `hdfs-site.xml` in `HADOOP_CONF_DIR`.
+//! HDFS, with no JVM. Name services and Kerberos come from `core-site.xml` and `hdfs-site.xml` in
+//! `HADOOP_CONF_DIR`.
 //!
 //! A file is written under a temporary name, synced on its DataNodes, and renamed.
 
@@ -17,9 +18,12 @@ use crate::{Driver, Entry, Reader, TEMPORARY_PREFIX, Upload, failure, unique_wor
 
 const FOLDER_MODE: u32 = 0o755;
 const ACCESS_TIME_UNCHANGED: u64 = u64::MAX;
-/// Hadoop's own default spends minutes on a NameNode that is down. Callers try again, and say so meanwhile.
-const FAILOVER: [(&str, &str); 2] =
-    [("dfs.client.failover.max.attempts", "6"), ("dfs.client.failover.sleep.max.millis", "500")];
+/// Hadoop's own default spends minutes on a NameNode that is down. Callers try again, and say so
+/// meanwhile.
+const FAILOVER: [(&str, &str); 2] = [
+    ("dfs.client.failover.max.attempts", "6"),
+    ("dfs.client.failover.sleep.max.millis", "500"),
+];
 
 #[derive(Clone)]
 pub(super) struct Hdfs(Client);
@@ -27,7 +31,9 @@ pub(super) struct Hdfs(Client);
 impl Hdfs {
     pub(super) fn new(url: &str) -> Result<Self> {
         let builder = ClientBuilder::new().with_url(url).with_config(FAILOVER);
-        let client = builder.with_io_runtime(runtime().map_err(failure)?.handle().clone()).build();
+        let client = builder
+            .with_io_runtime(runtime().map_err(failure)?.handle().clone())
+            .build();
         client.map(Self).map_err(|error| {
             Error::failed(format!("cannot use {url}: {error}"))
                 .with_help("give the NameNode's host and port, or set HADOOP_CONF_DIR to where hdfs-site.xml names it")
@@ -35,9 +41,20 @@ impl Hdfs {
     }
 
     fn draft(&self, path: &str) -> io::Result<Draft> {
-        let temporary = format!("/{}", crate::join(parent(path), &format!("{TEMPORARY_PREFIX}{}", unique_word())));
+        let temporary = format!(
+            "/{}",
+            crate::join(
+                parent(path),
+                &format!("{TEMPORARY_PREFIX}{}", unique_word())
+            )
+        );
         let file = call(self.0.create(&temporary, WriteOptions::default()))?;
-        Ok(Draft { hdfs: self.clone(), file, temporary: Some(temporary), path: format!("/{path}") })
+        Ok(Draft {
+            hdfs: self.clone(),
+            file,
+            temporary: Some(temporary),
+            path: format!("/{path}"),
+        })
     }
 }
 
@@ -58,7 +75,10 @@ impl Driver for Hdfs {
     fn read(&self, path: &str) -> io::Result<Reader> {
         let file = call(self.0.read(&format!("/{path}")))?;
         let size = file.file_length();
-        Ok(Download::reader(file.read_range_stream(0, size).map_err(convert).boxed(), size as u64))
+        Ok(Download::reader(
+            file.read_range_stream(0, size).map_err(convert).boxed(),
+            size as u64,
+        ))
     }
 
     fn create(&self, path: &str) -> io::Result<Box<dyn Upload>> {
@@ -101,8 +121,14 @@ impl Draft {
         call(self.file.hsync())?;
         call(self.file.close())?;
         if let Some(temporary) = &self.temporary {
-            if let Some(age) = modified.and_then(|time| time.duration_since(SystemTime::UNIX_EPOCH).ok()) {
-                call(self.hdfs.0.set_times(temporary, age.as_millis() as u64, ACCESS_TIME_UNCHANGED))?;
+            if let Some(age) =
+                modified.and_then(|time| time.duration_since(SystemTime::UNIX_EPOCH).ok())
+            {
+                call(self.hdfs.0.set_times(
+                    temporary,
+                    age.as_millis() as u64,
+                    ACCESS_TIME_UNCHANGED,
+                ))?;
             }
             call(self.hdfs.0.rename(temporary, &self.path, overwrite))?;
         }
@@ -113,7 +139,10 @@ impl Draft {
 
 impl Write for Draft {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        call(self.file.write_bytes(Bytes::copy_from_slice(&bytes[..bytes.len().min(1 << 20)])))
+        call(
+            self.file
+                .write_bytes(Bytes::copy_from_slice(&bytes[..bytes.len().min(1 << 20)])),
+        )
     }
 
     fn flush(&mut self) -> io::Result<()> {
@@ -141,7 +170,12 @@ fn parent(path: &str) -> &str {
 
 fn entry(status: FileStatus) -> Entry {
     Entry {
-        name: status.path.rsplit('/').next().unwrap_or_default().to_owned(),
+        name: status
+            .path
+            .rsplit('/')
+            .next()
+            .unwrap_or_default()
+            .to_owned(),
         is_folder: status.isdir,
         size: status.length as u64,
         modified: SystemTime::UNIX_EPOCH + Duration::from_millis(status.modification_time),
@@ -153,14 +187,22 @@ fn call<T>(request: impl Future<Output = hdfs_native::Result<T>>) -> io::Result<
 }
 
 fn convert(error: HdfsError) -> io::Error {
-    const PASSING: [&str; 4] =
-        ["StandbyException", "SafeModeException", "RetriableException", "NotReplicatedYetException"];
+    const PASSING: [&str; 4] = [
+        "StandbyException",
+        "SafeModeException",
+        "RetriableException",
+        "NotReplicatedYetException",
+    ];
     let kind = match &error {
         HdfsError::FileNotFound(_) => ErrorKind::NotFound,
         HdfsError::AlreadyExists(_) => ErrorKind::AlreadyExists,
         HdfsError::IOError(_) | HdfsError::DataTransferError(_) => ErrorKind::ConnectionAborted,
-        HdfsError::RPCError(class, _) if class.ends_with("FileNotFoundException") => ErrorKind::NotFound,
-        HdfsError::RPCError(class, _) if class.ends_with("QuotaExceededException") => ErrorKind::QuotaExceeded,
+        HdfsError::RPCError(class, _) if class.ends_with("FileNotFoundException") => {
+            ErrorKind::NotFound
+        }
+        HdfsError::RPCError(class, _) if class.ends_with("QuotaExceededException") => {
+            ErrorKind::QuotaExceeded
+        }
         HdfsError::RPCError(class, _) if PASSING.iter().any(|name| class.ends_with(name)) => {
             ErrorKind::ConnectionAborted
         }
@@ -169,7 +211,12 @@ fn convert(error: HdfsError) -> io::Error {
     // What follows the first line is a Java stack trace.
     let message = match &error {
         HdfsError::IOError(cause) => format!("cannot reach HDFS: {cause}"),
-        error => error.to_string().lines().next().unwrap_or_default().to_owned(),
+        error => error
+            .to_string()
+            .lines()
+            .next()
+            .unwrap_or_default()
+            .to_owned(),
     };
     io::Error::new(kind, message)
 }

@@ -1,4 +1,5 @@
-//! What S3 and HDFS share: one small runtime for their clients, one client for each server, and a bound on each wait.
+//! What S3 and HDFS share: one small runtime for their clients, one client for each server, and a
+//! bound on each wait.
 
 mod hdfs;
 mod s3;
@@ -26,29 +27,47 @@ pub(crate) fn driver(scheme: &str, authority: &str) -> Result<Arc<dyn Driver>> {
     static OPEN: Mutex<BTreeMap<String, Arc<dyn Driver>>> = Mutex::new(BTreeMap::new());
     let is_s3 = scheme.starts_with("s3");
     if authority.contains('@') || (is_s3 && authority.contains(':')) {
-        return Err(Error::usage(format!("a {scheme}:// URL must not hold a user, a key or an S3 server's address"))
-            .with_help("for S3, set AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_ENDPOINT_URL"));
+        return Err(Error::usage(format!(
+            "a {scheme}:// URL must not hold a user, a key or an S3 server's address"
+        ))
+        .with_help("for S3, set AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_ENDPOINT_URL"));
     }
     let url = format!("{scheme}://{authority}");
     let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
     if let Some(driver) = open.get(&url) {
         return Ok(driver.clone());
     }
-    let driver: Arc<dyn Driver> =
-        if is_s3 { Arc::new(S3::from_environment(authority)?) } else { Arc::new(hdfs::Hdfs::new(&url)?) };
+    let driver: Arc<dyn Driver> = if is_s3 {
+        Arc::new(S3::from_environment(authority)?)
+    } else {
+        Arc::new(hdfs::Hdfs::new(&url)?)
+    };
     open.insert(url, driver.clone());
     Ok(driver)
 }
 
 fn runtime() -> io::Result<&'static Runtime> {
-    static RUNTIME: LazyLock<io::Result<Runtime>> =
-        LazyLock::new(|| tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build());
-    RUNTIME.as_ref().map_err(|error| io::Error::other(format!("cannot start network threads: {error}")))
+    static RUNTIME: LazyLock<io::Result<Runtime>> = LazyLock::new(|| {
+        tokio::runtime::Builder::new_multi_thread()
+            .worker_threads(2)
+            .enable_all()
+            .build()
+    });
+    RUNTIME
+        .as_ref()
+        .map_err(|error| io::Error::other(format!("cannot start network threads: {error}")))
 }
 
 fn wait<T>(patience: Duration, request: impl Future<Output = T>) -> io::Result<T> {
-    let late = |_| io::Error::new(io::ErrorKind::TimedOut, format!("no answer within {} s", patience.as_secs()));
-    runtime()?.block_on(async { tokio::time::timeout(patience, request).await }).map_err(late)
+    let late = |_| {
+        io::Error::new(
+            io::ErrorKind::TimedOut,
+            format!("no answer within {} s", patience.as_secs()),
+        )
+    };
+    runtime()?
+        .block_on(async { tokio::time::timeout(patience, request).await })
+        .map_err(late)
 }
 
 /// A file of a known size, as it arrives. It never just ends early.
@@ -60,14 +79,23 @@ struct Download {
 
 impl Download {
     fn reader(pieces: BoxStream<'static, io::Result<Bytes>>, size: u64) -> crate::Reader {
-        Box::new(Self { pieces: pieces.fuse().boxed(), piece: Bytes::new(), remaining: size })
+        Box::new(Self {
+            pieces: pieces.fuse().boxed(),
+            piece: Bytes::new(),
+            remaining: size,
+        })
     }
 }
 
 impl Read for Download {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         while self.piece.is_empty() && self.remaining > 0 {
-            let cut = || io::Error::new(io::ErrorKind::ConnectionAborted, "the server sent only part of the file");
+            let cut = || {
+                io::Error::new(
+                    io::ErrorKind::ConnectionAborted,
+                    "the server sent only part of the file",
+                )
+            };
             match wait(PATIENCE, self.pieces.next())?.unwrap_or_else(|| Err(cut())) {
                 Ok(piece) => self.piece = piece,
                 Err(error) => {

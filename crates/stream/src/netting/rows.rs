@@ -1,8 +1,9 @@
 //! The nullifier for rows: the net change of each row of one table.
 //!
-//! An entry follows a row through the batch, from the key that it has on the target (none, if it is new) to its last
-//! values (none, if it is deleted). So a value that was never sent is still found after a change of key. A table
-//! without a key is a multiset, in which a row's key is the whole row and twins are alike.
+//! An entry follows a row through the batch, from the key that it has on the target (none, if it is
+//! new) to its last values (none, if it is deleted). So a value that was never sent is still found
+//! after a change of key. A table without a key is a multiset, in which a row's key is the whole
+//! row and twins are alike.
 //!
 //! Rows and keys lie in one arena, and entries are only hashed once something has to be looked up.
 
@@ -10,13 +11,11 @@ use std::hash::BuildHasher;
 
 use foldhash::fast::FixedState;
 use hashbrown::HashTable;
-use txferry_core::{Error, EventId, Result};
 use txferry_core::event::Kind;
 use txferry_core::nullify::Rule;
+use txferry_core::{Error, EventId, Result};
 
 use crate::row::{Row, RowChange};
-
-
 
 /// What is left to do to one row. Deletes go first, then updates, then inserts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -63,10 +62,19 @@ struct Entry {
 impl NetRows {
     pub fn new(key: Vec<usize>) -> Self {
         let (arena, entries, scratch) = Default::default();
-        Self { key, arena, entries, index: HashTable::new(), indexed: 0, existing: 0, scratch }
+        Self {
+            key,
+            arena,
+            entries,
+            index: HashTable::new(),
+            indexed: 0,
+            existing: 0,
+            scratch,
+        }
     }
 
-    /// The memory in use. The caller takes the changes and clears them long before this reaches 2 GiB.
+    /// The memory in use. The caller takes the changes and clears them long before this reaches 2
+    /// GiB.
     #[inline]
     pub fn bytes(&self) -> usize {
         self.arena.len() + self.entries.len() * size_of::<Entry>()
@@ -97,13 +105,21 @@ impl NetRows {
         (self.indexed, self.existing) = (0, 0);
     }
 
-    /// Adds the next change. `removed` hears of each event that it makes pointless: the rule, the event, its cause.
+    /// Adds the next change. `removed` hears of each event that it makes pointless: the rule, the
+    /// event, its cause.
     #[inline]
-    pub fn add(&mut self, id: EventId, change: &RowChange, removed: impl FnMut(Rule, EventId, EventId)) -> Result<()> {
+    pub fn add(
+        &mut self,
+        id: EventId,
+        change: &RowChange,
+        removed: impl FnMut(Rule, EventId, EventId),
+    ) -> Result<()> {
         match (change.kind, change.old, change.new) {
             (Kind::Insert, _, Some(new)) => self.insert(id, new, removed),
             (Kind::Update, None, _) if self.key.is_empty() => {
-                return Err(Error::failed("an update names neither a key nor the old row"));
+                return Err(Error::failed(
+                    "an update names neither a key nor the old row",
+                ));
             }
             (Kind::Update, old, Some(new)) => self.update(id, old, new, change.partial, removed),
             (Kind::Delete, Some(old), _) => self.delete(id, old, removed),
@@ -113,11 +129,16 @@ impl NetRows {
     }
 
     pub fn changes(&self) -> impl Iterator<Item = NetChange<'_>> {
-        let live = self.entries.iter().filter(|entry| entry.origin.is_some() || entry.row.is_some());
+        let live = self
+            .entries
+            .iter()
+            .filter(|entry| entry.origin.is_some() || entry.row.is_some());
         live.map(|entry| NetChange {
             key: entry.origin.map(|slot| Row(slice(&self.arena, slot))),
             row: entry.row.map(|slot| Row(slice(&self.arena, slot))),
-            key_changed: entry.origin.is_some_and(|origin| slice(&self.arena, origin) != slice(&self.arena, entry.key)),
+            key_changed: entry
+                .origin
+                .is_some_and(|origin| slice(&self.arena, origin) != slice(&self.arena, entry.key)),
         })
     }
 
@@ -134,7 +155,13 @@ impl NetRows {
             (entry.row, entry.event) = (row, id);
             return;
         }
-        self.entries.push(Entry { origin: None, row, key: Slot::default(), hidden: None, event: id });
+        self.entries.push(Entry {
+            origin: None,
+            row,
+            key: Slot::default(),
+            hidden: None,
+            event: id,
+        });
     }
 
     fn update(
@@ -150,9 +177,16 @@ impl NetRows {
         match (entry.row, entry.origin) {
             (None, _) => {}
             (Some(_), None) => removed(Rule::InsertUpdate, id, entry.event),
-            (Some(_), Some(_)) => removed(Rule::UpdateUpdate, std::mem::replace(&mut self.entries[at].event, id), id),
+            (Some(_), Some(_)) => removed(
+                Rule::UpdateUpdate,
+                std::mem::replace(&mut self.entries[at].event, id),
+                id,
+            ),
         }
-        let known = entry.row.map(|slot| Row(slice(&self.arena, slot))).or(old.filter(|_| self.key.is_empty()));
+        let known = entry
+            .row
+            .map(|slot| Row(slice(&self.arena, slot)))
+            .or(old.filter(|_| self.key.is_empty()));
         let bytes = match known {
             Some(known) if partial => {
                 self.scratch.clear();
@@ -164,7 +198,10 @@ impl NetRows {
         self.entries[at].row = Some(match entry.row {
             Some(Slot { start, len }) if bytes.len() <= len as usize => {
                 self.arena[start as usize..][..bytes.len()].copy_from_slice(bytes);
-                Slot { start, len: bytes.len() as u32 }
+                Slot {
+                    start,
+                    len: bytes.len() as u32,
+                }
             }
             _ => store(&mut self.arena, bytes),
         });
@@ -195,13 +232,20 @@ impl NetRows {
         }
     }
 
-    /// The live entry of the row with this key, or a new one, still without values, for the target's row.
+    /// The live entry of the row with this key, or a new one, still without values, for the
+    /// target's row.
     fn entry_for(&mut self, id: EventId, row: Row) -> usize {
         if let Some(at) = self.find(row).filter(|at| self.entries[*at].row.is_some()) {
             return at;
         }
         let at = self.entries.len();
-        self.entries.push(Entry { origin: None, row: None, key: Slot::default(), hidden: None, event: id });
+        self.entries.push(Entry {
+            origin: None,
+            row: None,
+            key: Slot::default(),
+            hidden: None,
+            event: id,
+        });
         self.link(at);
         self.entries[at].origin = Some(self.entries[at].key);
         self.indexed += 1;
@@ -213,27 +257,46 @@ impl NetRows {
     fn find(&mut self, row: Row) -> Option<usize> {
         while let Some(entry) = self.entries.get(self.indexed) {
             let inserted = Row(slice(&self.arena, entry.row.unwrap_or_default()));
-            put_key(&self.key, inserted.cells().map(|cell| cell.bytes()), &mut self.scratch);
+            put_key(
+                &self.key,
+                inserted.cells().map(|cell| cell.bytes()),
+                &mut self.scratch,
+            );
             self.link(self.indexed);
             self.indexed += 1;
         }
-        put_key(&self.key, row.cells().map(|cell| cell.bytes()), &mut self.scratch);
+        put_key(
+            &self.key,
+            row.cells().map(|cell| cell.bytes()),
+            &mut self.scratch,
+        );
         let same = |at: &u32| slice(&self.arena, self.entries[*at as usize].key) == self.scratch;
-        self.index.find(hash(&self.scratch), same).map(|at| *at as usize)
+        self.index
+            .find(hash(&self.scratch), same)
+            .map(|at| *at as usize)
     }
 
     /// Gives an entry the key in `scratch`.
     fn link(&mut self, at: usize) {
         self.entries[at].key = store(&mut self.arena, &self.scratch);
         let key_of = |at: &u32| slice(&self.arena, self.entries[*at as usize].key);
-        let place = self.index.entry(hash(&self.scratch), |at| key_of(at) == self.scratch, |at| hash(key_of(at)));
+        let place = self.index.entry(
+            hash(&self.scratch),
+            |at| key_of(at) == self.scratch,
+            |at| hash(key_of(at)),
+        );
         let newest = place.or_insert(at as u32).into_mut();
-        self.entries[at].hidden = Some(std::mem::replace(newest, at as u32)).filter(|hidden| *hidden != at as u32);
+        self.entries[at].hidden =
+            Some(std::mem::replace(newest, at as u32)).filter(|hidden| *hidden != at as u32);
     }
 
     fn unlink(&mut self, at: usize) {
         let entry = &self.entries[at];
-        if let Ok(mut place) = self.index.find_entry(hash(slice(&self.arena, entry.key)), |newest| *newest == at as u32)
+        if let Ok(mut place) = self
+            .index
+            .find_entry(hash(slice(&self.arena, entry.key)), |newest| {
+                *newest == at as u32
+            })
         {
             match entry.hidden {
                 Some(hidden) => *place.get_mut() = hidden,
@@ -245,7 +308,13 @@ impl NetRows {
 
 /// The cells of `new`, with those of `known` where it has none.
 fn filled<'a>(new: Row<'a>, known: Row<'a>) -> impl Iterator<Item = &'a [u8]> {
-    new.cells().zip(known.cells()).map(|(new, known)| if new.is_unchanged() { known.bytes() } else { new.bytes() })
+    new.cells().zip(known.cells()).map(|(new, known)| {
+        if new.is_unchanged() {
+            known.bytes()
+        } else {
+            new.bytes()
+        }
+    })
 }
 
 #[inline]
@@ -273,7 +342,10 @@ fn slice(arena: &[u8], slot: Slot) -> &[u8] {
 
 #[inline]
 fn store(arena: &mut Vec<u8>, bytes: &[u8]) -> Slot {
-    let slot = Slot { start: arena.len() as u32, len: bytes.len() as u32 };
+    let slot = Slot {
+        start: arena.len() as u32,
+        len: bytes.len() as u32,
+    };
     arena.extend_from_slice(bytes);
     slot
 }

@@ -1,12 +1,12 @@
 //! Loads one batch, as one target transaction with the position in it.
 //!
-//! A batch that fails is rolled back and tried again with more care, down to each event by itself in the source's
-//! order. What fails even then is the target's fault, and stops the load.
+//! A batch that fails is rolled back and tried again with more care, down to each event by itself
+//! in the source's order. What fails even then is the target's fault, and stops the load.
 
 use std::time::{Duration, Instant};
 
-use txferry_core::{Error, ErrorKind, ObjectId, Result, SourceTxnId};
 use txferry_core::nullify::Tally;
+use txferry_core::{Error, ErrorKind, ObjectId, Result, SourceTxnId};
 use txferry_stream::items::{Cursor, GO_ON};
 use txferry_stream::payload::Time;
 use txferry_stream::row::Format;
@@ -19,19 +19,18 @@ use crate::apply::model::Model;
 use crate::apply::pairs;
 use crate::state::store::{Progress, Write};
 
-
-
-
-
 const UNIQUE_VIOLATION: &str = "23505";
-/// For how long after a check has failed its table is loaded without it, rather than trying it again in each batch.
+/// For how long after a check has failed its table is loaded without it, rather than trying it
+/// again in each batch.
 const UNCHECKED_FOR: Duration = Duration::from_secs(10);
 
 impl Loader<'_> {
     pub(super) fn load(&mut self, batch: Batch) -> Result<()> {
         self.watchdog.set_busy(Some(self.progress.current_at));
         let committed = match batch.paired {
-            Some(txn) => self.with_pairs(|pairs, ends| pairs.commit(ends, txn, &batch))?.map(|tally| (txn, tally)),
+            Some(txn) => self
+                .with_pairs(|pairs, ends| pairs.commit(ends, txn, &batch))?
+                .map(|tally| (txn, tally)),
             None => None,
         };
         match committed {
@@ -51,8 +50,16 @@ impl Loader<'_> {
             model.rehearse(log, &batch.parts)?;
             model.schema.finish_syncs();
         }
-        let events = batch.parts.iter().map(|part| part.ids.end - part.ids.start).sum();
-        let mut applied = Applied { events, nullified, ..Applied::default() };
+        let events = batch
+            .parts
+            .iter()
+            .map(|part| part.ids.end - part.ids.start)
+            .sum();
+        let mut applied = Applied {
+            events,
+            nullified,
+            ..Applied::default()
+        };
         let end = batch.parts.last().map_or(1, |part| part.ids.end);
         let commit = Cursor::new(log).read(end - 1..end, |id, commit| {
             applied.reached = Some((id, commit.position, Time::of(&commit)));
@@ -73,11 +80,19 @@ impl Loader<'_> {
     }
 
     fn load_with_care(&mut self, batch: &Batch) -> Result<()> {
-        self.colliding.retain(|_, batches| std::mem::replace(batches, batches.saturating_sub(1)) > 0);
+        self.colliding
+            .retain(|_, batches| std::mem::replace(batches, batches.saturating_sub(1)) > 0);
         let in_order = self.colliding.keys().copied().collect();
-        let is_recent = |(table, since): (&ObjectId, &Instant)| (since.elapsed() < UNCHECKED_FOR).then_some(*table);
+        let is_recent = |(table, since): (&ObjectId, &Instant)| {
+            (since.elapsed() < UNCHECKED_FOR).then_some(*table)
+        };
         let unchecked = self.unchecked.iter().filter_map(is_recent).collect();
-        let mut care = Care { nullify: self.job.nullify, in_order, unchecked, delete_for_truncate: false };
+        let mut care = Care {
+            nullify: self.job.nullify,
+            in_order,
+            unchecked,
+            delete_for_truncate: false,
+        };
         let mut broken = Vec::new();
         loop {
             let mut model = self.model.clone();
@@ -93,9 +108,12 @@ impl Loader<'_> {
             self.link.roll_back("rollback")?;
             let may_break_check = !matches!(error.code(), Some(ROW_MISSING | UNIQUE_VIOLATION));
             let suspect = culprit.filter(|table| {
-                may_break_check && !care.unchecked.contains(table) && model.schema.lift_checks(*table).is_some()
+                may_break_check
+                    && !care.unchecked.contains(table)
+                    && model.schema.lift_checks(*table).is_some()
             });
-            // A check may only need its table's rows in the source's order, so lifting it is the last resort.
+            // A check may only need its table's rows in the source's order, so lifting it is the
+            // last resort.
             let goes_first = suspect.is_some() && !care.unchecked.is_empty();
             if goes_first || !self.take_more_care(&mut care, &error, culprit) {
                 if let Some(table) = suspect {
@@ -122,7 +140,12 @@ impl Loader<'_> {
     }
 
     /// Net changes can collide on a unique index although no statement on the source did.
-    fn take_more_care(&mut self, care: &mut Care, error: &Error, culprit: Option<ObjectId>) -> bool {
+    fn take_more_care(
+        &mut self,
+        care: &mut Care,
+        error: &Error,
+        culprit: Option<ObjectId>,
+    ) -> bool {
         const MAX_TABLES: usize = 8;
         const BATCHES_IN_ORDER: u32 = 4;
         const FEATURE_NOT_SUPPORTED: &str = "0A000";
@@ -141,17 +164,26 @@ impl Loader<'_> {
 
     fn try_load(&mut self, batch: &Batch, care: &Care, model: &mut Model) -> Result<()> {
         let (log, catalog) = (&self.feed.log, &*self.catalog);
-        let setting = Setting { log, catalog, care, uncommitted: false, has_object_events: batch.object_events > 0 };
+        let setting = Setting {
+            log,
+            catalog,
+            care,
+            uncommitted: false,
+            has_object_events: batch.object_events > 0,
+        };
         self.link.send_plain("begin")?;
         let applied = apply::apply(&mut self.link, model, &setting, &batch.parts)?;
         self.link.alter(model.schema.finish_syncs())?;
         self.commit(batch, model.clone(), applied)
     }
 
-    /// Stores the model and the position in the open transaction, and commits it if every statement did as expected.
+    /// Stores the model and the position in the open transaction, and commits it if every statement
+    /// did as expected.
     fn commit(&mut self, batch: &Batch, mut model: Model, applied: Applied) -> Result<()> {
         let (name, before) = (&self.job.name, self.progress);
-        let (last, position, time) = applied.reached.ok_or_else(|| Error::failed("a batch ends without a commit"))?;
+        let (last, position, time) = applied
+            .reached
+            .ok_or_else(|| Error::failed("a batch ends without a commit"))?;
         let rest = batch.after(last);
         self.dropped.merge(&self.sequencer.take_dropped());
         let mut nullified = applied.nullified;
@@ -159,33 +191,47 @@ impl Loader<'_> {
         let events = applied.events + self.dropped.total();
         let decodes_cut_short = self.job.monitor.update(|now| now.decodes_cut_short);
         let progress = Progress {
-            checkpoint: self.sequencer.mark(position.max(before.checkpoint.position), last, rest.as_ref()),
+            checkpoint: self.sequencer.mark(
+                position.max(before.checkpoint.position),
+                last,
+                rest.as_ref(),
+            ),
             current_at: time,
             events_read: before.events_read + events,
             events_nullified: before.events_nullified + nullified.total(),
-            decodes_cut_short: before.decodes_cut_short + (decodes_cut_short - self.decodes_cut_short),
+            decodes_cut_short: before.decodes_cut_short
+                + (decodes_cut_short - self.decodes_cut_short),
         };
-        model.writes(name)?.iter().try_for_each(|write| self.link.write(write, Expected::default()))?;
+        model
+            .writes(name)?
+            .iter()
+            .try_for_each(|write| self.link.write(write, Expected::default()))?;
         self.link.write(
             &Write::progress(name, &before, &progress),
-            Expected { rows: Some(1), subject: Subject::Progress },
+            Expected {
+                rows: Some(1),
+                subject: Subject::Progress,
+            },
         )?;
         self.link.wait()?;
         self.link.conn.execute("commit")?;
 
         let edits = model.take_edits();
-        edits.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+        edits
+            .warnings
+            .iter()
+            .for_each(|warning| tracing::warn!("{warning}"));
         self.awaits_refresh &= !edits.adopted;
         (self.model, self.progress) = (model, progress);
         (self.dropped, self.decodes_cut_short) = (Tally::default(), decodes_cut_short);
         self.sequencer.advance(progress.checkpoint);
-        rest.into_iter().for_each(|rest| self.sequencer.put_back(rest));
+        rest.into_iter()
+            .for_each(|rest| self.sequencer.put_back(rest));
         self.job.monitor.update(|now| {
             now.count(events, &nullified);
-            applied
-                .written
-                .iter()
-                .for_each(|(table, rows)| now.table(&self.model.name(*table)).changes_applied += rows);
+            applied.written.iter().for_each(|(table, rows)| {
+                now.table(&self.model.name(*table)).changes_applied += rows
+            });
         });
         self.publish();
         Ok(())

@@ -1,8 +1,8 @@
 //! Loads the log into the target, for as long as one connection lasts.
 //!
-//! Each batch is one target transaction, with the position in it, so whatever dies, a new loader finds the data and
-//! the position in agreement, and skips what is there. It reads ahead first: the more of the log a batch spans, the
-//! more is nullified.
+//! Each batch is one target transaction, with the position in it, so whatever dies, a new loader
+//! finds the data and the position in agreement, and skips what is there. It reads ahead first: the
+//! more of the log a batch spans, the more is nullified.
 
 mod batch;
 
@@ -11,8 +11,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
-use txferry_core::{ObjectId, Result};
 use txferry_core::nullify::Tally;
+use txferry_core::{ObjectId, Result};
 use txferry_job::{Job, State};
 use txferry_pgwire::{Conn, ConnInfo};
 use txferry_stream::catalog::Catalog;
@@ -29,17 +29,13 @@ use crate::apply::watchdog::{Watchdog, Work};
 use crate::feed::{Feed, Signals};
 use crate::state::store::{self, Progress, Stored, Write};
 
-
-
-
-
 /// While a backlog is being read, a batch waits until it has this much.
 const BACKLOG_BATCH_BYTES: u64 = 24 << 20;
-/// With an event on a whole object it waits for this much, or for the backlog's end: the rest may well drop that object
-/// or copy it again, which saves more than starting early does.
+/// With an event on a whole object it waits for this much, or for the backlog's end: the rest may
+/// well drop that object or copy it again, which saves more than starting early does.
 const BACKLOG_OBJECT_BATCH_BYTES: u64 = 512 << 20;
-/// An open transaction of this size is loaded as it arrives. In a backlog it has mostly committed already, and
-/// nullifying it is worth more, unless it is too large for that anyway.
+/// An open transaction of this size is loaded as it arrives. In a backlog it has mostly committed
+/// already, and nullifying it is worth more, unless it is too large for that anyway.
 const EARLY_BYTES: u64 = 1 << 20;
 const EARLY_BYTES_IN_BACKLOG: u64 = 16 << 20;
 const MAX_WAITING_BATCHES: usize = 64;
@@ -56,12 +52,22 @@ pub struct Attached {
 impl Attached {
     pub fn new(mut conn: Conn, name: &str, stored: Stored) -> Result<Self> {
         store::share_with_owner(&mut conn)?;
-        let (records, stale) = (store::records(&mut conn, name)?, store::stale(&mut conn, name)?);
-        Ok(Self { model: Model::new(stored.setup, records, stale, conn.version()), conn, progress: stored.progress })
+        let (records, stale) = (
+            store::records(&mut conn, name)?,
+            store::stale(&mut conn, name)?,
+        );
+        Ok(Self {
+            model: Model::new(stored.setup, records, stale, conn.version()),
+            conn,
+            progress: stored.progress,
+        })
     }
 
     pub fn catalog(&self) -> Catalog<Shape> {
-        shape::catalog_of(&self.model.schema, self.model.setup.installed.generated_columns)
+        shape::catalog_of(
+            &self.model.schema,
+            self.model.setup.installed.generated_columns,
+        )
     }
 }
 
@@ -75,7 +81,8 @@ pub struct Loader<'a> {
     sequencer: Sequencer,
     pairs: Pairs<'a>,
     watchdog: Watchdog,
-    /// Tables whose net changes have collided on a unique index, and for how many more batches they go in order.
+    /// Tables whose net changes have collided on a unique index, and for how many more batches
+    /// they go in order.
     colliding: HashMap<ObjectId, u32>,
     /// Tables whose rows have broken a CHECK on the target, and when one last did.
     unchecked: HashMap<ObjectId, Instant>,
@@ -94,7 +101,11 @@ impl<'a> Loader<'a> {
         attached: Attached,
         catalog: Catalog<Shape>,
     ) -> Result<Self> {
-        let Attached { conn, model, progress } = attached;
+        let Attached {
+            conn,
+            model,
+            progress,
+        } = attached;
         let (mut link, catalog) = (Link::on(conn, &model.setup)?, Arc::new(catalog));
         let mut sequencer = Sequencer::new(progress.checkpoint, feed.log.first_id());
         let work = Work::default();
@@ -105,7 +116,11 @@ impl<'a> Loader<'a> {
             monitor: job.monitor.clone(),
             work: work.clone(),
         };
-        let ends = &mut Ends { conn: &mut link.conn, sequencer: &mut sequencer, model: &model };
+        let ends = &mut Ends {
+            conn: &mut link.conn,
+            sequencer: &mut sequencer,
+            model: &model,
+        };
         Ok(Self {
             pairs: Pairs::recover(job, info, shared, ends)?,
             watchdog: Watchdog::start(job, info, link.conn.backend_pid(), work),
@@ -133,7 +148,13 @@ impl<'a> Loader<'a> {
         loop {
             self.job.stop.check()?;
             let is_at_end = self.read_ahead()?;
-            let Signals { live, in_backlog, due_before, end, .. } = *self.feed.signals();
+            let Signals {
+                live,
+                in_backlog,
+                due_before,
+                end,
+                ..
+            } = *self.feed.signals();
             let next = self.sequencer.next_id();
             let is_finished = end.is_some_and(|end| next >= end);
             self.with_pairs(Pairs::settle)?;
@@ -157,7 +178,11 @@ impl<'a> Loader<'a> {
             }
             if is_finished {
                 self.with_pairs(Pairs::close)?;
-                return Ok(Attached { conn: self.link.conn, model: self.model, progress: self.progress });
+                return Ok(Attached {
+                    conn: self.link.conn,
+                    model: self.model,
+                    progress: self.progress,
+                });
             }
             if tended_at.elapsed() >= TEND_INTERVAL {
                 self.tend()?;
@@ -169,15 +194,29 @@ impl<'a> Loader<'a> {
 
     /// Returns whether it came to the log's end.
     fn read_ahead(&mut self) -> Result<bool> {
-        let (end, generated_columns) = (self.feed.log.next_id(), self.model.setup.installed.generated_columns);
-        let flow = Cursor::new(&self.feed.log).read(self.sequencer.next_id().0..end.0, |_, event| {
-            shape::read_event(&mut self.sequencer, &self.catalog, generated_columns, &event)?;
-            self.unloaded_bytes += event.payload.len() as u64;
-            let is_enough =
-                self.sequencer.waiting_batches() >= MAX_WAITING_BATCHES || self.unloaded_bytes >= MAX_READ_AHEAD_BYTES;
-            // A transaction's events may be handed on only up to the end of a block, or of the transaction.
-            if is_enough && event.position.0 > 0 { Ok(ControlFlow::Break(())) } else { GO_ON }
-        })?;
+        let (end, generated_columns) = (
+            self.feed.log.next_id(),
+            self.model.setup.installed.generated_columns,
+        );
+        let flow =
+            Cursor::new(&self.feed.log).read(self.sequencer.next_id().0..end.0, |_, event| {
+                shape::read_event(
+                    &mut self.sequencer,
+                    &self.catalog,
+                    generated_columns,
+                    &event,
+                )?;
+                self.unloaded_bytes += event.payload.len() as u64;
+                let is_enough = self.sequencer.waiting_batches() >= MAX_WAITING_BATCHES
+                    || self.unloaded_bytes >= MAX_READ_AHEAD_BYTES;
+                // A transaction's events may be handed on only up to the end of a block, or of the
+                // transaction.
+                if is_enough && event.position.0 > 0 {
+                    Ok(ControlFlow::Break(()))
+                } else {
+                    GO_ON
+                }
+            })?;
         Ok(flow.is_continue())
     }
 
@@ -193,7 +232,8 @@ impl<'a> Loader<'a> {
             true => (now.state, now.lag_seconds, now.blocked_by) = (State::Following, 0.0, None),
             false => now.lag_seconds = self.progress.current_at.seconds_ago(),
         });
-        // Lag is counted from the last time that the target lacked nothing, so an idle source must move that too.
+        // Lag is counted from the last time that the target lacked nothing, so an idle source must
+        // move that too.
         if live && self.progress.current_at.seconds_ago() > HEARTBEAT_SECONDS {
             let before = self.progress;
             self.progress.current_at = Time::now();
@@ -203,41 +243,64 @@ impl<'a> Loader<'a> {
         Ok(())
     }
 
-    fn with_pairs<T>(&mut self, work: impl FnOnce(&mut Pairs<'a>, &mut Ends) -> Result<T>) -> Result<T> {
+    fn with_pairs<T>(
+        &mut self,
+        work: impl FnOnce(&mut Pairs<'a>, &mut Ends) -> Result<T>,
+    ) -> Result<T> {
         work(
             &mut self.pairs,
-            &mut Ends { conn: &mut self.link.conn, sequencer: &mut self.sequencer, model: &self.model },
+            &mut Ends {
+                conn: &mut self.link.conn,
+                sequencer: &mut self.sequencer,
+                model: &self.model,
+            },
         )
     }
 
     fn advance_pairs(&mut self, live: bool, holds_back: bool, is_finished: bool) -> Result<()> {
-        // A transaction that skipped a stale table's rows must not outlast the snapshot that replaces them.
+        // A transaction that skipped a stale table's rows must not outlast the snapshot that
+        // replaces them.
         let may_start = self.is_exact() && !self.sequencer.is_replaying();
-        let start_bytes = match (may_start && !is_finished && self.model.setup.dump.is_none(), live) {
+        let start_bytes = match (
+            may_start && !is_finished && self.model.setup.dump.is_none(),
+            live,
+        ) {
             (false, _) => u64::MAX,
             (true, true) => EARLY_BYTES,
             (true, false) if holds_back => BACKLOG_OBJECT_BATCH_BYTES,
             (true, false) => EARLY_BYTES_IN_BACKLOG,
         };
-        self.with_pairs(|pairs, ends| pairs.advance(ends, start_bytes, may_start && (live || is_finished)))
+        self.with_pairs(|pairs, ends| {
+            pairs.advance(ends, start_bytes, may_start && (live || is_finished))
+        })
     }
 
     /// Whether no table waits to be copied anew. A dump brings its own scope.
     fn is_exact(&self) -> bool {
         let setup = &self.model.setup;
-        self.model.is_exact(if setup.dump.is_some() { &setup.scope } else { &self.job.scope })
+        self.model.is_exact(if setup.dump.is_some() {
+            &setup.scope
+        } else {
+            &self.job.scope
+        })
     }
 
     fn tend(&mut self) -> Result<()> {
         self.with_pairs(Pairs::tend)?;
         let name = &self.job.name;
-        let open_txns = if self.pairs.is_empty() { Vec::new() } else { store::txn_map(&mut self.link.conn, name)? };
+        let open_txns = if self.pairs.is_empty() {
+            Vec::new()
+        } else {
+            store::txn_map(&mut self.link.conn, name)?
+        };
         self.job.monitor.update(|now| now.open_txns = open_txns);
-        self.model.learn_stale(store::stale(&mut self.link.conn, name)?);
+        self.model
+            .learn_stale(store::stale(&mut self.link.conn, name)?);
         if self.is_exact() {
             return Ok(());
         }
-        // A snapshot waits for every transaction in the source's cluster, which may be the target's too.
+        // A snapshot waits for every transaction in the source's cluster, which may be the target's
+        // too.
         self.with_pairs(Pairs::give_up)?;
         if !self.job.until_caught_up && !self.awaits_refresh {
             self.feed.signals().refresh = self.model.refresh(&self.job.scope);
@@ -253,8 +316,14 @@ impl<'a> Loader<'a> {
         (signals.durable, signals.detached_since) = (self.progress.checkpoint.resume, None);
         signals.current_at = Some(self.progress.current_at);
         let lag_seconds = self.progress.current_at.seconds_ago();
-        let state = if signals.live && lag_seconds < BEHIND_SECONDS { State::Following } else { State::CatchingUp };
+        let state = if signals.live && lag_seconds < BEHIND_SECONDS {
+            State::Following
+        } else {
+            State::CatchingUp
+        };
         drop(signals);
-        self.job.monitor.update(|now| (now.state, now.lag_seconds, now.blocked_by) = (state, lag_seconds, None));
+        self.job.monitor.update(|now| {
+            (now.state, now.lag_seconds, now.blocked_by) = (state, lag_seconds, None)
+        });
     }
 }

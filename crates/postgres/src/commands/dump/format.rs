@@ -12,10 +12,6 @@ use txferry_stream::setup::{Setup, from_json};
 use crate::capture::ResumePoint;
 use crate::sync::snapshot::CopyRange;
 
-
-
-
-
 pub const BACKEND: &str = "postgres";
 pub(super) const FORMAT: u32 = 1;
 pub(super) const RECORDS_BLOB: &str = "records";
@@ -43,14 +39,19 @@ pub struct Copy {
 
 impl Meta {
     pub(super) fn of(manifest: &Manifest) -> Result<Self> {
-        match manifest.meta.get("format").and_then(serde_json::Value::as_u64) {
-            _ if manifest.backend != BACKEND => {
-                Err(Error::failed(format!("the dump is of {}, not of PostgreSQL", manifest.backend)))
-            }
-            Some(format) if format > FORMAT.into() => {
-                Err(Error::failed(format!("the dump has format {format}, from a newer txferry"))
-                    .with_help(format!("upgrade txferry: this one reads format {FORMAT}")))
-            }
+        match manifest
+            .meta
+            .get("format")
+            .and_then(serde_json::Value::as_u64)
+        {
+            _ if manifest.backend != BACKEND => Err(Error::failed(format!(
+                "the dump is of {}, not of PostgreSQL",
+                manifest.backend
+            ))),
+            Some(format) if format > FORMAT.into() => Err(Error::failed(format!(
+                "the dump has format {format}, from a newer txferry"
+            ))
+            .with_help(format!("upgrade txferry: this one reads format {FORMAT}"))),
             _ => from_json("the dump's manifest", manifest.meta.to_string().as_bytes()),
         }
     }
@@ -58,7 +59,11 @@ impl Meta {
 
 /// A dump's first increment, and the first copy that it holds.
 pub fn first_copy(dump: &Dump) -> Result<(&Manifest, Copy)> {
-    dump.increments().iter().rev().take(1).try_for_each(|last| Meta::of(last).map(drop))?;
+    dump.increments()
+        .iter()
+        .rev()
+        .take(1)
+        .try_for_each(|last| Meta::of(last).map(drop))?;
     let missing = || Error::failed("the dump's first copy is missing");
     let first = dump.increments().first().ok_or_else(missing)?;
     Ok((first, Meta::of(first)?.copy.ok_or_else(missing)?))

@@ -1,5 +1,5 @@
-//! Alter-Abort-Alter between real servers, with the loader held inside its catalog lookup while the abort and the
-//! second alter go by.
+//! Alter-Abort-Alter between real servers, with the loader held inside its catalog lookup while the
+//! abort and the second alter go by.
 
 use std::sync::{Arc, Mutex, mpsc};
 use std::time::Duration;
@@ -13,10 +13,6 @@ use txferry_stream::catalog::{Catalog, Lookup};
 use crate::Roles;
 use crate::commands::run;
 use crate::server::session;
-
-
-
-
 
 const PATIENCE: Duration = Duration::from_secs(60);
 /// Enough to be streamed, and to be loaded while the transaction is open.
@@ -34,7 +30,10 @@ fn connect(info: &ConnInfo) -> Conn {
 }
 
 fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
-    assert!(session::wait_until(&Stop::default(), PATIENCE, || Ok(holds())).unwrap(), "never happened: {what}");
+    assert!(
+        session::wait_until(&Stop::default(), PATIENCE, || Ok(holds())).unwrap(),
+        "never happened: {what}"
+    );
 }
 
 fn contents(conn: &mut Conn) -> (Option<String>, Option<String>) {
@@ -52,15 +51,34 @@ impl Drop for StopOnDrop {
 
 /// Transaction 200 runs `begin`, is held, and runs `abort`; then 300 alters; then 200 runs `end`.
 fn play(begin: &str, abort: &str, end: &str, ticks: &str) {
-    let settings = [("logical_decoding_work_mem", "64kB"), ("max_prepared_transactions", "4")];
-    let servers = [Server::start(&settings).unwrap(), Server::start(&settings).unwrap()];
-    let [from, to] = servers.each_ref().map(|server| ConnInfo::parse(&server.url("postgres")).unwrap());
+    let settings = [
+        ("logical_decoding_work_mem", "64kB"),
+        ("max_prepared_transactions", "4"),
+    ];
+    let servers = [
+        Server::start(&settings).unwrap(),
+        Server::start(&settings).unwrap(),
+    ];
+    let [from, to] = servers
+        .each_ref()
+        .map(|server| ConnInfo::parse(&server.url("postgres")).unwrap());
     let (mut t200, mut t300, mut target) = (connect(&from), connect(&from), connect(&to));
-    t300.execute("create table ledger (id int primary key); create table ticks (id int primary key)").unwrap();
+    t300.execute(
+        "create table ledger (id int primary key); create table ticks (id int primary key)",
+    )
+    .unwrap();
     let folder = tempfile::tempdir().unwrap();
     let (scope, stop, monitor) = Default::default();
     let state = folder.path().to_owned();
-    let job = Job { name: "held".to_owned(), state, scope, nullify: true, until_caught_up: false, stop, monitor };
+    let job = Job {
+        name: "held".to_owned(),
+        state,
+        scope,
+        nullify: true,
+        until_caught_up: false,
+        stop,
+        monitor,
+    };
 
     let ((tell, moments), (release, released)) = (mpsc::channel(), mpsc::channel::<()>());
     let gate = Arc::new(Mutex::new(Some(released)));
@@ -73,33 +91,61 @@ fn play(begin: &str, abort: &str, end: &str, ticks: &str) {
     std::thread::scope(|threads| {
         let runner = threads.spawn(|| run::run_with(&job, &from, &to, &Roles::default(), &adapt));
         let (_stop, release) = (StopOnDrop(job.stop.clone()), release);
-        eventually("following", || job.monitor.snapshot().state == State::Following || runner.is_finished());
+        eventually("following", || {
+            job.monitor.snapshot().state == State::Following || runner.is_finished()
+        });
 
         t200.execute(begin).unwrap();
         t300.execute("insert into ticks values (1)").unwrap();
         assert_eq!(moments.recv_timeout(PATIENCE), Ok(Lookup::Starts));
         t200.execute(abort).unwrap();
         t300.execute(SECOND_ALTER).unwrap();
-        eventually("the second alter is loaded", || contents(&mut target).0.is_some());
+        eventually("the second alter is loaded", || {
+            contents(&mut target).0.is_some()
+        });
         assert_eq!(job.monitor.snapshot().decodes_cut_short, 0);
 
         drop(release);
-        assert_eq!(moments.recv_timeout(PATIENCE), Ok(Lookup::Ends(Err(ErrorKind::TransactionRollback))));
-        eventually("it is counted", || job.monitor.snapshot().decodes_cut_short == 1);
+        assert_eq!(
+            moments.recv_timeout(PATIENCE),
+            Ok(Lookup::Ends(Err(ErrorKind::TransactionRollback)))
+        );
+        eventually("it is counted", || {
+            job.monitor.snapshot().decodes_cut_short == 1
+        });
 
         t200.execute(end).unwrap();
         t300.execute("insert into ticks values (2)").unwrap();
         let wanted = (Some("(1,kept,7)".to_owned()), Some(ticks.to_owned()));
         eventually("the target ends right", || contents(&mut target) == wanted);
         let left = "select from txferry.target_txn_map union all select from pg_prepared_xacts";
-        eventually("the map empties", || target.query(left, &[]).unwrap().is_empty());
+        eventually("the map empties", || {
+            target.query(left, &[]).unwrap().is_empty()
+        });
     });
-    assert_eq!(crate::commands::status::status(&Job { stop: Stop::default(), ..job }, &from, &to).unwrap().decodes_cut_short, 1);
+    assert_eq!(
+        crate::commands::status::status(
+            &Job {
+                stop: Stop::default(),
+                ..job
+            },
+            &from,
+            &to
+        )
+        .unwrap()
+        .decodes_cut_short,
+        1
+    );
 }
 
 #[test]
 fn an_aborted_transaction_is_cut_short() {
-    play(&format!("begin; {FIRST_ALTER}"), "rollback", "select", "1 2");
+    play(
+        &format!("begin; {FIRST_ALTER}"),
+        "rollback",
+        "select",
+        "1 2",
+    );
 }
 
 #[test]
@@ -114,7 +160,8 @@ fn an_aborted_subtransaction_is_cut_short_and_the_rest_commits() {
 
 #[test]
 fn a_prepared_transaction_that_is_rolled_back_is_cut_short() {
-    let begin = "begin; alter table ledger add column x date; insert into ledger values (1, '2020-01-01');
+    let begin =
+        "begin; alter table ledger add column x date; insert into ledger values (1, '2020-01-01');
                  prepare transaction 'p'";
     play(begin, "rollback prepared 'p'", "select", "1 2");
 }

@@ -1,10 +1,11 @@
-//! What comes before the carrying: the locks, the first copy if there is none, and the place to capture from.
+//! What comes before the carrying: the locks, the first copy if there is none, and the place to
+//! capture from.
 
 use std::path::PathBuf;
 
 use txferry_core::{ErrorKind, EventId, Position, Result};
-use txferry_pgschema::{Record, Schema};
 use txferry_pgschema::install::quiet_transaction;
+use txferry_pgschema::{Record, Schema};
 use txferry_pgwire::Conn;
 use txferry_stream::confirmation::{self, Extent};
 use txferry_stream::setup::{Setup, check_source, from_json, gone, to_json};
@@ -21,10 +22,6 @@ use crate::sync::bootstrap::{self, Bootstrap};
 use crate::sync::first_copy::{self, FirstCopy};
 use crate::sync::{preflight, snapshot};
 
-
-
-
-
 pub(super) struct Start {
     pub setup: Setup,
     pub source: Conn,
@@ -37,7 +34,8 @@ impl Run<'_> {
     pub(super) fn start(&self) -> Result<Start> {
         let (name, stop) = (&self.job.name, &self.job.stop);
         let mut source = session::source(self.from, stop)?;
-        // The source is looked at while the target's session starts, so that a sound one costs no time.
+        // The source is looked at while the target's session starts, so that a sound one costs no
+        // time.
         let (is_sound, target) = std::thread::scope(|scope| {
             let looking = scope.spawn(|| txferry_pgschema::install::is_sound(&mut source, name));
             let target = session::target(self.to, stop);
@@ -53,7 +51,9 @@ impl Run<'_> {
         session::lock(&mut target, End::Target, name, stop)?;
         let mut planned = bootstrap::plan(self.job, &mut source)?;
         let stored = store::read(&mut target, name)?;
-        stored.iter().try_for_each(|stored| check_source(name, &stored.setup, &planned.source))?;
+        stored
+            .iter()
+            .try_for_each(|stored| check_source(name, &stored.setup, &planned.source))?;
         session::lock(&mut source, End::Source, name, stop)?;
         let mut stored = match stored {
             Some(stored) if stored.copied => stored,
@@ -71,37 +71,58 @@ impl Run<'_> {
         bootstrap::widen(&mut source, name, &stored.setup.scope, &self.job.scope)?;
         self.update_setup(&mut target, &mut stored.setup, planned)?;
         let mut target = Attached::new(target, name, stored)?;
-        if crate::apply::model::needs_text(&target.model.schema) && !self.feed.text_marker.exists() {
+        if crate::apply::model::needs_text(&target.model.schema) && !self.feed.text_marker.exists()
+        {
             self.feed.remember_text()?;
         }
         // After a cutover that was undone, they are active at both ends.
-        if scheduled_jobs::are_carried(&target.model.schema) && !WriteFence::of(name).is_done(&mut source)? {
-            quiet_transaction(&mut target.conn, |conn| conn.execute(&scheduled_jobs::pause()))?;
+        if scheduled_jobs::are_carried(&target.model.schema)
+            && !WriteFence::of(name).is_done(&mut source)?
+        {
+            quiet_transaction(&mut target.conn, |conn| {
+                conn.execute(&scheduled_jobs::pause())
+            })?;
         }
         if !target.model.setup.installed.triggers {
             self.report_schema_changes(&mut source, &target)?;
         }
-        Ok(Start { setup: Setup::clone(&target.model.setup), source, position, target: Some(target) })
+        Ok(Start {
+            setup: Setup::clone(&target.model.setup),
+            source,
+            position,
+            target: Some(target),
+        })
     }
 
     /// The log can go on from where it ends, if the source has kept all that follows.
     fn start_without_target(&self, mut source: Conn) -> Result<Option<Start>> {
         let (name, log) = (&self.job.name, &self.feed.log);
-        let cached = std::fs::read(self.setup_file()).ok().and_then(|json| from_json::<Setup>("", &json).ok());
+        let cached = std::fs::read(self.setup_file())
+            .ok()
+            .and_then(|json| from_json::<Setup>("", &json).ok());
         let identity = session::identity(&mut source)?;
-        let is_ours = |setup: &Setup| setup.source == identity && log.origin() == Some(setup.origin(name));
-        let Some(setup) = cached.filter(is_ours) else { return Ok(None) };
+        let is_ours =
+            |setup: &Setup| setup.source == identity && log.origin() == Some(setup.origin(name));
+        let Some(setup) = cached.filter(is_ours) else {
+            return Ok(None);
+        };
         session::lock(&mut source, End::Source, name, &self.job.stop)?;
         let confirmed = Slot::of(&setup.source, name).claim(&mut source, &self.job.stop)?;
         bootstrap::maintain(&mut source, name, &setup)?;
-        Ok((confirmed <= log.position()).then(|| Start { setup, source, position: log.position(), target: None }))
+        Ok((confirmed <= log.position()).then(|| Start {
+            setup,
+            source,
+            position: log.position(),
+            target: None,
+        }))
     }
 
     fn setup_file(&self) -> PathBuf {
         self.job.state.join("setup.json")
     }
 
-    /// Takes up the source's present defaults and any new role options, and keeps a copy for when the target is down.
+    /// Takes up the source's present defaults and any new role options, and keeps a copy for when
+    /// the target is down.
     fn update_setup(&self, target: &mut Conn, setup: &mut Setup, now: Setup) -> Result<()> {
         let before = to_json(setup)?;
         (setup.search_path, setup.time_zone, setup.dump) = (now.search_path, now.time_zone, None);
@@ -116,9 +137,15 @@ impl Run<'_> {
 
     /// Returns the position to capture from.
     fn prepare_log(&self, stored: &Stored, slot: &Slot, confirmed: Position) -> Result<Position> {
-        let (log, mark, origin) = (&self.feed.log, stored.progress.checkpoint, stored.setup.origin(&self.job.name));
-        let extent =
-            (log.origin().as_ref() == Some(&origin)).then(|| Extent { floor: log.floor(), position: log.position() });
+        let (log, mark, origin) = (
+            &self.feed.log,
+            stored.progress.checkpoint,
+            stored.setup.origin(&self.job.name),
+        );
+        let extent = (log.origin().as_ref() == Some(&origin)).then(|| Extent {
+            floor: log.floor(),
+            position: log.position(),
+        });
         match confirmation::start(mark, confirmed, extent) {
             confirmation::Start::KeepLog(position) => Ok(position),
             confirmation::Start::ResetLog(position) => {
@@ -147,28 +174,50 @@ impl Run<'_> {
             None => bootstrap::check_name_is_free(source, &setup, name)?,
         }
         let mut findings = preflight::source(source, &self.job.scope)?;
-        let schema = Schema::new(snapshot::read_present(source, stop)?, setup.settings(target.version()));
+        let schema = Schema::new(
+            snapshot::read_present(source, stop)?,
+            setup.settings(target.version()),
+        );
         findings.extend(preflight::target(target, &schema, stop)?);
         preflight::refuse(&findings)?;
         bootstrap::announce(&findings);
 
         store::begin(target, name, &setup)?;
-        let copied = Bootstrap::start(self.job, self.from, source, &mut setup, target.version()).and_then(|rows| {
-            let Bootstrap { schema, parts, taken_at, snapshot, .. } = &rows;
-            let (job, position, taken_at) = (self.job, snapshot.position, *taken_at);
-            FirstCopy { job, info: self.to, setup: &setup, schema, parts, position, taken_at }
+        let copied = Bootstrap::start(self.job, self.from, source, &mut setup, target.version())
+            .and_then(|rows| {
+                let Bootstrap {
+                    schema,
+                    parts,
+                    taken_at,
+                    snapshot,
+                    ..
+                } = &rows;
+                let (job, position, taken_at) = (self.job, snapshot.position, *taken_at);
+                FirstCopy {
+                    job,
+                    info: self.to,
+                    setup: &setup,
+                    schema,
+                    parts,
+                    position,
+                    taken_at,
+                }
                 .run(target, &rows)
                 .map_err(|error| {
-                    // Values are printed by the present catalog, so an altered enum or composite type spoils a copy.
-                    let is_bad_value = error.code().is_some_and(|code| code.starts_with("22") || code == "42804");
+                    // Values are printed by the present catalog, so an altered enum or composite
+                    // type spoils a copy.
+                    let is_bad_value = error
+                        .code()
+                        .is_some_and(|code| code.starts_with("22") || code == "42804");
                     if is_bad_value && snapshot.is_outdated(source).unwrap_or(false) {
                         error.with_kind(ErrorKind::Transient)
                     } else {
                         error
                     }
                 })
-        });
-        // After a lost connection the copy may have been finished all the same, so the next attempt decides.
+            });
+        // After a lost connection the copy may have been finished all the same, so the next attempt
+        // decides.
         if let Err(error) = &copied
             && error.kind() != ErrorKind::Transient
             && first_copy::abandon(self.to, name)

@@ -1,14 +1,16 @@
 //! Compares the two ends, without holding up the application or the load.
 //!
-//! While `run` follows, the two are never at the same point, so four snapshots are taken, each no older than the last:
+//! While `run` follows, the two are never at the same point, so four snapshots are taken, each no
+//! older than the last:
 //!
 //! ```text
 //! the target's witness  ≤  the source  ≤  the target  ≤  the source's witness
 //! ```
 //!
-//! The middle two are compared. A row that only one of them has is a difference if its own end's witness has that very
-//! row too: it then stood still while the other end was looked at. Otherwise it was on its way, and the load writes it
-//! or stops. What a schema change has got in the way of is compared again, under new snapshots.
+//! The middle two are compared. A row that only one of them has is a difference if its own end's
+//! witness has that very row too: it then stood still while the other end was looked at. Otherwise
+//! it was on its way, and the load writes it or stops. What a schema change has got in the way of
+//! is compared again, under new snapshots.
 
 mod rows;
 mod sequences;
@@ -22,24 +24,28 @@ use std::time::{Duration, Instant};
 
 use txferry_core::{Error, ErrorKind, Result};
 use txferry_job::{Difference, Job, State, workers};
-use txferry_pgschema::{Roles, Schema, Settings};
 use txferry_pgschema::install::{self, Omission};
+use txferry_pgschema::{Roles, Schema, Settings};
 use txferry_pgwire::{Conn, ConnInfo};
 
-use crate::server::session;
-use crate::state::{slot, store};
 use self::rows::{Comparer, Verdict};
 use self::subject::Subject;
 use self::view::{End, View};
-
-
-
-
+use crate::server::session;
+use crate::state::{slot, store};
 
 const MAX_ROUNDS: u32 = 8;
 
-pub(crate) fn verify(job: &Job, from: &ConnInfo, to: &ConnInfo, roles: &Roles) -> Result<Vec<Difference>> {
-    let (mut source, mut target) = (session::source(from, &job.stop)?, session::target(to, &job.stop)?);
+pub(crate) fn verify(
+    job: &Job,
+    from: &ConnInfo,
+    to: &ConnInfo,
+    roles: &Roles,
+) -> Result<Vec<Difference>> {
+    let (mut source, mut target) = (
+        session::source(from, &job.stop)?,
+        session::target(to, &job.stop)?,
+    );
     let mut settings = Settings {
         scope: job.scope.clone(),
         roles: roles.clone(),
@@ -47,8 +53,10 @@ pub(crate) fn verify(job: &Job, from: &ConnInfo, to: &ConnInfo, roles: &Roles) -
         target_version: target.version(),
     };
     let identity = session::identity(&mut source)?;
-    let stored = store::read(&mut target, &job.name)?.filter(|stored| stored.setup.source == identity);
-    let is_followed = stored.is_some() && session::is_locked(&mut target, session::End::Target, &job.name)?;
+    let stored =
+        store::read(&mut target, &job.name)?.filter(|stored| stored.setup.source == identity);
+    let is_followed =
+        stored.is_some() && session::is_locked(&mut target, session::End::Target, &job.name)?;
     if let Some(mut setup) = stored.map(|stored| stored.setup) {
         setup.set_roles(roles);
         settings.roles = setup.roles;
@@ -58,8 +66,16 @@ pub(crate) fn verify(job: &Job, from: &ConnInfo, to: &ConnInfo, roles: &Roles) -
     }
     let users_path = &install::users_path(&mut source)?;
     let ends = [
-        End { info: from, connect: session::source, users_path },
-        End { info: to, connect: session::target, users_path },
+        End {
+            info: from,
+            connect: session::source,
+            users_path,
+        },
+        End {
+            info: to,
+            connect: session::target,
+            users_path,
+        },
     ];
     let mut check = Check {
         job,
@@ -106,9 +122,17 @@ impl Check<'_> {
     fn run(&mut self) -> Result<()> {
         let mut lasting: Option<Vec<Difference>> = None;
         for round in 1..=MAX_ROUNDS {
-            let Doubts { mut passing, unread } = match self.round() {
-                Err(error) if error.kind() == ErrorKind::Transient || view::is_disturbance(&error) => {
-                    Doubts { passing: lasting.clone().unwrap_or_default(), unread: Some(error) }
+            let Doubts {
+                mut passing,
+                unread,
+            } = match self.round() {
+                Err(error)
+                    if error.kind() == ErrorKind::Transient || view::is_disturbance(&error) =>
+                {
+                    Doubts {
+                        passing: lasting.clone().unwrap_or_default(),
+                        unread: Some(error),
+                    }
                 }
                 Ok(doubts) if doubts.passing.is_empty() && doubts.unread.is_none() => return Ok(()),
                 doubts => doubts?,
@@ -119,7 +143,12 @@ impl Check<'_> {
                         .context("cannot finish the comparison")
                         .with_help("verify again at a quieter time"));
                 }
-                passing.retain(|now| lasting.iter().flatten().any(|before| before.object == now.object));
+                passing.retain(|now| {
+                    lasting
+                        .iter()
+                        .flatten()
+                        .any(|before| before.object == now.object)
+                });
                 self.found.append(&mut passing);
                 break;
             }
@@ -129,13 +158,23 @@ impl Check<'_> {
         Ok(())
     }
 
-    /// Names what txferry does not carry and the target lacks. Under a policy, none of that is expected there.
+    /// Names what txferry does not carry and the target lacks. Under a policy, none of that is
+    /// expected there.
     fn name_omissions(&mut self) -> Result<()> {
         if self.settings.scope.is_everything() {
-            for Omission { object, fact, is_difference, .. } in install::omissions(&mut self.source, &mut self.target)? {
+            for Omission {
+                object,
+                fact,
+                is_difference,
+                ..
+            } in install::omissions(&mut self.source, &mut self.target)?
+            {
                 let detail = format!("{fact} on the source, and not on the target");
                 if is_difference {
-                    self.found.push(Difference { object, detail: format!("{detail} (txferry does not carry that)") });
+                    self.found.push(Difference {
+                        object,
+                        detail: format!("{detail} (txferry does not carry that)"),
+                    });
                 } else {
                     self.notes.insert(format!("left out: {object}: {detail}"));
                 }
@@ -150,33 +189,62 @@ impl Check<'_> {
         let target_witness = self.is_followed.then(|| View::take(to, stop)).transpose()?;
         let mut source = View::take(from, stop)?;
         let shape = source.read(install::fingerprint)?;
-        let ours = Schema::new(source.read(install::read_with_members)?, self.settings.clone());
+        let ours = Schema::new(
+            source.read(install::read_with_members)?,
+            self.settings.clone(),
+        );
         let first_values = sequences::read(&mut self.source, &ours)?;
         self.wait_for_the_load()?;
         let mut target = View::take(to, stop)?;
-        let source_witness = self.is_followed.then(|| View::take(from, stop)).transpose()?;
-        let as_target = Settings { source_version: self.settings.target_version, ..self.settings.clone() };
+        let source_witness = self
+            .is_followed
+            .then(|| View::take(from, stop))
+            .transpose()?;
+        let as_target = Settings {
+            source_version: self.settings.target_version,
+            ..self.settings.clone()
+        };
         let theirs = Schema::new(target.read(install::read_with_members)?, as_target);
 
         self.notes = extension_notes(&ours, &theirs);
         let mut doubts = Doubts::default();
-        let mut objects: Vec<Difference> =
-            ours.differences(&theirs).into_iter().map(|(object, detail)| Difference { object, detail }).collect();
-        let patience = if self.is_followed { sequences::DELAY } else { Duration::ZERO };
+        let mut objects: Vec<Difference> = ours
+            .differences(&theirs)
+            .into_iter()
+            .map(|(object, detail)| Difference { object, detail })
+            .collect();
+        let patience = if self.is_followed {
+            sequences::DELAY
+        } else {
+            Duration::ZERO
+        };
         let (source_end, target_end) = ((&mut self.source, &ours), (&mut self.target, &theirs));
-        objects.extend(sequences::compare(&first_values, source_end, target_end, patience, stop)?);
+        objects.extend(sequences::compare(
+            &first_values,
+            source_end,
+            target_end,
+            patience,
+            stop,
+        )?);
         let was_altered = self.is_followed && shape != install::fingerprint(&mut self.source)?;
 
-        let mut subjects =
-            subject::subjects((&mut source, &ours), (&mut target, &theirs), self.settings.scope.is_everything())?;
+        let mut subjects = subject::subjects(
+            (&mut source, &ours),
+            (&mut target, &theirs),
+            self.settings.scope.is_everything(),
+        )?;
         subjects.retain(|subject| !self.compared.contains(subject.identity()));
         let witnesses = [source_witness.as_ref(), target_witness.as_ref()];
         let verdicts = self.compare_rows(&subjects, [&source, &target], witnesses)?;
-        let was_altered_since = self.is_followed && shape != install::fingerprint(&mut self.source)?;
+        let was_altered_since =
+            self.is_followed && shape != install::fingerprint(&mut self.source)?;
         for (subject, verdict) in verdicts {
             match verdict {
                 Err(error) => doubts.unread = Some(error),
-                Ok(Verdict { differences, may_pass }) if !differences.is_empty() && (may_pass || was_altered_since) => {
+                Ok(Verdict {
+                    differences,
+                    may_pass,
+                }) if !differences.is_empty() && (may_pass || was_altered_since) => {
                     doubts.passing.extend(differences);
                 }
                 Ok(Verdict { differences, .. }) => {
@@ -214,22 +282,32 @@ impl Check<'_> {
                     Err(error) if !view::is_disturbance(&error) => return Err(error),
                     verdict => verdict,
                 };
-                verdicts.lock().unwrap_or_else(PoisonError::into_inner).push((*subject, verdict));
+                verdicts
+                    .lock()
+                    .unwrap_or_else(PoisonError::into_inner)
+                    .push((*subject, verdict));
                 monitor.update(|now| now.done += subject.bytes());
                 Ok(())
             },
         )?;
-        Ok(verdicts.into_inner().unwrap_or_else(PoisonError::into_inner))
+        Ok(verdicts
+            .into_inner()
+            .unwrap_or_else(PoisonError::into_inner))
     }
 
-    /// Waits until the target has all that the source has committed, for as long as it comes nearer.
+    /// Waits until the target has all that the source has committed, for as long as it comes
+    /// nearer.
     fn wait_for_the_load(&mut self) -> Result<()> {
         const MAX_STALL: Duration = Duration::from_secs(300);
         const SILENCE: Duration = Duration::from_secs(3);
         if !self.is_followed {
             return Ok(());
         }
-        let (name, mark, started) = (&self.job.name, slot::mark(&mut self.source)?, Instant::now());
+        let (name, mark, started) = (
+            &self.job.name,
+            slot::mark(&mut self.source)?,
+            Instant::now(),
+        );
         let (mut position, mut moved_at, mut has_spoken) = (None, started, false);
         session::wait_until(&self.job.stop, Duration::MAX, || {
             let now = store::read(&mut self.target, name)?.filter(|stored| stored.copied);
@@ -244,8 +322,12 @@ impl Check<'_> {
                 tracing::info!("waiting for the target to catch up");
             }
             if moved_at.elapsed() > MAX_STALL {
-                return Err(Error::failed("the target is behind the source, and has not moved for five minutes")
-                    .with_help("see `txferry status`; to compare the two as they stand, stop `txferry run`"));
+                return Err(Error::failed(
+                    "the target is behind the source, and has not moved for five minutes",
+                )
+                .with_help(
+                    "see `txferry status`; to compare the two as they stand, stop `txferry run`",
+                ));
             }
             self.is_followed = session::is_locked(&mut self.target, session::End::Target, name)?;
             Ok(!self.is_followed)

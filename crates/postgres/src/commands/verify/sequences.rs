@@ -1,4 +1,5 @@
-//! Sequences have no snapshot. One that moves is right if the target has a value that the source has just passed.
+//! Sequences have no snapshot. One that moves is right if the target has a value that the source
+//! has just passed.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -11,10 +12,6 @@ use txferry_stream::payload::SequenceValue;
 
 use crate::server::{sequences, session};
 
-
-
-
-
 /// Ample for a following `run`, which reads them each second.
 pub const DELAY: Duration = Duration::from_secs(5);
 
@@ -23,7 +20,10 @@ pub type Values = BTreeMap<String, SequenceValue>;
 pub fn read(conn: &mut Conn, schema: &Schema) -> Result<Values> {
     let disturbed = || txferry_core::Error::transient("a schema change holds a sequence");
     let values = sequences::read(conn)?.ok_or_else(disturbed)?;
-    Ok(schema.sequences().filter_map(|id| Some((schema.path(id)?.to_string(), *values.get(&id)?))).collect())
+    Ok(schema
+        .sequences()
+        .filter_map(|id| Some((schema.path(id)?.to_string(), *values.get(&id)?)))
+        .collect())
 }
 
 pub fn compare(
@@ -38,13 +38,22 @@ pub fn compare(
         let (theirs, ours) = (read(target.0, target.1)?, read(source.0, source.1)?);
         differences.clear();
         unmatched.retain(|name, first| {
-            let (Some(theirs), Some(last)) = (theirs.get(name), ours.get(name)) else { return false };
-            let passed = first.last_value.min(last.last_value)..=first.last_value.max(last.last_value);
+            let (Some(theirs), Some(last)) = (theirs.get(name), ours.get(name)) else {
+                return false;
+            };
+            let passed =
+                first.last_value.min(last.last_value)..=first.last_value.max(last.last_value);
             let differs = theirs != last && (first == last || !passed.contains(&theirs.last_value));
             if differs {
-                let detail =
-                    format!("the sequence is at {} on the source, and {} on the target", show(last), show(theirs));
-                differences.push(Difference { object: name.clone(), detail });
+                let detail = format!(
+                    "the sequence is at {} on the source, and {} on the target",
+                    show(last),
+                    show(theirs)
+                );
+                differences.push(Difference {
+                    object: name.clone(),
+                    detail,
+                });
             }
             differs
         });
@@ -54,5 +63,13 @@ pub fn compare(
 }
 
 fn show(value: &SequenceValue) -> String {
-    format!("{}{}", value.last_value, if value.is_called { "" } else { " (not yet used)" })
+    format!(
+        "{}{}",
+        value.last_value,
+        if value.is_called {
+            ""
+        } else {
+            " (not yet used)"
+        }
+    )
 }

@@ -1,13 +1,12 @@
-//! One end as it was at one moment. A view holds no lock between reads, so it holds up no schema change.
+//! One end as it was at one moment. A view holds no lock between reads, so it holds up no schema
+//! change.
 
 use txferry_core::{Error, Result, Stop};
-use txferry_pgwire::{Conn, ConnInfo, literal};
 use txferry_pgwire::sqlstate::LOCK_NOT_AVAILABLE;
+use txferry_pgwire::{Conn, ConnInfo, literal};
 
 use crate::commands::verify::subject::Subject;
 use crate::server::reading;
-
-
 
 /// The code of a table whose rows are no longer those of a view.
 const MOVED: &str = "moved";
@@ -31,13 +30,24 @@ impl<'a> View<'a> {
     pub fn take(end: End<'a>, stop: &Stop) -> Result<Self> {
         let mut keeper = (end.connect)(end.info, stop)?;
         keeper.execute("begin isolation level repeatable read read only")?;
-        let snapshot = keeper.query_one("select pg_export_snapshot()", &[])?.text(0)?.to_owned();
-        Ok(Self { end, snapshot, keeper: keeper.into() })
+        let snapshot = keeper
+            .query_one("select pg_export_snapshot()", &[])?
+            .text(0)?
+            .to_owned();
+        Ok(Self {
+            end,
+            snapshot,
+            keeper: keeper.into(),
+        })
     }
 
-    /// Reads the catalogs. This may take many locks, so it waits for none long enough to make anyone a deadlock's victim.
+    /// Reads the catalogs. This may take many locks, so it waits for none long enough to make
+    /// anyone a deadlock's victim.
     pub fn read<T>(&mut self, read: impl FnOnce(&mut Conn) -> Result<T>) -> Result<T> {
-        let keeper = self.keeper.get_mut().unwrap_or_else(std::sync::PoisonError::into_inner);
+        let keeper = self
+            .keeper
+            .get_mut()
+            .unwrap_or_else(std::sync::PoisonError::into_inner);
         keeper.execute("savepoint reading; set local lock_timeout = '100ms'")?;
         let outcome = read(keeper)?;
         keeper.execute("rollback to reading")?;
@@ -49,18 +59,23 @@ impl<'a> View<'a> {
         (self.end.connect)(self.end.info, stop)
     }
 
-    /// Starts a transaction under this view. The subject's relation is locked and checked, because one that has
-    /// been truncated or rewritten since would read as empty.
+    /// Starts a transaction under this view. The subject's relation is locked and checked, because
+    /// one that has been truncated or rewritten since would read as empty.
     pub fn enter(&self, conn: &mut Conn, subject: &Subject) -> Result<()> {
         let snapshot = literal(&self.snapshot);
         let begin = format!(
             "begin isolation level repeatable read read only; set transaction snapshot {snapshot};
              set local lock_timeout = '2s'"
         );
-        let Some(relation) = &subject.relation else { return conn.execute(&begin) };
+        let Some(relation) = &subject.relation else {
+            return conn.execute(&begin);
+        };
         let oid = format!("to_regclass({})", literal(relation));
         let (only, tables) = if subject.is_routed {
-            ("", format!("select relid from pg_partition_tree({oid}) where isleaf"))
+            (
+                "",
+                format!("select relid from pg_partition_tree({oid}) where isleaf"),
+            )
         } else {
             ("only", format!("select {oid}"))
         };
@@ -74,11 +89,20 @@ impl<'a> View<'a> {
         if moved.iter().any(|row| row.opt(0) == Some("t")) {
             return Err(Error::failed("it was rewritten meanwhile").with_code(MOVED));
         }
-        if needs_path { reading::use_path(conn, self.end.users_path) } else { Ok(()) }
+        if needs_path {
+            reading::use_path(conn, self.end.users_path)
+        } else {
+            Ok(())
+        }
     }
 }
 
 /// Whether a schema change may have caused an error: a lock was held, or a name has gone.
 pub fn is_disturbance(error: &Error) -> bool {
-    matches!(error.code(), Some(MOVED | LOCK_NOT_AVAILABLE | "42P01" | "3F000" | "42703" | "42704" | "55000" | "XX000"))
+    matches!(
+        error.code(),
+        Some(
+            MOVED | LOCK_NOT_AVAILABLE | "42P01" | "3F000" | "42703" | "42704" | "55000" | "XX000"
+        )
+    )
 }

@@ -1,4 +1,5 @@
-//! Tells a row that differs from one that was on its way, by looking for it in its own end's other snapshot.
+//! Tells a row that differs from one that was on its way, by looking for it in its own end's other
+//! snapshot.
 
 use std::collections::BTreeSet;
 
@@ -7,10 +8,6 @@ use txferry_pgwire::Conn;
 
 use crate::commands::verify::subject::Subject;
 use crate::commands::verify::view::View;
-
-
-
-
 
 /// A row that one end has more copies of than the other.
 pub struct Suspect {
@@ -32,9 +29,12 @@ pub struct Witness<'a> {
 impl Witness<'_> {
     /// Those of the places that hold the same row here, or `None` if this has nothing to say.
     fn steady(&mut self, subject: &Subject, places: &[&str]) -> Result<Option<BTreeSet<String>>> {
-        let (Some(view), Some(relation), None, false) =
-            (self.view, &subject.relation, subject.excuse, places.is_empty())
-        else {
+        let (Some(view), Some(relation), None, false) = (
+            self.view,
+            &subject.relation,
+            subject.excuse,
+            places.is_empty(),
+        ) else {
             return Ok(None);
         };
         let conn = match &mut self.conn {
@@ -45,11 +45,19 @@ impl Witness<'_> {
             view.enter(conn, subject)?;
         }
         let only = if subject.is_routed { "" } else { "only" };
-        let sql = format!("select {} from {only} {relation} where ctid = any($1::tid[])", subject.place());
-        let ctids: Vec<&str> =
-            places.iter().map(|place| place.trim_start_matches(|c: char| c.is_ascii_digit())).collect();
+        let sql = format!(
+            "select {} from {only} {relation} where ctid = any($1::tid[])",
+            subject.place()
+        );
+        let ctids: Vec<&str> = places
+            .iter()
+            .map(|place| place.trim_start_matches(|c: char| c.is_ascii_digit()))
+            .collect();
         let rows = conn.query(&sql, &[&format!("{{\"{}\"}}", ctids.join("\",\""))])?;
-        rows.iter().map(|row| Ok(row.text(0)?.to_owned())).collect::<Result<_>>().map(Some)
+        rows.iter()
+            .map(|row| Ok(row.text(0)?.to_owned()))
+            .collect::<Result<_>>()
+            .map(Some)
     }
 }
 
@@ -62,8 +70,16 @@ pub fn confirm(
 ) -> Result<bool> {
     let mut saw_change = false;
     for (end, witness) in witnesses.iter_mut().enumerate() {
-        let own: Vec<&(usize, String)> = places.iter().filter(|(suspect, _)| suspects[*suspect].end == end).collect();
-        let steady = witness.steady(subject, &own.iter().map(|(_, place)| place.as_str()).collect::<Vec<_>>())?;
+        let own: Vec<&(usize, String)> = places
+            .iter()
+            .filter(|(suspect, _)| suspects[*suspect].end == end)
+            .collect();
+        let steady = witness.steady(
+            subject,
+            &own.iter()
+                .map(|(_, place)| place.as_str())
+                .collect::<Vec<_>>(),
+        )?;
         for (suspect, place) in own {
             let is_steady = steady.as_ref().is_none_or(|steady| steady.contains(place));
             suspects[*suspect].steady += u64::from(is_steady);
