@@ -1,28 +1,30 @@
 //! The manual says what is so: each guide's commands are run as they stand, and each error that it
 //! lists exists.
 
+use std::fs;
 use std::path::Path;
 use std::process::Command;
 
 use txferry_test_support::{Trial, run};
 
-const SHOP: &str = "create table orders (id serial primary key, note text); create table sessions (token text);
-    insert into orders (note) select md5(g::text) from generate_series(1, 100) g; insert into sessions values ('a')";
+const SHOP: &str = "
+    create table orders (id serial primary key, note text);
+    create table sessions (token text);
+    insert into orders (note) select md5(g::text) from generate_series(1, 100) g;
+    insert into sessions values ('a')";
 
 /// Runs the guide's `sh` blocks in one shell, which stops at the first failure.
 fn follow(guide: &str) {
     let trial = Trial::new(SHOP);
-    let blocks = guide
+    let blocks: String = guide
         .split("```sh\n")
         .skip(1)
-        .filter_map(|rest| rest.split("```").next());
-    let script = blocks
-        .collect::<String>()
-        .replace("postgres://old/shop", &trial.source.url);
-    let script = format!(
-        "trap 'kill $(jobs -p) 2>/dev/null || :' EXIT\n{}",
-        script.replace("postgres://new/shop", &trial.target.url)
-    );
+        .filter_map(|rest| rest.split("```").next())
+        .collect();
+    let commands = blocks
+        .replace("postgres://old/shop", &trial.source.url)
+        .replace("postgres://new/shop", &trial.target.url);
+    let script = format!("trap 'kill $(jobs -p) 2>/dev/null || :' EXIT\n{commands}");
     let ours = Path::new(env!("CARGO_BIN_EXE_txferry")).parent().unwrap();
     let path = format!(
         "{}:{}:/usr/bin:/bin",
@@ -34,13 +36,12 @@ fn follow(guide: &str) {
         .args(["-euxc", &script])
         .env_clear()
         .env("PATH", path)
-        .env("HOME", trial.ferry.folder());
-    run(shell.current_dir(trial.ferry.folder()), "").succeeded();
+        .env("HOME", trial.ferry.folder())
+        .current_dir(trial.ferry.folder());
+    run(&mut shell, "").succeeded();
     trial.assert_equal();
-    assert_eq!(
-        (trial.source.installed(), trial.target.installed()),
-        Default::default()
-    );
+    assert_eq!(trial.source.installed(), "");
+    assert_eq!(trial.target.installed(), "");
 }
 
 #[test]
@@ -58,26 +59,46 @@ fn ship_dumps() {
     follow(include_str!("../../docs/guides/dumps.md"));
 }
 
+/// Joins each line that ends in `\` to the next, as the compiler does inside a string literal.
+fn join_continued_lines(rust: &str) -> String {
+    rust.split("\\\n").map(str::trim_start).collect()
+}
+
+/// Appends the text of every file under `folder` to `texts`, but for folders of tests.
+fn read_sources(folder: &Path, texts: &mut Vec<String>) {
+    for entry in fs::read_dir(folder).unwrap() {
+        let path = entry.unwrap().path();
+        if path.is_dir() {
+            if !path.ends_with("tests") {
+                read_sources(&path, texts);
+            }
+            continue;
+        }
+        let text = String::from_utf8_lossy(&fs::read(&path).unwrap()).into_owned();
+        if path.extension().is_some_and(|extension| extension == "rs") {
+            texts.push(join_continued_lines(&text));
+        } else {
+            texts.push(text);
+        }
+    }
+}
+
 #[test]
 fn every_listed_error_is_in_the_source() {
-    let rows = include_str!("../../docs/errors.md")
+    let phrases: Vec<&str> = include_str!("../../docs/errors.md")
         .lines()
-        .filter_map(|line| line.strip_prefix("| `")?.split("` |").next());
-    let phrases: Vec<&str> = rows.flat_map(|cell| cell.split("`, `")).collect();
+        .filter_map(|line| line.strip_prefix("| `")?.split("` |").next())
+        .flat_map(|cell| cell.split("`, `"))
+        .collect();
     assert!(phrases.len() > 40);
-    for phrase in phrases {
-        let mut search = Command::new("grep");
-        search.current_dir(env!("CARGO_MANIFEST_DIR")).args([
-            "-rqF",
-            "--exclude-dir=tests",
-            phrase,
-            "src",
-            "crates",
-        ]);
-        assert_eq!(
-            run(&mut search, "").code,
-            Some(0),
-            "no message says {phrase:?}"
-        );
-    }
+
+    let root = Path::new(env!("CARGO_MANIFEST_DIR"));
+    let mut sources = Vec::new();
+    read_sources(&root.join("src"), &mut sources);
+    read_sources(&root.join("crates"), &mut sources);
+    let missing: Vec<&str> = phrases
+        .into_iter()
+        .filter(|phrase| !sources.iter().any(|text| text.contains(phrase)))
+        .collect();
+    assert!(missing.is_empty(), "no message says {missing:?}");
 }
