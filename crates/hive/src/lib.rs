@@ -9,33 +9,25 @@
 //! Events say what to look at. What is found there makes an [`image`], which a target can apply any
 //! number of times.
 
-mod acid;
-mod doctor;
+mod apply;
+mod capture;
+mod commands;
 mod dump;
-mod events;
 mod files;
 mod image;
-mod load;
-mod lock;
-mod merge;
 mod metastore;
 mod model;
-mod names;
-mod run;
-mod source;
-mod status;
-mod target;
 mod thrift;
-mod verify;
 
 use txferry_core::Result;
 use txferry_job::{Backend, Difference, EventQuery, Finding, Job, ListedEvent, Status};
 
+use crate::apply::Target;
+use crate::apply::checkpoint::Checkpoint;
+use crate::commands::lock::Lock;
+use crate::commands::{doctor, events, load, run, status, verify};
 use crate::files::Files;
-use crate::lock::Lock;
-use crate::names::Selection;
-use crate::target::Target;
-use crate::target::bookmark::Bookmark;
+use crate::model::names::TableSelection;
 
 /// What a dump's manifests call this back end.
 const BACKEND: &str = "hive";
@@ -77,13 +69,13 @@ impl Default for CopyOptions {
 
 impl Hive {
     /// What the target remembers, which the command line may repeat but not contradict.
-    fn selection(&self, job: &Job, bookmark: Option<&Bookmark>) -> Result<Selection> {
-        match bookmark {
-            Some(bookmark) => bookmark
+    fn selection(&self, job: &Job, checkpoint: Option<&Checkpoint>) -> Result<TableSelection> {
+        match checkpoint {
+            Some(checkpoint) => checkpoint
                 .selection
                 .clone()
                 .confirm(&job.scope, self.target_db.as_deref()),
-            None => Selection::new(&job.scope, self.target_db.as_deref()),
+            None => TableSelection::new(&job.scope, self.target_db.as_deref()),
         }
     }
 }

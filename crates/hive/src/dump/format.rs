@@ -10,7 +10,7 @@ use txferry_store::failure;
 
 use crate::BACKEND;
 use crate::image::{Cursor, File, Image};
-use crate::names::Selection;
+use crate::model::names::TableSelection;
 
 pub(super) const VERSION: u32 = 1;
 pub(super) const IMAGE: &str = "image";
@@ -18,9 +18,9 @@ pub(super) const INVENTORY: &str = "inventory";
 
 /// The back end's part of a manifest.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Meta {
+pub struct IncrementMeta {
     pub(super) version: u32,
-    pub selection: Selection,
+    pub selection: TableSelection,
     pub from: u64,
     pub next: Cursor,
     pub kind: IncrementKind,
@@ -35,7 +35,7 @@ pub enum IncrementKind {
     Compaction,
 }
 
-impl Meta {
+impl IncrementMeta {
     pub fn of(increment: &Manifest) -> Result<Self> {
         if increment.backend != BACKEND {
             return Err(Error::failed(format!(

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use crate::acid;
-use crate::image::{File, Image, Level, Part, Writes};
-use crate::names::TableName;
+use crate::image::acid;
+use crate::image::{File, Image, SyncLevel, TablePart, Writes};
+use crate::model::names::TableName;
 
 /// The files that a target has once it has loaded the dump, by table and partition.
 #[derive(Default)]
@@ -26,7 +26,7 @@ impl Inventory {
                 for part in content
                     .parts
                     .iter_mut()
-                    .filter(|part| part.level < Level::Replace)
+                    .filter(|part| part.level < SyncLevel::Replace)
                 {
                     // The target's own compaction may have removed what it once had.
                     let oldest = if content
@@ -79,13 +79,13 @@ impl Inventory {
     }
 }
 
-fn may_be_mirrored(part: &Part, writes: &Writes) -> bool {
+fn may_be_mirrored(part: &TablePart, writes: &Writes) -> bool {
     let folders = part
         .folder
         .as_ref()
         .map(|folder| acid::folders(&folder.files))
         .unwrap_or_default();
-    part.level >= Level::Mirror
+    part.level >= SyncLevel::Mirror
         || folders
             .iter()
             .any(|(_, it)| it.low < it.high && it.holds_any(&writes.ended))

@@ -17,15 +17,17 @@ use txferry_job::{Job, State, outlive};
 
 use self::format::{IMAGE, INVENTORY, VERSION, read_json, write_json};
 use self::inventory::Inventory;
+use crate::capture::{Request, Source};
+use crate::commands::events;
+use crate::commands::run::{MAX_PASSES, never_settles};
 use crate::files::{Files, stale};
-use crate::image::{Cursor, File, Folder, Image, Level, Want};
+use crate::image::merge;
+use crate::image::{Cursor, File, Folder, Image, SyncExtent, SyncLevel};
 use crate::metastore::Metastore;
-use crate::names::Selection;
-use crate::run::{MAX_PASSES, never_settles};
-use crate::source::{Request, Source};
-use crate::{BACKEND, Hive, events, merge};
+use crate::model::names::TableSelection;
+use crate::{BACKEND, Hive};
 
-pub use self::format::{IncrementKind, Meta, open_file, read_image};
+pub use self::format::{IncrementKind, IncrementMeta, open_file, read_image};
 
 pub fn dump(hive: &Hive, job: &Job, from: &str, place: &str, then_compact: bool) -> Result<()> {
     let (files, mut metastore) = (
@@ -38,10 +40,14 @@ pub fn dump(hive: &Hive, job: &Job, from: &str, place: &str, then_compact: bool)
         let cursor = outlive(job, || {
             let dump = Dump::open(place)?;
             dump.expect(BACKEND, &identity)?;
-            let last = dump.increments().last().map(Meta::of).transpose()?;
+            let last = dump
+                .increments()
+                .last()
+                .map(IncrementMeta::of)
+                .transpose()?;
             let selection = match &last {
                 Some(last) => last.selection.clone().confirm(&job.scope, None)?,
-                None => Selection::new(&job.scope, None)?,
+                None => TableSelection::new(&job.scope, None)?,
             };
             let source = Source {
                 metastore: &mut metastore,
@@ -68,7 +74,7 @@ fn add_increment(
     mut source: Source<'_>,
     dump: &Dump,
     identity: &str,
-    last: Option<Meta>,
+    last: Option<IncrementMeta>,
 ) -> Result<Cursor> {
     let (job, files) = (source.job, source.files);
     let (cursor, mut inventory) = match last.zip(dump.increments().last()) {
@@ -127,12 +133,12 @@ fn commit(
     writer: IncrementWriter,
     image: &Image,
     inventory: &Inventory,
-    selection: Selection,
+    selection: TableSelection,
     kind: IncrementKind,
 ) -> Result<()> {
     write_json(&writer, IMAGE, image)?;
     write_json(&writer, INVENTORY, &inventory.0.iter().collect::<Vec<_>>())?;
-    let meta = Meta {
+    let meta = IncrementMeta {
         version: VERSION,
         selection,
         from: image.from,
@@ -207,10 +213,10 @@ fn store_files(
             .iter_mut()
             .filter(|part| part.folder.as_ref().filter(is_broken).is_some())
         {
-            let mut want = Want::default();
-            want.raise(part.name(), part.level.max(Level::Mirror));
+            let mut want = SyncExtent::default();
+            want.raise(part.name(), part.level.max(SyncLevel::Mirror));
             image.next.owe(&table.name, &want);
-            (part.level, part.folder) = (Level::Keep, None);
+            (part.level, part.folder) = (SyncLevel::Keep, None);
         }
     }
     image
@@ -227,7 +233,7 @@ fn compact(files: &Files, place: &str) -> Result<()> {
     let metas = dump
         .increments()
         .iter()
-        .map(Meta::of)
+        .map(IncrementMeta::of)
         .collect::<Result<Vec<_>>>()?;
     let first = metas
         .iter()

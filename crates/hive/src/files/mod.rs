@@ -15,8 +15,9 @@ use txferry_core::{Error, Result, Stop};
 use txferry_job::{Job, Monitor};
 use txferry_store::{Entry, NOT_FOUND, Store, failure};
 
+use crate::CopyOptions;
+use crate::image::acid;
 use crate::image::{File, Folder};
-use crate::{CopyOptions, acid};
 
 /// The [`Error::code`] of a transactional table's file that went or changed before it had been
 /// copied.

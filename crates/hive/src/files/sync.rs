@@ -13,15 +13,15 @@ use txferry_dump::Dump;
 use txferry_store::{Store, TEMPORARY_PREFIX};
 
 use super::{Files, distcp, file_of, is_hidden, stale};
-use crate::acid::{self, AcidFolder};
-use crate::image::{File, Folder, Level, Writes};
+use crate::image::acid::{self, AcidFolder};
+use crate::image::{File, Folder, SyncLevel, Writes};
 
 /// Hive's readers skip names that start with `_`.
 pub const STAGING: &str = "_txferry_";
 
 /// Where the bytes of an image's files come from.
 #[derive(Clone, Copy)]
-pub enum Supply<'a> {
+pub enum FileOrigin<'a> {
     Source,
     Dump(&'a Dump),
 }
@@ -31,7 +31,7 @@ pub struct Task<'a> {
     pub target: Store,
     /// The folder of its table, or of its function, on the target.
     pub home: String,
-    pub level: Level,
+    pub level: SyncLevel,
     pub writes: Option<&'a Writes>,
 }
 
@@ -63,7 +63,7 @@ struct Plan<'a> {
     extras: Vec<String>,
 }
 
-pub fn sync(files: &Files, supply: Supply<'_>, tasks: &[Task<'_>]) -> Result<Vec<Outcome>> {
+pub fn sync(files: &Files, supply: FileOrigin<'_>, tasks: &[Task<'_>]) -> Result<Vec<Outcome>> {
     let mut plans = files.in_parallel(tasks, |task| {
         let plan = plan(
             task,
@@ -96,7 +96,7 @@ pub fn sync(files: &Files, supply: Supply<'_>, tasks: &[Task<'_>]) -> Result<Vec
             .filter_map(|transfer| transfer.file.size)
             .sum(),
     );
-    if let Supply::Source = supply {
+    if let FileOrigin::Source = supply {
         transfers = distcp::take_share(files, tasks, transfers)?;
     }
     let arrived = files.in_parallel(&transfers, |transfer| {
@@ -154,7 +154,7 @@ fn plan<'a>(task: &Task<'a>, there: &[File]) -> Plan<'a> {
         .iter()
         .map(|file| (file.name.as_str(), file))
         .collect();
-    let writes = task.writes.filter(|_| task.level <= Level::Add);
+    let writes = task.writes.filter(|_| task.level <= SyncLevel::Add);
     let only = writes.and_then(|writes| acid::additions(&task.source.files, there, &writes.ended));
     // S3 keeps no times, and cannot rename a folder at once.
     let is_file_system = task.target.keeps_times();
@@ -189,7 +189,7 @@ fn plan<'a>(task: &Task<'a>, there: &[File]) -> Plan<'a> {
             } else {
                 found.modified >= file.modified
             };
-            found.size == file.size && is_as_new && task.level < Level::Replace
+            found.size == file.size && is_as_new && task.level < SyncLevel::Replace
         };
         if file.size.is_none() {
             let inside = format!("{}/", file.name);
@@ -239,15 +239,15 @@ fn checksum_of(name: &str) -> String {
 
 fn copy(
     files: &Files,
-    supply: Supply<'_>,
+    supply: FileOrigin<'_>,
     task: &Task<'_>,
     transfer: &Transfer<'_>,
 ) -> Result<bool> {
     let (file, mut out) = (transfer.file, task.target.create(&transfer.to)?);
     match supply {
-        Supply::Source if !files.copy_out(task.source, file, &mut out)? => return Ok(false),
-        Supply::Source => {}
-        Supply::Dump(dump) => {
+        FileOrigin::Source if !files.copy_out(task.source, file, &mut out)? => return Ok(false),
+        FileOrigin::Source => {}
+        FileOrigin::Dump(dump) => {
             if !files.pour(
                 &mut crate::dump::open_file(dump, file)?,
                 &mut out,

@@ -6,8 +6,8 @@ use std::collections::BTreeMap;
 use txferry_core::Result;
 
 use super::Metastore;
+use crate::model::names::TableName;
 use crate::model::{self, CATALOG, CONSTRAINT_KINDS, Constraint};
-use crate::names::TableName;
 use crate::thrift::{Properties, Struct, Type, Value, fields, json};
 
 /// Objects in one call. Hive's own clients use as many.

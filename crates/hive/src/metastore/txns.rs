@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use txferry_core::{Error, Result};
 
 use super::{BATCH, Metastore};
-use crate::names::TableName;
+use crate::model::names::TableName;
 use crate::thrift::{Struct, Type, Value, fields};
 
 /// Hive 4 heeds a request's policy only beside this type of transaction. Hive 3 skips the field.

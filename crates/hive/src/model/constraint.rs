@@ -1,6 +1,6 @@
 //! The six kinds of constraint, as one.
 
-use crate::names::TableName;
+use crate::model::names::TableName;
 use crate::thrift::Struct;
 
 /// A kind of constraint: its calls, and the fields of the row that each of its columns has.

@@ -1,11 +1,12 @@
 //! The fields of Hive's structs that txferry looks at.
 
+mod attributes;
 mod constraint;
-mod traits;
+pub mod names;
 
+pub use self::attributes::Attributes;
 pub use self::constraint::{CONSTRAINT_KINDS, Constraint};
-pub use self::traits::Traits;
-use crate::names::{TableName, partition_name};
+use crate::model::names::{TableName, partition_name};
 use crate::thrift::{Properties, Struct, Value};
 
 pub const CATALOG: &str = "hive";
@@ -169,7 +170,7 @@ impl Layout {
 }
 
 /// The properties of a replicator, txferry or Hive's own. They are never carried.
-pub fn is_bookmark(key: &str) -> bool {
+pub fn is_replicator_property(key: &str) -> bool {
     ["txferry", "repl.", "hive.repl."]
         .iter()
         .any(|prefix| key.starts_with(prefix))

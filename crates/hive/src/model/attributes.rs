@@ -2,46 +2,46 @@
 
 use std::collections::BTreeMap;
 
-use super::{Layout, TABLE, database, function, is_bookmark, storage, table};
+use super::{Layout, TABLE, database, function, is_replicator_property, storage, table};
 use crate::thrift::{Properties, Struct, Value, json};
 
 impl Layout {
     /// All that the object's readers and writers depend on, by name. Its location is not among it.
-    pub fn traits(self, object: &Struct) -> Traits {
-        let mut traits = Traits::default();
-        traits.add_properties("property", object.properties(self.properties));
+    pub fn attributes(self, object: &Struct) -> Attributes {
+        let mut attributes = Attributes::default();
+        attributes.add_properties("property", object.properties(self.properties));
         if self == TABLE {
-            traits.add("type", object.get(table::TYPE));
-            traits.add("owner", object.get(table::OWNER));
-            traits.add("query", object.get(table::EXPANDED_QUERY));
-            traits.add_columns("partition keys", object.items(table::KEYS));
+            attributes.add("type", object.get(table::TYPE));
+            attributes.add("owner", object.get(table::OWNER));
+            attributes.add("query", object.get(table::EXPANDED_QUERY));
+            attributes.add_columns("partition keys", object.items(table::KEYS));
         }
         let Some(storage) = object.child(self.storage) else {
-            return traits;
+            return attributes;
         };
-        traits.add_columns("columns", storage.items(storage::COLUMNS));
-        traits.add("input format", storage.get(storage::INPUT_FORMAT));
-        traits.add("output format", storage.get(storage::OUTPUT_FORMAT));
-        traits.add("buckets", storage.get(storage::BUCKETS));
-        traits.add("bucket columns", storage.get(storage::BUCKET_COLUMNS));
-        traits.add("sort order", storage.get(storage::SORT_COLUMNS));
-        traits.add("subfolders", storage.get(storage::IN_SUBFOLDERS));
-        traits.add_properties("storage property", storage.properties(storage::PROPERTIES));
+        attributes.add_columns("columns", storage.items(storage::COLUMNS));
+        attributes.add("input format", storage.get(storage::INPUT_FORMAT));
+        attributes.add("output format", storage.get(storage::OUTPUT_FORMAT));
+        attributes.add("buckets", storage.get(storage::BUCKETS));
+        attributes.add("bucket columns", storage.get(storage::BUCKET_COLUMNS));
+        attributes.add("sort order", storage.get(storage::SORT_COLUMNS));
+        attributes.add("subfolders", storage.get(storage::IN_SUBFOLDERS));
+        attributes.add_properties("storage property", storage.properties(storage::PROPERTIES));
         if let Some(serde) = storage.child(storage::SERDE) {
-            traits.add("serde", serde.get(storage::SERDE_CLASS));
+            attributes.add("serde", serde.get(storage::SERDE_CLASS));
             let mut properties = serde.properties(storage::SERDE_PROPERTIES);
             // Hive 4 does not store this default.
             properties.retain(|key, value| key != "serialization.format" || value != "1");
-            traits.add_properties("serde property", properties);
+            attributes.add_properties("serde property", properties);
         }
         if let Some(skew) = storage.child(storage::SKEW) {
-            traits.add("skewed columns", skew.get(storage::SKEW_COLUMNS));
-            traits.add("skewed values", skew.get(storage::SKEW_VALUES));
+            attributes.add("skewed columns", skew.get(storage::SKEW_COLUMNS));
+            attributes.add("skewed values", skew.get(storage::SKEW_VALUES));
             for (values, location) in skew.entries(storage::SKEW_LOCATIONS) {
-                traits.add(&format!("folder of {}", json::show(values)), Some(location));
+                attributes.add(&format!("folder of {}", json::show(values)), Some(location));
             }
         }
-        traits
+        attributes
     }
 }
 
@@ -61,22 +61,22 @@ fn is_statistic(name: &str) -> bool {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Traits(BTreeMap<String, String>);
+pub struct Attributes(BTreeMap<String, String>);
 
-impl Traits {
+impl Attributes {
     pub fn of_database(db: &Struct) -> Self {
-        let mut traits = Self::default();
-        traits.add("comment", db.get(database::COMMENT));
-        traits.add("owner", db.get(database::OWNER));
-        traits.add_properties("property", db.properties(database::PROPERTIES));
-        traits
+        let mut attributes = Self::default();
+        attributes.add("comment", db.get(database::COMMENT));
+        attributes.add("owner", db.get(database::OWNER));
+        attributes.add_properties("property", db.properties(database::PROPERTIES));
+        attributes
     }
 
     pub fn of_function(function: &Struct) -> Self {
-        let mut traits = Self::default();
-        traits.add("class", function.get(function::CLASS));
-        traits.add("resources", function.get(function::RESOURCES));
-        traits
+        let mut attributes = Self::default();
+        attributes.add("class", function.get(function::CLASS));
+        attributes.add("resources", function.get(function::RESOURCES));
+        attributes
     }
 
     /// An empty value is the same as none.
@@ -109,13 +109,15 @@ impl Traits {
     }
 
     fn add_properties(&mut self, kind: &str, properties: Properties) {
-        let carried = properties.into_iter().filter(|(key, _)| !is_bookmark(key));
+        let carried = properties
+            .into_iter()
+            .filter(|(key, _)| !is_replicator_property(key));
         self.0
             .extend(carried.map(|(key, value)| (format!("{kind} {key}"), value)));
     }
 
-    /// Whether a target with the traits `found` needs no change to have these.
-    pub fn are_met_by(&self, found: &Traits) -> bool {
+    /// Whether a target with the attributes `found` needs no change to have these.
+    pub fn are_met_by(&self, found: &Attributes) -> bool {
         self.0
             .iter()
             .all(|(name, value)| found.0.get(name) == Some(value))
@@ -126,13 +128,13 @@ impl Traits {
     }
 
     /// In words, with these as the source's. Statistics do not count.
-    pub fn differences(&self, target: &Traits) -> Vec<String> {
+    pub fn differences(&self, target: &Attributes) -> Vec<String> {
         let names = self
             .0
             .keys()
             .chain(target.0.keys().filter(|name| !self.0.contains_key(*name)));
-        let show = |traits: &Traits, name| {
-            traits
+        let show = |attributes: &Attributes, name| {
+            attributes
                 .0
                 .get(name)
                 .map_or("not set".to_owned(), |value| format!("{value:?}"))

@@ -3,14 +3,14 @@
 use txferry_core::{Error, Result};
 
 use super::tables::same_place;
-use super::{Loader, adapt};
-use crate::files::sync::{self, Supply, Task};
+use super::{Applier, adapt};
+use crate::files::sync::{self, FileOrigin, Task};
 use crate::files::{Files, location, stale};
-use crate::image::{FunctionImage, Level};
-use crate::model::{self, CATALOG, Traits, database, function};
+use crate::image::{FunctionImage, SyncLevel};
+use crate::model::{self, Attributes, CATALOG, database, function};
 use crate::thrift::Struct;
 
-impl Loader<'_> {
+impl Applier<'_> {
     /// By its name on the target.
     pub(super) fn database(&mut self, name: &str) -> Result<Option<Struct>> {
         if !self.databases.contains_key(name) {
@@ -36,7 +36,11 @@ impl Loader<'_> {
             .iter()
             .filter_map(|db| Some((db, db.definition.as_ref()?)))
         {
-            let name = self.bookmark.selection.db_on_target(&image.name).to_owned();
+            let name = self
+                .checkpoint
+                .selection
+                .db_on_target(&image.name)
+                .to_owned();
             let mut wanted = source
                 .clone()
                 .with(database::NAME, &name)
@@ -50,19 +54,20 @@ impl Loader<'_> {
             let folders = source
                 .text(database::LOCATION)
                 .zip(found.text(database::LOCATION));
-            if let Some((theirs, ours)) = folders.filter(|_| matches!(self.supply, Supply::Source))
+            if let Some((theirs, ours)) =
+                folders.filter(|_| matches!(self.supply, FileOrigin::Source))
                 && location::within(ours, theirs).is_some_and(|rest| rest.is_empty())
             {
                 return Err(same_place(theirs, ours));
             }
-            let is_ours = self.bookmark.selection.has_all_of(&image.name);
-            if is_ours && Traits::of_database(&wanted) != Traits::of_database(&found) {
+            let is_ours = self.checkpoint.selection.has_all_of(&image.name);
+            if is_ours && Attributes::of_database(&wanted) != Attributes::of_database(&found) {
                 let mut properties = wanted.properties(database::PROPERTIES);
                 properties.extend(
                     found
                         .properties(database::PROPERTIES)
                         .into_iter()
-                        .filter(|it| model::is_bookmark(&it.0)),
+                        .filter(|it| model::is_replicator_property(&it.0)),
                 );
                 wanted
                     .fields()
@@ -77,7 +82,11 @@ impl Loader<'_> {
 
     pub(super) fn finish_databases(&mut self) -> Result<()> {
         for image in &self.image.databases {
-            let name = self.bookmark.selection.db_on_target(&image.name).to_owned();
+            let name = self
+                .checkpoint
+                .selection
+                .db_on_target(&image.name)
+                .to_owned();
             let Some(found) = self.database(&name)? else {
                 continue;
             };
@@ -131,7 +140,7 @@ impl Loader<'_> {
                     source,
                     target,
                     home: home.clone(),
-                    level: Level::Mirror,
+                    level: SyncLevel::Mirror,
                     writes: None,
                 });
             }
@@ -147,7 +156,7 @@ impl Loader<'_> {
         let is_among = |all: &[Struct], it: &Struct| {
             all.iter().any(|other| {
                 name_of(other) == name_of(it)
-                    && Traits::of_function(other) == Traits::of_function(it)
+                    && Attributes::of_function(other) == Attributes::of_function(it)
             })
         };
         for name in found

@@ -4,15 +4,15 @@
 use super::view_text::rename_database;
 use crate::files::location;
 use crate::image::FunctionImage;
+use crate::model::names::{TableName, TableSelection};
 use crate::model::{self, CATALOG, CONSTRAINT_KINDS, Constraint, Layout, PARTITION, TABLE};
 use crate::model::{EXTERNAL, MANAGED, function, partition, storage, table};
-use crate::names::{Selection, TableName};
 use crate::thrift::{Struct, Type, Value};
 
 /// Without a folder, the target chooses one.
 pub fn table(
     mut table: Struct,
-    selection: &Selection,
+    selection: &TableSelection,
     folder: Option<&str>,
     is_hive4: bool,
 ) -> Struct {
@@ -132,7 +132,7 @@ pub fn function(image: &FunctionImage, db: &str, db_folder: &str) -> Struct {
         .with(function::RESOURCES, Value::structs(resources))
 }
 
-pub fn is_carried(constraint: &Constraint, selection: &Selection) -> bool {
+pub fn is_carried(constraint: &Constraint, selection: &TableSelection) -> bool {
     constraint
         .parent
         .iter()
@@ -141,7 +141,7 @@ pub fn is_carried(constraint: &Constraint, selection: &Selection) -> bool {
 }
 
 /// Takes a name on the target.
-pub fn is_replicated(table: &TableName, selection: &Selection) -> bool {
+pub fn is_replicated(table: &TableName, selection: &TableSelection) -> bool {
     let mut sources = selection
         .databases()
         .into_iter()
@@ -149,7 +149,7 @@ pub fn is_replicated(table: &TableName, selection: &Selection) -> bool {
     sources.any(|db| selection.contains(&TableName::new(db, &table.table)))
 }
 
-pub fn constraint(source: &Constraint, selection: &Selection) -> Option<Constraint> {
+pub fn constraint(source: &Constraint, selection: &TableSelection) -> Option<Constraint> {
     let kind = CONSTRAINT_KINDS
         .get(source.kind)
         .filter(|_| is_carried(source, selection))?;

@@ -7,10 +7,10 @@ use txferry_core::Result;
 
 use super::placement::moved;
 use super::tables::Defined;
-use super::{Loader, adapt};
+use super::{Applier, adapt};
 use crate::files::location;
 use crate::files::sync::{Outcome, Task};
-use crate::image::{Level, Part};
+use crate::image::{SyncLevel, TablePart};
 use crate::metastore::BATCH;
 use crate::model::{self, PARTITION, table};
 use crate::thrift::Struct;
@@ -23,7 +23,7 @@ enum Step {
 }
 
 pub(super) struct Planned<'a> {
-    pub image: &'a Part,
+    pub image: &'a TablePart,
     folder: Option<String>,
     step: Step,
     /// Its index among the batch's tasks, if it has files.
@@ -45,7 +45,7 @@ impl Planned<'_> {
     }
 }
 
-impl<'a> Loader<'a> {
+impl<'a> Applier<'a> {
     /// Drops the partitions that have ended, and adds a task for each folder that may have changed.
     pub(super) fn plan_parts(
         &mut self,
@@ -53,7 +53,7 @@ impl<'a> Loader<'a> {
         tasks: &mut Vec<Task<'a>>,
     ) -> Result<Vec<Planned<'a>>> {
         let (content, home) = (table.content, table.folder.as_deref());
-        let plan = |image: &'a Part| {
+        let plan = |image: &'a TablePart| {
             let folder = home.map(|home| {
                 image
                     .name()
@@ -70,8 +70,8 @@ impl<'a> Loader<'a> {
                 task: None,
             }
         };
-        let is_due = |part: &&Part| {
-            part.level.max(table.floor) > Level::Keep && part.folder.is_some() == home.is_some()
+        let is_due = |part: &&TablePart| {
+            part.level.max(table.floor) > SyncLevel::Keep && part.folder.is_some() == home.is_some()
         };
         let mut parts: Vec<_> = content.parts.iter().filter(is_due).map(plan).collect();
         let definition = content.definition.unpack();
@@ -84,7 +84,7 @@ impl<'a> Loader<'a> {
                 continue;
             };
             let level = part.image.level.max(if part.step == Step::Add {
-                Level::Mirror
+                SyncLevel::Mirror
             } else {
                 table.floor
             });
@@ -120,7 +120,8 @@ impl<'a> Loader<'a> {
             .collect();
         let mut ended = Vec::new();
         if content.is_complete {
-            let present: BTreeSet<&str> = content.parts.iter().filter_map(Part::name).collect();
+            let present: BTreeSet<&str> =
+                content.parts.iter().filter_map(TablePart::name).collect();
             ended = self.metastore.partition_names(&table.name)?;
             ended.retain(|name| !present.contains(name.as_str()));
             asked.truncate(indexes.len());
@@ -142,9 +143,11 @@ impl<'a> Loader<'a> {
                         .ok_or_else(|| moved(&table.name.show(Some(&name)), folder))?;
                     part.folder = Some(folder.to_owned());
                 }
-                let is_met = part
-                    .wanted(table)
-                    .is_some_and(|it| PARTITION.traits(&it).are_met_by(&PARTITION.traits(&found)));
+                let is_met = part.wanted(table).is_some_and(|it| {
+                    PARTITION
+                        .attributes(&it)
+                        .are_met_by(&PARTITION.attributes(&found))
+                });
                 part.step = if is_met { Step::Nothing } else { Step::Alter };
             }
         }

@@ -1,12 +1,12 @@
 //! Applies an [`Image`] to a target.
 //!
-//! Each step looks at what is there and does what is missing, and the bookmark moves last. So after
+//! Each step looks at what is there and does what is missing, and the checkpoint moves last. So after
 //! a crash the same image, or one that reaches further, finishes the work. The order keeps
 //! transactions whole for readers: write ids are opened, then files and partitions arrive, and then
 //! the transactions commit in the source's order.
 
 pub mod adapt;
-pub mod bookmark;
+pub mod checkpoint;
 mod constraints;
 mod databases;
 mod partitions;
@@ -17,38 +17,38 @@ mod view_text;
 
 use std::collections::BTreeMap;
 
-use bookmark::Bookmark;
+use checkpoint::Checkpoint;
 use txferry_core::{Error, Result};
 use txferry_job::{Job, MapEntry};
 use txn_map::TxnMap;
 
 use crate::files::Files;
-use crate::files::sync::{self, Supply};
-use crate::image::{Cursor, Image, Level, Want};
+use crate::files::sync::{self, FileOrigin};
+use crate::image::{Cursor, Image, SyncExtent, SyncLevel};
 use crate::metastore::Metastore;
+use crate::model::names::{TableName, TableSelection};
 use crate::model::{self, CATALOG, database};
-use crate::names::{Selection, TableName};
 use crate::thrift::{Struct, fields};
 
 pub struct Target<'a> {
     pub metastore: Metastore,
     job: &'a Job,
     files: &'a Files,
-    /// The bookmark and its database, as they were last read or written.
-    home: Option<(Bookmark, Struct)>,
+    /// The checkpoint and its database, as they were last read or written.
+    home: Option<(Checkpoint, Struct)>,
     /// As of the last image that had transactions.
     open_pairs: Option<Vec<MapEntry>>,
 }
 
 /// One image on its way into the target.
-struct Loader<'a> {
+struct Applier<'a> {
     metastore: &'a mut Metastore,
     job: &'a Job,
     files: &'a Files,
-    supply: Supply<'a>,
+    supply: FileOrigin<'a>,
     image: &'a Image,
-    bookmark: Bookmark,
-    home: &'a mut Option<(Bookmark, Struct)>,
+    checkpoint: Checkpoint,
+    home: &'a mut Option<(Checkpoint, Struct)>,
     /// By their names on the target, once they have been asked for.
     databases: BTreeMap<String, Option<Struct>>,
     next: Cursor,
@@ -65,11 +65,11 @@ impl<'a> Target<'a> {
         })
     }
 
-    pub fn bookmark(&mut self) -> Result<Option<Bookmark>> {
-        let name = bookmark::database_of(&self.job.name);
+    pub fn checkpoint(&mut self) -> Result<Option<Checkpoint>> {
+        let name = checkpoint::database_of(&self.job.name);
         let decode = |db: Struct| {
             Ok::<_, Error>((
-                Bookmark::decode(&name, &db.properties(database::PROPERTIES))?,
+                Checkpoint::decode(&name, &db.properties(database::PROPERTIES))?,
                 db,
             ))
         };
@@ -77,24 +77,24 @@ impl<'a> Target<'a> {
         Ok(self.stored().cloned())
     }
 
-    pub fn stored(&self) -> Option<&Bookmark> {
-        self.home.as_ref().map(|(bookmark, _)| bookmark)
+    pub fn stored(&self) -> Option<&Checkpoint> {
+        self.home.as_ref().map(|(checkpoint, _)| checkpoint)
     }
 
     pub fn open_pairs(&self) -> Option<&[MapEntry]> {
         self.open_pairs.as_deref()
     }
 
-    pub fn save(&mut self, bookmark: &Bookmark) -> Result<()> {
-        save(&mut self.metastore, self.job, &mut self.home, bookmark)
+    pub fn save(&mut self, checkpoint: &Checkpoint) -> Result<()> {
+        save(&mut self.metastore, self.job, &mut self.home, checkpoint)
     }
 
     /// Starts a bootstrap. The first one refuses a target that has tables in the policies.
-    pub fn begin(&mut self, bookmark: &Bookmark) -> Result<()> {
+    pub fn begin(&mut self, checkpoint: &Checkpoint) -> Result<()> {
         if self.home.is_some() {
-            return self.save(bookmark);
+            return self.save(checkpoint);
         }
-        let taken = tables_in(&mut self.metastore, &bookmark.selection)?;
+        let taken = tables_in(&mut self.metastore, &checkpoint.selection)?;
         if let Some(first) = taken.first() {
             let more = if taken.len() > 1 {
                 format!(" and {} more", taken.len() - 1)
@@ -105,12 +105,12 @@ impl<'a> Target<'a> {
                 .with_note("nothing was changed")
                 .with_help("drop or --exclude those tables, or copy into another database with --target-db"));
         }
-        self.save(bookmark)?;
-        self.bookmark()?;
+        self.save(checkpoint)?;
+        self.checkpoint()?;
         self.expect_reachable().inspect_err(|_| {
             _ = self
                 .metastore
-                .drop_database(&bookmark::database_of(&self.job.name))
+                .drop_database(&checkpoint::database_of(&self.job.name))
         })
     }
 
@@ -130,20 +130,20 @@ impl<'a> Target<'a> {
         }
     }
 
-    /// Gives the bookmark after the image, which the caller saves.
+    /// Gives the checkpoint after the image, which the caller saves.
     pub fn apply(
         &mut self,
-        bookmark: &Bookmark,
+        checkpoint: &Checkpoint,
         image: &Image,
-        supply: Supply<'_>,
-    ) -> Result<Bookmark> {
-        let mut loader = Loader {
+        supply: FileOrigin<'_>,
+    ) -> Result<Checkpoint> {
+        let mut loader = Applier {
             metastore: &mut self.metastore,
             job: self.job,
             files: self.files,
             supply,
             image,
-            bookmark: bookmark.clone(),
+            checkpoint: checkpoint.clone(),
             home: &mut self.home,
             databases: BTreeMap::new(),
             next: image.next.clone(),
@@ -151,22 +151,22 @@ impl<'a> Target<'a> {
         if let Some(txns) = loader.load()? {
             self.open_pairs = Some(txns.list());
         }
-        Ok(Bookmark {
+        Ok(Checkpoint {
             cursor: loader.next,
-            events_read: bookmark.events_read + image.events_read,
-            events_nullified: bookmark.events_nullified + image.events_nullified,
-            ..bookmark.clone()
+            events_read: checkpoint.events_read + image.events_read,
+            events_nullified: checkpoint.events_nullified + image.events_nullified,
+            ..checkpoint.clone()
         })
     }
 
-    /// Aborts the open pairs, and removes the stamps and the bookmark. The data stays.
+    /// Aborts the open pairs, and removes the stamps and the checkpoint. The data stays.
     pub fn remove(&mut self) -> Result<()> {
-        let Some(bookmark) = self.bookmark()? else {
+        let Some(checkpoint) = self.checkpoint()? else {
             return Ok(());
         };
-        TxnMap::read(&mut self.metastore, &self.job.name, &bookmark.selection)?
+        TxnMap::read(&mut self.metastore, &self.job.name, &checkpoint.selection)?
             .abort_all(&mut self.metastore)?;
-        let names = tables_in(&mut self.metastore, &bookmark.selection)?;
+        let names = tables_in(&mut self.metastore, &checkpoint.selection)?;
         for names in names.chunks(crate::metastore::BATCH) {
             for (name, mut table) in self.metastore.tables(names)? {
                 if placement::unstamp(&mut table, &self.job.name) {
@@ -176,7 +176,7 @@ impl<'a> Target<'a> {
             }
         }
         self.metastore
-            .drop_database(&bookmark::database_of(&self.job.name))?;
+            .drop_database(&checkpoint::database_of(&self.job.name))?;
         let folder = self
             .home
             .take()
@@ -191,7 +191,7 @@ impl<'a> Target<'a> {
 }
 
 /// The target's tables in the policies, and any that a crash left in the middle of a swap.
-pub fn tables_in(metastore: &mut Metastore, selection: &Selection) -> Result<Vec<TableName>> {
+pub fn tables_in(metastore: &mut Metastore, selection: &TableSelection) -> Result<Vec<TableName>> {
     let mut found = Vec::new();
     for db in selection.databases() {
         let is_wanted =
@@ -209,25 +209,25 @@ pub fn tables_in(metastore: &mut Metastore, selection: &Selection) -> Result<Vec
 fn save(
     metastore: &mut Metastore,
     job: &Job,
-    home: &mut Option<(Bookmark, Struct)>,
-    bookmark: &Bookmark,
+    home: &mut Option<(Checkpoint, Struct)>,
+    checkpoint: &Checkpoint,
 ) -> Result<()> {
-    let name = bookmark::database_of(&job.name);
+    let name = checkpoint::database_of(&job.name);
     let comment = "Where a replication by txferry stands. `txferry drop` removes it.";
     let fresh = || fields!(database::NAME => &name, database::COMMENT => comment, database::CATALOG => CATALOG);
     let db = home
         .as_ref()
         .map_or_else(fresh, |(_, db)| db.clone())
-        .with(database::PROPERTIES, bookmark.encode());
+        .with(database::PROPERTIES, checkpoint.encode());
     match home {
         Some(_) => metastore.alter_database(&name, db.clone())?,
         None => metastore.create_database(db.clone())?,
     }
-    *home = Some((bookmark.clone(), db));
+    *home = Some((checkpoint.clone(), db));
     Ok(())
 }
 
-impl Loader<'_> {
+impl Applier<'_> {
     fn load(&mut self) -> Result<Option<TxnMap>> {
         let image = self.image;
         if image.is_empty() {
@@ -244,7 +244,7 @@ impl Loader<'_> {
             || image.is_bootstrap
             || !image.committed.is_empty()
             || !image.aborted.is_empty();
-        let read = || TxnMap::read(self.metastore, &self.job.name, &self.bookmark.selection);
+        let read = || TxnMap::read(self.metastore, &self.job.name, &self.checkpoint.selection);
         let mut txns = has_txns.then(read).transpose()?;
         let tables = self.define_tables(found, txns.as_ref())?;
         if let Some(txns) = &mut txns {
@@ -262,8 +262,8 @@ impl Loader<'_> {
         for (table, parts) in tables.iter().zip(&parts) {
             self.define_partitions(table, parts, &outcomes)?;
             for part in parts.iter().filter(|part| !part.is_whole(&outcomes)) {
-                let mut want = Want::default();
-                want.raise(part.image.name(), part.image.level.max(Level::Mirror));
+                let mut want = SyncExtent::default();
+                want.raise(part.image.name(), part.image.level.max(SyncLevel::Mirror));
                 self.next.owe(&table.image.name, &want);
             }
         }
@@ -283,10 +283,10 @@ impl Loader<'_> {
     }
 
     fn on_target(&self, name: &TableName) -> TableName {
-        self.bookmark.selection.on_target(name)
+        self.checkpoint.selection.on_target(name)
     }
 
-    fn save_bookmark(&mut self) -> Result<()> {
-        save(self.metastore, self.job, self.home, &self.bookmark)
+    fn save_checkpoint(&mut self) -> Result<()> {
+        save(self.metastore, self.job, self.home, &self.checkpoint)
     }
 }

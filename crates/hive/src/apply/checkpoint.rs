@@ -1,7 +1,7 @@
 //! Where a replication stands, kept on the target in the properties of an empty database,
 //! `txferry_NAME`.
 //!
-//! One call replaces all of them, so a bookmark is never half written. It has a database of its own
+//! One call replaces all of them, so a checkpoint is never half written. It has a database of its own
 //! because it must outlive the replicated one, and because two replications may not share one
 //! without losing each other's writes.
 
@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use txferry_core::{Error, Result};
 
 use crate::image::Cursor;
-use crate::names::Selection;
+use crate::model::names::TableSelection;
 use crate::thrift::Properties;
 
 const FORMAT: &str = "txferry.format";
@@ -20,10 +20,10 @@ const VERSION: u32 = 1;
 const CHUNK_BYTES: usize = 3900;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Bookmark {
+pub struct Checkpoint {
     /// The identity of the source's metastore.
     pub source: String,
-    pub selection: Selection,
+    pub selection: TableSelection,
     /// The position at which the bootstrap began.
     pub since: u64,
     /// Counts the bootstraps, whose tables are told apart by it.
@@ -39,13 +39,13 @@ pub fn database_of(name: &str) -> String {
     format!("txferry_{name}")
 }
 
-impl Bookmark {
+impl Checkpoint {
     /// For a bootstrap, which takes the place of all that was copied `before`.
     pub fn new(
         source: String,
-        selection: Selection,
+        selection: TableSelection,
         since: u64,
-        before: Option<&Bookmark>,
+        before: Option<&Checkpoint>,
     ) -> Self {
         let cursor = Cursor::before_bootstrap(since);
         let (generation, events_read, events_nullified) = before.map_or((1, 0, 0), |it| {
@@ -119,16 +119,16 @@ fn chunk_key(index: usize) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::image::{Level, Want};
-    use crate::names::TableName;
+    use crate::image::{SyncExtent, SyncLevel};
+    use crate::model::names::TableName;
 
     const VERSION_1: &str = r#"{"source":"u","selection":{"scope":{"include":[{"db":"d","table":null}],"exclude":[]},
         "target_db":null},"since":3,"generation":1,"increment":[2,"ab"],"events_read":5,"events_nullified":4,
         "cursor":{"position":9,"open":{"7":[[{"db":"d","table":"t"},2]]},"owes_everything":false,
         "owed":[[{"db":"d","table":"p"},{"all":"keep","partitions":{"k=1":"replace"},"constraints":false}]]}}"#;
 
-    fn sample(version: &str) -> Result<Bookmark> {
-        Bookmark::decode(
+    fn sample(version: &str) -> Result<Checkpoint> {
+        Checkpoint::decode(
             "b",
             &[
                 (FORMAT.to_owned(), version.to_owned()),
@@ -148,22 +148,22 @@ mod tests {
     }
 
     #[test]
-    fn a_large_bookmark_reads_back_from_short_ascii_properties() {
-        let mut bookmark = sample("1").unwrap();
-        let partitions = [("k=é 😀".repeat(900), Level::Add)].into();
-        bookmark.cursor.owe(
+    fn a_large_checkpoint_reads_back_from_short_ascii_properties() {
+        let mut checkpoint = sample("1").unwrap();
+        let partitions = [("k=é 😀".repeat(900), SyncLevel::Add)].into();
+        checkpoint.cursor.owe(
             &TableName::new("d", "t"),
-            &Want {
+            &SyncExtent {
                 partitions,
-                ..Want::default()
+                ..SyncExtent::default()
             },
         );
-        let properties = bookmark.encode();
+        let properties = checkpoint.encode();
         assert!(
             properties
                 .values()
                 .all(|value| value.len() < 4000 && value.is_ascii())
         );
-        assert_eq!(Bookmark::decode("b", &properties).unwrap(), bookmark);
+        assert_eq!(Checkpoint::decode("b", &properties).unwrap(), checkpoint);
     }
 }

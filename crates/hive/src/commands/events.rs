@@ -11,14 +11,14 @@ use txferry_core::{Error, EventId, ObjectPath, Position, Result, Scope, SourceTx
 use txferry_dump::{Dump, IncrementWriter};
 use txferry_job::{EventQuery, ListedEvent};
 
-use crate::acid;
-use crate::dump::Meta;
+use crate::capture::change::{Change, Verb};
+use crate::capture::history::History;
+use crate::capture::notifications::{self, Record};
+use crate::dump::IncrementMeta;
 use crate::image::Image;
+use crate::image::acid;
 use crate::metastore::Metastore;
-use crate::names::lower_case;
-use crate::source::change::{Change, Verb};
-use crate::source::feed::{self, Record};
-use crate::source::history::History;
+use crate::model::names::lower_case;
 
 const BLOCK_BYTES: usize = 1 << 20;
 /// How many notifications before a batch are searched for the writes of the transactions that
@@ -237,7 +237,7 @@ fn from_dump(place: &str, query: &EventQuery) -> Result<History> {
     let (dump, mut history) = (Dump::open_existing(place)?, History::default());
     dump.increments()
         .iter()
-        .try_for_each(|increment| Meta::of(increment).map(drop))?;
+        .try_for_each(|increment| IncrementMeta::of(increment).map(drop))?;
     let oldest = dump
         .increments()
         .get(dump.pruned() as usize)
@@ -329,11 +329,11 @@ fn from_metastore(url: &str, query: &EventQuery) -> Result<(History, usize)> {
         query.after.0
     };
     if after < before_oldest {
-        return Err(feed::expired(after + 1, before_oldest)
+        return Err(notifications::expired(after + 1, before_oldest)
             .with_help("list from --after 0, which starts at the oldest event"));
     }
     let (mut batch, mut room) = (Vec::<Record>::new(), query.max.unwrap_or(u64::MAX));
-    feed::read(&mut source, &query.scope, after, |records, _| {
+    notifications::read(&mut source, &query.scope, after, |records, _| {
         for same in records
             .chunk_by(|a, b| a.position == b.position)
             .take(room.try_into().unwrap_or(usize::MAX))
@@ -350,7 +350,7 @@ fn from_metastore(url: &str, query: &EventQuery) -> Result<(History, usize)> {
         _ => false,
     };
     if after > before_oldest && batch.iter().any(is_stranger) {
-        feed::read(
+        notifications::read(
             &mut source,
             &query.scope,
             after.saturating_sub(LOOK_BACK).max(before_oldest),

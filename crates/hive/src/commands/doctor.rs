@@ -7,13 +7,13 @@ use txferry_core::{Error, Result};
 use txferry_job::{Finding, Findings, Job, Severity};
 
 use crate::Hive;
+use crate::apply::checkpoint::{self, Checkpoint};
+use crate::apply::{self, Target};
+use crate::capture::notifications;
 use crate::files::{Files, location};
 use crate::metastore::{BATCH, Metastore};
+use crate::model::names::TableSelection;
 use crate::model::{self, EXTERNAL, MATERIALIZED_VIEW, TABLE, database};
-use crate::names::Selection;
-use crate::source::feed;
-use crate::target::bookmark::{self, Bookmark};
-use crate::target::{self, Target};
 
 pub const LISTENER_REMEDY: &str = "set hive.metastore.transactional.event.listeners to \
     org.apache.hive.hcatalog.listener.DbNotificationListener on the source's metastore, and restart it";
@@ -40,8 +40,8 @@ pub fn doctor(hive: &Hive, job: &Job, from: &str, to: &str) -> Result<Vec<Findin
         Target::new(job, &files, to)?,
     );
     let has_source = findings.attempt(SEE_LOG, |_| source.connect())?.is_some();
-    let bookmark = findings.attempt(SEE_LOG, |_| target.bookmark())?;
-    let known = bookmark.as_ref().and_then(Option::as_ref);
+    let checkpoint = findings.attempt(SEE_LOG, |_| target.checkpoint())?;
+    let known = checkpoint.as_ref().and_then(Option::as_ref);
     let selection = findings.attempt("add --policy 'db.*'", |_| hive.selection(job, known))?;
     if has_source {
         let remedy = "make this user a Hadoop proxy user, or set hive.metastore.event.db.notification.api.auth to false";
@@ -57,7 +57,7 @@ pub fn doctor(hive: &Hive, job: &Job, from: &str, to: &str) -> Result<Vec<Findin
             })?;
         }
     }
-    if let Some(selection) = selection.filter(|_| bookmark.is_some()) {
+    if let Some(selection) = selection.filter(|_| checkpoint.is_some()) {
         findings.attempt(SEE_LOG, |findings| {
             check_target(findings, &mut target, &files, &selection, job)
         })?;
@@ -68,7 +68,7 @@ pub fn doctor(hive: &Hive, job: &Job, from: &str, to: &str) -> Result<Vec<Findin
 fn check_log(
     findings: &mut Findings,
     source: &mut Metastore,
-    bookmark: Option<&Bookmark>,
+    checkpoint: Option<&Checkpoint>,
 ) -> Result<()> {
     let latest = source.latest_notification()?;
     if !has_listener(source)? {
@@ -97,17 +97,17 @@ fn check_log(
             "run txferry verify before you rely on the target",
         );
     }
-    let Some(bookmark) = bookmark else {
+    let Some(checkpoint) = checkpoint else {
         return Ok(());
     };
-    bookmark.expect_source(&source.identity()?)?;
-    let position = bookmark.cursor.position;
+    checkpoint.expect_source(&source.identity()?)?;
+    let position = checkpoint.cursor.position;
     let next = source
         .notifications(position, 1)?
         .first()
         .map_or(latest + 1, |event| event.id);
     if next > position + 1 {
-        Err(feed::expired(position + 1, next - 1))
+        Err(notifications::expired(position + 1, next - 1))
     } else {
         Ok(())
     }
@@ -117,7 +117,7 @@ fn check_database(
     findings: &mut Findings,
     source: &mut Metastore,
     files: &Files,
-    selection: &Selection,
+    selection: &TableSelection,
     db: &str,
 ) -> Result<()> {
     let found = source.database(db)?.ok_or_else(|| {
@@ -205,7 +205,7 @@ fn check_target(
     findings: &mut Findings,
     target: &mut Target<'_>,
     files: &Files,
-    selection: &Selection,
+    selection: &TableSelection,
     job: &Job,
 ) -> Result<()> {
     let folder = target
@@ -217,7 +217,7 @@ fn check_target(
         .try_for_each(|folder| check_folder(findings, files, "target", &folder))?;
     target.metastore.txn_snapshot()?;
     if target.stored().is_none() {
-        for name in target::tables_in(&mut target.metastore, selection)? {
+        for name in apply::tables_in(&mut target.metastore, selection)? {
             let remedy = "drop or --exclude it, or copy into another database with --target-db";
             findings.add(
                 Severity::Error,
@@ -227,7 +227,7 @@ fn check_target(
         }
         let problem = format!(
             "the position will be kept on the target, in a database {}",
-            bookmark::database_of(&job.name)
+            checkpoint::database_of(&job.name)
         );
         findings.add(
             Severity::Note,

@@ -6,13 +6,15 @@ use std::io::Read;
 use txferry_core::{Error, ErrorKind, Result};
 use txferry_store::failure;
 
-use super::history::Fate;
-use crate::acid;
+use super::history::TxnState;
 use crate::files::{Files, location};
-use crate::image::{Content, DatabaseImage, Folder, FunctionImage, Level, Part, Want, Writes};
+use crate::image::acid;
+use crate::image::{
+    DatabaseImage, Folder, FunctionImage, SyncExtent, SyncLevel, TableContent, TablePart, Writes,
+};
 use crate::metastore::{BATCH, Metastore, TxnSnapshot, WriteIds};
+use crate::model::names::TableName;
 use crate::model::{self, Layout, PARTITION, TABLE, database, function, partition, table};
-use crate::names::TableName;
 use crate::thrift::{Struct, Value};
 
 /// Only a database on `file:` shows that this machine has the source's files. Its own must not
@@ -21,21 +23,21 @@ const ON_ANOTHER_MACHINE: &str =
     "it is a local file of the source's machine, and its database is not on file:";
 
 /// A table to read.
-pub struct Order {
+pub struct ReadRequest {
     /// In the batch's history.
     pub index: usize,
     pub name: TableName,
-    pub want: Want,
+    pub want: SyncExtent,
     pub vacated: Vec<String>,
     /// The write ids that events have told of, each with its transaction.
-    pub writes: Vec<(u64, u64, Fate)>,
+    pub writes: Vec<(u64, u64, TxnState)>,
     pub has_commits: bool,
 }
 
 pub struct Captured {
     /// `None` if there is no such table, or it cannot be carried. An error counts only if the
     /// table stood still.
-    pub content: Result<Option<Content>>,
+    pub content: Result<Option<TableContent>>,
     pub is_transactional: bool,
     /// Its files mix committed writes with some that are later than the batch.
     pub is_ahead: bool,
@@ -60,12 +62,12 @@ impl<'a> Reader<'a> {
         }
     }
 
-    pub fn whole_table(&mut self, name: &TableName) -> Result<Option<Content>> {
+    pub fn whole_table(&mut self, name: &TableName) -> Result<Option<TableContent>> {
         let (vacated, writes) = Default::default();
-        let order = Order {
+        let order = ReadRequest {
             index: 0,
             name: name.clone(),
-            want: Want::whole(),
+            want: SyncExtent::whole(),
             vacated,
             writes,
             has_commits: false,
@@ -75,11 +77,11 @@ impl<'a> Reader<'a> {
             .map_or(Ok(None), |captured| captured.content)
     }
 
-    pub(super) fn tables(&mut self, orders: &[Order]) -> Result<Vec<Captured>> {
+    pub(super) fn tables(&mut self, orders: &[ReadRequest]) -> Result<Vec<Captured>> {
         let mut all = Vec::new();
         for orders in orders.chunks(BATCH) {
             let mut definitions = self.source.tables(orders.iter().map(|order| &order.name))?;
-            let is_transactional = |order: &&Order| {
+            let is_transactional = |order: &&ReadRequest| {
                 definitions
                     .get(&order.name)
                     .is_some_and(model::is_transactional)
@@ -117,7 +119,10 @@ impl<'a> Reader<'a> {
 
     /// Each table's write ids as of the batch, and the transactions of those that are open or have
     /// just committed.
-    fn write_ids(&mut self, orders: &[&Order]) -> Result<BTreeMap<TableName, (WriteIds, Writes)>> {
+    fn write_ids(
+        &mut self,
+        orders: &[&ReadRequest],
+    ) -> Result<BTreeMap<TableName, (WriteIds, Writes)>> {
         let names: Vec<&TableName> = orders.iter().map(|order| &order.name).collect();
         let mut found = self.source.write_ids(&names, &self.txns)?;
         let mut all = BTreeMap::new();
@@ -129,12 +134,13 @@ impl<'a> Reader<'a> {
             for &(id, txn, fate) in &order.writes {
                 ids.highest = ids.highest.max(id);
                 ids.open.remove(&id);
-                ids.open.extend((fate == Fate::Open).then_some(id));
-                ids.aborted.extend((fate == Fate::Aborted).then_some(id));
+                ids.open.extend((fate == TxnState::Open).then_some(id));
+                ids.aborted
+                    .extend((fate == TxnState::Aborted).then_some(id));
                 writes
                     .owners
-                    .extend((fate != Fate::Aborted).then_some((id, txn)));
-                writes.ended.extend((fate != Fate::Open).then_some(id));
+                    .extend((fate != TxnState::Aborted).then_some((id, txn)));
+                writes.ended.extend((fate != TxnState::Open).then_some(id));
             }
             all.insert(order.name.clone(), (ids, writes));
         }
@@ -144,8 +150,8 @@ impl<'a> Reader<'a> {
             let is_unowned = |(ids, writes): &(WriteIds, Writes)| {
                 ids.open.iter().any(|id| !writes.owners.contains_key(id))
             };
-            let is_asked = |order: &&&Order| {
-                order.want.all >= Level::Mirror && all.get(&order.name).is_some_and(is_unowned)
+            let is_asked = |order: &&&ReadRequest| {
+                order.want.all >= SyncLevel::Mirror && all.get(&order.name).is_some_and(is_unowned)
             };
             let names: Vec<&TableName> = orders
                 .iter()
@@ -198,11 +204,11 @@ impl<'a> Reader<'a> {
 
     fn table(
         &mut self,
-        order: &Order,
+        order: &ReadRequest,
         mut definition: Struct,
         ids: Option<(WriteIds, Writes)>,
         is_ahead: &mut bool,
-    ) -> Result<Option<Content>> {
+    ) -> Result<Option<TableContent>> {
         let name = &order.name;
         if let Some(handler) = model::foreign_handler(&definition) {
             tracing::warn!("{name} is not carried: its rows are kept by {handler}");
@@ -214,7 +220,7 @@ impl<'a> Reader<'a> {
             .map(|writes| writes.ended.clone())
             .unwrap_or_default();
         // No event says which partitions a transaction wrote to.
-        let is_complete = order.want.all > Level::Keep
+        let is_complete = order.want.all > SyncLevel::Keep
             || !ended.is_empty()
             || !model::is_partitioned(&definition);
         let home = TABLE.location(&definition).map(str::to_owned);
@@ -246,23 +252,23 @@ impl<'a> Reader<'a> {
                     found.retain(|id| id <= partition::PROPERTIES);
                     self.detach(&name.db, PARTITION, &mut found)?;
                     let level = order.want.level_of(Some(&partition));
-                    parts.push(Part {
+                    parts.push(TablePart {
                         partition: Some((partition, found.into())),
                         level,
                         folder,
                     });
                 }
             }
-            let present: BTreeSet<&str> = parts.iter().filter_map(Part::name).collect();
+            let present: BTreeSet<&str> = parts.iter().filter_map(TablePart::name).collect();
             vacated.extend(order.want.partitions.keys().cloned());
             vacated.retain(|name| !present.contains(name.as_str()));
         } else if let Some(location) = home {
             let level = order.want.all.max(if ids.is_some() {
-                Level::Keep
+                SyncLevel::Keep
             } else {
-                Level::Add
+                SyncLevel::Add
             });
-            parts.push(Part {
+            parts.push(TablePart {
                 partition: None,
                 level,
                 folder: Some(Folder {
@@ -292,9 +298,9 @@ impl<'a> Reader<'a> {
             if let Some(writes) = &mut writes {
                 for (_, folder) in acid::folders(&listing.files) {
                     part.level = part.level.max(if folder.holds_any(&ended) {
-                        Level::Add
+                        SyncLevel::Add
                     } else {
-                        Level::Keep
+                        SyncLevel::Keep
                     });
                     // A compaction may end at an aborted id, and is then of use only to a target
                     // that has that id.
@@ -313,7 +319,7 @@ impl<'a> Reader<'a> {
             .transpose()?;
         definition.retain(|id| id <= table::OWNER_TYPE && id != table::GRANTS);
         self.detach(&name.db, TABLE, &mut definition)?;
-        Ok(Some(Content {
+        Ok(Some(TableContent {
             definition: definition.into(),
             constraints,
             is_complete,
@@ -352,7 +358,9 @@ impl<'a> Reader<'a> {
             Ok(()),
         );
         layout.edit_properties(object, |properties| {
-            properties.retain(|key, _| !model::is_bookmark(key) && key != "COLUMN_STATS_ACCURATE");
+            properties.retain(|key, _| {
+                !model::is_replicator_property(key) && key != "COLUMN_STATS_ACCURATE"
+            });
             let is_file = |url: &&String| *url != "none" && location::is_file(url);
             let Some(url) = properties
                 .get("avro.schema.url")
@@ -424,7 +432,7 @@ impl<'a> Reader<'a> {
             .to_owned();
         if let Some(db) = &mut definition {
             let mut properties = db.properties(database::PROPERTIES);
-            properties.retain(|key, _| !model::is_bookmark(key));
+            properties.retain(|key, _| !model::is_replicator_property(key));
             db.set(database::PROPERTIES, properties);
             db.retain(|id| {
                 [

@@ -12,9 +12,9 @@ use txferry_core::nullify::objects::{self, Op, Removal, Task};
 use txferry_core::nullify::{Rule, Tally};
 
 use super::change::{Change, Verb};
-use super::feed::Record;
-use crate::image::{Cursor, Level, Want};
-use crate::names::TableName;
+use super::notifications::Record;
+use crate::image::{Cursor, SyncExtent, SyncLevel};
+use crate::model::names::TableName;
 
 pub struct Event {
     pub record: Record,
@@ -33,14 +33,14 @@ pub struct Table {
     pub namings: Vec<u64>,
     pub is_alive: bool,
     /// What must be read whichever of its events survive.
-    pub want: Want,
+    pub want: SyncExtent,
     pub partitions: HashMap<String, ObjectId>,
     /// The names that partitions have given up. Some may have been taken again.
     pub vacated: BTreeSet<String>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Fate {
+pub enum TxnState {
     #[default]
     Open,
     Committed,
@@ -49,7 +49,7 @@ pub enum Fate {
 
 #[derive(Default)]
 pub struct Txn {
-    pub fate: Fate,
+    pub fate: TxnState,
     /// It was open before the batch, so the target may have it open too.
     pub is_carried: bool,
     /// Each table's index, and the write id there.
@@ -103,7 +103,7 @@ impl History {
         }
         // A name that was given up in the batch cannot mean a table from before it.
         let origin = (!self.vacated.contains(name)).then(|| name.clone());
-        let (id, name, want) = (self.new_id(), name.clone(), Want::default());
+        let (id, name, want) = (self.new_id(), name.clone(), SyncExtent::default());
         let (namings, partitions, vacated) = Default::default();
         self.by_name.insert(name.clone(), self.tables.len());
         self.tables.push(Table {
@@ -141,9 +141,9 @@ impl History {
             | Change::Abort { txn: id } => {
                 txn = Some(*id);
                 self.txns.entry(*id).or_default().fate = match record.change {
-                    Change::Commit { .. } => Fate::Committed,
-                    Change::Abort { .. } => Fate::Aborted,
-                    _ => Fate::Open,
+                    Change::Commit { .. } => TxnState::Committed,
+                    Change::Abort { .. } => TxnState::Aborted,
+                    _ => TxnState::Open,
                 };
             }
             Change::WriteId {
@@ -226,7 +226,7 @@ impl History {
                 let table = &mut self.tables[index];
                 table.origin = None;
                 table.namings.push(position);
-                table.want.merge(&Want::whole());
+                table.want.merge(&SyncExtent::whole());
             }
             Verb::Drop => self.end(name),
             Verb::RenameFrom(old) => {
@@ -238,11 +238,11 @@ impl History {
                 self.tables[index].name = name.clone();
                 self.tables[index].namings.push(position);
             }
-            Verb::Reshape => self.tables[index].want.merge(&Want {
-                all: Level::Add,
-                ..Want::whole()
+            Verb::Reshape => self.tables[index].want.merge(&SyncExtent {
+                all: SyncLevel::Add,
+                ..SyncExtent::whole()
             }),
-            Verb::Rewrite => self.tables[index].want.merge(&Want::whole()),
+            Verb::Rewrite => self.tables[index].want.merge(&SyncExtent::whole()),
             Verb::Constrain => self.tables[index].want.constraints = true,
             _ => {}
         }
@@ -370,7 +370,7 @@ impl History {
 
     /// What must be read of each living table, by its index, for the sake of the events that
     /// survive.
-    pub fn wants(&self, removals: &[Option<Removal>]) -> BTreeMap<usize, Want> {
+    pub fn wants(&self, removals: &[Option<Removal>]) -> BTreeMap<usize, SyncExtent> {
         let mut wants = BTreeMap::new();
         let mut names = HashMap::new();
         for (index, table) in self
@@ -379,7 +379,7 @@ impl History {
             .enumerate()
             .filter(|(_, table)| table.is_alive)
         {
-            if table.want != Want::default()
+            if table.want != SyncExtent::default()
                 || !table.vacated.is_empty()
                 || !table.namings.is_empty()
             {
@@ -409,17 +409,19 @@ impl History {
                 Change::Table {
                     verb: Verb::Truncate | Verb::Overwrite | Verb::Relocate,
                     ..
-                } => Level::Replace,
-                _ if partition.is_some_and(|name| table.vacated.contains(name)) => Level::Replace,
+                } => SyncLevel::Replace,
+                _ if partition.is_some_and(|name| table.vacated.contains(name)) => {
+                    SyncLevel::Replace
+                }
                 Change::Table {
                     verb: Verb::Create | Verb::RenamePartitionFrom(_),
                     ..
-                } => Level::Mirror,
+                } => SyncLevel::Mirror,
                 Change::Table {
                     verb: Verb::Append, ..
-                } => Level::Add,
-                _ if partition.is_some() => Level::Add,
-                _ => Level::Keep,
+                } => SyncLevel::Add,
+                _ if partition.is_some() => SyncLevel::Add,
+                _ => SyncLevel::Keep,
             };
             wants.entry(index).or_default().raise(partition, level);
         }

@@ -5,28 +5,29 @@ use txferry_core::{Error, Result};
 use txferry_dump::{Dump, Manifest};
 use txferry_job::{Job, State, outlive};
 
-use crate::dump::{IncrementKind, Meta, read_image};
+use crate::Hive;
+use crate::apply::Target;
+use crate::apply::checkpoint::Checkpoint;
+use crate::commands::lock::Lock;
+use crate::dump::{IncrementKind, IncrementMeta, read_image};
 use crate::files::Files;
-use crate::files::sync::Supply;
-use crate::lock::Lock;
-use crate::names::Selection;
-use crate::target::Target;
-use crate::target::bookmark::Bookmark;
-use crate::{Hive, merge};
+use crate::files::sync::FileOrigin;
+use crate::image::merge;
+use crate::model::names::TableSelection;
 
 pub fn load(hive: &Hive, job: &Job, place: &str, to: &str, prune: bool) -> Result<()> {
     let (dump, files) = (Dump::open_existing(place)?, Files::new(job, &hive.copy));
     let increments = dump
         .increments()
         .iter()
-        .map(|it| Ok((it, Meta::of(it)?)))
+        .map(|it| Ok((it, IncrementMeta::of(it)?)))
         .collect::<Result<Vec<_>>>()?;
     let _lock = Lock::take(job)?;
     let mut target = Target::new(job, &files, to)?;
     target.metastore.connect()?;
     let mut wants_bootstrap = hive.bootstrap;
     let loaded = outlive(job, || {
-        let found = target.bookmark()?;
+        let found = target.checkpoint()?;
         target.expect_reachable()?;
         let (last, meta) = &increments[increments.len() - 1];
         let selection = match &found {
@@ -34,7 +35,7 @@ pub fn load(hive: &Hive, job: &Job, place: &str, to: &str, prune: bool) -> Resul
                 .selection
                 .clone()
                 .confirm(&meta.selection.scope, hive.target_db.as_deref())?,
-            None => Selection::new(&meta.selection.scope, hive.target_db.as_deref())?,
+            None => TableSelection::new(&meta.selection.scope, hive.target_db.as_deref())?,
         };
         let resumed = found.as_ref().filter(|_| !wants_bootstrap);
         resumed
@@ -43,30 +44,30 @@ pub fn load(hive: &Hive, job: &Job, place: &str, to: &str, prune: bool) -> Resul
         let (first, is_afresh) = first_to_load(&increments, resumed)?;
         let pending = &increments[first..];
         files.in_parallel(pending, |(increment, _)| dump.check(increment))?;
-        let mut bookmark = match found {
+        let mut checkpoint = match found {
             Some(found) if !is_afresh => found,
             found => {
-                let bookmark = Bookmark::new(
+                let checkpoint = Checkpoint::new(
                     last.origin.clone(),
                     selection,
                     pending[0].1.from,
                     found.as_ref(),
                 );
-                target.begin(&bookmark)?;
+                target.begin(&checkpoint)?;
                 wants_bootstrap = false;
-                bookmark
+                checkpoint
             }
         };
         for batch in pending.chunks(if job.nullify { usize::MAX } else { 1 }) {
-            bookmark = apply(job, &dump, &mut target, &bookmark, batch)?;
+            checkpoint = apply(job, &dump, &mut target, &checkpoint, batch)?;
         }
         tracing::info!(
             "loaded {} of {} increments, up to event {}",
             pending.len(),
             increments.len(),
-            bookmark.cursor.position
+            checkpoint.cursor.position
         );
-        Ok(bookmark)
+        Ok(checkpoint)
     })?;
     match loaded_number(&increments, &loaded) {
         // The last one stays, since the next dump starts from it.
@@ -76,8 +77,11 @@ pub fn load(hive: &Hive, job: &Job, place: &str, to: &str, prune: bool) -> Resul
 }
 
 /// The number of the increment that the target loaded last, if it was one of this dump's.
-fn loaded_number(increments: &[(&Manifest, Meta)], bookmark: &Bookmark) -> Option<usize> {
-    let (number, token) = bookmark.increment.as_ref()?;
+fn loaded_number(
+    increments: &[(&Manifest, IncrementMeta)],
+    checkpoint: &Checkpoint,
+) -> Option<usize> {
+    let (number, token) = checkpoint.increment.as_ref()?;
     increments
         .iter()
         .position(|(it, _)| it.number == *number && it.token == *token)
@@ -86,24 +90,24 @@ fn loaded_number(increments: &[(&Manifest, Meta)], bookmark: &Bookmark) -> Optio
 
 /// Its index, and whether it takes the place of all that the target has.
 fn first_to_load(
-    increments: &[(&Manifest, Meta)],
-    bookmark: Option<&Bookmark>,
+    increments: &[(&Manifest, IncrementMeta)],
+    checkpoint: Option<&Checkpoint>,
 ) -> Result<(usize, bool)> {
     let whole = increments
         .iter()
         .rposition(|(_, meta)| meta.kind != IncrementKind::Changes)
         .unwrap_or(0);
-    let Some(bookmark) = bookmark else {
+    let Some(checkpoint) = checkpoint else {
         return Ok((whole, true));
     };
     let (position, is_same_bootstrap) = (
-        bookmark.cursor.position,
-        increments[whole].1.from == bookmark.since,
+        checkpoint.cursor.position,
+        increments[whole].1.from == checkpoint.since,
     );
-    if bookmark.cursor.owes_everything {
+    if checkpoint.cursor.owes_everything {
         return Ok((whole, !is_same_bootstrap));
     }
-    let ours = loaded_number(increments, bookmark)
+    let ours = loaded_number(increments, checkpoint)
         .filter(|number| increments[number - 1].1.next.position == position);
     let next = ours
         .unwrap_or_else(|| increments.partition_point(|(_, meta)| meta.next.position <= position));
@@ -130,9 +134,9 @@ fn apply(
     job: &Job,
     dump: &Dump,
     target: &mut Target<'_>,
-    before: &Bookmark,
-    batch: &[(&Manifest, Meta)],
-) -> Result<Bookmark> {
+    before: &Checkpoint,
+    batch: &[(&Manifest, IncrementMeta)],
+) -> Result<Checkpoint> {
     let mut image = read_image(dump, batch[0].0)?;
     for (increment, _) in &batch[1..] {
         merge::merge(&mut image, read_image(dump, increment)?);
@@ -145,7 +149,7 @@ fn apply(
             State::CatchingUp
         }
     });
-    let mut after = target.apply(before, &image, Supply::Dump(dump))?;
+    let mut after = target.apply(before, &image, FileOrigin::Dump(dump))?;
     if let Some((name, _)) = after
         .cursor
         .owed

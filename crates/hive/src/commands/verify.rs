@@ -13,14 +13,14 @@ use txferry_job::{Difference, Job};
 use txferry_store::{NOT_FOUND, failure};
 
 use crate::Hive;
-use crate::acid::{self, AcidFolder};
+use crate::apply::{self, Target, adapt};
+use crate::capture::Reader;
 use crate::files::{Files, location};
-use crate::image::{Content, File, Folder, Part};
+use crate::image::acid::{self, AcidFolder};
+use crate::image::{File, Folder, TableContent, TablePart};
 use crate::metastore::Metastore;
-use crate::model::{self, PARTITION, TABLE, Traits, database, function};
-use crate::names::{Selection, TableName};
-use crate::source::Reader;
-use crate::target::{self, Target, adapt};
+use crate::model::names::{TableName, TableSelection};
+use crate::model::{self, Attributes, PARTITION, TABLE, database, function};
 
 /// A table that differs while a `run` is at work is looked at again, so often, after a pause.
 const MAX_LOOKS: u32 = 5;
@@ -31,7 +31,7 @@ struct Verifier<'a> {
     source: Metastore,
     target: Target<'a>,
     files: &'a Files,
-    selection: Selection,
+    selection: TableSelection,
 }
 
 pub fn verify(hive: &Hive, job: &Job, from: &str, to: &str) -> Result<Vec<Difference>> {
@@ -40,17 +40,17 @@ pub fn verify(hive: &Hive, job: &Job, from: &str, to: &str) -> Result<Vec<Differ
         Metastore::new("source", from, &job.stop)?,
         Target::new(job, &files, to)?,
     );
-    let selection = match target.bookmark()? {
-        Some(bookmark) if job.scope.is_everything() => bookmark.selection,
+    let selection = match target.checkpoint()? {
+        Some(checkpoint) if job.scope.is_everything() => checkpoint.selection,
         None if job.scope.is_everything() => {
-            return Err(crate::status::not_started(job).with_help("give --policy"));
+            return Err(crate::commands::status::not_started(job).with_help("give --policy"));
         }
         found => {
             let renamed = hive
                 .target_db
                 .clone()
                 .or(found.and_then(|found| found.selection.target_db));
-            Selection::new(&job.scope, renamed.as_deref())?
+            TableSelection::new(&job.scope, renamed.as_deref())?
         }
     };
     let mut verifier = Verifier {
@@ -73,7 +73,7 @@ pub fn verify(hive: &Hive, job: &Job, from: &str, to: &str) -> Result<Vec<Differ
                 .filter(|name| selection.contains(name)),
         );
     }
-    for name in target::tables_in(&mut verifier.target.metastore, &selection)? {
+    for name in apply::tables_in(&mut verifier.target.metastore, &selection)? {
         let db = selection
             .databases()
             .into_iter()
@@ -81,12 +81,12 @@ pub fn verify(hive: &Hive, job: &Job, from: &str, to: &str) -> Result<Vec<Differ
         names.insert(TableName::new(db.unwrap_or(&name.db), &name.table));
     }
     for look in 1.. {
-        let (before, mut found) = (verifier.target.bookmark()?, BTreeMap::new());
+        let (before, mut found) = (verifier.target.checkpoint()?, BTreeMap::new());
         for name in names {
             let details = verifier.table(&name)?;
             found.extend((!details.is_empty()).then_some((name, details)));
         }
-        let is_behind = |it: &target::bookmark::Bookmark| {
+        let is_behind = |it: &apply::checkpoint::Checkpoint| {
             verifier
                 .source
                 .latest_notification()
@@ -99,7 +99,7 @@ pub fn verify(hive: &Hive, job: &Job, from: &str, to: &str) -> Result<Vec<Differ
             || job
                 .stop
                 .sleep(PAUSE)
-                .and_then(|()| verifier.target.bookmark())?
+                .and_then(|()| verifier.target.checkpoint())?
                 == before
         {
             differences.extend(found.into_values().flatten());
@@ -147,7 +147,8 @@ impl Verifier<'_> {
             (None, None) | (Some(_), Some(_)) => return Ok(Vec::new()),
             (source, _) => return Ok(vec![only_on(source)]),
         };
-        let mut details = Traits::of_database(source).differences(&Traits::of_database(target));
+        let mut details =
+            Attributes::of_database(source).differences(&Attributes::of_database(target));
         let named = |it: crate::image::FunctionImage| {
             (
                 it.definition
@@ -171,7 +172,8 @@ impl Verifier<'_> {
                 &location::resolve(target.text(database::LOCATION).unwrap_or_default(), ""),
             );
             found.extend(
-                Traits::of_function(&wanted).differences(&Traits::of_function(&theirs.definition)),
+                Attributes::of_function(&wanted)
+                    .differences(&Attributes::of_function(&theirs.definition)),
             );
             for (ours, theirs) in ours.resources.iter().zip(&theirs.resources) {
                 found.extend(Comparer(self.files).folder(ours, theirs, false)?);
@@ -237,7 +239,7 @@ impl Verifier<'_> {
         Ok(all)
     }
 
-    fn definition(&mut self, ours: &Content, theirs: &Content) -> Result<Vec<String>> {
+    fn definition(&mut self, ours: &TableContent, theirs: &TableContent) -> Result<Vec<String>> {
         let (found, is_hive4) = (
             theirs.definition.unpack(),
             self.target.metastore.is_hive4()?,
@@ -248,7 +250,9 @@ impl Verifier<'_> {
             TABLE.location(&found),
             is_hive4,
         );
-        let mut details = TABLE.traits(&wanted).differences(&TABLE.traits(&found));
+        let mut details = TABLE
+            .attributes(&wanted)
+            .differences(&TABLE.attributes(&found));
         let wanted = ours
             .constraints
             .iter()
@@ -290,8 +294,8 @@ struct Comparer<'a>(&'a Files);
 impl Comparer<'_> {
     fn part(
         &self,
-        ours: &Part,
-        theirs: &Part,
+        ours: &TablePart,
+        theirs: &TablePart,
         table: &TableName,
         is_transactional: bool,
     ) -> Result<Vec<String>> {
@@ -302,8 +306,8 @@ impl Comparer<'_> {
             let found = found.unpack();
             let wanted = adapt::partition(ours.unpack(), table, PARTITION.location(&found));
             details = PARTITION
-                .traits(&wanted)
-                .differences(&PARTITION.traits(&found));
+                .attributes(&wanted)
+                .differences(&PARTITION.attributes(&found));
         }
         if let Some((ours, theirs)) = ours.folder.as_ref().zip(theirs.folder.as_ref()) {
             details.extend(self.folder(ours, theirs, is_transactional)?);

@@ -5,29 +5,29 @@ use std::collections::BTreeMap;
 use txferry_core::{Error, ErrorKind, Result};
 
 use super::txn_map::TxnMap;
-use super::{Loader, adapt};
+use super::{Applier, adapt};
 use crate::files::location;
-use crate::files::sync::Supply;
-use crate::image::{Content, Level, TableImage, Want};
+use crate::files::sync::FileOrigin;
+use crate::image::{SyncExtent, SyncLevel, TableContent, TableImage};
+use crate::model::names::TableName;
 use crate::model::{self, Constraint, EXTERNAL, MATERIALIZED_VIEW, TABLE, database, table};
-use crate::names::TableName;
 use crate::thrift::Struct;
 
 /// A table that is defined on the target as its image says.
 pub(super) struct Defined<'a> {
     pub image: &'a TableImage,
-    pub content: &'a Content,
+    pub content: &'a TableContent,
     /// On the target.
     pub name: TableName,
     pub folder: Option<String>,
     pub is_new: bool,
     /// The least level of each of its parts.
-    pub floor: Level,
+    pub floor: SyncLevel,
     /// What it had on the target before it was made anew, where the image does not say.
     pub old_constraints: Option<Vec<Constraint>>,
 }
 
-impl<'a> Loader<'a> {
+impl<'a> Applier<'a> {
     pub(super) fn define_tables(
         &mut self,
         mut found: BTreeMap<usize, Struct>,
@@ -69,17 +69,17 @@ impl<'a> Loader<'a> {
     fn define_table(
         &mut self,
         image: &'a TableImage,
-        content: &'a Content,
+        content: &'a TableContent,
         found: Option<Struct>,
         has_lost_writes: bool,
     ) -> Result<Option<Defined<'a>>> {
-        let is_owed = |(name, want): &(TableName, Want)| {
-            Some(name) == image.origin.as_ref() && want.all >= Level::Mirror
+        let is_owed = |(name, want): &(TableName, SyncExtent)| {
+            Some(name) == image.origin.as_ref() && want.all >= SyncLevel::Mirror
         };
-        let floor = if content.is_complete && self.bookmark.cursor.owed.iter().any(is_owed) {
-            Level::Mirror
+        let floor = if content.is_complete && self.checkpoint.cursor.owed.iter().any(is_owed) {
+            SyncLevel::Mirror
         } else {
-            Level::Keep
+            SyncLevel::Keep
         };
         let name = self.on_target(&image.name);
         let mut defined = Defined {
@@ -98,15 +98,15 @@ impl<'a> Loader<'a> {
             }
         }
         if !content.is_complete {
-            self.next.owe(&image.name, &Want::whole());
+            self.next.owe(&image.name, &SyncExtent::whole());
             return Ok(None);
         }
         // Should the load be cut off, the next one must know that this table is not just short of
         // the batch.
-        let is_expected = self.image.is_bootstrap || floor == Level::Mirror;
+        let is_expected = self.image.is_bootstrap || floor == SyncLevel::Mirror;
         if let Some(origin) = image.origin.as_ref().filter(|_| !is_expected) {
-            self.bookmark.cursor.owe(origin, &Want::whole());
-            self.save_bookmark()?;
+            self.checkpoint.cursor.owe(origin, &SyncExtent::whole());
+            self.save_checkpoint()?;
         }
         match found {
             // Only a drop makes Hive forget a table's write ids, and in Hive 4 only one that takes
@@ -127,13 +127,13 @@ impl<'a> Loader<'a> {
             }
             None => {}
         }
-        (defined.is_new, defined.floor) = (true, Level::Mirror);
+        (defined.is_new, defined.floor) = (true, SyncLevel::Mirror);
         self.create(&mut defined)?;
         Ok(Some(defined))
     }
 
     /// A table's folder, once it is certain that it is neither someone else's nor the source's.
-    fn own_folder(&mut self, found: &Struct, content: &Content) -> Result<Option<String>> {
+    fn own_folder(&mut self, found: &Struct, content: &TableContent) -> Result<Option<String>> {
         let Some(folder) = TABLE.location(found) else {
             return Ok(None);
         };
@@ -148,7 +148,7 @@ impl<'a> Loader<'a> {
             .location(&definition)
             .into_iter()
             .chain(parts)
-            .filter(|_| matches!(self.supply, Supply::Source));
+            .filter(|_| matches!(self.supply, FileOrigin::Source));
         match sources.find(|source| location::overlap(source, folder)) {
             Some(source) => Err(same_place(source, folder)),
             None => Ok(Some(folder.to_owned())),
@@ -156,7 +156,7 @@ impl<'a> Loader<'a> {
     }
 
     fn wanted(&mut self, table: &Defined<'_>) -> Result<Struct> {
-        let (selection, is_hive4) = (&self.bookmark.selection, self.metastore.is_hive4()?);
+        let (selection, is_hive4) = (&self.checkpoint.selection, self.metastore.is_hive4()?);
         let mut wanted = adapt::table(
             table.content.definition.unpack(),
             selection,
@@ -171,7 +171,10 @@ impl<'a> Loader<'a> {
     /// as.
     fn alter(&mut self, table: &Defined<'_>, found: &Struct) -> Result<bool> {
         let mut wanted = self.wanted(table)?;
-        if TABLE.traits(&wanted).are_met_by(&TABLE.traits(found)) {
+        if TABLE
+            .attributes(&wanted)
+            .are_met_by(&TABLE.attributes(found))
+        {
             return Ok(true);
         }
         let mut properties = wanted.properties(table::PROPERTIES);
@@ -179,7 +182,7 @@ impl<'a> Loader<'a> {
             found
                 .properties(table::PROPERTIES)
                 .into_iter()
-                .filter(|(key, _)| model::is_bookmark(key)),
+                .filter(|(key, _)| model::is_replicator_property(key)),
         );
         wanted.set(table::PROPERTIES, properties);
         if TABLE.columns(&wanted) != TABLE.columns(found) {
@@ -212,7 +215,7 @@ impl<'a> Loader<'a> {
             let is_usual = !model::is_type(&definition, EXTERNAL) && !self.files.exists(&usual)?;
             let unique = format!(
                 "{usual}-{}-{}",
-                self.bookmark.generation,
+                self.checkpoint.generation,
                 self.position_of(table.image)
             );
             table.folder = Some(if is_usual { usual } else { unique });

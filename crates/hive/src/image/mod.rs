@@ -5,12 +5,15 @@
 //! the same as applying it once. Names are the source's. `docs/formats.md` describes how it is
 //! stored.
 
+pub mod acid;
+pub mod merge;
+
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
 use crate::model::Constraint;
-use crate::names::TableName;
+use crate::model::names::TableName;
 use crate::thrift::{Packed, Struct};
 
 /// Where the reading of a source stands, and all that must be remembered to go on from there.
@@ -21,7 +24,7 @@ pub struct Cursor {
     /// Open transactions, with the write id that each has in each table.
     pub open: BTreeMap<u64, Vec<(TableName, u64)>>,
     /// What changed while it was being copied, and must be looked at again.
-    pub owed: Vec<(TableName, Want)>,
+    pub owed: Vec<(TableName, SyncExtent)>,
     /// The bootstrap has not finished.
     pub owes_everything: bool,
 }
@@ -29,7 +32,7 @@ pub struct Cursor {
 /// How closely a folder's files must be looked at.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Level {
+pub enum SyncLevel {
     /// Nothing has happened there.
     #[default]
     Keep,
@@ -44,30 +47,30 @@ pub enum Level {
 
 /// What must be read of a table, beside its definition.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Want {
+pub struct SyncExtent {
     /// For the table's own folder, or for every partition.
-    pub all: Level,
-    pub partitions: BTreeMap<String, Level>,
+    pub all: SyncLevel,
+    pub partitions: BTreeMap<String, SyncLevel>,
     pub constraints: bool,
 }
 
-impl Want {
+impl SyncExtent {
     pub fn whole() -> Self {
         Self {
-            all: Level::Mirror,
+            all: SyncLevel::Mirror,
             partitions: BTreeMap::new(),
             constraints: true,
         }
     }
 
-    pub fn raise(&mut self, partition: Option<&str>, level: Level) {
+    pub fn raise(&mut self, partition: Option<&str>, level: SyncLevel) {
         let slot = partition.map_or(&mut self.all, |name| {
             self.partitions.entry(name.to_owned()).or_default()
         });
         *slot = level.max(*slot);
     }
 
-    pub fn merge(&mut self, other: &Want) {
+    pub fn merge(&mut self, other: &SyncExtent) {
         self.raise(None, other.all);
         other
             .partitions
@@ -76,7 +79,7 @@ impl Want {
         self.constraints |= other.constraints;
     }
 
-    pub fn level_of(&self, partition: Option<&str>) -> Level {
+    pub fn level_of(&self, partition: Option<&str>) -> SyncLevel {
         partition
             .and_then(|name| self.partitions.get(name))
             .map_or(self.all, |level| self.all.max(*level))
@@ -92,14 +95,14 @@ impl Cursor {
         }
     }
 
-    pub fn owe(&mut self, table: &TableName, want: &Want) {
+    pub fn owe(&mut self, table: &TableName, want: &SyncExtent) {
         /// Beyond this the whole table is owed, so that a cursor stays small.
         const MAX_PARTITIONS: usize = 32;
         let at = self
             .owed
             .binary_search_by(|(name, _)| name.cmp(table))
             .unwrap_or_else(|at| {
-                self.owed.insert(at, (table.clone(), Want::default()));
+                self.owed.insert(at, (table.clone(), SyncExtent::default()));
                 at
             });
         let owed = &mut self.owed[at].1;
@@ -107,7 +110,7 @@ impl Cursor {
         if owed.partitions.len() > MAX_PARTITIONS {
             owed.all = std::mem::take(&mut owed.partitions)
                 .into_values()
-                .fold(owed.all, Level::max);
+                .fold(owed.all, SyncLevel::max);
         }
     }
 
@@ -158,18 +161,18 @@ pub struct TableImage {
     /// The positions of the events in the batch that created or renamed it.
     pub namings: Vec<u64>,
     /// `None` if it could not be read as of this batch. It is then owed.
-    pub content: Option<Content>,
+    pub content: Option<TableContent>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Content {
+pub struct TableContent {
     pub definition: Packed,
     /// `None` if they have not changed.
     pub constraints: Option<Vec<Constraint>>,
     /// Every partition is here, so any other must go, and the table can be made from this alone.
     pub is_complete: bool,
     /// The table's own folder, or its partitions.
-    pub parts: Vec<Part>,
+    pub parts: Vec<TablePart>,
     /// The names that partitions had during the batch, and have no more.
     pub vacated: Vec<String>,
     /// Only a transactional table has them.
@@ -177,15 +180,15 @@ pub struct Content {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Part {
+pub struct TablePart {
     /// The name and the definition.
     pub partition: Option<(String, Packed)>,
-    pub level: Level,
+    pub level: SyncLevel,
     /// A view has none, and neither has a part that is owed.
     pub folder: Option<Folder>,
 }
 
-impl Part {
+impl TablePart {
     pub fn name(&self) -> Option<&str> {
         self.partition.as_ref().map(|(name, _)| name.as_str())
     }

@@ -18,7 +18,7 @@ use txferry_job::MapEntry;
 
 use crate::image::{Cursor, Image, Writes};
 use crate::metastore::{BATCH, Metastore, TxnSnapshot};
-use crate::names::{Selection, TableName};
+use crate::model::names::{TableName, TableSelection};
 
 const FILLER: u64 = 0;
 /// Hive refuses to have more than 100,000 transactions open.
@@ -37,7 +37,7 @@ struct Entry {
 
 pub struct TxnMap {
     user: String,
-    selection: Selection,
+    selection: TableSelection,
     /// The target's, with those opened since.
     txns: TxnSnapshot,
     /// By the source's transaction.
@@ -46,7 +46,11 @@ pub struct TxnMap {
 }
 
 impl TxnMap {
-    pub fn read(target: &mut Metastore, replication: &str, selection: &Selection) -> Result<Self> {
+    pub fn read(
+        target: &mut Metastore,
+        replication: &str,
+        selection: &TableSelection,
+    ) -> Result<Self> {
         let (txns, details) = target.txn_details()?;
         let (user, mut entries) = (
             format!("txferry:{replication}"),

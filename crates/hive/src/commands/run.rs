@@ -9,14 +9,14 @@ use txferry_core::{Error, Result};
 use txferry_job::{Job, State, outlive};
 
 use crate::Hive;
+use crate::apply::checkpoint::Checkpoint;
+use crate::apply::{self, Target};
+use crate::capture::{Request, Source};
+use crate::commands::lock::Lock;
 use crate::files::Files;
-use crate::files::sync::Supply;
-use crate::image::{Cursor, Want};
-use crate::lock::Lock;
+use crate::files::sync::FileOrigin;
+use crate::image::{Cursor, SyncExtent};
 use crate::metastore::Metastore;
-use crate::source::{Request, Source};
-use crate::target::bookmark::Bookmark;
-use crate::target::{self, Target};
 
 const POLL: Duration = Duration::from_millis(100);
 /// How soon an abort that the source did not log is found.
@@ -40,7 +40,7 @@ pub fn run(hive: &Hive, job: &Job, from: &str, to: &str) -> Result<()> {
     }
     let mut wants_bootstrap = hive.bootstrap;
     outlive(job, || {
-        let (identity, found) = both(|| source.identity(), || target.bookmark())?;
+        let (identity, found) = both(|| source.identity(), || target.checkpoint())?;
         let selection = hive.selection(job, found.as_ref())?;
         let mut source = Source {
             metastore: &mut source,
@@ -49,21 +49,22 @@ pub fn run(hive: &Hive, job: &Job, from: &str, to: &str) -> Result<()> {
             selection: selection.clone(),
         };
         target.expect_reachable()?;
-        let bookmark = match found {
+        let checkpoint = match found {
             Some(found) if !wants_bootstrap => found.expect_source(&identity).map(|()| found)?,
             found => {
-                let bookmark = Bookmark::new(identity, selection, source.start()?, found.as_ref());
-                target.begin(&bookmark)?;
+                let checkpoint =
+                    Checkpoint::new(identity, selection, source.start()?, found.as_ref());
+                target.begin(&checkpoint)?;
                 wants_bootstrap = false;
-                bookmark
+                checkpoint
             }
         };
         Runner {
             job,
             source,
             target: &mut target,
-            stored: bookmark.clone(),
-            bookmark,
+            stored: checkpoint.clone(),
+            checkpoint,
             stored_at: Instant::now(),
         }
         .run()
@@ -90,9 +91,9 @@ struct Runner<'a, 'b> {
     job: &'a Job,
     source: Source<'a>,
     target: &'a mut Target<'b>,
-    bookmark: Bookmark,
+    checkpoint: Checkpoint,
     /// What the target has, which may be older.
-    stored: Bookmark,
+    stored: Checkpoint,
     stored_at: Instant,
 }
 
@@ -101,11 +102,11 @@ impl Runner<'_, '_> {
         self.owe_missing_tables()?;
         let (mut passes, mut rescan_at) = (0, Instant::now());
         loop {
-            let (started, was_bootstrap) = (Instant::now(), self.bookmark.cursor.owes_everything);
+            let (started, was_bootstrap) = (Instant::now(), self.checkpoint.cursor.owes_everything);
             let rescan_external =
                 started >= rescan_at && (passes == 0 || !self.job.until_caught_up);
             if was_bootstrap {
-                tracing::info!("copying {}", self.bookmark.selection.scope.label());
+                tracing::info!("copying {}", self.checkpoint.selection.scope.label());
                 self.job.monitor.update(|now| now.state = State::Copying);
             }
             self.pass(
@@ -120,7 +121,7 @@ impl Runner<'_, '_> {
                 rescan_at = Instant::now()
                     + RESCAN_EVERY.max(started.elapsed() * if was_bootstrap { 1 } else { 10 });
             }
-            let cursor = &self.bookmark.cursor;
+            let cursor = &self.checkpoint.cursor;
             if cursor.owes_nothing() && (self.job.until_caught_up || passes == 1) {
                 tracing::info!("caught up at event {}", cursor.position);
             }
@@ -135,10 +136,10 @@ impl Runner<'_, '_> {
 
     /// A table that someone has dropped on the target is copied again.
     fn owe_missing_tables(&mut self) -> Result<()> {
-        if self.bookmark.cursor.owes_everything {
+        if self.checkpoint.cursor.owes_everything {
             return Ok(());
         }
-        let selection = &self.bookmark.selection;
+        let selection = &self.checkpoint.selection;
         let list = || {
             selection
                 .databases()
@@ -147,7 +148,7 @@ impl Runner<'_, '_> {
                 .collect()
         };
         let (wanted, found): (Vec<_>, _) = both(list, || {
-            target::tables_in(&mut self.target.metastore, selection)
+            apply::tables_in(&mut self.target.metastore, selection)
         })?;
         let found: std::collections::BTreeSet<_> = found.into_iter().collect();
         for db in selection
@@ -158,7 +159,7 @@ impl Runner<'_, '_> {
             if found.iter().all(|table| table.db != db)
                 && self.target.metastore.database(db)?.is_none()
             {
-                self.bookmark.cursor.owes_everything = true;
+                self.checkpoint.cursor.owes_everything = true;
             }
         }
         for name in wanted
@@ -166,30 +167,30 @@ impl Runner<'_, '_> {
             .flatten()
             .filter(|it| selection.contains(it) && !found.contains(&selection.on_target(it)))
         {
-            self.bookmark.cursor.owe(name, &Want::whole());
+            self.checkpoint.cursor.owe(name, &SyncExtent::whole());
         }
         Ok(())
     }
 
     fn pass(&mut self, request: Request, is_first: bool) -> Result<()> {
-        let batch = self.source.batch(&self.bookmark.cursor, request)?;
+        let batch = self.source.batch(&self.checkpoint.cursor, request)?;
         let is_due = !batch.image.is_empty()
             || self.job.until_caught_up
             || self.stored_at.elapsed() >= IDLE_SAVE_EVERY;
-        if is_due && !is_first && self.target.bookmark()?.as_ref() != Some(&self.stored) {
+        if is_due && !is_first && self.target.checkpoint()?.as_ref() != Some(&self.stored) {
             return Err(Error::failed(
                 "another txferry has loaded into this replication, or has dropped it",
             )
             .with_help("let only one run or load work under each --name"));
         }
-        self.bookmark = self
+        self.checkpoint = self
             .target
-            .apply(&self.bookmark, &batch.image, Supply::Source)?;
+            .apply(&self.checkpoint, &batch.image, FileOrigin::Source)?;
         if is_due {
-            if self.target.stored() != Some(&self.bookmark) {
-                self.target.save(&self.bookmark)?;
+            if self.target.stored() != Some(&self.checkpoint) {
+                self.target.save(&self.checkpoint)?;
             }
-            (self.stored, self.stored_at) = (self.bookmark.clone(), Instant::now());
+            (self.stored, self.stored_at) = (self.checkpoint.clone(), Instant::now());
         }
         let open_txns = self.target.open_pairs().map(<[_]>::to_vec);
         self.job.monitor.update(|now| {
@@ -202,12 +203,12 @@ impl Runner<'_, '_> {
 
     /// Until there may be something to do.
     fn wait(&mut self, rescan_at: Instant) -> Result<()> {
-        let (cursor, now) = (&self.bookmark.cursor, Instant::now());
+        let (cursor, now) = (&self.checkpoint.cursor, Instant::now());
         let mut deadline = rescan_at;
         if !cursor.open.is_empty() || !cursor.owes_nothing() {
             deadline = deadline.min(now + OPEN_TXNS_EVERY);
         }
-        if self.stored != self.bookmark {
+        if self.stored != self.checkpoint {
             deadline = deadline.min(self.stored_at + IDLE_SAVE_EVERY);
         }
         loop {

@@ -6,9 +6,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::image::{Content, Image, Level, Part, TableImage};
+use crate::image::{Image, SyncLevel, TableContent, TableImage, TablePart};
 use crate::model::CONSTRAINT_KINDS;
-use crate::names::TableName;
+use crate::model::names::TableName;
 
 pub fn merge(image: &mut Image, later: Image) {
     let mut earlier: BTreeMap<TableName, TableImage> = image
@@ -67,9 +67,9 @@ pub fn merge(image: &mut Image, later: Image) {
     image.next = later.next;
 }
 
-fn merge_content(before: Content, mut after: Content) -> Content {
-    let key = |part: &Part| part.name().map(str::to_owned);
-    let mut parts: BTreeMap<_, Part> = before
+fn merge_content(before: TableContent, mut after: TableContent) -> TableContent {
+    let key = |part: &TablePart| part.name().map(str::to_owned);
+    let mut parts: BTreeMap<_, TablePart> = before
         .parts
         .into_iter()
         .map(|part| (key(&part), part))
@@ -81,13 +81,14 @@ fn merge_content(before: Content, mut after: Content) -> Content {
             // Its files are owed, so the earlier ones stand until then.
             Some(earlier) if part.folder.is_none() && earlier.folder.is_some() => *part = earlier,
             Some(earlier) => part.level = part.level.max(earlier.level),
-            None if is_reborn => part.level = Level::Replace,
+            None if is_reborn => part.level = SyncLevel::Replace,
             None => {}
         }
     }
     vacated.extend(after.vacated);
-    let is_kept =
-        |part: &Part| !after.is_complete && part.name().is_none_or(|name| !vacated.contains(name));
+    let is_kept = |part: &TablePart| {
+        !after.is_complete && part.name().is_none_or(|name| !vacated.contains(name))
+    };
     after.parts.extend(parts.into_values().filter(is_kept));
     if let Some((before, after)) = before.writes.zip(after.writes.as_mut()) {
         after.highest = after.highest.max(before.highest);
@@ -98,7 +99,7 @@ fn merge_content(before: Content, mut after: Content) -> Content {
         after.constraints.or(before.constraints),
         after.is_complete || before.is_complete,
     );
-    Content {
+    TableContent {
         constraints,
         is_complete,
         vacated: vacated.into_iter().collect(),
@@ -107,7 +108,7 @@ fn merge_content(before: Content, mut after: Content) -> Content {
 }
 
 fn rename_in_constraints(
-    content: &mut Content,
+    content: &mut TableContent,
     renames: &BTreeMap<TableName, TableName>,
     vacated: &BTreeSet<TableName>,
 ) {

@@ -4,14 +4,14 @@
 use txferry_core::Result;
 
 use super::tables::Defined;
-use super::{Loader, adapt};
+use super::{Applier, adapt};
 use crate::model::Constraint;
 
-impl Loader<'_> {
+impl Applier<'_> {
     pub(super) fn define_constraints(&mut self, tables: &[Defined<'_>]) -> Result<()> {
         let (mut extra, mut missing) = (Vec::<Constraint>::new(), Vec::new());
         for table in tables {
-            let selection = &self.bookmark.selection;
+            let selection = &self.checkpoint.selection;
             let wanted: Vec<Constraint> = match (&table.content.constraints, &table.old_constraints)
             {
                 (Some(all), _) => {
@@ -40,7 +40,7 @@ impl Loader<'_> {
             // A foreign key of someone else's table on the target is not this replication's to
             // drop.
             let is_ours =
-                |it: &&Constraint| adapt::is_replicated(&it.table, &self.bookmark.selection);
+                |it: &&Constraint| adapt::is_replicated(&it.table, &self.checkpoint.selection);
             extra.extend(
                 found
                     .iter()

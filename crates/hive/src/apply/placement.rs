@@ -11,11 +11,11 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use txferry_core::{Error, Result};
 
-use super::{Loader, tables_in};
+use super::{Applier, tables_in};
 use crate::files::location;
 use crate::image::TableImage;
+use crate::model::names::TableName;
 use crate::model::{self, MATERIALIZED_VIEW, TABLE, database, storage, table};
-use crate::names::TableName;
 use crate::thrift::Struct;
 
 const STAMP: &str = "txferry.stamp";
@@ -41,7 +41,7 @@ pub fn unstamp(table: &mut Struct, replication: &str) -> bool {
     was_ours
 }
 
-impl Loader<'_> {
+impl Applier<'_> {
     pub(super) fn position_of(&self, table: &TableImage) -> u64 {
         table.namings.last().copied().unwrap_or(self.image.from)
     }
@@ -50,7 +50,10 @@ impl Loader<'_> {
         let mut properties = definition.properties(table::PROPERTIES);
         properties.insert(
             STAMP.to_owned(),
-            format!("{}:{}:{position}", self.job.name, self.bookmark.generation),
+            format!(
+                "{}:{}:{position}",
+                self.job.name, self.checkpoint.generation
+            ),
         );
         definition.set(table::PROPERTIES, properties);
     }
@@ -68,7 +71,7 @@ impl Loader<'_> {
             .map(|name| self.on_target(name))
             .collect();
         if image.is_bootstrap {
-            names.extend(tables_in(self.metastore, &self.bookmark.selection)?);
+            names.extend(tables_in(self.metastore, &self.checkpoint.selection)?);
         }
         let (mut by_naming, mut by_origin, mut by_name) =
             (HashMap::new(), HashMap::new(), HashMap::new());
@@ -95,7 +98,7 @@ impl Loader<'_> {
                     .with_help("rename or drop it there, and run again"));
                 }
                 None => continue,
-                Some((generation, _)) if generation != self.bookmark.generation => None,
+                Some((generation, _)) if generation != self.checkpoint.generation => None,
                 Some((_, position)) if position > image.next.position => {
                     return Err(Error::failed(format!(
                         "{name} on the target is newer than what is being loaded"
@@ -129,7 +132,7 @@ impl Loader<'_> {
     }
 
     fn rename_tables(&mut self, found: &mut BTreeMap<usize, Struct>) -> Result<()> {
-        let (image, selection) = (self.image, self.bookmark.selection.clone());
+        let (image, selection) = (self.image, self.checkpoint.selection.clone());
         let goal = |index: usize| selection.on_target(&image.tables[index].name);
         let mut movers: BTreeMap<TableName, usize> = found
             .iter()
@@ -205,7 +208,7 @@ impl Loader<'_> {
             .trim_end_matches('/')
             .rsplit_once('/')
             .map_or("", |(parent, _)| parent);
-        let selection = self.bookmark.selection.clone();
+        let selection = self.checkpoint.selection.clone();
         for db in [name.db.as_str()].into_iter().chain(
             selection
                 .databases()

@@ -13,10 +13,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value as Json;
 use txferry_core::{Error, ObjectPath, Result, Scope};
 
-use crate::acid::AcidFolder;
+use crate::image::acid::AcidFolder;
 use crate::metastore::Notification;
+use crate::model::names::{TableName, partition_name};
 use crate::model::{self, CATALOG, PARTITION, TABLE};
-use crate::names::{TableName, partition_name};
 use crate::thrift::{Struct, json, wire};
 
 /// Dumps hold these as JSON, so no name here may change.

@@ -91,12 +91,12 @@ fn escape(text: &str) -> String {
 
 /// What one replication carries, and where it puts it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Selection {
+pub struct TableSelection {
     pub scope: Scope,
     pub target_db: Option<String>,
 }
 
-impl Selection {
+impl TableSelection {
     pub fn new(scope: &Scope, target_db: Option<&str>) -> Result<Self> {
         let mut scope = lower_case(scope);
         let whole: Vec<Policy> = scope
@@ -242,9 +242,9 @@ pub fn lower_case(scope: &Scope) -> Scope {
 mod tests {
     use super::*;
 
-    fn selection(policies: &[&str], target_db: Option<&str>) -> Result<Selection> {
+    fn selection(policies: &[&str], target_db: Option<&str>) -> Result<TableSelection> {
         let include = policies.iter().map(|text| text.parse().unwrap()).collect();
-        Selection::new(
+        TableSelection::new(
             &Scope {
                 include,
                 exclude: Vec::new(),

@@ -6,27 +6,27 @@
 //! table that was renamed or dropped meanwhile was not read as of the batch, and is left for the
 //! next one.
 
-mod capture;
 pub mod change;
-pub mod feed;
 pub mod history;
+pub mod notifications;
+mod reader;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-pub use capture::Reader;
-use capture::{Captured, Order};
 use change::{Change, Verb};
-use feed::Record;
-use history::{Fate, History};
+use history::{History, TxnState};
+use notifications::Record;
+pub use reader::Reader;
+use reader::{Captured, ReadRequest};
 use txferry_core::nullify::Tally;
 use txferry_core::nullify::objects::Removal;
 use txferry_core::{Error, ErrorKind, Result};
 use txferry_job::Job;
 
 use crate::files::Files;
-use crate::image::{Cursor, DatabaseImage, Image, Level, TableImage, Want};
+use crate::image::{Cursor, DatabaseImage, Image, SyncExtent, SyncLevel, TableImage};
 use crate::metastore::{Metastore, TxnSnapshot};
-use crate::names::{Selection, TableName};
+use crate::model::names::{TableName, TableSelection};
 
 /// A batch grows and is read again, at most so often, to keep a transaction's tables together.
 const MAX_TRIES: u32 = 4;
@@ -37,7 +37,7 @@ pub struct Source<'a> {
     pub metastore: &'a mut Metastore,
     pub job: &'a Job,
     pub files: &'a Files,
-    pub selection: Selection,
+    pub selection: TableSelection,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -79,11 +79,11 @@ impl Source<'_> {
                 );
             }
         }
-        if position == 0 && !crate::doctor::has_listener(self.metastore)? {
+        if position == 0 && !crate::commands::doctor::has_listener(self.metastore)? {
             return Err(
                 Error::failed(format!("{} keeps no notification log", self.metastore))
                     .with_note("nothing was changed")
-                    .with_help(crate::doctor::LISTENER_REMEDY),
+                    .with_help(crate::commands::doctor::LISTENER_REMEDY),
             );
         }
         Ok(position)
@@ -124,7 +124,7 @@ impl Source<'_> {
             } else {
                 Afterwards::default()
             };
-            let splits_a_txn = |(order, it): (&Order, &Captured)| {
+            let splits_a_txn = |(order, it): (&ReadRequest, &Captured)| {
                 order.has_commits && afterwards.spoils(order, it)
             };
             if tries < MAX_TRIES && orders.iter().zip(&tables).any(splits_a_txn) {
@@ -169,7 +169,7 @@ impl Source<'_> {
         let mut txns = self.metastore.txn_snapshot()?;
         let (highest_before, start, mut kept) = (txns.highest, *position, history.events.len());
         let mut read = |source: &mut Self, position: &mut u64| {
-            feed::read(
+            notifications::read(
                 source.metastore,
                 &source.selection.scope,
                 *position,
@@ -196,7 +196,7 @@ impl Source<'_> {
                         kept = history.events.len();
                     }
                     source.job.monitor.update(|now| {
-                        now.lag_seconds = now.lag_seconds.max(feed::age_seconds(last))
+                        now.lag_seconds = now.lag_seconds.max(notifications::age_seconds(last))
                     });
                     *position = last.id;
                     Ok(true)
@@ -217,11 +217,12 @@ impl Source<'_> {
                 read(self, position)?;
                 (*position > start)
                     .then_some(())
-                    .ok_or_else(|| feed::expired(start + 1, latest))?;
+                    .ok_or_else(|| notifications::expired(start + 1, latest))?;
             }
         }
-        let is_gone =
-            |(id, txn): &(&u64, &history::Txn)| txn.fate == Fate::Open && !txns.open.contains(id);
+        let is_gone = |(id, txn): &(&u64, &history::Txn)| {
+            txn.fate == TxnState::Open && !txns.open.contains(id)
+        };
         for txn in history
             .txns
             .iter()
@@ -243,16 +244,16 @@ impl Source<'_> {
         removals: &[Option<Removal>],
         cursor: &Cursor,
         request: Request,
-    ) -> Result<Vec<Order>> {
+    ) -> Result<Vec<ReadRequest>> {
         let mut wants = history.wants(removals);
         for db in self.selection.databases() {
             let (names, want) = match (cursor.owes_everything, request.rescan_external) {
-                (true, _) => (self.metastore.table_names(db)?, Want::whole()),
+                (true, _) => (self.metastore.table_names(db)?, SyncExtent::whole()),
                 (_, true) => (
                     self.metastore.external_table_names(db)?,
-                    Want {
-                        all: Level::Add,
-                        ..Want::default()
+                    SyncExtent {
+                        all: SyncLevel::Add,
+                        ..SyncExtent::default()
                     },
                 ),
                 _ => continue,
@@ -272,14 +273,14 @@ impl Source<'_> {
                     .entry(*table)
                     .or_default()
                     .push((*write, *id, txn.fate));
-                if txn.fate == Fate::Committed
-                    || (txn.fate == Fate::Aborted && (txn.is_carried || !self.job.nullify))
+                if txn.fate == TxnState::Committed
+                    || (txn.fate == TxnState::Aborted && (txn.is_carried || !self.job.nullify))
                 {
                     wants.entry(*table).or_default();
                 }
             }
         }
-        let order = |(index, want): (usize, Want)| {
+        let order = |(index, want): (usize, SyncExtent)| {
             let (table, writes) = (
                 &history.tables[index],
                 writes.remove(&index).unwrap_or_default(),
@@ -290,8 +291,10 @@ impl Source<'_> {
                 .filter(|name| !table.partitions.contains_key(*name))
                 .cloned()
                 .collect();
-            let has_commits = writes.iter().any(|(_, _, fate)| *fate == Fate::Committed);
-            Order {
+            let has_commits = writes
+                .iter()
+                .any(|(_, _, fate)| *fate == TxnState::Committed);
+            ReadRequest {
                 index,
                 name: table.name.clone(),
                 want,
@@ -305,7 +308,7 @@ impl Source<'_> {
 
     fn afterwards(&mut self, position: u64) -> Result<Afterwards> {
         let mut after = Afterwards::default();
-        feed::read(
+        notifications::read(
             self.metastore,
             &self.selection.scope,
             position,
@@ -358,7 +361,7 @@ impl Afterwards {
     }
 
     /// A plain table may be read later than the batch, since no promise ties it to any other.
-    fn spoils(&self, order: &Order, captured: &Captured) -> bool {
+    fn spoils(&self, order: &ReadRequest, captured: &Captured) -> bool {
         self.names.contains_key(&order.name)
             || (captured.is_transactional && self.unsettled.contains(&order.name))
             || (captured.is_ahead && self.has_events)
@@ -369,7 +372,7 @@ fn add_table(
     image: &mut Image,
     history: &mut History,
     after: &Afterwards,
-    order: Order,
+    order: ReadRequest,
     it: Captured,
 ) -> Result<()> {
     let content = if after.spoils(&order, &it) {
@@ -378,27 +381,27 @@ fn add_table(
             // Its transactions are committed without it, so their files must be looked for
             // everywhere.
             let all = if order.writes.is_empty() {
-                Level::Keep
+                SyncLevel::Keep
             } else {
-                Level::Mirror
+                SyncLevel::Mirror
             };
             image.next.owe(
                 &order.name,
-                &Want {
+                &SyncExtent {
                     all,
-                    ..Want::default()
+                    ..SyncExtent::default()
                 },
             );
             let dropped = order
                 .vacated
                 .iter()
-                .map(|name| (name.clone(), Level::Mirror))
+                .map(|name| (name.clone(), SyncLevel::Mirror))
                 .collect();
             image.next.owe(
                 &order.name,
-                &Want {
+                &SyncExtent {
                     partitions: dropped,
-                    ..Want::default()
+                    ..SyncExtent::default()
                 },
             );
         }
@@ -443,7 +446,7 @@ fn add_txns(image: &mut Image, history: &History, request: Request) {
     for (id, txn) in history
         .txns
         .iter()
-        .filter(|(id, txn)| txn.fate == Fate::Open && (request.keep_events || has_writes(id)))
+        .filter(|(id, txn)| txn.fate == TxnState::Open && (request.keep_events || has_writes(id)))
     {
         let living = txn
             .writes
