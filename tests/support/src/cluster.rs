@@ -1,24 +1,28 @@
-//! PostgreSQL servers, lent to one test at a time and swept in between, because starting one takes
-//! a second.
+//! PostgreSQL servers. Starting one takes a second, so each is lent to one test after another, and
+//! cleaned in between.
 
 use std::path::PathBuf;
-use std::sync::Mutex;
 
+use parking_lot::Mutex;
 use txferry_pgserver::Server;
 
 use crate::{Database, tool};
 
+/// The servers that no test holds at present.
 static IDLE: Mutex<Vec<(Version, Server)>> = Mutex::new(Vec::new());
 
-const SWEEP: &str = r"
+/// Removes all that a test has made. The last statement fails if the test used `ALTER SYSTEM`.
+const CLEAN_UP: &str = r"
     select count(pg_terminate_backend(pid, 5000)) from pg_stat_activity
      where pid <> pg_backend_pid() and backend_type in ('client backend', 'walsender');
-    select format('drop database %I with (force)', datname) from pg_database where datname !~ '^(postgres|template.)$' \gexec
+    select format('drop database %I with (force)', datname) from pg_database
+     where datname !~ '^(postgres|template.)$' \gexec
     select format('drop role %I', rolname) from pg_roles where rolname !~ '^(postgres$|pg_)' \gexec
     select count(pg_drop_replication_slot(slot_name)) from pg_replication_slots;
     select count(pg_replication_origin_drop(roname)) from pg_replication_origin;
     select 1 / (count(*) = 0)::int from pg_file_settings where sourcefile ~ 'auto';";
 
+/// Which PostgreSQL a server runs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Version {
     /// `PG_BIN`, which `scripts/test` sets to the newest release among the system's packages.
@@ -30,17 +34,12 @@ pub enum Version {
 }
 
 impl Version {
-    /// One of the first two, by the running test's name, so that the suite uses both. `TEST_PG`
-    /// chooses another.
+    /// `Usual` or `Newest`, chosen by the running test's name so that the suite uses both.
+    /// `TEST_PG` overrides the choice.
     pub fn of_this_test() -> Self {
-        Self::of_turn(
-            std::thread::current()
-                .name()
-                .unwrap_or_default()
-                .bytes()
-                .map(usize::from)
-                .sum(),
-        )
+        let thread = std::thread::current();
+        let test_name = thread.name().unwrap_or_default();
+        Self::of_turn(test_name.bytes().map(usize::from).sum())
     }
 
     /// As [`Version::of_this_test`], for a test that takes them in turns.
@@ -64,14 +63,22 @@ impl Version {
         })
     }
 
+    /// The folder of this version's programs.
     pub fn bin(self) -> PathBuf {
         let bin = match self {
             Self::Usual => return txferry_pgserver::programs().unwrap(),
-            Self::Newest => std::env::var_os("PG18_BIN")
-                .map_or_else(|| tool("postgresql-18/bin"), PathBuf::from),
-            Self::Major(major) => Some(tool(&format!("debian/usr/lib/postgresql/{major}/bin")))
-                .filter(|debian| debian.exists())
-                .unwrap_or_else(|| tool(&format!("postgresql-{major}/bin"))),
+            Self::Newest => match std::env::var_os("PG18_BIN") {
+                Some(bin) => PathBuf::from(bin),
+                None => tool("postgresql-18/bin"),
+            },
+            Self::Major(major) => {
+                let debian = tool(&format!("debian/usr/lib/postgresql/{major}/bin"));
+                if debian.exists() {
+                    debian
+                } else {
+                    tool(&format!("postgresql-{major}/bin"))
+                }
+            }
         };
         assert!(
             bin.join("initdb").exists(),
@@ -86,7 +93,7 @@ impl Version {
 #[derive(Debug)]
 pub struct Cluster {
     server: Option<Server>,
-    /// Whether, and as what, it is lent again.
+    /// The version under which the server goes back among the idle ones. `None` if it is private.
     lent_as: Option<Version>,
 }
 
@@ -94,13 +101,10 @@ impl Cluster {
     /// A server with the default settings. Change them only by `ALTER SYSTEM`, after which it is
     /// not lent again.
     pub fn lease(version: Version) -> Self {
-        let mut idle = IDLE.lock().unwrap();
-        let server = idle
-            .iter()
-            .position(|(idle, _)| *idle == version)
-            .map(|place| idle.swap_remove(place).1);
-        drop(idle);
-        let server = server.unwrap_or_else(|| Server::start_from(&version.bin(), &[]).unwrap());
+        let server = match take_idle(version) {
+            Some(server) => server,
+            None => Server::start_from(&version.bin(), &[]).unwrap(),
+        };
         Self {
             server: Some(server),
             lent_as: Some(version),
@@ -115,6 +119,7 @@ impl Cluster {
         }
     }
 
+    /// A handle on a database of this server, which need not exist yet.
     pub fn database(&self, name: &str) -> Database {
         Database {
             url: self.url(name),
@@ -125,6 +130,7 @@ impl Cluster {
         }
     }
 
+    /// The database `postgres`.
     pub fn admin(&self) -> Database {
         self.database("postgres")
     }
@@ -139,6 +145,7 @@ impl Cluster {
         self.database(name)
     }
 
+    /// How much WAL the server has written in all.
     pub fn wal_bytes(&self) -> u64 {
         self.admin()
             .sql("select pg_current_wal_insert_lsn() - '0/0'")
@@ -157,14 +164,24 @@ impl std::ops::Deref for Cluster {
 
 impl Drop for Cluster {
     fn drop(&mut self) {
-        // A server that cannot be swept, for instance because of a prepared transaction, is thrown
-        // away.
-        if let Some(version) = self.lent_as.filter(|_| !std::thread::panicking())
-            && self.admin().try_sql(SWEEP).is_ok()
-        {
-            IDLE.lock()
-                .unwrap()
-                .extend(self.server.take().map(|server| (version, server)));
+        let Some(version) = self.lent_as else {
+            return;
+        };
+        if std::thread::panicking() {
+            return;
+        }
+        // A server that cannot be cleaned, for instance because of a prepared transaction, is
+        // thrown away.
+        let is_clean = self.admin().try_sql(CLEAN_UP).is_ok();
+        if is_clean && let Some(server) = self.server.take() {
+            IDLE.lock().push((version, server));
         }
     }
+}
+
+fn take_idle(version: Version) -> Option<Server> {
+    let mut idle = IDLE.lock();
+    let place = idle.iter().position(|(other, _)| *other == version)?;
+    let (_, server) = idle.swap_remove(place);
+    Some(server)
 }

@@ -5,6 +5,7 @@
 //! here panics, which fails the test.
 
 mod cluster;
+mod compare;
 mod database;
 mod ferry;
 mod process;
@@ -16,7 +17,8 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 pub use cluster::{Cluster, Version};
-pub use database::{Database, Session, assert_equal, differences};
+pub use compare::{assert_equal, differences};
+pub use database::{Database, Session};
 pub use ferry::{Ferry, txferry};
 pub use process::{Background, Outcome, run};
 pub use proxy::Proxy;
@@ -27,9 +29,11 @@ pub use txferry_pgserver::free_port;
 /// How long anything may take. This catches a hang; speed is for the benchmarks.
 pub const PATIENCE: Duration = Duration::from_secs(120);
 
+/// Polls until `holds` is true. Fails the test, naming `what`, if that outlasts [`PATIENCE`].
 #[track_caller]
 pub fn wait_for(what: &str, mut holds: impl FnMut() -> bool) {
-    let (deadline, mut pause) = (Instant::now() + PATIENCE, Duration::from_millis(10));
+    let deadline = Instant::now() + PATIENCE;
+    let mut pause = Duration::from_millis(10);
     while !holds() {
         assert!(Instant::now() < deadline, "still waiting until {what}");
         std::thread::sleep(pause);
@@ -39,13 +43,14 @@ pub fn wait_for(what: &str, mut holds: impl FnMut() -> bool) {
 
 /// Where `scripts/test` installs a package that the system lacks.
 pub fn tool(package: &str) -> PathBuf {
-    let default = || match std::env::home_dir() {
+    if let Some(tools) = std::env::var_os("TEST_TOOLS") {
+        return PathBuf::from(tools).join(package);
+    }
+    let tools = match std::env::home_dir() {
         Some(home) if !rustix::process::geteuid().is_root() => home.join(".cache/txferry"),
         _ => "/opt/txferry".into(),
     };
-    std::env::var_os("TEST_TOOLS")
-        .map_or_else(default, PathBuf::from)
-        .join(package)
+    tools.join(package)
 }
 
 /// Repeatable random numbers (SplitMix64).
@@ -53,6 +58,7 @@ pub fn tool(package: &str) -> PathBuf {
 pub struct Dice(pub u64);
 
 impl Dice {
+    /// The next number, from 0 to `limit - 1`.
     pub fn below(&mut self, limit: usize) -> usize {
         self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
         let mixed = (self.0 ^ (self.0 >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);

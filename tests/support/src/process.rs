@@ -24,14 +24,15 @@ impl Outcome {
         format!("{}{}", self.stdout, self.stderr)
     }
 
+    /// Checks that the exit code is 0.
     #[track_caller]
     pub fn succeeded(self) -> Self {
         assert_eq!(self.code, Some(0), "it failed:\n{}", self.text());
         self
     }
 
-    /// Checks that the output holds one of the words in `cause`, which `|` separates, in either
-    /// case.
+    /// Checks that the output holds one of the phrases in `cause`, which `|` separates. Letter
+    /// case does not count.
     #[track_caller]
     pub fn names(self, cause: &str) -> Self {
         let text = self.text().to_lowercase();
@@ -69,11 +70,12 @@ impl Background {
 
     #[track_caller]
     fn with_input(command: &mut Command, input: &str) -> Self {
-        let [mut stdin, stdout, stderr] = [(); 3].map(|()| tempfile::tempfile().unwrap());
-        stdin
-            .write_all(input.as_bytes())
-            .and_then(|()| stdin.rewind())
-            .unwrap();
+        // Files rather than pipes, so that a process never waits for the test to read its output.
+        let mut stdin = tempfile::tempfile().unwrap();
+        let stdout = tempfile::tempfile().unwrap();
+        let stderr = tempfile::tempfile().unwrap();
+        stdin.write_all(input.as_bytes()).unwrap();
+        stdin.rewind().unwrap();
         command
             .stdin(stdin)
             .stdout(stdout.try_clone().unwrap())
@@ -126,11 +128,13 @@ impl Background {
         self.wait()
     }
 
+    /// Waits for the process to end, for at most [`PATIENCE`].
     #[track_caller]
     pub fn wait(self) -> Outcome {
         self.wait_at_most(PATIENCE)
     }
 
+    /// Waits for the process to end. Fails the test if that takes too long, or if it has panicked.
     #[track_caller]
     pub fn wait_at_most(mut self, patience: Duration) -> Outcome {
         let started = Instant::now();
@@ -140,9 +144,8 @@ impl Background {
                 "it has not ended after {patience:?}:\n{}",
                 self.text()
             );
-            std::thread::sleep(
-                (started.elapsed() / 20).clamp(Duration::from_millis(1), Duration::from_millis(50)),
-            );
+            let pause = started.elapsed() / 20;
+            std::thread::sleep(pause.clamp(Duration::from_millis(1), Duration::from_millis(50)));
         }
         let outcome = Outcome {
             code: self.child.wait().unwrap().code(),
@@ -173,14 +176,11 @@ fn content(file: &File) -> String {
 
 /// A command that none of the developer's own settings, passwords or keys can steer.
 pub(crate) fn isolated(program: impl AsRef<std::ffi::OsStr>) -> Command {
+    const PREFIXES: [&str; 6] = ["PG", "TXFERRY_", "AWS_", "HADOOP_", "HIVE_", "XDG_"];
     let mut command = Command::new(program);
     for (name, _) in std::env::vars_os() {
-        let prefixes = ["PG", "TXFERRY_", "AWS_", "HADOOP_", "HIVE_", "XDG_"];
-        if name != "PG_BIN"
-            && prefixes
-                .iter()
-                .any(|prefix| name.as_encoded_bytes().starts_with(prefix.as_bytes()))
-        {
+        let text = name.to_string_lossy();
+        if name != "PG_BIN" && PREFIXES.iter().any(|prefix| text.starts_with(prefix)) {
             command.env_remove(name);
         }
     }

@@ -4,9 +4,12 @@ use std::io::{Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicI64, AtomicUsize};
-use std::sync::{Arc, Mutex, mpsc};
+use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
+
+/// A TCP proxy on a free port. It stops accepting connections when it is dropped.
 #[derive(Debug)]
 pub struct Proxy {
     port: u16,
@@ -14,66 +17,58 @@ pub struct Proxy {
     shared: Arc<Shared>,
 }
 
+/// What the test and the proxy's threads share: the faults that are due, and the connections.
 #[derive(Debug, Default)]
 struct Shared {
-    /// Bytes until the next cut. None is due unless this is positive.
-    fuse: AtomicI64,
+    /// How long each byte takes, in either direction.
+    delay: Duration,
+    /// No cut is due unless this is positive.
+    bytes_until_cut: AtomicI64,
     cuts: AtomicUsize,
     /// The next answer to a request that holds these bytes is lost, with its connection.
-    doomed_request: Mutex<Option<Vec<u8>>>,
+    request_to_lose: Mutex<Option<Vec<u8>>>,
     stalled: AtomicBool,
     drops_parameters: AtomicBool,
     closed: AtomicBool,
     links: Mutex<Vec<Arc<Link>>>,
 }
 
+/// One client's connection, and the one to the server that was made for it.
 #[derive(Debug)]
 struct Link {
     client: TcpStream,
     server: TcpStream,
     /// The server has gone, and the client learns it only when it next sends.
     half_open: AtomicBool,
-    doomed: AtomicBool,
+    /// The connection is cut as soon as the server answers.
+    loses_answer: AtomicBool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Direction {
+    ToServer,
+    ToClient,
 }
 
 impl Proxy {
+    /// A proxy for the server on this port of loopback.
     pub fn to(server_port: u16) -> Self {
         Self::with_delay(server_port, Duration::ZERO)
     }
 
     /// Each byte takes this long in either direction.
     pub fn with_delay(server_port: u16, delay: Duration) -> Self {
-        let (listener, shared) = (
-            TcpListener::bind("127.0.0.1:0").unwrap(),
-            Arc::<Shared>::default(),
-        );
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let shared = Arc::new(Shared {
+            delay,
+            ..Shared::default()
+        });
         let proxy = Self {
             port: listener.local_addr().unwrap().port(),
             server_port,
             shared: shared.clone(),
         };
-        std::thread::spawn(move || {
-            for client in listener
-                .incoming()
-                .flatten()
-                .take_while(|_| !shared.closed.load(SeqCst))
-            {
-                let Ok(server) = TcpStream::connect(("127.0.0.1", server_port)) else {
-                    continue;
-                };
-                let link = Arc::new(Link {
-                    client,
-                    server,
-                    half_open: false.into(),
-                    doomed: false.into(),
-                });
-                shared.links.lock().unwrap().push(link.clone());
-                for is_request in [true, false] {
-                    let (shared, link) = (shared.clone(), link.clone());
-                    std::thread::spawn(move || shared.carry(&link, is_request, delay));
-                }
-            }
-        });
+        std::thread::spawn(move || shared.accept(&listener, server_port));
         proxy
     }
 
@@ -88,13 +83,13 @@ impl Proxy {
 
     /// Cuts whichever connection carries the byte that is this far off, at that byte.
     pub fn cut_after(&self, bytes: usize) {
-        self.shared.fuse.store(bytes as i64, SeqCst);
+        self.shared.bytes_until_cut.store(bytes as i64, SeqCst);
     }
 
     /// Lets the next request that holds these bytes through, and cuts its connection in place of
     /// the answer.
     pub fn lose_answer_to(&self, request: &[u8]) {
-        *self.shared.doomed_request.lock().unwrap() = Some(request.to_vec());
+        *self.shared.request_to_lose.lock() = Some(request.to_vec());
     }
 
     /// How many connections have been cut in those two ways.
@@ -115,7 +110,7 @@ impl Proxy {
 
     /// Ends each present connection at the server, as a reboot does, without telling the client.
     pub fn leave_half_open(&self) {
-        for link in self.shared.links.lock().unwrap().iter() {
+        for link in self.shared.links.lock().iter() {
             link.half_open.store(true, SeqCst);
             let _ = link.server.shutdown(Shutdown::Both);
         }
@@ -123,65 +118,108 @@ impl Proxy {
 }
 
 impl Shared {
-    fn carry(&self, link: &Arc<Link>, is_request: bool, delay: Duration) {
-        let (from, mut to) = if is_request {
-            (&link.client, &link.server)
-        } else {
-            (&link.server, &link.client)
+    /// Connects each client to the server, with a thread for each direction.
+    fn accept(self: Arc<Self>, listener: &TcpListener, server_port: u16) {
+        for client in listener.incoming().flatten() {
+            if self.closed.load(SeqCst) {
+                return;
+            }
+            let Ok(server) = TcpStream::connect(("127.0.0.1", server_port)) else {
+                continue;
+            };
+            let link = Arc::new(Link {
+                client,
+                server,
+                half_open: false.into(),
+                loses_answer: false.into(),
+            });
+            self.links.lock().push(link.clone());
+            for direction in [Direction::ToServer, Direction::ToClient] {
+                let shared = self.clone();
+                let link = link.clone();
+                std::thread::spawn(move || shared.forward(&link, direction));
+            }
+        }
+    }
+
+    /// Passes bytes on in one direction, until the connection ends or is cut.
+    fn forward(&self, link: &Arc<Link>, direction: Direction) {
+        let (from, mut to) = match direction {
+            Direction::ToServer => (&link.client, &link.server),
+            Direction::ToClient => (&link.server, &link.client),
         };
         let _ = to.set_nodelay(true);
-        let mut edits_next = is_request && self.drops_parameters.load(SeqCst);
-        for (sent_at, mut buffer) in arrivals(from.try_clone().unwrap()) {
-            if std::mem::take(&mut edits_next) {
-                buffer = with_few_parameters(&buffer);
+        let edits_startup = direction == Direction::ToServer && self.drops_parameters.load(SeqCst);
+        let arrivals = arrivals(from.try_clone().unwrap());
+        for (number, (sent_at, mut bytes)) in arrivals.into_iter().enumerate() {
+            if number == 0 && edits_startup {
+                bytes = with_few_parameters(&bytes);
             }
-            let length = buffer.len();
-            std::thread::sleep(delay.saturating_sub(sent_at.elapsed()));
+            std::thread::sleep(self.delay.saturating_sub(sent_at.elapsed()));
             while self.stalled.load(SeqCst) && !self.closed.load(SeqCst) {
                 std::thread::sleep(Duration::from_millis(10));
             }
-            let holds = |wanted: &mut Vec<u8>| {
-                is_request && buffer.windows(wanted.len()).any(|part| part == wanted)
-            };
-            if self.doomed_request.lock().unwrap().take_if(holds).is_some() {
-                link.doomed.store(true, SeqCst);
+            if direction == Direction::ToServer {
+                self.watch_for_request_to_lose(link, &bytes);
             }
-            let cut_at = match self.fuse.fetch_sub(length as i64, SeqCst) {
-                _ if !is_request && link.doomed.load(SeqCst) => Some(0),
-                left => usize::try_from(left)
-                    .ok()
-                    .filter(|left| (1..=length).contains(left)),
-            };
-            if to.write_all(&buffer[..cut_at.unwrap_or(length)]).is_err() || cut_at.is_some() {
-                self.cuts.fetch_add(cut_at.is_some().into(), SeqCst);
+            if let Some(length) = self.cut_point(link, direction, bytes.len()) {
+                let _ = to.write_all(&bytes[..length]);
+                self.cuts.fetch_add(1, SeqCst);
+                break;
+            }
+            if to.write_all(&bytes).is_err() {
                 break;
             }
         }
-        if is_request || !link.half_open.load(SeqCst) {
-            let _ = (from.shutdown(Shutdown::Both), to.shutdown(Shutdown::Both));
-            self.links
-                .lock()
-                .unwrap()
-                .retain(|other| !Arc::ptr_eq(other, link));
+        // The client of a half-open connection must not be told that the server has gone.
+        if direction == Direction::ToClient && link.half_open.load(SeqCst) {
+            return;
         }
+        let _ = from.shutdown(Shutdown::Both);
+        let _ = to.shutdown(Shutdown::Both);
+        self.links.lock().retain(|other| !Arc::ptr_eq(other, link));
+    }
+
+    fn watch_for_request_to_lose(&self, link: &Link, request: &[u8]) {
+        let mut to_lose = self.request_to_lose.lock();
+        if let Some(wanted) = to_lose.as_deref()
+            && request.windows(wanted.len()).any(|part| part == wanted)
+        {
+            *to_lose = None;
+            link.loses_answer.store(true, SeqCst);
+        }
+    }
+
+    /// Counts `length` bytes towards the next cut. If the connection is to be cut now, gives how
+    /// many of them pass first.
+    fn cut_point(&self, link: &Link, direction: Direction, length: usize) -> Option<usize> {
+        let left = self.bytes_until_cut.fetch_sub(length as i64, SeqCst);
+        if direction == Direction::ToClient && link.loses_answer.load(SeqCst) {
+            return Some(0);
+        }
+        usize::try_from(left)
+            .ok()
+            .filter(|left| (1..=length).contains(left))
     }
 }
 
+/// PostgreSQL's start-up message, with only the parameters that some hosted services pass on.
 fn with_few_parameters(startup: &[u8]) -> Vec<u8> {
     const KEPT: [&[u8]; 4] = [b"user", b"database", b"application_name", b"replication"];
+    // The message is its length, the protocol's version, names and values, and a zero byte.
+    let mut body = startup[4..8].to_vec();
     let words: Vec<&[u8]> = startup[8..].split(|byte| *byte == 0).collect();
-    let kept = words.chunks_exact(2).filter(|pair| KEPT.contains(&pair[0]));
-    let body: Vec<u8> = kept
-        .flatten()
-        .flat_map(|word| word.iter().copied().chain([0]))
-        .collect();
-    [
-        &(body.len() as u32 + 9).to_be_bytes(),
-        &startup[4..8],
-        &body,
-        b"\0",
-    ]
-    .concat()
+    for parameter in words.chunks_exact(2) {
+        if KEPT.contains(&parameter[0]) {
+            for word in parameter {
+                body.extend_from_slice(word);
+                body.push(0);
+            }
+        }
+    }
+    body.push(0);
+    let length = body.len() as u32 + 4;
+    [&length.to_be_bytes()[..], &body].concat()
 }
 
 /// What a socket receives, with the time. It is read ahead, so that a delay does not slow the flow.
@@ -189,11 +227,12 @@ fn arrivals(mut socket: TcpStream) -> mpsc::Receiver<(Instant, Vec<u8>)> {
     let (sender, receiver) = mpsc::sync_channel(1024);
     std::thread::spawn(move || {
         let mut buffer = vec![0; 64 << 10];
-        while let Ok(length @ 1..) = socket.read(&mut buffer)
-            && sender
-                .send((Instant::now(), buffer[..length].to_vec()))
-                .is_ok()
-        {}
+        while let Ok(length @ 1..) = socket.read(&mut buffer) {
+            let arrival = (Instant::now(), buffer[..length].to_vec());
+            if sender.send(arrival).is_err() {
+                return;
+            }
+        }
     });
     receiver
 }
@@ -201,6 +240,7 @@ fn arrivals(mut socket: TcpStream) -> mpsc::Receiver<(Instant, Vec<u8>)> {
 impl Drop for Proxy {
     fn drop(&mut self) {
         self.shared.closed.store(true, SeqCst);
+        // This wakes the thread that waits in `accept`, so that it sees the flag.
         let _ = TcpStream::connect(("127.0.0.1", self.port));
     }
 }

@@ -1,10 +1,15 @@
 //! A real S3 server on loopback: SeaweedFS, with keys of our own making.
 
+use std::collections::BTreeSet;
 use std::io::{Read, Write};
 use std::net::TcpStream;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
 use std::process::{Child, Stdio};
 use std::sync::LazyLock;
 
+use serde_json::json;
+use tempfile::TempDir;
 use txferry_pgserver::free_port;
 
 use crate::process::isolated;
@@ -12,8 +17,36 @@ use crate::wait_for;
 
 /// Runs the server until a pipe from the test process closes, however that process ends. `$1` is
 /// its folder.
-const KEEPER: &str = r#"folder=$1; shift; "$@" </dev/null >"$folder/log" 2>&1 & read -r _; kill -9 $!; wait; rm -rf "$folder""#;
+const KEEPER: &str = r#"
+    folder=$1
+    shift
+    "$@" </dev/null >"$folder/log" 2>&1 &
+    read -r _
+    kill -9 $!
+    wait
+    rm -rf "$folder""#;
 
+/// The arguments of `weed`, but for its ports.
+const ARGUMENTS: &[&str] = &[
+    "server",
+    "-dir=.",
+    "-ip=127.0.0.1",
+    "-ip.bind=127.0.0.1",
+    "-master.telemetry=false",
+    "-master.peers=none",
+    "-master.volumeSizeLimitMB=256",
+    "-volume.max=200",
+    "-s3",
+    "-s3.config=s3.json",
+    "-s3.port.iceberg=0",
+    "-s3.localSocket=s3",
+    "-filer.localSocket=filer",
+];
+
+/// The services of SeaweedFS. Each listens on two ports: one for HTTP and one for gRPC.
+const SERVICES: [&str; 4] = ["s3", "filer", "master", "volume"];
+
+/// A running server, which lasts as long as the test process.
 #[derive(Debug)]
 pub struct S3Server {
     port: u16,
@@ -38,60 +71,21 @@ impl S3Server {
             "{} is missing: run scripts/test",
             weed.display()
         );
-        let folder = tempfile::Builder::new()
-            .prefix("txferry-s3-")
-            .tempdir()
-            .unwrap()
-            .keep();
-        let credentials =
-            serde_json::json!([{"accessKey": Self::KEY_ID, "secretKey": Self::SECRET}]);
-        let identity =
-            serde_json::json!({"name": "test", "credentials": credentials, "actions": ["Admin"]});
-        std::fs::write(
-            folder.join("s3.json"),
-            serde_json::json!({"identities": [identity]}).to_string(),
-        )
-        .unwrap();
+        let folder = TempDir::with_prefix("txferry-s3-").unwrap().keep();
+        Self::write_credentials(&folder.join("s3.json"));
 
-        let mut ports = std::collections::BTreeSet::new();
-        while ports.len() < 8 {
-            ports.insert(free_port().unwrap());
-        }
-        let ports: Vec<u16> = ports.into_iter().collect();
+        let ports = distinct_free_ports(2 * SERVICES.len());
         let mut command = isolated("/bin/sh");
-        std::os::unix::process::CommandExt::process_group(&mut command, 0);
         command
+            .process_group(0)
+            .current_dir(&folder)
+            .env("TMPDIR", &folder)
             .args(["-c", KEEPER, "keeper"])
             .args([&folder, &weed])
-            .current_dir(&folder)
-            .env("TMPDIR", &folder);
-        command.args([
-            "server",
-            "-dir=.",
-            "-ip=127.0.0.1",
-            "-ip.bind=127.0.0.1",
-            "-master.telemetry=false",
-        ]);
-        command.args([
-            "-master.peers=none",
-            "-master.volumeSizeLimitMB=256",
-            "-volume.max=200",
-        ]);
-        command.args([
-            "-s3",
-            "-s3.config=s3.json",
-            "-s3.port.iceberg=0",
-            "-s3.localSocket=s3",
-            "-filer.localSocket=filer",
-        ]);
-        for (part, ports) in ["s3", "filer", "master", "volume"]
-            .iter()
-            .zip(ports.chunks(2))
-        {
-            command.args([
-                format!("-{part}.port={}", ports[0]),
-                format!("-{part}.port.grpc={}", ports[1]),
-            ]);
+            .args(ARGUMENTS);
+        for (service, ports) in SERVICES.iter().zip(ports.chunks(2)) {
+            command.arg(format!("-{service}.port={}", ports[0]));
+            command.arg(format!("-{service}.port.grpc={}", ports[1]));
         }
         let keeper = command
             .stdin(Stdio::piped())
@@ -109,20 +103,27 @@ impl S3Server {
         }
     }
 
+    fn write_credentials(path: &Path) {
+        let identity = json!({
+            "name": "test",
+            "credentials": [{"accessKey": Self::KEY_ID, "secretKey": Self::SECRET}],
+            "actions": ["Admin"],
+        });
+        std::fs::write(path, json!({"identities": [identity]}).to_string()).unwrap();
+    }
+
+    /// The URL of the S3 API.
     pub fn endpoint(&self) -> String {
         format!("http://127.0.0.1:{}", self.port)
     }
 
     /// The variables that lead txferry here.
     pub fn environment(&self) -> Vec<(String, String)> {
-        let keys = [
-            ("AWS_ACCESS_KEY_ID", Self::KEY_ID),
-            ("AWS_SECRET_ACCESS_KEY", Self::SECRET),
-        ];
-        let keys = keys.map(|(name, value)| (name.to_owned(), value.to_owned()));
-        keys.into_iter()
-            .chain([("AWS_ENDPOINT_URL".to_owned(), self.endpoint())])
-            .collect()
+        vec![
+            ("AWS_ACCESS_KEY_ID".into(), Self::KEY_ID.into()),
+            ("AWS_SECRET_ACCESS_KEY".into(), Self::SECRET.into()),
+            ("AWS_ENDPOINT_URL".into(), self.endpoint()),
+        ]
     }
 
     /// Makes a bucket, and gives its `s3://` URL.
@@ -141,4 +142,12 @@ impl S3Server {
         );
         format!("s3://{name}")
     }
+}
+
+fn distinct_free_ports(count: usize) -> Vec<u16> {
+    let mut ports = BTreeSet::new();
+    while ports.len() < count {
+        ports.insert(free_port().unwrap());
+    }
+    ports.into_iter().collect()
 }

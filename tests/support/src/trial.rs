@@ -7,6 +7,7 @@ use crate::{
     wait_for,
 };
 
+/// Two databases on servers of their own, and the options of a replication between them.
 #[derive(Debug)]
 pub struct Trial {
     pub source: Database,
@@ -24,17 +25,17 @@ impl Trial {
         Self::on(Version::of_this_test(), setup)
     }
 
+    /// As [`Trial::new`], with both servers of this version.
     #[track_caller]
     pub fn on(version: Version, setup: &str) -> Self {
         Self::between(Cluster::lease(version), Cluster::lease(version), setup)
     }
 
+    /// As [`Trial::new`], on these servers.
     #[track_caller]
     pub fn between(source_cluster: Cluster, target_cluster: Cluster, setup: &str) -> Self {
-        let (source, target) = (
-            source_cluster.create("trial", ""),
-            target_cluster.create("trial", ""),
-        );
+        let source = source_cluster.create("trial", "");
+        let target = target_cluster.create("trial", "");
         source.sql(setup);
         Self {
             ferry: Ferry::new(&source.url, &target.url),
@@ -60,6 +61,7 @@ impl Trial {
             .sql("alter database trial set logical_decoding_work_mem = '64kB'");
     }
 
+    /// Drops the target database and creates it again.
     pub fn empty_target(&self) {
         self.target_cluster.create(&self.target.name, "");
     }
@@ -81,10 +83,13 @@ impl Trial {
     #[track_caller]
     pub fn settle(&self, runner: &mut Background) {
         let started = Instant::now();
-        // An object can vanish while it is being read, so an error is only a reason to look again.
-        while let Some(lines) =
-            Some(differences(&self.source, &self.target)).filter(|lines| *lines != Ok(Vec::new()))
-        {
+        loop {
+            // An object can vanish while it is being read, so an error is only a reason to look
+            // again.
+            let lines = differences(&self.source, &self.target);
+            if lines.as_ref().is_ok_and(Vec::is_empty) {
+                return;
+            }
             assert!(runner.is_running(), "txferry ended:\n{}", runner.text());
             assert!(
                 started.elapsed() < PATIENCE / 2,
