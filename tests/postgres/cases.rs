@@ -5,6 +5,7 @@
 //! picks it, or `TEST_MODES=all`, it runs in every mode. Lines of `setup.sql` can ask for more:
 //!
 //! - `-- needs 16`: a source of at least that version.
+//! - `-- needs ICU`: servers that are built with ICU.
 //! - `-- before 17`: no server of that version or later.
 //! - `-- on usual` or `-- on newest`: the server that has the case's extensions.
 //! - `-- modes batch,live`: these modes by default.
@@ -17,10 +18,16 @@ use std::path::{Path, PathBuf};
 
 use txferry_test_support::{Cluster, Trial, Version};
 
-const IDENTITIES: &str = "select oid::regclass::text, relreplident from pg_class
+const IDENTITIES: &str = "
+    select oid::regclass::text, relreplident from pg_class
     where oid > 16383 and relkind = 'r' and relpersistence = 'p' order by 1";
+/// `initdb` imports this collation from ICU. The collation `unicode` exists even without ICU.
+const HAS_ICU: &str = "select exists (select from pg_collation where collname = 'und-x-icu')";
+
+/// A table that no case touches, and that therefore must be copied only once.
 const BYSTANDER: &str = "\ncreate table bystander as select 1 as id;";
 
+/// How a case's work reaches the target.
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Mode {
     /// The work is done while txferry is stopped, so that one batch holds all of it.
@@ -37,107 +44,166 @@ enum Mode {
     Compact,
 }
 
-/// The servers that a case runs on, or `None` if `TEST_PG` asks for versions that the case is not
-/// for.
-fn servers(setup: &str, turn: usize) -> Option<[Cluster; 2]> {
-    let word = |prefix: &str| {
-        setup.lines().find_map(|line| {
+/// One folder of `tests/cases`.
+struct Case {
+    folder: PathBuf,
+    /// The text of `setup.sql`.
+    setup: String,
+    /// Its place in its group, by which the cases take turns at versions and modes.
+    place: usize,
+}
+
+impl Case {
+    fn read(folder: PathBuf, place: usize) -> Self {
+        let setup = fs::read_to_string(folder.join("setup.sql")).unwrap() + BYSTANDER;
+        Self {
+            folder,
+            setup,
+            place,
+        }
+    }
+
+    fn name(&self) -> &str {
+        self.folder.file_name().unwrap().to_str().unwrap()
+    }
+
+    fn work(&self) -> PathBuf {
+        self.folder.join("work.sql")
+    }
+
+    /// The word that follows `prefix`, on each line of the setup that starts with it.
+    fn directives(&self, prefix: &str) -> impl Iterator<Item = &str> {
+        self.setup.lines().filter_map(move |line| {
             line.strip_prefix(prefix)?
                 .split([' ', '.', ':', ','])
                 .next()
         })
-    };
-    let number = |prefix: &str| word(prefix).map(|word| word.parse::<u32>().unwrap());
-    let (needs, before) = (number("-- needs "), number("-- before "));
-    let is_chosen = std::env::var_os("TEST_PG").is_some();
-    let versions = match word("-- on ") {
-        Some("usual") => [Version::Usual; 2],
-        Some("newest") => [Version::Newest; 2],
-        _ if needs > Some(15) && !is_chosen => [Version::Newest; 2],
-        _ if before.is_some() && !is_chosen => [Version::Usual; 2],
-        _ => Version::ends_of_turn(turn),
-    };
-    let [source, target] = versions.map(Cluster::lease);
-    let fits = needs.is_none_or(|needs| source.version() >= needs)
-        && before.is_none_or(|before| target.version() < before);
-    fits.then_some([source, target])
+    }
+
+    /// The version that a directive such as `-- needs 16` names.
+    fn version_after(&self, prefix: &str) -> Option<u32> {
+        let word = self.directives(prefix).find(|word| *word != "ICU")?;
+        Some(word.parse().unwrap())
+    }
+
+    fn runs_in(&self, mode: Mode) -> bool {
+        if let Ok(chosen) = std::env::var("TEST_CASES") {
+            return chosen.split(',').any(|name| name == self.name());
+        }
+        if std::env::var("TEST_MODES").as_deref() == Ok("all") {
+            return true;
+        }
+        match self
+            .setup
+            .lines()
+            .find_map(|line| line.strip_prefix("-- modes "))
+        {
+            Some(modes) => {
+                let name = format!("{mode:?}");
+                modes
+                    .split(',')
+                    .any(|listed| listed.eq_ignore_ascii_case(&name))
+            }
+            None => mode == Mode::Batch || mode as usize == 1 + self.place / 2 % 5,
+        }
+    }
+
+    /// The source's and the target's server, or `None` if `TEST_PG` asks for servers that the case
+    /// is not for.
+    fn servers(&self, mode: Mode) -> Option<[Cluster; 2]> {
+        let needs = self.version_after("-- needs ");
+        let before = self.version_after("-- before ");
+        let is_chosen = std::env::var_os("TEST_PG").is_some();
+        let versions = match self.directives("-- on ").next() {
+            Some("usual") => [Version::Usual; 2],
+            Some("newest") => [Version::Newest; 2],
+            _ if needs > Some(15) && !is_chosen => [Version::Newest; 2],
+            _ if before.is_some() && !is_chosen => [Version::Usual; 2],
+            _ => Version::ends_of_turn(self.place + mode as usize),
+        };
+        let [source, target] = versions.map(Cluster::lease);
+
+        // The two default servers have ICU, so a default run never skips such a case.
+        if is_chosen && self.directives("-- needs ").any(|word| word == "ICU") {
+            let has_icu = source.admin().holds(HAS_ICU) && target.admin().holds(HAS_ICU);
+            if !has_icu {
+                return None;
+            }
+        }
+        let fits = needs.is_none_or(|needs| source.version() >= needs)
+            && before.is_none_or(|before| target.version() < before);
+        fits.then_some([source, target])
+    }
 }
 
-fn replicate(case: &Path, mode: Mode, place: usize) {
-    let setup = fs::read_to_string(case.join("setup.sql")).unwrap() + BYSTANDER;
-    let modes = setup
-        .lines()
-        .find_map(|line| line.strip_prefix("-- modes "));
-    let is_listed = |modes: &str| {
-        modes
-            .split(',')
-            .any(|listed| listed.eq_ignore_ascii_case(&format!("{mode:?}")))
-    };
-    let has_its_turn = mode == Mode::Batch || mode as usize == 1 + place / 2 % 5;
-    let runs_all = std::env::var_os("TEST_CASES").is_some()
-        || std::env::var("TEST_MODES").as_deref() == Ok("all");
-    if !runs_all && !modes.map_or(has_its_turn, is_listed) {
-        return;
-    }
-    let Some([source, target]) = servers(&setup, place + mode as usize) else {
-        return;
-    };
-    let mut trial = Trial::between(source, target, &setup);
-    trial.source.is_restorable = !setup.contains("-- unrestorable");
+fn configure(trial: &mut Trial, mode: Mode) {
     match mode {
         Mode::Plain => trial.ferry.flags.push("--no-nullify".into()),
         Mode::Compact => trial.ferry.flags.push("--compact".into()),
-        _ => {}
+        Mode::Streamed => {
+            trial.stream_early();
+            if trial.source.version >= 16 {
+                trial.source.sql(
+                    "alter database trial set debug_logical_replication_streaming = immediate",
+                );
+            }
+        }
+        Mode::Batch | Mode::Live | Mode::Dump => {}
     }
+}
+
+/// Brings the target up to date in the mode's way, and checks that it equals the source.
+fn carry(trial: &Trial, mode: Mode) {
+    let verbs: &[&str] = match mode {
+        Mode::Dump | Mode::Compact => &["dump", "load", "load"],
+        _ => &["run"],
+    };
+    for verb in verbs {
+        trial.ferry.succeeds(verb, &[]);
+    }
+    trial.assert_equal();
+}
+
+fn replicate(case: &Case, mode: Mode) {
+    let Some([source, target]) = case.servers(mode) else {
+        return;
+    };
+    let mut trial = Trial::between(source, target, &case.setup);
+    trial.source.is_restorable = !case.setup.contains("-- unrestorable");
+    configure(&mut trial, mode);
     let Trial {
         source,
         target,
         ferry,
         ..
     } = &trial;
-    if mode == Mode::Streamed {
-        trial.stream_early();
-        if source.version >= 16 {
-            source.sql("alter database trial set debug_logical_replication_streaming = immediate");
-        }
-    }
-    let carry = || {
-        for verb in if matches!(mode, Mode::Dump | Mode::Compact) {
-            &["dump", "load", "load"][..]
-        } else {
-            &["run"]
-        } {
-            ferry.succeeds(verb, &[]);
-        }
-        trial.assert_equal();
-    };
 
-    carry();
+    carry(&trial, mode);
     let stamp = || target.sql("select xmin, tableoid from bystander");
     let first_stamp = stamp();
-    let runner = matches!(mode, Mode::Live | Mode::Streamed).then(|| ferry.follow());
-    source.file(&case.join("work.sql"));
-    if let Some(mut runner) = runner {
+    if matches!(mode, Mode::Live | Mode::Streamed) {
+        let mut runner = ferry.follow();
+        source.file(&case.work());
         trial.settle(&mut runner);
+    } else {
+        source.file(&case.work());
     }
-    carry();
+    carry(&trial, mode);
     if mode == Mode::Batch {
         ferry.succeeds("verify", &[]);
     }
 
     ferry.succeeds("drop", &["--yes"]);
-    assert_eq!(
-        source.installed() + &target.installed(),
-        "",
-        "drop left something behind"
-    );
+    assert_eq!(source.installed(), "", "drop left something on the source");
+    assert_eq!(target.installed(), "", "drop left something on the target");
     assert_eq!(stamp(), first_stamp, "an untouched table was copied again");
     assert_eq!(source.sql(IDENTITIES), target.sql(IDENTITIES));
     if mode == Mode::Batch {
         trial.assert_equal();
+        // The same history, in a database that txferry has never touched.
         let control = trial.source_cluster.create("control", "");
-        control.sql(&setup);
-        control.file(&case.join("work.sql"));
+        control.sql(&case.setup);
+        control.file(&case.work());
         assert_eq!(
             source.sql(IDENTITIES),
             control.sql(IDENTITIES),
@@ -146,27 +212,27 @@ fn replicate(case: &Path, mode: Mode, place: usize) {
     }
 }
 
+/// Runs the group's cases that are due in this mode, and goes on past those that fail.
 fn replicate_all(group: &str, mode: Mode) {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR"))
         .join("tests/cases")
         .join(group);
-    let mut cases: Vec<PathBuf> = fs::read_dir(folder)
+    let mut folders: Vec<PathBuf> = fs::read_dir(folder)
         .unwrap()
         .map(|entry| entry.unwrap().path())
         .collect();
-    cases.sort();
-    assert!(!cases.is_empty());
-    let chosen = std::env::var("TEST_CASES").ok();
+    folders.sort();
+    assert!(!folders.is_empty());
+
     let mut failed = Vec::new();
-    for (place, case) in cases.iter().enumerate() {
-        let name = case.file_name().unwrap().to_str().unwrap();
-        if chosen
-            .as_ref()
-            .is_none_or(|chosen| chosen.split(',').any(|chosen| chosen == name))
-            && catch_unwind(|| replicate(case, mode, place)).is_err()
-        {
-            eprintln!("that was {name}\n");
-            failed.push(name);
+    for (place, folder) in folders.into_iter().enumerate() {
+        let case = Case::read(folder, place);
+        if !case.runs_in(mode) {
+            continue;
+        }
+        if catch_unwind(|| replicate(&case, mode)).is_err() {
+            eprintln!("that was {}\n", case.name());
+            failed.push(case.name().to_owned());
         }
     }
     assert!(
@@ -176,9 +242,11 @@ fn replicate_all(group: &str, mode: Mode) {
     );
 }
 
+/// Makes a module for a group of cases, with one test for each mode.
 macro_rules! in_every_mode {
     ($group:ident) => {
-        in_every_mode!($group: batch Batch, plain Plain, live Live, streamed Streamed, dump Dump, compact Compact);
+        in_every_mode!($group:
+            batch Batch, plain Plain, live Live, streamed Streamed, dump Dump, compact Compact);
     };
     ($group:ident: $($test:ident $mode:ident),*) => {
         mod $group {

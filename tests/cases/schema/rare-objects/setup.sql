@@ -1,9 +1,8 @@
 -- unrestorable
--- needs 15, since the tests' 14 is built without ICU
 -- modes batch,plain
 create extension postgres_fdw;
 create extension seg version '1.1';
-create collation folded (provider = icu, locale = 'und-u-ks-level2', deterministic = false);
+create collation folded (locale = 'C');
 create type grade as enum ('a', 'b');
 create function rank_of(grade) returns int language sql immutable as $$ select case $1 when 'a' then 1 else 2 end $$;
 create cast (grade as int) with function rank_of as assignment;
