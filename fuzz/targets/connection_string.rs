@@ -1,4 +1,5 @@
-//! Connection strings are only parsed here, never used. Whatever follows a password, it is not shown.
+//! Whatever text follows a password in a connection string, no message shows the password. The
+//! strings are only parsed here, never used.
 #![no_main]
 
 use txferry_pgwire::ConnInfo;
@@ -6,7 +7,7 @@ use txferry_pgwire::ConnInfo;
 const SECRET: &str = "Zq7vLk";
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
-    drop(ConnInfo::parse(text));
+    let _ = ConnInfo::parse(text);
     for start in [
         format!("postgres://me:{SECRET}@"),
         format!("password={SECRET} "),

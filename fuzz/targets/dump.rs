@@ -1,28 +1,32 @@
-//! A harmed dump gives an error or its own content. One whose manifests were edited and resealed must only not crash.
+//! A damaged dump gives an error or its original content. If a manifest was edited and its checksum
+//! corrected, the content may differ, but reading it must not crash.
 #![no_main]
 
 use std::io::Read;
+use std::path::Path;
 use std::sync::LazyLock;
 
+use tempfile::TempDir;
 use txferry_core::EventId;
 use txferry_dump::Dump;
 use txferry_fuzz::{Patch, patched_sample};
 
-fn content(patches: &[Patch], reseal: bool) -> Option<Vec<u8>> {
-    let folder = patched_sample("dump-1", patches, |path, content| {
-        if let Some(json) = content
-            .splitn(2, |byte| *byte == b'\n')
-            .nth(1)
-            .filter(|_| reseal && path.extension().is_some())
-        {
-            *content = [
-                format!("txferry-dump 1 {:08x}\n", crc32c::crc32c(json)).as_bytes(),
-                json,
-            ]
-            .concat();
-        }
-    });
-    let (dump, mut all) = (Dump::open(folder.path().to_str()?).ok()?, Vec::new());
+const SAMPLE: &str = "dump/tests/samples/dump-1";
+
+/// Gives a manifest the checksum of what it now holds.
+fn correct_checksum(path: &Path, content: &mut Vec<u8>) {
+    let is_manifest = path.extension().is_some();
+    if is_manifest && let Some(line_end) = content.iter().position(|byte| *byte == b'\n') {
+        let json = &content[line_end + 1..];
+        let header = format!("txferry-dump 1 {:08x}\n", crc32c::crc32c(json));
+        *content = [header.as_bytes(), json].concat();
+    }
+}
+
+/// All the events and blobs of a dump, or `None` on any error.
+fn content(folder: &TempDir) -> Option<Vec<u8>> {
+    let dump = Dump::open(folder.path().to_str()?).ok()?;
+    let mut all = Vec::new();
     for frame in dump.frames(EventId(0)) {
         all.extend_from_slice(&frame.ok()?.bytes);
     }
@@ -37,9 +41,14 @@ fn content(patches: &[Patch], reseal: bool) -> Option<Vec<u8>> {
     Some(all)
 }
 
-static SOUND: LazyLock<Vec<u8>> = LazyLock::new(|| content(&[], false).unwrap());
+static ORIGINAL: LazyLock<Vec<u8>> =
+    LazyLock::new(|| content(&patched_sample(SAMPLE, &[], |_, _| ())).unwrap());
 
 libfuzzer_sys::fuzz_target!(|input: (bool, Vec<Patch>)| {
-    let (reseal, patches) = input;
-    assert!(content(&patches, reseal).is_none_or(|content| reseal || content == *SOUND));
+    let (corrects_checksums, patches) = input;
+    if corrects_checksums {
+        content(&patched_sample(SAMPLE, &patches, correct_checksum));
+    } else if let Some(content) = content(&patched_sample(SAMPLE, &patches, |_, _| ())) {
+        assert!(content == *ORIGINAL);
+    }
 });

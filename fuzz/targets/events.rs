@@ -1,4 +1,4 @@
-//! Events, and the rows and schema notes in them.
+//! Events, and the rows and control events in them.
 #![no_main]
 
 use txferry_core::event::{Block, events};
@@ -10,12 +10,12 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         block.push(event);
         assert_eq!(events(block.bytes()).next().unwrap().unwrap(), event);
         if let Ok(change) = RowChange::decode(event.kind, event.payload) {
-            change
-                .old
-                .iter()
-                .chain(&change.new)
-                .for_each(|row| assert_eq!(row.cells().count(), change.width));
+            for row in [&change.old, &change.new].into_iter().flatten() {
+                assert_eq!(row.cells().count(), change.width);
+            }
         }
     }
-    drop(str::from_utf8(bytes).map(txferry_pgschema::Note::parse));
+    if let Ok(text) = str::from_utf8(bytes) {
+        let _ = txferry_pgschema::ControlEvent::parse(text);
+    }
 });

@@ -5,6 +5,6 @@ use txferry_stream::pgoutput;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     for in_stream in [false, true] {
-        drop(pgoutput::parse(bytes, in_stream));
+        let _ = pgoutput::parse(bytes, in_stream);
     }
 });

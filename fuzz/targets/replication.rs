@@ -1,4 +1,5 @@
-//! Any bytes from a server, which is a thread of this process behind a socket in a temporary folder.
+//! The client survives any bytes from a server. The server is a thread of this process, behind a
+//! socket in a temporary folder.
 #![no_main]
 
 use std::io::{self, Write};
@@ -16,14 +17,14 @@ const GREETING: [&[u8]; 3] = [
     b"W\0\0\0\x07\0\0\0",
 ];
 
+/// Talks to a server that sends the first `stage` messages of [`GREETING`], and then anything.
 fn converse(info: &ConnInfo, stage: usize) -> Result<()> {
     let mut conn = Conn::connect(info, &Options::default())?;
     if stage < GREETING.len() {
-        return conn
-            .simple("select")
-            .and_then(|_| conn.query("select", &[]))
-            .and_then(|_| conn.copy_out("copy", |_| Ok(())))
-            .map(drop);
+        conn.simple("select")?;
+        conn.query("select", &[])?;
+        conn.copy_out("copy", |_| Ok(()))?;
+        return Ok(());
     }
     conn.start_copy_both("start")?;
     loop {
@@ -32,10 +33,8 @@ fn converse(info: &ConnInfo, stage: usize) -> Result<()> {
 }
 
 libfuzzer_sys::fuzz_target!(|input: (u8, &[u8])| {
-    let (stage, folder) = (
-        usize::from(input.0) % (GREETING.len() + 1),
-        tempfile::tempdir().unwrap(),
-    );
+    let stage = usize::from(input.0) % (GREETING.len() + 1);
+    let folder = tempfile::tempdir().unwrap();
     let listener = UnixListener::bind(folder.path().join(".s.PGSQL.5432")).unwrap();
     let address = format!(
         "host={} hostaddr='' port=5432 user=me password=mine",
@@ -49,6 +48,6 @@ libfuzzer_sys::fuzz_target!(|input: (u8, &[u8])| {
             client.shutdown(Shutdown::Write)?;
             io::copy(&mut client, &mut io::sink())
         });
-        drop(converse(&ConnInfo::parse(&address).unwrap(), stage));
+        let _ = converse(&ConnInfo::parse(&address).unwrap(), stage);
     });
 });
