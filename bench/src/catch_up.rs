@@ -10,23 +10,27 @@ const CONTENDERS: [&str; 3] = ["built-in", "txferry", "decode only"];
 
 /// Reads the backlog out of the source by the quickest way known, and applies nothing: the limit
 /// for any replicator.
-const DECODE: &str = "copy (select lsn, data from pg_logical_slot_peek_binary_changes('peer', null, null,
-    'proto_version', '2', 'publication_names', 'peer', 'binary', 'true', 'streaming', 'on')) to stdout (format binary)";
+const DECODE: &str = "
+    copy (select lsn, data
+          from pg_logical_slot_peek_binary_changes('peer', null, null, 'proto_version', '2',
+                 'publication_names', 'peer', 'binary', 'true', 'streaming', 'on'))
+    to stdout (format binary)";
 
+/// What one contender took to catch up.
 struct Turn {
     seconds: f64,
     target_wal_megabytes: f64,
     source: Cost,
 }
 
-/// In the order of [`CONTENDERS`].
+/// Writes one backlog and lets each contender catch up. The turns are in the order of
+/// [`CONTENDERS`].
 fn round(options: &Options, name: &str) -> [Turn; 3] {
-    let (first, second) = (rig::cluster("off"), rig::cluster("off"));
-    let (source, theirs, ours) = (
-        first.create("race", ""),
-        second.create("theirs", ""),
-        second.create("ours", ""),
-    );
+    let source_server = rig::cluster("off");
+    let target_server = rig::cluster("off");
+    let source = source_server.create("race", "");
+    let theirs = target_server.create("theirs", "");
+    let ours = target_server.create("ours", "");
     let setup = rig::workload(options, name, "setup.sql")
         + "create table finish_line (id int primary key);";
     source.sql(&format!("{setup} vacuum analyze"));
@@ -44,16 +48,14 @@ fn round(options: &Options, name: &str) -> [Turn; 3] {
     );
 
     let turn = |contender: &dyn Fn() -> f64| {
-        second.admin().sql("checkpoint");
-        let (wal, cost, seconds) = (
-            second.wal_bytes(),
-            Cost::so_far(&first, "txferry|peer"),
-            contender(),
-        );
+        target_server.admin().sql("checkpoint");
+        let wal = target_server.wal_bytes();
+        let cost = Cost::so_far(&source_server, "txferry|peer");
+        let seconds = contender();
         Turn {
             seconds,
-            target_wal_megabytes: (second.wal_bytes() - wal) as f64 / 1e6,
-            source: cost.since(&first),
+            target_wal_megabytes: (target_server.wal_bytes() - wal) as f64 / 1e6,
+            source: cost.since(&source_server),
         }
     };
     let decode = turn(&|| timed(&mut source.psql(&["-o", "/dev/null", "-c", DECODE])).0);
@@ -67,11 +69,13 @@ fn round(options: &Options, name: &str) -> [Turn; 3] {
     [built_in, txferry, decode]
 }
 
+/// Prints the table for these workloads, and draws the chart if they are all of them.
 pub fn run(options: &Options, names: &[&str]) {
     let title = format!("Catching up (median of {})", options.rounds);
     table(
         &title,
-        "Backlog | Contender | Seconds | Speed | Target WAL, MB | Source CPU, s | Source temporary files, MB",
+        "Backlog | Contender | Seconds | Speed | Target WAL, MB | Source CPU, s | Source temporary \
+         files, MB",
     );
     let mut bars = Vec::new();
     for name in names {
@@ -96,23 +100,19 @@ pub fn run(options: &Options, names: &[&str]) {
         bars.push((*name, seconds));
     }
     if names == WORKLOADS {
-        // A trial run must not replace the page's chart.
-        let path = rig::project()
-            .join(if options.scale == 1.0 {
-                "docs"
-            } else {
-                "target"
-            })
-            .join("performance.svg");
-        std::fs::write(
-            &path,
-            chart::bars(
-                "Seconds to catch up on a backlog (shorter is better)",
-                CONTENDERS,
-                &bars,
-            ),
-        )
-        .unwrap();
-        eprintln!("drew {}", path.display());
+        draw(options, &bars);
     }
+}
+
+fn draw(options: &Options, bars: &[(&str, [f64; 3])]) {
+    // A run at a smaller scale must not replace the chart in the docs.
+    let folder = if options.scale == 1.0 {
+        "docs"
+    } else {
+        "target"
+    };
+    let path = rig::project().join(folder).join("performance.svg");
+    let title = "Seconds to catch up on a backlog (shorter is better)";
+    std::fs::write(&path, chart::bars(title, CONTENDERS, bars)).unwrap();
+    eprintln!("drew {}", path.display());
 }

@@ -10,17 +10,14 @@ const GROUP: usize = 3 * BAR + 16;
 
 /// A group of three bars for each name.
 pub fn bars(title: &str, series: [&str; 3], groups: &[(&str, [f64; 3])]) -> String {
-    let (height, largest) = (
-        TOP + groups.len() * GROUP,
-        groups
-            .iter()
-            .flat_map(|it| it.1)
-            .fold(f64::MIN_POSITIVE, f64::max),
-    );
+    let height = TOP + groups.len() * GROUP;
+    let largest = groups
+        .iter()
+        .flat_map(|(_, values)| *values)
+        .fold(f64::MIN_POSITIVE, f64::max);
+    let size = format!(r#"width="{WIDTH}" height="{height}" viewBox="0 0 {WIDTH} {height}""#);
     let mut svg = vec![
-        format!(
-            r#"<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{height}" viewBox="0 0 {WIDTH} {height}" role="img">"#
-        ),
+        format!(r#"<svg xmlns="http://www.w3.org/2000/svg" {size} role="img">"#),
         format!(r#"<title>{title}</title><rect width="100%" height="100%" fill="white"/>"#),
         r##"<g font-family="system-ui, sans-serif" font-size="13" fill="#1f2328">"##.to_owned(),
         format!(r#"<text x="16" y="30" font-size="16" font-weight="600">{title}</text>"#),
@@ -32,10 +29,8 @@ pub fn bars(title: &str, series: [&str; 3], groups: &[(&str, [f64; 3])]) -> Stri
             top + BAR + 14
         ));
         for (row, value) in values.iter().enumerate() {
-            let (y, length) = (
-                top + row * BAR,
-                (value / largest * LONGEST_BAR) as usize + 1,
-            );
+            let y = top + row * BAR;
+            let length = (value / largest * LONGEST_BAR) as usize + 1;
             svg.push(format!(
                 r#"<rect x="{LEFT}" y="{y}" width="{length}" height="{}" fill="{}"/>"#,
                 BAR - 2,

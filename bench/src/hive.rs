@@ -10,7 +10,11 @@ use txferry_test_support::Ferry;
 use crate::rig::{project, timed};
 use crate::{Options, table};
 
-const CONTENTS: &str = "SHOW TABLES IN churn; SHOW PARTITIONS churn.facts; SELECT * FROM churn.facts; SELECT * FROM churn.summary";
+const CONTENTS: &str = "
+    SHOW TABLES IN churn;
+    SHOW PARTITIONS churn.facts;
+    SELECT * FROM churn.facts;
+    SELECT * FROM churn.summary";
 const LAST_EVENT: &str = "!metastore SELECT max(EVENT_ID) FROM NOTIFICATION_LOG";
 
 fn hivekit(verb: &str, folder: &TempDir) -> Command {
@@ -46,6 +50,7 @@ impl Warehouse {
         warehouse
     }
 
+    /// Runs a script, and gives its rows. A `SET` after it prints the line that marks their end.
     fn sql(&mut self, script: &str) -> Vec<String> {
         writeln!(
             self.session.stdin.as_mut().unwrap(),
@@ -53,13 +58,30 @@ impl Warehouse {
             script.trim_end_matches([';', '\n'])
         )
         .unwrap();
-        let lines = (&mut self.answers)
-            .lines()
-            .map(Result::unwrap)
-            .chain(std::iter::from_fn(|| panic!("Hive failed")));
-        lines
-            .take_while(|line| line != "session.done=yes")
-            .collect()
+        let mut rows = Vec::new();
+        for line in (&mut self.answers).lines() {
+            let line = line.unwrap();
+            if line == "session.done=yes" {
+                return rows;
+            }
+            rows.push(line);
+        }
+        panic!("Hive failed");
+    }
+
+    /// Gives the table `t` of a database this many partitions, each with one small file.
+    fn add_partitions(&mut self, db: &str, count: u64) {
+        let table = self.folder.path().join(format!("warehouse/{db}.db/t"));
+        for keys in Vec::from_iter(0..count).chunks(500) {
+            let mut add = format!("ALTER TABLE {db}.t ADD");
+            for key in keys {
+                let folder = table.join(format!("k={key}"));
+                std::fs::create_dir_all(&folder).unwrap();
+                std::fs::write(folder.join("0"), "1\n").unwrap();
+                add += &format!(" PARTITION (k = {key})");
+            }
+            self.sql(&add);
+        }
     }
 
     fn contents(&mut self) -> Vec<String> {
@@ -76,7 +98,7 @@ impl Drop for Warehouse {
     }
 }
 
-/// Carries what came after an event, or everything, and gives the last event.
+/// Runs Hive's own replication. `since` is empty for a bootstrap, or else what the last call gave.
 fn repl(source: &mut Warehouse, target: &mut Warehouse, since: &str) -> String {
     let dumped = source.sql(&format!("REPL DUMP churn {since}")).remove(0);
     let (path, last) = dumped.split_once('\t').unwrap();
@@ -98,17 +120,18 @@ pub fn race(options: &Options) {
     catch_up();
 
     let last_event = |source: &mut Warehouse| source.sql(LAST_EVENT)[0].parse::<f64>().unwrap();
-    let (churn, before) = (workload("churn.hql"), last_event(&mut source));
+    let churn = workload("churn.hql");
+    let before = last_event(&mut source);
     // After its opening comment, each paragraph is a round.
     let rounds: Vec<&str> = churn.split("\n\n").skip(1).collect();
     source.sql(&rounds[..options.sized(rounds.len() as u64) as usize].join("\n"));
-    let (events, started) = (last_event(&mut source) - before, Instant::now());
+    let events = last_event(&mut source) - before;
+    let started = Instant::now();
     repl(&mut source, &mut theirs, &since);
-    let (their_seconds, our_seconds) = (started.elapsed().as_secs_f64(), catch_up());
-    assert_eq!(
-        [theirs.contents(), ours.contents()],
-        [source.contents(), source.contents()]
-    );
+    let their_seconds = started.elapsed().as_secs_f64();
+    let our_seconds = catch_up();
+    assert_eq!(theirs.contents(), source.contents());
+    assert_eq!(ours.contents(), source.contents());
 
     table(
         &format!("Hive 3.1.3, a backlog of {events} events"),
@@ -126,14 +149,16 @@ pub fn race(options: &Options) {
 /// A bootstrap of many partitions and a long backlog, each at two sizes.
 pub fn scale(options: &Options) {
     let [mut source, mut target] = [(); 2].map(|()| Warehouse::start());
-    let (from, to) = (source.url.clone(), target.url.clone());
+    let from = source.url.clone();
+    let to = target.url.clone();
     let ferry = |db: &str| {
         Ferry::new(&from, &to)
             .with_flags(&["--policy", &format!("{db}.*")])
             .with(|ferry| ferry.name = db.to_owned())
     };
     let measure = |job: String, ferry: &Ferry| {
-        let (started, (megabytes, calls)) = (Instant::now(), ferry.watch_catching_up());
+        let started = Instant::now();
+        let (megabytes, calls) = ferry.watch_catching_up();
         println!(
             "| {job} | {:.1} | {} | {megabytes} |",
             started.elapsed().as_secs_f64(),
@@ -149,20 +174,7 @@ pub fn scale(options: &Options) {
         source.sql(&format!(
             "CREATE DATABASE {db}; CREATE TABLE {db}.t (id INT) PARTITIONED BY (k INT)"
         ));
-        for keys in Vec::from_iter(0..count).chunks(500) {
-            let mut add = format!("ALTER TABLE {db}.t ADD");
-            for k in keys {
-                let folder = source
-                    .folder
-                    .path()
-                    .join(format!("warehouse/{db}.db/t/k={k}"));
-                std::fs::create_dir_all(&folder)
-                    .and_then(|()| std::fs::write(folder.join("0"), "1\n"))
-                    .unwrap();
-                add += &format!(" PARTITION (k = {k})");
-            }
-            source.sql(&add);
-        }
+        source.add_partitions(&db, count);
         measure(format!("Bootstrap of {count} partitions"), &ferry(&db));
         assert_eq!(
             target.sql(&format!("SHOW PARTITIONS {db}.t")).len() as u64,

@@ -9,8 +9,9 @@ use crate::rig::{self, Cost, Subscriber, timed};
 use crate::{Options, quantile, table};
 
 const BEATS: &str = "create table beats (id int primary key);";
-const TABLES: &str =
-    "create table a (id int primary key, email text unique, n int); create table b (like a including all);
+const TABLES: &str = "
+    create table a (id int primary key, email text unique, n int);
+    create table b (like a including all);
     create table big (id int primary key, note text);";
 
 #[derive(Clone, Copy, PartialEq)]
@@ -24,13 +25,14 @@ const CONTENDERS: [(&str, Contender); 2] = [
     ("txferry", Contender::Txferry),
 ];
 
-struct Pair {
+/// A source and a target, each on a server of its own.
+struct Ends {
     source: Database,
     target: Database,
     clusters: [Cluster; 2],
 }
 
-impl Pair {
+impl Ends {
     fn new() -> Self {
         let clusters = [rig::cluster("on"), rig::cluster("on")];
         Self {
@@ -56,9 +58,12 @@ impl Pair {
             clusters,
         } = self;
         source.sql(&format!("{BEATS} vacuum analyze; checkpoint"));
-        let far_end = usize::from(contender == Contender::Txferry);
-        let proxy = (!round_trip.is_zero())
-            .then(|| Proxy::with_delay(clusters[far_end].port(), round_trip / 2));
+        let far_server = match contender {
+            Contender::BuiltIn => &clusters[0],
+            Contender::Txferry => &clusters[1],
+        };
+        let proxy =
+            (!round_trip.is_zero()).then(|| Proxy::with_delay(far_server.port(), round_trip / 2));
         let url = |end: &Database| {
             proxy
                 .as_ref()
@@ -74,13 +79,13 @@ impl Pair {
                 (seconds, Box::new(move || subscriber.pause()))
             }
             Contender::Txferry => {
-                let (seconds, runner) = (
-                    timed(&mut ferry.command("run", &["--until-caught-up"])).0,
-                    ferry.follow(),
-                );
+                let seconds = timed(&mut ferry.command("run", &["--until-caught-up"])).0;
+                let runner = ferry.follow();
                 (
                     seconds,
-                    Box::new(move || drop(runner.terminate().succeeded())),
+                    Box::new(move || {
+                        runner.terminate().succeeded();
+                    }),
                 )
             }
         };
@@ -104,6 +109,7 @@ impl Pair {
     }
 }
 
+/// Measures lag: it commits a row on the source, which is a beat, and waits for it on the target.
 struct Pulse {
     writer: Session,
     reader: Session,
@@ -111,7 +117,8 @@ struct Pulse {
 }
 
 impl Pulse {
-    /// Milliseconds from a commit on the source until its row is visible on the target.
+    /// Milliseconds from a commit on the source until its row is visible on the target. `end` is
+    /// SQL that runs after the insert, to commit a transaction that is open.
     fn beat(&mut self, end: &str) -> f64 {
         const NOW: &str = "select extract(epoch from clock_timestamp()) * 1000";
         self.beats += 1;
@@ -127,6 +134,21 @@ impl Pulse {
             ))
         ));
         seen.parse::<f64>().unwrap() - sent.parse::<f64>().unwrap()
+    }
+
+    /// Writes this many rows in twenty steps, with `pause` seconds after each, and gives the
+    /// milliseconds from their commit until it is visible.
+    fn large_commit(&mut self, rows: u64, pause: f64) -> f64 {
+        self.writer.sql("begin");
+        for step in 0..20 {
+            let low = rows * step / 20;
+            let high = rows * (step + 1) / 20 - 1;
+            self.writer.sql(&format!(
+                "insert into big select g, md5(g::text) from generate_series({low}, {high}) g;
+                 select pg_sleep({pause})"
+            ));
+        }
+        self.beat("commit;")
     }
 
     /// Beats for as long as the load runs, and gives the waits and what the load printed.
@@ -157,26 +179,25 @@ pub fn distant(options: &Options) {
 fn waits(options: &Options, title: &str, round_trip: Duration) {
     table(
         title,
-        "Contender | First copy, s | Steady lag, median, ms | 99th percentile, ms | Large commit, ms",
+        "Contender | First copy, s | Steady lag, median, ms | 99th percentile, ms | Large commit, \
+         ms",
     );
-    let (rows, script) = (
-        options.sized(1_000_000),
-        tempfile::NamedTempFile::new().unwrap(),
-    );
+    let rows = options.sized(1_000_000);
+    let script = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(
         &script,
         format!("\\set id random(1, {rows})\nupdate a set n = n + 1 where id = :id;\n"),
     )
     .unwrap();
     for (name, contender) in CONTENDERS {
-        let pair = Pair::new();
+        let ends = Ends::new();
         let fill = |table| {
             format!(
                 "insert into {table} select g, md5(g::text), 0 from generate_series(1, {rows}) g;"
             )
         };
-        pair.source.sql(&[TABLES, &fill("a"), &fill("b")].concat());
-        let (copy, (waits, large), _) = pair.replicate(contender, round_trip, |pulse| {
+        ends.source.sql(&[TABLES, &fill("a"), &fill("b")].concat());
+        let (copy, (waits, large), _) = ends.replicate(contender, round_trip, |pulse| {
             let arguments = [
                 "-n",
                 "-f",
@@ -186,59 +207,43 @@ fn waits(options: &Options, title: &str, round_trip: Duration) {
                 "-T",
                 &options.sized(10).to_string(),
             ];
-            let load = Background::start(&mut pair.source.program("pgbench", &arguments));
+            let load = Background::start(&mut ends.source.program("pgbench", &arguments));
             let (waits, _) = pulse.during(load, Duration::from_millis(13));
-            pulse.writer.sql("begin");
-            for step in 0..20 {
-                let (low, high, pause) = (
-                    rows * step / 20,
-                    rows * (step + 1) / 20 - 1,
-                    0.4 * options.scale,
-                );
-                let rows = format!("select g, md5(g::text) from generate_series({low}, {high}) g");
-                pulse
-                    .writer
-                    .sql(&format!("insert into big {rows}; select pg_sleep({pause})"));
-            }
-            (waits, pulse.beat("commit;"))
+            (waits, pulse.large_commit(rows, 0.4 * options.scale))
         });
         let [median, tail] = [0.5, 0.99].map(|share| quantile(waits.iter().copied(), share));
         println!("| {name} | {copy:.1} | {median:.1} | {tail:.1} | {large:.0} |");
     }
 }
 
-/// Lag is bounded if the last wait is no longer than the others.
+/// Follows `pgbench` at full speed. The follower keeps up if its last wait is no longer than the
+/// others.
 pub fn flat_out(options: &Options) {
     let seconds = options.sized(30).to_string();
     table(
         &format!("pgbench at full speed, 4 clients for {seconds} s"),
-        "Follower | Transactions a second | Lag, median, ms | Worst, ms | At the end, ms | Source CPU, s | Source temporary files, MB",
+        "Follower | Transactions a second | Lag, median, ms | Worst, ms | At the end, ms | Source \
+         CPU, s | Source temporary files, MB",
     );
     let prepared = || {
-        let pair = Pair::new();
+        let ends = Ends::new();
         timed(
-            &mut pair
+            &mut ends
                 .source
                 .program("pgbench", &["-iq", "-s", &options.sized(10).to_string()]),
         );
-        pair
+        ends
     };
-    let load = |pair: &Pair| {
-        Background::start(&mut pair.source.program(
+    let load = |ends: &Ends| {
+        Background::start(&mut ends.source.program(
             "pgbench",
             &["-n", "-c", "4", "-M", "prepared", "-T", &seconds],
         ))
     };
     let rate = |report: &str| -> f64 {
-        report
-            .split_once("tps = ")
-            .unwrap()
-            .1
-            .split(' ')
-            .next()
-            .unwrap()
-            .parse()
-            .unwrap()
+        let (_, rest) = report.split_once("tps = ").unwrap();
+        let (number, _) = rest.split_once(' ').unwrap();
+        number.parse().unwrap()
     };
     let alone = prepared();
     alone.source.sql("checkpoint");
@@ -248,15 +253,15 @@ pub fn flat_out(options: &Options) {
     );
     drop(alone);
     for (name, contender) in CONTENDERS {
-        let pair = prepared();
+        let ends = prepared();
         let work = |pulse: &mut Pulse| {
             (
-                pulse.during(load(&pair), Duration::from_millis(100)),
+                pulse.during(load(&ends), Duration::from_millis(100)),
                 pulse.beat(""),
             )
         };
         let (_, ((mut waits, report), drain), cost) =
-            pair.replicate(contender, Duration::ZERO, work);
+            ends.replicate(contender, Duration::ZERO, work);
         // The beat that was under way when the load stopped, and then whatever was left.
         let end = waits.pop().unwrap() + drain;
         waits.push(end);
@@ -266,7 +271,8 @@ pub fn flat_out(options: &Options) {
             temporary_megabytes,
         } = cost;
         println!(
-            "| {name} | {:.0} | {median:.1} | {worst:.0} | {end:.0} | {cpu_seconds:.1} | {temporary_megabytes:.0} |",
+            "| {name} | {:.0} | {median:.1} | {worst:.0} | {end:.0} | {cpu_seconds:.1} | \
+             {temporary_megabytes:.0} |",
             rate(&report)
         );
     }

@@ -12,7 +12,8 @@ use std::process::ExitCode;
 
 const USAGE: &str = "usage: scripts/bench [--rounds N] [--scale FRACTION] [NAME ...]
 
-  queue, oltp, bulk, scatter  catching up on that backlog; catch-up is all four, and draws docs/performance.svg
+  queue, oltp, bulk, scatter  catching up on that backlog
+  catch-up                    all four of those, which also draws docs/performance.svg
   waits                       the first copy, steady lag, and a large commit
   distant                     the same, with 20 ms of round trip to the target
   flat-out                    pgbench at full speed: lag, and the cost to the source
@@ -33,26 +34,28 @@ const GROUPS: [(&str, Benchmark); 6] = [
     ("parts", parts::run),
 ];
 
+/// What the command line asks for, but for the benchmarks' names.
 pub struct Options {
+    /// How often catching up is repeated.
     rounds: usize,
     /// Shrinks every job, to try the benchmarks themselves.
     scale: f64,
 }
 
 impl Options {
+    /// A job's size at the chosen scale.
     fn sized(&self, size: u64) -> u64 {
         ((size as f64 * self.scale).round() as u64).max(1)
     }
 }
 
+/// The options and the benchmarks' names, or `None` if a word is wrong.
 fn parse(mut words: impl Iterator<Item = String>) -> Option<(Options, Vec<String>)> {
-    let (mut options, mut names) = (
-        Options {
-            rounds: 3,
-            scale: 1.0,
-        },
-        Vec::new(),
-    );
+    let mut options = Options {
+        rounds: 3,
+        scale: 1.0,
+    };
+    let mut names = Vec::new();
     while let Some(word) = words.next() {
         match word.as_str() {
             "--rounds" => {
@@ -88,10 +91,11 @@ fn main() -> ExitCode {
     if !workloads.is_empty() {
         catch_up::run(&options, &workloads);
     }
-    GROUPS
-        .iter()
-        .filter(|(name, _)| is_chosen(name))
-        .for_each(|(_, run)| run(&options));
+    for (name, run) in GROUPS {
+        if is_chosen(&name) {
+            run(&options);
+        }
+    }
     ExitCode::SUCCESS
 }
 

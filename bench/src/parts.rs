@@ -15,63 +15,73 @@ use crate::{Options, quantile, table};
 const WORKLOADS: [&str; 2] = ["queue", "scatter"];
 const REPEATS: usize = 9;
 
+/// The `pgoutput` messages that a server sends for a workload.
 fn messages(options: &Options, name: &str) -> Vec<Vec<u8>> {
     let cluster = rig::cluster("off");
     let source = cluster.create("parts", "");
     source.sql(&rig::workload(options, name, "setup.sql"));
-    source
-        .sql("create publication every for all tables; select pg_create_logical_replication_slot('parts', 'pgoutput')");
+    source.sql(
+        "create publication every for all tables;
+         select pg_create_logical_replication_slot('parts', 'pgoutput')",
+    );
     source.sql(&(rig::workload(options, name, "work.sql") + "checkpoint"));
     let read =
         "select encode(data, 'hex') from pg_logical_slot_get_binary_changes('parts', null, null,
-        'proto_version', '2', 'publication_names', 'every', 'binary', 'true')";
+           'proto_version', '2', 'publication_names', 'every', 'binary', 'true')";
     let byte = |digits: &[u8]| u8::from_str_radix(str::from_utf8(digits).unwrap(), 16).unwrap();
-    timed(&mut source.psql(&["-c", read]))
-        .1
+    let (_, hexadecimal) = timed(&mut source.psql(&["-c", read]));
+    hexadecimal
         .lines()
         .map(|line| line.as_bytes().chunks(2).map(byte).collect())
         .collect()
 }
 
+/// The median rate of `work`, which handles `count` items each time.
 fn millions_a_second(count: usize, mut work: impl FnMut()) -> f64 {
-    let rate = |_| {
+    let mut rates = Vec::new();
+    for _ in 0..REPEATS {
         let started = Instant::now();
         work();
-        count as f64 / started.elapsed().as_secs_f64() / 1e6
-    };
-    quantile((0..REPEATS).map(rate), 0.5)
+        rates.push(count as f64 / started.elapsed().as_secs_f64() / 1e6);
+    }
+    quantile(rates, 0.5)
 }
 
+/// Parses any message, and gives the change if it is of a row.
 fn parse(bytes: &[u8]) -> Option<RowChange<'_>> {
     match pgoutput::parse(bytes, false).unwrap() {
         Message::Within {
             content: Content::Row { kind, payload, .. },
             ..
         } => Some(RowChange::decode(kind, payload).unwrap()),
-        other => black_box((other, None)).1,
+        other => {
+            black_box(other);
+            None
+        }
     }
 }
 
 pub fn run(options: &Options) {
     table(
         "The parts alone",
-        "Backlog | Messages | Parser, millions a second | Row changes | Nullifier, millions a second | Survivors",
+        "Backlog | Messages | Parser, millions a second | Row changes | Nullifier, millions a \
+         second | Survivors",
     );
     for name in WORKLOADS {
         let messages = messages(options, name);
         let parser = millions_a_second(messages.len(), || {
-            messages
-                .iter()
-                .for_each(|bytes| _ = black_box(parse(bytes)))
+            for bytes in &messages {
+                black_box(parse(bytes));
+            }
         });
         let changes: Vec<RowChange> = messages.iter().filter_map(|bytes| parse(bytes)).collect();
-        let (mut net, mut survivors) = (NetRows::new(vec![0]), 0);
+        let mut net = NetRows::new(vec![0]);
+        let mut survivors = 0;
         let nullifier = millions_a_second(changes.len(), || {
             net.clear();
-            changes
-                .iter()
-                .zip(1..)
-                .for_each(|(change, id)| net.add(EventId(id), change, |_, _, _| ()).unwrap());
+            for (change, id) in changes.iter().zip(1..) {
+                net.add(EventId(id), change, |_, _, _| ()).unwrap();
+            }
             survivors = net.changes().count();
         });
         println!(

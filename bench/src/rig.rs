@@ -5,11 +5,11 @@ use std::path::Path;
 use std::process::Command;
 use std::time::Instant;
 
-use txferry_test_support::{Cluster, Database, Version, run, wait_for};
+use txferry_test_support::{Cluster, Database, Version, run};
 
 use crate::Options;
 
-/// Durable, and with no checkpoint or vacuum to fall into one contender's turn.
+/// The servers are durable, and no checkpoint falls into one contender's turn.
 const SETTINGS: [(&str, &str); 7] = [
     ("fsync", "on"),
     ("wal_init_zero", "on"),
@@ -20,6 +20,7 @@ const SETTINGS: [(&str, &str); 7] = [
     ("wal_retrieve_retry_interval", "50ms"),
 ];
 
+/// The root of the repository.
 pub fn project() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
 }
@@ -29,6 +30,7 @@ fn version() -> Version {
     Version::of_turn(1)
 }
 
+/// A new server for measuring. `autovacuum` is `on` or `off`.
 pub fn cluster(autovacuum: &str) -> Cluster {
     Cluster::private(
         version(),
@@ -36,21 +38,18 @@ pub fn cluster(autovacuum: &str) -> Cluster {
     )
 }
 
+/// The value on the line `name: value` of a file in `/proc`, or nothing.
+fn field(file: &str, name: &str) -> String {
+    let text = fs::read_to_string(file).unwrap_or_default();
+    let line = text.lines().find(|line| line.starts_with(name));
+    match line.and_then(|line| line.split_once(':')) {
+        Some((_, value)) => value.trim().to_owned(),
+        None => String::new(),
+    }
+}
+
+/// A sentence about the hardware and the server's version.
 pub fn machine() -> String {
-    let field = |file, name: &str| {
-        let text = fs::read_to_string(file).unwrap_or_default();
-        text.lines()
-            .find_map(|line| {
-                Some(
-                    line.strip_prefix(name)?
-                        .split_once(':')?
-                        .1
-                        .trim()
-                        .to_owned(),
-                )
-            })
-            .unwrap_or_default()
-    };
     let kilobytes: f64 = field("/proc/meminfo", "MemTotal")
         .trim_end_matches(" kB")
         .parse()
@@ -61,7 +60,8 @@ pub fn machine() -> String {
     )
     .stdout;
     format!(
-        "{} cores of {}, {:.0} GB of memory, PostgreSQL {}. Both servers and txferry share the machine.",
+        "{} cores of {}, {:.0} GB of memory, PostgreSQL {}. Both servers and txferry share the \
+         machine.",
         std::thread::available_parallelism().unwrap(),
         field("/proc/cpuinfo", "model name"),
         kilobytes / f64::from(1 << 20),
@@ -86,7 +86,8 @@ pub fn workload(options: &Options, name: &str, file: &str) -> String {
 
 /// Runs a command, however long it takes, and gives the seconds and what it printed.
 pub fn timed(command: &mut Command) -> (f64, String) {
-    let (started, output) = (Instant::now(), command.output().unwrap());
+    let started = Instant::now();
+    let output = command.output().unwrap();
     let seconds = started.elapsed().as_secs_f64();
     assert!(
         output.status.success(),
@@ -128,39 +129,34 @@ impl<'a> Subscriber<'a> {
         };
         let create = format!(
             "create subscription peer connection '{url}' publication peer
-             with (binary, streaming = {streaming}, synchronous_commit = {synchronous_commit})"
+               with (binary, streaming = {streaming}, synchronous_commit = {synchronous_commit})"
         );
         let copied = until("select bool_and(srsubstate = 'r') from pg_subscription_rel");
-        (
-            Self { source, target },
-            timed(&mut target.psql(&["-c", &create, "-c", &copied])).0,
-        )
+        let (seconds, _) = timed(&mut target.psql(&["-c", &create, "-c", &copied]));
+        (Self { source, target }, seconds)
     }
 
     pub fn pause(&self) {
         self.target.sql("alter subscription peer disable");
-        wait_for("the subscriber stops", || {
-            self.source
-                .holds("select not active from pg_replication_slots where slot_name = 'peer'")
-        });
+        self.source.wait_until(
+            "the subscriber stops",
+            "select not active from pg_replication_slots where slot_name = 'peer'",
+        );
     }
 
     /// Gives the seconds until the condition holds on the target.
     pub fn resume_until(&self, condition: &str) -> f64 {
-        timed(&mut self.target.psql(&[
-            "-c",
-            "alter subscription peer enable",
-            "-c",
-            &until(condition),
-        ]))
-        .0
+        let enable = "alter subscription peer enable";
+        let (seconds, _) = timed(&mut self.target.psql(&["-c", enable, "-c", &until(condition)]));
+        seconds
     }
 }
 
-/// A statement that ends in the list of tables.
+/// A `psql` script that runs `start`, followed by the list of the tables in `public`.
 pub fn for_all_tables(start: &str) -> String {
     format!(
-        "select '{start} ' || string_agg(quote_ident(tablename), ',') from pg_tables where schemaname = 'public' \\gexec"
+        "select '{start} ' || string_agg(quote_ident(tablename), ',') from pg_tables
+         where schemaname = 'public' \\gexec"
     )
 }
 
@@ -174,36 +170,23 @@ pub struct Cost {
 impl Cost {
     /// Waits for the sessions of these applications to end first.
     pub fn so_far(cluster: &Cluster, applications: &str) -> Self {
-        const TICKS_A_SECOND: f64 = 100.0;
-        let (admin, sessions) = (
-            cluster.admin(),
-            "select count(*) = 0 from pg_stat_activity where application_name",
+        let admin = cluster.admin();
+        let ended = format!(
+            "select count(*) = 0 from pg_stat_activity where application_name ~ '{applications}'"
         );
-        wait_for("sessions end", || {
-            admin.holds(&format!("{sessions} ~ '{applications}'"))
-        });
-        let temporary = "select (select sum(temp_bytes) from pg_stat_database)
-            + (select coalesce(sum(spill_bytes), 0) from pg_stat_replication_slots) from pg_sleep(0.1)";
+        admin.wait_until("sessions end", &ended);
+        let temporary = "
+            select (select sum(temp_bytes) from pg_stat_database)
+                 + (select coalesce(sum(spill_bytes), 0) from pg_stat_replication_slots)
+            from pg_sleep(0.1)";
         let temporary_megabytes = admin.sql(temporary).parse::<f64>().unwrap() / 1e6;
-        let pid_file = fs::read_to_string(cluster.data().join("postmaster.pid")).unwrap();
-        let stat =
-            fs::read_to_string(format!("/proc/{}/stat", pid_file.lines().next().unwrap())).unwrap();
-        // After the name come 13 other fields, then the user and system time of children that have
-        // ended.
-        let ticks = stat
-            .rsplit(") ")
-            .next()
-            .unwrap()
-            .split(' ')
-            .skip(13)
-            .take(2)
-            .map(|it| it.parse::<f64>().unwrap());
         Self {
-            cpu_seconds: ticks.sum::<f64>() / TICKS_A_SECOND,
+            cpu_seconds: cpu_seconds_of_ended_sessions(cluster),
             temporary_megabytes,
         }
     }
 
+    /// What has been used since this reading was taken.
     pub fn since(self, cluster: &Cluster) -> Self {
         let now = Self::so_far(cluster, "txferry|peer");
         Self {
@@ -211,4 +194,17 @@ impl Cost {
             temporary_megabytes: now.temporary_megabytes - self.temporary_megabytes,
         }
     }
+}
+
+/// The user and system time of the postmaster's children that have ended.
+fn cpu_seconds_of_ended_sessions(cluster: &Cluster) -> f64 {
+    const TICKS_A_SECOND: f64 = 100.0;
+    let pid_file = fs::read_to_string(cluster.data().join("postmaster.pid")).unwrap();
+    let pid = pid_file.lines().next().unwrap();
+    let stat = fs::read_to_string(format!("/proc/{pid}/stat")).unwrap();
+    // After the process's name come 13 other fields, and then those two times.
+    let (_, fields) = stat.rsplit_once(") ").unwrap();
+    let times = fields.split(' ').skip(13).take(2);
+    let ticks: f64 = times.map(|time| time.parse::<f64>().unwrap()).sum();
+    ticks / TICKS_A_SECOND
 }

@@ -3,16 +3,20 @@
 
 use txferry_test_support::{Background, Cluster, Trial, Version, wait_for};
 
-const SETUP: &str = "create table ledger (id int primary key, n int, body text); create table notes (id int primary key)";
+const SETUP: &str = "
+    create table ledger (id int primary key, n int, body text);
+    create table notes (id int primary key)";
 const DEBUG: &[&str] = &["--log-level", "debug"];
 const PREVIEWED: &str = "previewing a slice";
 const READ_AGAIN: &str = "differs from its preview";
 
 /// About 1.5 MB of WAL for each thousand.
 fn fill(thousands: std::ops::Range<u32>) -> String {
-    let (low, high) = (thousands.start * 1000, thousands.end * 1000 - 1);
+    let low = thousands.start * 1000;
+    let high = thousands.end * 1000 - 1;
     format!(
-        "insert into ledger select g, 0, repeat(md5(g::text), 45) from generate_series({low}, {high}) g;"
+        "insert into ledger select g, 0, repeat(md5(g::text), 45) from generate_series({low},
+           {high}) g;"
     )
 }
 
@@ -39,10 +43,8 @@ fn a_long_transaction_is_previewed() {
     let trial = Trial::started(SETUP);
     write_backlog(&trial);
     let log = trial.ferry.succeeds("run", DEBUG).text();
-    assert!(
-        log.contains(PREVIEWED) && !log.contains(READ_AGAIN),
-        "{log}"
-    );
+    assert!(log.contains(PREVIEWED), "{log}");
+    assert!(!log.contains(READ_AGAIN), "{log}");
     trial.assert_equal();
 }
 
@@ -54,11 +56,10 @@ fn a_slice_that_differs_from_its_preview_is_read_again() {
     let mut holder = trial.target.session();
     holder.sql("begin; lock txferry.target_progress");
     let mut runner = Background::start(trial.ferry.command("run", DEBUG).arg("--until-caught-up"));
-    wait_for("txferry has connected", || {
-        trial
-            .target
-            .holds("select exists (select from pg_locks where not granted)")
-    });
+    trial.target.wait_until(
+        "txferry has connected",
+        "select exists (select from pg_locks where not granted)",
+    );
     trial.stream_early();
     holder.sql("rollback");
     wait_for("txferry has caught up", || !runner.is_running());
@@ -86,9 +87,8 @@ fn a_kill_during_a_preview_loses_nothing_and_leaves_no_slot() {
     wait_for("the preview starts", || runner.text().contains(PREVIEWED));
     drop(runner);
     trial.carry();
-    wait_for("one slot is left", || {
-        trial
-            .source
-            .holds("select count(*) = 1 from pg_replication_slots")
-    });
+    trial.source.wait_until(
+        "one slot is left",
+        "select count(*) = 1 from pg_replication_slots",
+    );
 }

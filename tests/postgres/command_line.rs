@@ -3,6 +3,7 @@
 
 use txferry_test_support::{Outcome, run, txferry};
 
+/// Runs txferry with these words and variables, and with `file` as its configuration file.
 fn call(words: &[&str], variables: &[(&str, &str)], file: &str) -> Outcome {
     let home = tempfile::tempdir().unwrap();
     std::fs::write(home.path().join("txferry.toml"), file).unwrap();
@@ -16,7 +17,11 @@ fn call(words: &[&str], variables: &[(&str, &str)], file: &str) -> Outcome {
 
 #[test]
 fn a_flag_beats_a_variable_which_beats_the_file_however_it_was_saved() {
-    let file = "from = 'postgres://u@filed/a'\nto = \"postgres://u@filed/b\"\nname = 'filed'\npolicy = ['a.*']\nlisten = 9187\n";
+    let file = "from = 'postgres://u@filed/a'\n\
+                to = \"postgres://u@filed/b\"\n\
+                name = 'filed'\n\
+                policy = ['a.*']\n\
+                listen = 9187\n";
     for saved in [
         file.to_owned(),
         format!("\u{feff}{}", file.replace('\n', "\r\n")),
@@ -82,10 +87,8 @@ fn bad_usage_exits_2_and_names_the_cause_but_no_password() {
         (&["drop"], &[("TXFERRY_YES", "1")], &ends, "--yes"),
     ] {
         let outcome = call(words, variables, file).names(cause);
-        assert!(
-            outcome.code == Some(2) && !outcome.text().contains("SECRET"),
-            "{words:?}: {outcome:?}"
-        );
+        assert!(outcome.code == Some(2), "{words:?}: {outcome:?}");
+        assert!(!outcome.text().contains("SECRET"), "{words:?}: {outcome:?}");
     }
 }
 
@@ -97,10 +100,8 @@ fn json_logs_hold_the_error_too() {
         "log-format = 'json'",
     );
     let line: serde_json::Value = serde_json::from_str(&outcome.stderr).unwrap();
-    assert_eq!(
-        (&line["level"], &line["help"]),
-        (&"ERROR".into(), &"add --yes".into())
-    );
+    assert_eq!(line["level"], "ERROR");
+    assert_eq!(line["help"], "add --yes");
 }
 
 #[test]
@@ -117,21 +118,16 @@ fn every_command_has_an_example_and_every_flag_is_in_the_manual() {
         .filter(|verb| *verb != "help")
         .collect();
     assert!(verbs.len() > 10);
-    let (man, completions) = (
-        call(&["man"], &[], "").succeeded(),
-        call(&["completions", "bash"], &[], "").succeeded(),
-    );
+    let man = call(&["man"], &[], "").succeeded();
+    let completions = call(&["completions", "bash"], &[], "").succeeded();
     for verb in verbs {
         let help = call(&[verb, "--help"], &[], "not even TOML")
             .succeeded()
             .names(&format!("  txferry {verb}"))
             .stdout;
-        assert!(
-            man.stdout.contains(verb)
-                && completions.stdout.contains(verb)
-                && manual.contains(&format!("`{verb}")),
-            "{verb}"
-        );
+        assert!(man.stdout.contains(verb), "{verb}");
+        assert!(completions.stdout.contains(verb), "{verb}");
+        assert!(manual.contains(&format!("`{verb}")), "{verb}");
         for flag in help
             .split_whitespace()
             .filter(|word| word.starts_with("--"))

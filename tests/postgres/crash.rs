@@ -8,9 +8,10 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::{scope, sleep};
 use std::time::Duration;
 
-use txferry_test_support::{Dice, Trial, Version};
+use txferry_test_support::{Database, Dice, Trial, Version};
 
-const SETUP: &str = "create table accounts (id int primary key, balance bigint not null);
+const SETUP: &str = "
+    create table accounts (id int primary key, balance bigint not null);
     create table moves (amount int, note text);
     insert into accounts select g, 0 from generate_series(0, 2000) g;
     create procedure move(n int) language plpgsql as $$ declare d int; begin
@@ -20,8 +21,11 @@ const SETUP: &str = "create table accounts (id int primary key, balance bigint n
         update accounts set balance = balance - d where id = 0;
         insert into moves values (d);
       end loop; end $$;";
-const BOOKS: &str = "select (select sum(balance) from accounts),
-    (select balance from accounts where id = 0) + coalesce(sum(amount), 0), count(*) from moves";
+/// Two sums that are 0 in every committed state, and the number of moves.
+const BOOKS: &str = "
+    select (select sum(balance) from accounts),
+      (select balance from accounts where id = 0) + coalesce(sum(amount), 0), count(*) from moves";
+/// Rolls back the prepared transactions that a crash has left behind.
 const UNSETTLED: &str =
     "select format('rollback prepared %L', gid) from pg_prepared_xacts \\gexec\n";
 const WORK: [&str; 8] = [
@@ -31,9 +35,15 @@ const WORK: [&str; 8] = [
     "begin; call move(5); savepoint s; call move(400); rollback to s; commit",
     "begin; call move(9); prepare transaction 'p'; select pg_sleep(0.1); commit prepared 'p'",
     "begin; call move(400); prepare transaction 'p'; select pg_sleep(0.1); rollback prepared 'p'",
-    "begin; alter table moves add extra int default 1; call move(50); alter table moves drop extra; commit",
+    "begin;
+     alter table moves add extra int default 1;
+     call move(50);
+     alter table moves drop extra;
+     commit",
     "drop table if exists stage; create table stage as select * from accounts",
 ];
+
+const PAUSE: Duration = Duration::from_millis(50);
 
 /// Ends the writer and the reader, even if the test fails.
 struct Finish<'a>(&'a AtomicBool);
@@ -44,12 +54,53 @@ impl Drop for Finish<'_> {
     }
 }
 
+/// Runs random work on the source. The server may be down, so a failure means nothing.
+fn write_until(finished: &AtomicBool, source: &Database, mut dice: Dice) {
+    loop {
+        sleep(PAUSE);
+        if finished.load(Ordering::Relaxed) {
+            return;
+        }
+        let work = WORK[dice.below(WORK.len())];
+        let _ = source.try_sql(&format!("{UNSETTLED}{work}"));
+    }
+}
+
+/// Reads [`BOOKS`] on the target whenever it is up, and gives the answers.
+fn read_until(finished: &AtomicBool, target: &Database) -> Vec<String> {
+    let mut readings = Vec::new();
+    loop {
+        sleep(PAUSE);
+        if finished.load(Ordering::Relaxed) {
+            return readings;
+        }
+        if let Ok(reading) = target.try_sql(BOOKS) {
+            readings.push(reading);
+        }
+    }
+}
+
+/// Checks that the books balanced in every reading, and that the number of moves only grew.
+fn assert_consistent(readings: &[String]) {
+    let moves = |reading: &String| match reading.strip_prefix("0|0|") {
+        Some(moves) => moves.parse::<u64>().unwrap(),
+        None => panic!("the target showed a state that the source never had: {reading}"),
+    };
+    let history: Vec<u64> = readings.iter().map(moves).collect();
+    assert!(
+        history.is_sorted(),
+        "a commit that a reader had seen was lost"
+    );
+    assert!(
+        history.first() < history.last(),
+        "the reader never saw the target move"
+    );
+}
+
 fn the_books_balance(version: Version) {
     let number = |name, default| std::env::var(name).map_or(default, |text| text.parse().unwrap());
-    let (faults, seed) = (
-        number("TEST_FAULTS", 15),
-        number("TEST_SEED", 1) + u64::from(version == Version::Newest),
-    );
+    let faults = number("TEST_FAULTS", 15);
+    let seed = number("TEST_SEED", 1) + u64::from(version == Version::Newest);
     let trial = Trial::on(version, SETUP);
     let Trial {
         source,
@@ -61,25 +112,12 @@ fn the_books_balance(version: Version) {
     ferry.catch_up();
 
     let finished = AtomicBool::new(false);
-    let ticks = || {
-        std::iter::repeat_with(|| sleep(Duration::from_millis(50)))
-            .take_while(|()| !finished.load(Ordering::Relaxed))
-    };
     let (mut runner, readings) = scope(|scope| {
         let finish = Finish(&finished);
-        // Either server may be down, so a failure here means nothing.
-        scope.spawn(|| {
-            let mut dice = Dice(seed);
-            ticks().for_each(|()| {
-                drop(source.try_sql(&format!("{UNSETTLED}{}", WORK[dice.below(WORK.len())])))
-            });
-        });
-        let reader = scope.spawn(|| {
-            ticks()
-                .filter_map(|()| target.try_sql(BOOKS).ok())
-                .collect::<Vec<_>>()
-        });
-        let (mut dice, mut runner) = (Dice(!seed), ferry.follow());
+        scope.spawn(|| write_until(&finished, source, Dice(seed)));
+        let reader = scope.spawn(|| read_until(&finished, target));
+        let mut dice = Dice(!seed);
+        let mut runner = ferry.follow();
         for _ in 0..faults {
             sleep(Duration::from_millis(50 + dice.below(1500) as u64));
             assert!(runner.is_running(), "txferry ended:\n{}", runner.text());
@@ -102,20 +140,7 @@ fn the_books_balance(version: Version) {
     });
     source.sql(&format!("{UNSETTLED}call move(1)"));
     trial.settle(&mut runner);
-
-    let moves = |reading: &String| match reading.strip_prefix("0|0|") {
-        Some(moves) => moves.parse::<u64>().unwrap(),
-        None => panic!("the target showed a state that the source never had: {reading}"),
-    };
-    let history: Vec<u64> = readings.iter().map(moves).collect();
-    assert!(
-        history.is_sorted(),
-        "a commit that a reader had seen was lost"
-    );
-    assert!(
-        history.first() < history.last(),
-        "the reader never saw the target move"
-    );
+    assert_consistent(&readings);
 }
 
 #[test]

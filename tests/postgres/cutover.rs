@@ -4,8 +4,10 @@
 use txferry_test_support::{Background, Database, Trial, wait_for};
 
 const SETUP: &str = "
-    create table orders (id serial primary key, note text); insert into orders (note) select md5(g::text) from generate_series(1, 500) g;
-    create table parts (id int, day int) partition by range (day); create table parts_1 partition of parts default;";
+    create table orders (id serial primary key, note text);
+    insert into orders (note) select md5(g::text) from generate_series(1, 500) g;
+    create table parts (id int, day int) partition by range (day);
+    create table parts_1 partition of parts default;";
 const WRITE: &str = "insert into orders (note) values ('new')";
 const BLOCKED: &str = "blocked by txferry cutover";
 
@@ -33,7 +35,9 @@ fn under_a_writer_with_run_going() {
     writer.wait().names(BLOCKED);
     trial.assert_equal();
     old.sql(&format!(
-        "do $$ begin {WRITE}; raise 'let in'; exception when read_only_sql_transaction then null; end $$; commit"
+        "do $$ begin {WRITE}; raise 'let in'; exception when read_only_sql_transaction then null;
+           end $$;
+         commit"
     ));
     for write in [
         WRITE,
@@ -51,9 +55,11 @@ fn under_a_writer_with_run_going() {
     ] {
         assert_blocked(&trial.source, write);
     }
-    trial
-        .source
-        .sql("create temp table report as select * from orders; update report set note = ''; drop table report");
+    trial.source.sql(
+        "create temp table report as select * from orders;
+         update report set note = '';
+         drop table report",
+    );
 
     // Neither a runner nor a second cutover may set the target's sequences back.
     trial.target.sql(WRITE);
@@ -71,28 +77,38 @@ fn under_a_writer_with_run_going() {
     assert_blocked(&trial.source, WRITE);
     trial.ferry.succeeds("cutover", &["--undo"]);
     trial.source.sql(WRITE);
-    assert_eq!(
-        (trial.source.installed(), trial.target.installed()),
-        Default::default()
-    );
+    assert_eq!(trial.source.installed(), "");
+    assert_eq!(trial.target.installed(), "");
 }
 
 #[test]
 fn brings_what_the_stream_does_not_and_can_be_undone_and_repeated() {
     let trial = Trial::started(&format!(
-        "{SETUP} create unlogged table cache (id serial primary key, doc text, size int generated always as (length(doc)) stored)"
+        "{SETUP} create unlogged table cache (id serial primary key, doc text, size int
+           generated always as (length(doc)) stored)"
     ));
     trial.target.sql("create role app");
     trial.source.sql(
-        r#"create role app; alter database trial set search_path = "$user", "Odd, one", public;
+        r#"create role app;
+           alter database trial set search_path = "$user", "Odd, one", public;
            alter role app in database trial set statement_timeout = '7s';
-           insert into cache (doc) values (E'a\tb'), (null); insert into parts select g, g from generate_series(1, 900) g;
-           select lo_from_bytea(7001, convert_to(repeat('xyz', 900000), 'UTF8')), lo_create(7002), lo_create(7003);
-           alter large object 7001 owner to app; grant select on large object 7002 to app; comment on large object 7002 is 'it''s';
-           alter table orders cluster on orders_pkey; cluster orders; create index by_note on orders (note); cluster orders using by_note"#,
+           insert into cache (doc) values (E'a\tb'), (null);
+           insert into parts select g, g from generate_series(1, 900) g;
+           select lo_from_bytea(7001, convert_to(repeat('xyz', 900000), 'UTF8')), lo_create(7002),
+             lo_create(7003);
+           alter large object 7001 owner to app;
+           grant select on large object 7002 to app;
+           comment on large object 7002 is 'it''s';
+           alter table orders cluster on orders_pkey;
+           cluster orders;
+           create index by_note on orders (note);
+           cluster orders using by_note"#,
     );
-    let rest = "select * from cache order by id; select last_value from cache_id_seq;
-        select oid, lomowner::regrole, lomacl, md5(lo_get(oid)), obj_description(oid, 'pg_largeobject') from pg_largeobject_metadata order by 1;
+    let rest = "
+        select * from cache order by id;
+        select last_value from cache_id_seq;
+        select oid, lomowner::regrole, lomacl, md5(lo_get(oid)),
+          obj_description(oid, 'pg_largeobject') from pg_largeobject_metadata order by 1;
         select setrole::regrole, setconfig from pg_db_role_setting order by setrole";
     for change in [
         "select lo_unlink(7003), lo_put(7001, 5, 'new'); delete from cache where doc is null",
@@ -102,7 +118,8 @@ fn brings_what_the_stream_does_not_and_can_be_undone_and_repeated() {
         trial.assert_equal();
         assert_eq!(trial.source.sql(rest), trial.target.sql(rest));
         assert!(trial.target.holds(
-            "select count(distinct tablename) = 3 from pg_stats where tablename in ('parts', 'parts_1', 'cache')"
+            "select count(distinct tablename) = 3 from pg_stats where tablename in ('parts',
+               'parts_1', 'cache')"
         ));
         trial
             .ferry
@@ -117,10 +134,11 @@ fn brings_what_the_stream_does_not_and_can_be_undone_and_repeated() {
 fn a_timeout_or_a_crash_leaves_the_source_taking_writes() {
     let trial = Trial::started(&format!("{SETUP} create unlogged table cache (n int)"));
     let installed = trial.source.installed();
-    assert_eq!(
-        trial.ferry.call("cutover", &[]).names("--yes").code,
-        Some(2)
-    );
+    trial
+        .ferry
+        .call("cutover", &[])
+        .names("--yes")
+        .exits_with(2);
 
     trial
         .source
@@ -130,7 +148,7 @@ fn a_timeout_or_a_crash_leaves_the_source_taking_writes() {
         .call("cutover", &["--yes", "--timeout", "3s"])
         .names("timeout")
         .names("source takes writes");
-    assert_eq!(outcome.code, Some(1));
+    outcome.exits_with(1);
     trial
         .source
         .sql(&format!("{WRITE}; commit prepared 'slow'"));
@@ -157,7 +175,7 @@ fn a_timeout_or_a_crash_leaves_the_source_taking_writes() {
     wait_for("the source takes writes", || {
         trial.source.try_sql(WRITE).is_ok()
     });
-    assert_eq!(stuck().terminate().code, Some(1));
+    stuck().terminate().exits_with(1);
     trial.source.sql(WRITE);
     assert_eq!(trial.source.installed(), installed);
 }
@@ -165,7 +183,8 @@ fn a_timeout_or_a_crash_leaves_the_source_taking_writes() {
 #[test]
 fn a_transaction_that_stays_open_is_ended_and_one_that_commits_arrives() {
     let trial = Trial::started(SETUP);
-    let (mut prompt, mut idle) = (trial.source.session(), trial.source.session());
+    let mut prompt = trial.source.session();
+    let mut idle = trial.source.session();
     prompt.sql(&format!("begin; {WRITE}"));
     idle.sql("begin; insert into parts values (1, 1)");
     let cutover = Background::start(&mut trial.ferry.command("cutover", &["--yes"]));
@@ -186,7 +205,10 @@ fn a_transaction_that_stays_open_is_ended_and_one_that_commits_arrives() {
 #[test]
 fn a_policy_blocks_its_own_schema_changes_and_no_others_while_run_starts() {
     let trial = Trial::new(
-        "create schema moves; create table moves.t (n int); create table named (n int); create table stays (n int)",
+        "create schema moves;
+         create table moves.t (n int);
+         create table named (n int);
+         create table stays (n int)",
     );
     let ferry = trial
         .ferry
@@ -203,7 +225,10 @@ fn a_policy_blocks_its_own_schema_changes_and_no_others_while_run_starts() {
         assert_blocked(&trial.source, write);
     }
     trial.source.sql(
-        "insert into stays values (1); alter table stays add column m int; drop table stays; create table fresh ()",
+        "insert into stays values (1);
+         alter table stays add column m int;
+         drop table stays;
+         create table fresh ()",
     );
     assert!(runner.is_running(), "{}", runner.text());
 }
@@ -211,13 +236,16 @@ fn a_policy_blocks_its_own_schema_changes_and_no_others_while_run_starts() {
 #[test]
 fn an_owner_blocks_only_the_policy() {
     let trial = Trial::new(
-        "create role app login replication; grant create on database trial to app; create table stays (n int)",
+        "create role app login replication;
+         grant create on database trial to app;
+         create table stays (n int)",
     );
     trial.target.sql("create role app");
-    trial
-        .source
-        .as_role("app")
-        .sql("create schema moves; create table moves.t (id serial primary key); insert into moves.t default values");
+    trial.source.as_role("app").sql(
+        "create schema moves;
+         create table moves.t (id serial primary key);
+         insert into moves.t default values",
+    );
     let ferry = trial
         .ferry
         .with(|ferry| ferry.from = trial.source.as_role("app").url)

@@ -10,15 +10,12 @@ fn start() -> (Background, TempDir) {
     let folder = TempDir::new().unwrap();
     std::fs::set_permissions(&folder, PermissionsExt::from_mode(0o1777)).unwrap();
     let bin = Version::of_this_test().bin();
-    (
-        Background::start(
-            txferry()
-                .arg("demo")
-                .env("TMPDIR", folder.path())
-                .env("PG_BIN", bin),
-        ),
-        folder,
-    )
+    let mut command = txferry();
+    command
+        .arg("demo")
+        .env("TMPDIR", folder.path())
+        .env("PG_BIN", bin);
+    (Background::start(&mut command), folder)
 }
 
 fn is_empty(folder: &TempDir) -> bool {
@@ -41,10 +38,10 @@ fn it_shows_each_act_and_cleans_up() {
         "4,501",
         "equals",
     ] {
-        rest = rest
-            .split_once(act)
-            .unwrap_or_else(|| panic!("{act:?} is not in its place:\n{shown}"))
-            .1;
+        let Some((_, after)) = rest.split_once(act) else {
+            panic!("{act:?} is not in its place:\n{shown}");
+        };
+        rest = after;
     }
     assert!(is_empty(&folder));
 }
@@ -61,7 +58,7 @@ fn it_cleans_up_after_ctrl_c_and_after_a_kill() {
             drop(demo);
             wait_for("the servers are gone", || is_empty(&folder));
         } else {
-            assert_eq!(demo.interrupt().names("stopped").code, Some(1));
+            demo.interrupt().names("stopped").exits_with(1);
             assert!(is_empty(&folder));
         }
     }

@@ -15,20 +15,25 @@ fn findings(ferry: &Ferry, severity: &str) -> (Option<i32>, String) {
         all.iter()
             .all(|finding| !finding["remedy"].as_str().unwrap().is_empty())
     );
-    (
-        outcome.code,
-        all.iter()
-            .filter(|finding| finding["severity"] == severity)
-            .map(|finding| finding["problem"].to_string())
-            .collect(),
-    )
+    let problems = all
+        .iter()
+        .filter(|finding| finding["severity"] == severity)
+        .map(|finding| finding["problem"].to_string())
+        .collect();
+    (outcome.code, problems)
 }
 
 #[test]
 fn every_problem_is_listed_at_once() {
     let trial = Trial::new(
-        "create role alice; create table keyless (n int); alter table keyless owner to alice; create unlogged table cache (n int);
-         create table ledger (id int primary key); select lo_create(0); alter database trial owner to alice; create role guest login",
+        "create role alice;
+         create table keyless (n int);
+         alter table keyless owner to alice;
+         create unlogged table cache (n int);
+         create table ledger (id int primary key);
+         select lo_create(0);
+         alter database trial owner to alice;
+         create role guest login",
     );
     trial
         .target
@@ -48,15 +53,16 @@ fn every_problem_is_listed_at_once() {
     assert!(!trial.ferry.state.exists());
 
     let closed = format!("postgres://127.0.0.1:{}/trial", free_port().unwrap());
-    let hampered = trial
-        .ferry
-        .with(|ferry| (ferry.from, ferry.to) = (trial.source.as_role("guest").url, closed));
+    let hampered = trial.ferry.with(|ferry| {
+        ferry.from = trial.source.as_role("guest").url;
+        ferry.to = closed;
+    });
     let (code, problems) = findings(&hampered, "error");
+    assert!(code == Some(1), "{problems}");
     assert!(
-        code == Some(1)
-            && ["refused", "replication", "does not own"]
-                .iter()
-                .all(|word| problems.contains(word)),
+        ["refused", "replication", "does not own"]
+            .iter()
+            .all(|word| problems.contains(word)),
         "{problems}"
     );
 
@@ -64,7 +70,7 @@ fn every_problem_is_listed_at_once() {
     assert_eq!(findings(&trial.ferry, "error"), (Some(0), String::new()));
     trial.carry();
     assert_eq!(findings(&trial.ferry, "error"), (Some(0), String::new()));
-    wait_until_idle(&trial);
+    trial.wait_for_idle_slot();
     trial
         .source
         .sql("select pg_drop_replication_slot(slot_name) from pg_replication_slots");
@@ -79,10 +85,8 @@ fn it_warns_that_a_run_without_the_policy_would_widen() {
     let policy = ["--policy", "public.ledger"];
     trial.ferry.succeeds("run", &policy);
     let (code, warnings) = findings(&trial.ferry, "warning");
-    assert!(
-        code == Some(0) && warnings.contains("will widen"),
-        "{warnings}"
-    );
+    assert!(code == Some(0), "{warnings}");
+    assert!(warnings.contains("will widen"), "{warnings}");
     assert!(
         !trial
             .ferry
@@ -90,12 +94,4 @@ fn it_warns_that_a_run_without_the_policy_would_widen() {
             .stdout
             .contains("will widen")
     );
-}
-
-fn wait_until_idle(trial: &Trial) {
-    txferry_test_support::wait_for("the slot is let go", || {
-        trial
-            .source
-            .holds("select not bool_or(active) from pg_replication_slots")
-    });
 }

@@ -7,33 +7,35 @@ use txferry_test_support::{Background, S3Server, Trial, txferry, wait_for};
 
 use crate::mistakes::{CHANGE, SETUP};
 
-const MORE_ROWS: &str = "insert into ledger select g + (select max(id) from ledger), md5(random()::text) from generate_series(1, 9000) g";
+const MORE_ROWS: &str = "
+    insert into ledger select g + (select max(id) from ledger), md5(random()::text)
+      from generate_series(1, 9000) g";
 
 /// Every file of a dump, with its content.
 fn files(folder: impl AsRef<Path>) -> Vec<(PathBuf, Vec<u8>)> {
-    let mut paths: Vec<PathBuf> = fs::read_dir(folder)
-        .into_iter()
-        .flatten()
-        .map(|entry| entry.unwrap().path())
-        .collect();
-    paths.sort();
-    paths
-        .into_iter()
-        .flat_map(|path| {
-            if path.is_dir() {
-                files(&path)
-            } else {
-                vec![(path.clone(), fs::read(path).unwrap())]
-            }
-        })
-        .collect()
+    let Ok(entries) = fs::read_dir(folder) else {
+        return Vec::new();
+    };
+    let mut found = Vec::new();
+    for entry in entries {
+        let path = entry.unwrap().path();
+        if path.is_dir() {
+            found.extend(files(&path));
+        } else {
+            let content = fs::read(&path).unwrap();
+            found.push((path, content));
+        }
+    }
+    found.sort();
+    found
 }
 
 /// Harms the largest file of a bootstrap and of an increment in turn. A load may apply what comes
 /// before the harm.
 fn harm_is_noticed(harm: impl Fn(&Path, &[u8])) {
     let trial = Trial::new(SETUP);
-    let (mut states, mut largest) = (vec![trial.target.visible()], Vec::new());
+    let mut states = vec![trial.target.visible()];
+    let mut largest = Vec::new();
     for _ in 0..3 {
         let old = files(&trial.ferry.place);
         trial.source.sql(MORE_ROWS);
@@ -41,13 +43,13 @@ fn harm_is_noticed(harm: impl Fn(&Path, &[u8])) {
         let new = files(&trial.ferry.place)
             .into_iter()
             .filter(|file| !old.contains(file));
-        largest.extend(new.max_by_key(|(_, content)| content.len()));
+        largest.push(new.max_by_key(|(_, content)| content.len()).unwrap());
         states.push(trial.source.visible());
     }
     for (path, content) in &largest[..2] {
         trial.empty_target();
         harm(path, content);
-        assert_eq!(trial.ferry.call("load", &[]).names("damaged").code, Some(1));
+        trial.ferry.call("load", &[]).names("damaged").exits_with(1);
         assert!(
             states.contains(&trial.target.visible()),
             "the target is in a state that the source never had"
@@ -102,7 +104,8 @@ fn a_dump_of_another_source() {
     let trial = Trial::new(SETUP);
     let other = trial.target_cluster.create("other", "");
     let stranger = trial.ferry.with(|ferry| {
-        (ferry.from, ferry.state) = (other.url.clone(), ferry.folder().join("theirs"));
+        ferry.from = other.url.clone();
+        ferry.state = ferry.folder().join("theirs");
         ferry.place.push_str("-foreign");
     });
     trial.ferry.succeeds("dump", &[]);
@@ -111,10 +114,8 @@ fn a_dump_of_another_source() {
         other.sql(work);
         stranger.succeeds("dump", &[]);
     }
-    let (cause, ours) = (
-        "another source|different source|belongs",
-        files(&trial.ferry.place),
-    );
+    let cause = "another source|different source|belongs";
+    let ours = files(&trial.ferry.place);
     trial.refuses(&stranger, "load", cause);
     trial.refuses(
         &stranger.with(|ferry| ferry.place.clone_from(&trial.ferry.place)),
@@ -139,11 +140,10 @@ fn the_mark_of_a_killed_first_dump_gives_no_other_place_its_slot() {
     let mut session = trial.source.session();
     session.sql("begin; select pg_current_xact_id()");
     let first = Background::start(&mut trial.ferry.command("dump", &[]));
-    wait_for("the slot is being made", || {
-        trial
-            .source
-            .holds("select count(*) > 0 from pg_replication_slots")
-    });
+    trial.source.wait_until(
+        "the slot is being made",
+        "select count(*) > 0 from pg_replication_slots",
+    );
     drop(first);
     session.sql("commit");
     let mark = fs::read(&marker).unwrap();
@@ -203,7 +203,7 @@ fn pruning_keeps_what_an_open_transaction_needs() {
         files(&trial.ferry.place)
             .iter()
             .filter(|(path, _)| path.extension().is_none())
-            .map(|(_, it)| it.len())
+            .map(|(_, content)| content.len())
             .sum()
     };
     trial.stream_early();
@@ -219,10 +219,9 @@ fn pruning_keeps_what_an_open_transaction_needs() {
         trial.source.sql("insert into notes values ('meanwhile')");
         kept.push(ship());
     }
-    assert!(
-        kept[0] < 1000 && kept[1] > 100_000 && kept[3] < 1000,
-        "bytes kept: {kept:?}"
-    );
+    assert!(kept[0] < 1000, "bytes kept: {kept:?}");
+    assert!(kept[1] > 100_000, "bytes kept: {kept:?}");
+    assert!(kept[3] < 1000, "bytes kept: {kept:?}");
     trial.empty_target();
     trial.refuses(&trial.ferry, "load", "pruned");
 }
@@ -230,8 +229,11 @@ fn pruning_keeps_what_an_open_transaction_needs() {
 #[test]
 fn a_compact_increment_holds_the_net_effect() {
     let trial = Trial::new(
-        "create table queue (id int primary key, note text); create table seats (id int primary key, seat int unique);
-        create table bag (n int); insert into seats values (1, 1), (2, 2); insert into bag values (1), (1)",
+        "create table queue (id int primary key, note text);
+         create table seats (id int primary key, seat int unique);
+         create table bag (n int);
+         insert into seats values (1, 1), (2, 2);
+         insert into bag values (1), (1)",
     );
     let ship = || {
         trial.ferry.succeeds("dump", &["--compact"]);
@@ -244,7 +246,10 @@ fn a_compact_increment_holds_the_net_effect() {
         "update queue set note = 'done'; delete from queue where id > 1",
         "update seats set seat = 0 where id = 1; update seats set seat = 1 where id = 2",
         "update seats set seat = 2 where id = 1",
-        "update bag set n = n + 1; update bag set n = n + 1; insert into bag values (9); delete from bag where n = 9",
+        "update bag set n = n + 1;
+         update bag set n = n + 1;
+         insert into bag values (9);
+         delete from bag where n = 9",
         "begin; insert into bag values (4); prepare transaction 'late'",
     ] {
         trial.source.sql(work);
@@ -275,9 +280,10 @@ fn a_compact_increment_holds_the_net_effect() {
 
 #[test]
 fn through_s3() {
-    let (mut trial, server) = (Trial::new(SETUP), S3Server::shared());
-    (trial.ferry.place, trial.ferry.environment) =
-        (server.bucket("dumps") + "/shop", server.environment());
+    let mut trial = Trial::new(SETUP);
+    let server = S3Server::shared();
+    trial.ferry.place = server.bucket("dumps") + "/shop";
+    trial.ferry.environment = server.environment();
     for work in [
         MORE_ROWS,
         CHANGE,

@@ -2,27 +2,40 @@
 //! must not run twice.
 
 use std::fs;
-use std::sync::Mutex;
 
-use txferry_test_support::{Cluster, Database, Trial, Version, wait_for};
+use parking_lot::Mutex;
+use txferry_test_support::{Cluster, Database, Trial, Version};
 
 /// An extension whose scripts write rows, to its own table and to a user's, and change its table in
 /// between.
 const LEDGER: [(&str, &str); 4] = [
-    ("test_ledger.control", "default_version = '2'\nrelocatable = true"),
+    (
+        "test_ledger.control",
+        "default_version = '2'\nrelocatable = true",
+    ),
     (
         "test_ledger--1.sql",
-        "create table rate (code text primary key, factor int check (factor < 10), stamp float8 default random());
-         create index rate_old on rate (factor); insert into rate (code, factor) values ('a', 1)",
+        "create table rate (code text primary key, factor int check (factor < 10),
+           stamp float8 default random());
+         create index rate_old on rate (factor);
+         insert into rate (code, factor) values ('a', 1)",
     ),
     (
         "test_ledger--1--2.sql",
-        "insert into rate (code, factor) values ('b', 2); drop index rate_old; alter table rate rename factor to ratio;
-         alter table rate add note text; update rate set note = code || random(); create index rate_new on rate (ratio);
-         do $$ begin if to_regclass('public.upgrades') is not null then insert into public.upgrades values (random()); end if; end $$",
+        "insert into rate (code, factor) values ('b', 2);
+         drop index rate_old;
+         alter table rate rename factor to ratio;
+         alter table rate add note text;
+         update rate set note = code || random();
+         create index rate_new on rate (ratio);
+         do $$ begin if to_regclass('public.upgrades') is not null then insert into public.upgrades
+           values (random()); end if; end $$",
     ),
     // Installed by itself, version 3 has a wider column and one more.
-    ("test_ledger--3.sql", "create table rate (code text primary key, factor int8, stamp float8, more int default 0)"),
+    (
+        "test_ledger--3.sql",
+        "create table rate (code text primary key, factor int8, stamp float8, more int default 0)",
+    ),
 ];
 
 /// Puts the extension beside the server's own, where it stays for later runs.
@@ -30,7 +43,7 @@ fn offer_ledger(server: &Database) {
     let folder =
         server.sql("select setting || '/extension' from pg_config where name = 'SHAREDIR'");
     static WRITING: Mutex<()> = Mutex::new(());
-    let _alone = WRITING.lock().unwrap();
+    let _alone = WRITING.lock();
     for (name, text) in LEDGER {
         let path = format!("{folder}/{name}");
         if fs::read_to_string(&path).ok().as_deref() != Some(text) {
@@ -48,15 +61,23 @@ fn rows_that_a_script_writes_arrive_once() {
             trial.stream_early();
         }
         trial.source.sql(
-            "create extension test_ledger version '1'; alter table rate drop constraint rate_factor_check;
+            "create extension test_ledger version '1';
+             alter table rate drop constraint rate_factor_check;
              insert into rate values ('own', 50)",
         );
         trial.carry();
         trial.source.sql(
-            "begin; insert into upgrades select generate_series(1, 3000); insert into rate values ('before', 3);
-             savepoint trying; alter extension test_ledger update; insert into upgrades select generate_series(1, 3000);
-             rollback to trying; insert into rate values ('between', 4);
-             alter extension test_ledger update; insert into rate values ('after', 5); commit",
+            "begin;
+             insert into upgrades select generate_series(1, 3000);
+             insert into rate values ('before', 3);
+             savepoint trying;
+             alter extension test_ledger update;
+             insert into upgrades select generate_series(1, 3000);
+             rollback to trying;
+             insert into rate values ('between', 4);
+             alter extension test_ledger update;
+             insert into rate values ('after', 5);
+             commit",
         );
         trial.carry();
         trial.ferry.succeeds("verify", &[]);
@@ -87,10 +108,11 @@ fn rows_reach_another_version_of_an_extensions_table() {
         .succeeds("verify", &[])
         .names("version 1 on the source and 3 on the target");
     trial.target.sql("drop index own");
-    assert_eq!(
-        trial.ferry.call("verify", &[]).names("public.own").code,
-        Some(1)
-    );
+    trial
+        .ferry
+        .call("verify", &[])
+        .names("public.own")
+        .exits_with(1);
 }
 
 #[test]
@@ -107,33 +129,42 @@ fn postgis_moves_to_a_newer_server_and_a_newer_postgis() {
         .sql(include_str!("../cases/extensions/postgis-family/work.sql"));
     trial.ferry.catch_up();
     trial.ferry.succeeds("verify", &[]);
-    let shapes = "select id, st_area(outline::geometry) from parcel order by 1; select count(*) from spatial_ref_sys";
+    let shapes = "
+        select id, st_area(outline::geometry) from parcel order by 1;
+        select count(*) from spatial_ref_sys";
     assert_eq!(trial.source.sql(shapes), trial.target.sql(shapes));
 }
 
 #[test]
 fn verify_sees_into_an_extension() {
     let trial = Trial::started(
-        "create extension hstore; create table queue (id int); alter extension hstore add table queue; create index due on queue (id)",
+        "create extension hstore;
+         create table queue (id int);
+         alter extension hstore add table queue;
+         create index due on queue (id)",
     );
     trial.ferry.succeeds("verify", &[]);
-    trial.target.sql("drop index due; alter table queue owner to pg_monitor; alter function akeys(hstore) volatile");
-    assert_eq!(
-        trial
-            .ferry
-            .call("verify", &[])
-            .names("due")
-            .names("pg_monitor")
-            .names("akeys")
-            .code,
-        Some(1)
+    trial.target.sql(
+        "drop index due;
+         alter table queue owner to pg_monitor;
+         alter function akeys(hstore) volatile",
     );
+    trial
+        .ferry
+        .call("verify", &[])
+        .names("due")
+        .names("pg_monitor")
+        .names("akeys")
+        .exits_with(1);
 }
 
 #[test]
 fn an_extension_stays_its_owners() {
     let trial = Trial::new(
-        "create role app; grant create on database trial to app; set role app; create extension citext",
+        "create role app;
+         grant create on database trial to app;
+         set role app;
+         create extension citext",
     );
     trial
         .target
@@ -152,9 +183,12 @@ fn scheduled_jobs_wait_for_the_cutover() {
     let trial = Trial::between(
         source,
         target,
-        "create extension pg_cron; select cron.schedule('0 0 1 1 *', 'select 1'), cron.schedule('0 0 1 1 *', 'select 2')",
+        "create extension pg_cron;
+         select cron.schedule('0 0 1 1 *', 'select 1'), cron.schedule('0 0 1 1 *', 'select 2')",
     );
-    let active = "select coalesce(string_agg(jobid::text, ',' order by jobid), 'none') from cron.job where active";
+    let active =
+        "select coalesce(string_agg(jobid::text, ',' order by jobid), 'none') from cron.job
+         where active";
     let mut runner = trial.ferry.follow();
     trial.arrives(&mut runner, "select count(*) = 2 from cron.job");
     trial
@@ -173,11 +207,7 @@ fn scheduled_jobs_wait_for_the_cutover() {
     );
     trial.ferry.succeeds("verify", &[]);
     drop(runner);
-    wait_for("the slot is let go", || {
-        trial
-            .source
-            .holds("select not bool_or(active) from pg_replication_slots")
-    });
+    trial.wait_for_idle_slot();
     trial.ferry.catch_up();
     assert_eq!(trial.target.sql(active), "1,3");
 
@@ -197,10 +227,8 @@ fn doctor_finds_a_target_that_cannot_have_pg_cron() {
         ("shared_preload_libraries", "pg_cron"),
         ("cron.database_name", "trial"),
     ];
-    let (source, target) = (
-        Cluster::private(Version::Usual, &settings),
-        Cluster::lease(Version::Usual),
-    );
+    let source = Cluster::private(Version::Usual, &settings);
+    let target = Cluster::lease(Version::Usual);
     let trial = Trial::between(source, target, "create extension pg_cron");
     trial.refuses(&trial.ferry, "doctor", "cron.database_name");
 }
@@ -210,7 +238,9 @@ fn a_wider_policy_brings_a_foreign_key_to_an_extensions_table() {
     let trial = Trial::new("");
     offer_ledger(&trial.source);
     trial.source.sql(
-        "create extension test_ledger; create schema app; create table app.price (code text references rate);
+        "create extension test_ledger;
+         create schema app;
+         create table app.price (code text references rate);
          insert into app.price values ('a')",
     );
     trial
@@ -243,11 +273,15 @@ fn rows_that_an_event_trigger_writes_around_an_extension_arrive() {
     for counts in ["on", "off"] {
         let trial = Trial::started(
             "create table ddl_log (tag text);
-             create function log_ddl() returns event_trigger language plpgsql as 'begin insert into public.ddl_log values (tg_tag); end';
-             create event trigger audit on ddl_command_end when tag in ('CREATE EXTENSION') execute function log_ddl()",
+             create function log_ddl() returns event_trigger language plpgsql
+               as 'begin insert into public.ddl_log values (tg_tag); end';
+             create event trigger audit on ddl_command_end when tag in ('CREATE EXTENSION')
+               execute function log_ddl()",
         );
         trial.source.sql(&format!(
-            "set track_counts = {counts}; create extension citext; create extension if not exists citext"
+            "set track_counts = {counts};
+             create extension citext;
+             create extension if not exists citext"
         ));
         trial.carry();
     }

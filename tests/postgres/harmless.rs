@@ -8,7 +8,8 @@ pub const SECRET: &str = "correct-horse";
 #[track_caller]
 pub fn assert_the_owner_can_dump(end: &Database) {
     let dump = run(&mut end.as_role("app").program("pg_dump", &[]), "").succeeded();
-    assert!(dump.stdout.contains("COPY txferry.") && !dump.stdout.contains(SECRET));
+    assert!(dump.stdout.contains("COPY txferry."));
+    assert!(!dump.stdout.contains(SECRET));
 }
 
 #[test]
@@ -26,10 +27,8 @@ fn the_owner_dumps_either_end_and_learns_no_secret() {
         .source
         .sql("alter user mapping for postgres server away options (set name 'b')");
     trial.carry();
-    for verb in ["verify", "cutover"] {
-        trial
-            .ferry
-            .succeeds(verb, if verb == "cutover" { &["--yes"] } else { &[] });
+    for (verb, flags) in [("verify", &[][..]), ("cutover", &["--yes"])] {
+        trial.ferry.succeeds(verb, flags);
         assert_the_owner_can_dump(&trial.source);
         assert_the_owner_can_dump(&trial.target);
     }
@@ -51,12 +50,15 @@ fn the_owner_dumps_either_end_and_learns_no_secret() {
 #[test]
 fn no_command_fires_the_users_event_triggers() {
     let trial = Trial::new(
-        "create table keyless (n int); alter table keyless replica identity nothing;
-         create function forbid() returns event_trigger language plpgsql as $$ begin raise 'no DDL: %', tg_tag; end $$;
+        "create table keyless (n int);
+         alter table keyless replica identity nothing;
+         create function forbid() returns event_trigger language plpgsql as $$
+           begin raise 'no DDL: %', tg_tag; end $$;
          create event trigger always on ddl_command_start execute function forbid();
          create event trigger usual on sql_drop execute function forbid();
          create event trigger replica on ddl_command_end execute function forbid();
-         alter event trigger always enable always; alter event trigger replica enable replica",
+         alter event trigger always enable always;
+         alter event trigger replica enable replica",
     );
     trial.carry();
     // No trigger tells of this, so the cutover has every record sent again.
@@ -70,7 +72,8 @@ fn no_command_fires_the_users_event_triggers() {
     ] {
         trial.ferry.succeeds(verb, &[flag]);
     }
-    assert_eq!(trial.source.installed() + &trial.target.installed(), "");
+    assert_eq!(trial.source.installed(), "");
+    assert_eq!(trial.target.installed(), "");
     trial.assert_equal();
     assert!(
         trial
@@ -84,7 +87,11 @@ fn no_command_fires_the_users_event_triggers() {
 #[test]
 fn a_wrapper_keeps_an_owner_who_is_no_longer_a_superuser() {
     let trial = Trial::new(
-        "create role former superuser; set role former; create foreign data wrapper far; reset role; alter role former nosuperuser",
+        "create role former superuser;
+         set role former;
+         create foreign data wrapper far;
+         reset role;
+         alter role former nosuperuser",
     );
     trial.target.sql("create role former");
     trial.carry();

@@ -3,11 +3,19 @@
 
 use txferry_test_support::{Cluster, Ferry, Trial, Version, assert_equal, wait_for};
 
-pub const SETUP: &str = "create table ledger (id int primary key, note text); create table notes (note text);
-    insert into ledger select g, md5(g::text) from generate_series(1, 2000) g; insert into notes values ('a'), ('a');";
-pub const CHANGE: &str = "begin; insert into ledger select max(id) + 1, 'new' from ledger;
-    update ledger set note = note || '.' where id < 9; delete from ledger where id = (select min(id) from ledger where id > 9);
-    update notes set note = note || '.'; insert into notes values ('b'); commit;";
+pub const SETUP: &str = "
+    create table ledger (id int primary key, note text);
+    create table notes (note text);
+    insert into ledger select g, md5(g::text) from generate_series(1, 2000) g;
+    insert into notes values ('a'), ('a');";
+pub const CHANGE: &str = "
+    begin;
+    insert into ledger select max(id) + 1, 'new' from ledger;
+    update ledger set note = note || '.' where id < 9;
+    delete from ledger where id = (select min(id) from ledger where id > 9);
+    update notes set note = note || '.';
+    insert into notes values ('b');
+    commit;";
 
 #[test]
 fn a_source_whose_wal_level_is_not_logical() {
@@ -86,7 +94,10 @@ fn the_ends_swapped() {
 #[test]
 fn a_target_table_that_holds_rows() {
     let trial = Trial::new(SETUP);
-    trial.target.sql("create table ledger (id int primary key, note text); insert into ledger values (-1, 'precious')");
+    trial.target.sql(
+        "create table ledger (id int primary key, note text);
+         insert into ledger values (-1, 'precious')",
+    );
     trial.refuses(&trial.ferry, "run", "ledger");
     trial.ferry.succeeds("dump", &[]);
     trial.refuses(&trial.ferry, "load", "ledger");
@@ -118,11 +129,7 @@ fn a_policy_that_matches_nothing() {
 /// No new slot may skip the gap, at the first try or the second.
 fn a_gap_is_noticed(harm: impl FnOnce(&Trial)) {
     let trial = Trial::started(SETUP);
-    wait_for("the slot is let go", || {
-        trial
-            .source
-            .holds("select not bool_or(active) from pg_replication_slots")
-    });
+    trial.wait_for_idle_slot();
     trial.source.sql(CHANGE);
     harm(&trial);
     for _ in 0..2 {
@@ -136,24 +143,27 @@ fn a_gap_is_noticed(harm: impl FnOnce(&Trial)) {
 #[test]
 fn a_slot_that_was_dropped() {
     a_gap_is_noticed(|trial| {
-        drop(
-            trial
-                .source
-                .sql("select pg_drop_replication_slot(slot_name) from pg_replication_slots"),
-        )
+        trial
+            .source
+            .sql("select pg_drop_replication_slot(slot_name) from pg_replication_slots");
     });
 }
 
 #[test]
 fn a_slot_that_was_advanced() {
-    let advance = "select pg_replication_slot_advance(slot_name, pg_current_wal_lsn()) from pg_replication_slots";
-    a_gap_is_noticed(|trial| drop(trial.source.sql(advance)));
+    let advance = "
+        select pg_replication_slot_advance(slot_name, pg_current_wal_lsn())
+        from pg_replication_slots";
+    a_gap_is_noticed(|trial| {
+        trial.source.sql(advance);
+    });
 }
 
 #[test]
 fn a_slot_that_the_server_gave_up() {
     a_gap_is_noticed(|trial| {
-        let lost = "select pg_current_xact_id(); select pg_switch_wal(); checkpoint;
+        let lost = "
+            select pg_current_xact_id(); select pg_switch_wal(); checkpoint;
             select bool_and(wal_status = 'lost') from pg_replication_slots";
         trial
             .source
@@ -186,6 +196,7 @@ fn an_event_trigger_or_a_publication_that_was_tampered_with() {
         trial.refuses(&dumper, "dump", cause);
         trial.refuses(&trial.ferry, "doctor", cause);
         let refusal = trial.refuses(&trial.ferry, "run", cause).stderr;
+        // The message holds the statement that puts it right, in backticks.
         trial.source.sql(refusal.split('`').nth(1).unwrap());
         trial.carry();
     }
@@ -199,13 +210,16 @@ fn an_event_trigger_or_a_publication_that_was_tampered_with() {
 #[test]
 fn a_start_mends_old_functions_and_a_table_that_fired_no_trigger() {
     let trial = Trial::started(SETUP);
-    let functions = "select string_agg(xmin::text, ' ' order by oid) from pg_proc where pronamespace = 'txferry'::regnamespace";
+    let functions = "
+        select string_agg(xmin::text, ' ' order by oid) from pg_proc
+        where pronamespace = 'txferry'::regnamespace";
     let before = trial.source.sql(functions);
     trial.carry();
     assert_eq!(trial.source.sql(functions), before);
     trial.source.sql(
         "update txferry.installed set digest = 'older';
-         create or replace function txferry.command_ended() returns event_trigger language plpgsql as 'begin end'",
+         create or replace function txferry.command_ended() returns event_trigger language plpgsql
+           as 'begin end'",
     );
     trial.carry();
     trial.source.sql(
@@ -223,9 +237,12 @@ fn a_start_mends_old_functions_and_a_table_that_fired_no_trigger() {
 fn a_target_that_has_drifted() {
     let trial = Trial::started(SETUP);
     trial.target.sql("delete from ledger where id = 1729");
-    trial
-        .source
-        .sql("begin; insert into notes values ('with it'); update ledger set note = 'x' where id in (1, 1729); commit");
+    trial.source.sql(
+        "begin;
+         insert into notes values ('with it');
+         update ledger set note = 'x' where id in (1, 1729);
+         commit",
+    );
     for _ in 0..2 {
         trial.refuses(&trial.ferry, "run", "ledger");
     }
@@ -303,13 +320,16 @@ fn an_ordinary_user_of_the_source_cannot_steer_the_target() {
     trial.carry();
     let guest = trial.source.as_role("guest");
     guest.sql(
-        r#"select pg_logical_emit_message(transactional, prefix, content) from unnest(array[true, false]) transactional,
+        r#"select pg_logical_emit_message(transactional, prefix, content) from unnest(array[true,
+             false]) transactional,
            unnest(array['txferry', 'txferry_trial', 'txferry.rows', 'trial', '']) prefix,
-           unnest(array['drop table public.ledger', '{"sql": "drop table public.ledger"}', '', '\xff00fe']::bytea[]) content"#,
+           unnest(array['drop table public.ledger', '{"sql": "drop table public.ledger"}', '',
+             '\xff00fe']::bytea[]) content"#,
     );
-    let own = trial
-        .source
-        .sql("select oid::regclass from pg_class where relnamespace = 'txferry'::regnamespace and relkind = 'r'");
+    let own = trial.source.sql(
+        "select oid::regclass from pg_class where relnamespace = 'txferry'::regnamespace
+           and relkind = 'r'",
+    );
     let writes = own.lines().flat_map(|table| {
         [
             format!("insert into {table} default values"),
@@ -326,9 +346,15 @@ fn an_ordinary_user_of_the_source_cannot_steer_the_target() {
         assert!(denial.contains("42501"), "{write}: {denial}");
     }
     guest.sql(
-        "create table yard.shed (id serial primary key, tool text); insert into yard.shed (tool) values ('rake');
-         alter table yard.shed add n int default 2; create index on yard.shed (tool); create temp table scratch (n int);
-         create table yard.gone (n int); insert into yard.gone values (1); update yard.gone set n = 2; drop table yard.gone",
+        "create table yard.shed (id serial primary key, tool text);
+         insert into yard.shed (tool) values ('rake');
+         alter table yard.shed add n int default 2;
+         create index on yard.shed (tool);
+         create temp table scratch (n int);
+         create table yard.gone (n int);
+         insert into yard.gone values (1);
+         update yard.gone set n = 2;
+         drop table yard.gone",
     );
     trial.carry();
 }

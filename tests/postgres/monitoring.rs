@@ -2,6 +2,7 @@
 
 use std::io::{Read, Write};
 use std::net::TcpStream;
+use std::path::Path;
 use std::process::Command;
 
 use txferry_test_support::{Background, Trial, free_port, run, wait_for};
@@ -23,6 +24,20 @@ fn get(port: u16, path: &str) -> String {
         port,
         &format!("GET {path} HTTP/1.1\r\nHost: localhost:{port}"),
     )
+}
+
+/// The status page, after a browser has run its script. The browser's profile goes in `folder`.
+fn rendered_page(port: u16, folder: &Path) -> String {
+    let mut browser = Command::new("chromium");
+    browser
+        .args(["--headless", "--no-sandbox", "--disable-gpu"])
+        .args(["--virtual-time-budget=900", "--dump-dom"])
+        // The browser can resolve no name, so it reaches nothing but this port.
+        .arg("--disable-background-networking")
+        .arg("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1")
+        .arg(format!("--user-data-dir={}/browser", folder.display()))
+        .arg(format!("http://127.0.0.1:{port}/"));
+    run(&mut browser, "").succeeded().stdout
 }
 
 #[test]
@@ -50,26 +65,7 @@ fn metrics_health_and_the_page_follow_the_replication() {
         wait_for(series, || get(port, "/metrics").contains(series));
     }
 
-    let mut browser = Command::new("chromium");
-    browser.args([
-        "--headless",
-        "--no-sandbox",
-        "--disable-gpu",
-        "--virtual-time-budget=900",
-        "--dump-dom",
-    ]);
-    // The browser can resolve no name, so it reaches nothing but this port.
-    browser.args([
-        "--disable-background-networking",
-        "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
-    ]);
-    browser
-        .arg(format!(
-            "--user-data-dir={}/browser",
-            ferry.folder().display()
-        ))
-        .arg(format!("http://127.0.0.1:{port}/"));
-    let page = run(&mut browser, "").succeeded().stdout;
+    let page = rendered_page(port, ferry.folder());
     for drawn in [
         ">following<",
         "<polyline",
@@ -97,7 +93,7 @@ fn metrics_health_and_the_page_follow_the_replication() {
     wait_for("it is unhealthy", || {
         get(port, "/health").starts_with("HTTP/1.1 503")
     });
-    assert_eq!(ferry.call("status", &[]).code, Some(1));
+    ferry.call("status", &[]).exits_with(1);
     trial.target_cluster.restart().unwrap();
     wait_for("it is healthy", || {
         get(port, "/health").starts_with("HTTP/1.1 200")
@@ -125,15 +121,12 @@ fn status_tells_a_live_process_from_a_dead_one_and_from_one_that_failed() {
 
     trial.target.sql("delete from ledger");
     trial.source.sql("update ledger set id = 2");
-    assert_eq!(
-        trial
-            .ferry
-            .call("status", &["--max-lag", "0"])
-            .names("behind")
-            .code,
-        Some(1)
-    );
-    assert_eq!(trial.ferry.call("run", &[]).code, Some(1));
+    trial
+        .ferry
+        .call("status", &["--max-lag", "0"])
+        .names("behind")
+        .exits_with(1);
+    trial.ferry.call("run", &[]).exits_with(1);
     reaches("stopped");
     assert!(
         trial.ferry.status()["last_error"]
@@ -150,24 +143,20 @@ fn status_tells_a_live_process_from_a_dead_one_and_from_one_that_failed() {
 fn no_lag_is_small_enough_without_a_first_copy_or_a_slot() {
     let trial = Trial::new("create table ledger (id int primary key)");
     let fails = |cause| {
-        assert_eq!(
-            trial
-                .ferry
-                .call("status", &["--max-lag", "1h"])
-                .names(cause)
-                .code,
-            Some(1)
-        )
+        trial
+            .ferry
+            .call("status", &["--max-lag", "1h"])
+            .names(cause)
+            .exits_with(1);
     };
     // The slot waits for this transaction, and the copy for the slot.
     let mut session = trial.source.session();
     session.sql("begin; select pg_current_xact_id()");
     let runner = trial.ferry.follow();
-    wait_for("the slot is being made", || {
-        trial
-            .source
-            .holds("select count(*) > 0 from pg_replication_slots")
-    });
+    trial.source.wait_until(
+        "the slot is being made",
+        "select count(*) > 0 from pg_replication_slots",
+    );
     drop(runner);
     session.sql("commit");
     wait_for("it shows as stopped", || {
@@ -177,11 +166,7 @@ fn no_lag_is_small_enough_without_a_first_copy_or_a_slot() {
 
     trial.carry();
     trial.ferry.succeeds("status", &["--max-lag", "1h"]);
-    wait_for("the slot is let go", || {
-        trial
-            .source
-            .holds("select not bool_or(active) from pg_replication_slots")
-    });
+    trial.wait_for_idle_slot();
     trial
         .source
         .sql("select pg_drop_replication_slot(slot_name) from pg_replication_slots");

@@ -5,23 +5,26 @@ use std::time::Duration;
 
 use txferry_test_support::{Background, Dice, Proxy, Trial, wait_for};
 
-const SETUP: &str = "create table moves (note text); create table totals (id int primary key, moves int);
-    insert into totals values (1, 0); insert into moves select md5(g::text) from generate_series(1, 5000) g";
+const SETUP: &str = "
+    create table moves (note text);
+    create table totals (id int primary key, moves int);
+    insert into totals values (1, 0);
+    insert into moves select md5(g::text) from generate_series(1, 5000) g";
 const MOVE: &str =
     "begin; insert into moves select md5(random()::text) from generate_series(1, 300);
-    update totals set moves = moves + 1; commit";
+     update totals set moves = moves + 1; commit";
 
+/// A trial that reaches its source through the first proxy, and its target through the second.
 fn proxied() -> (Trial, [Proxy; 2]) {
     let mut trial = Trial::new(SETUP);
     let proxies =
         [&trial.source_cluster, &trial.target_cluster].map(|cluster| Proxy::to(cluster.port()));
-    (trial.ferry.from, trial.ferry.to) = (
-        proxies[0].url(&trial.source.url),
-        proxies[1].url(&trial.target.url),
-    );
+    trial.ferry.from = proxies[0].url(&trial.source.url);
+    trial.ferry.to = proxies[1].url(&trial.target.url);
     (trial, proxies)
 }
 
+/// Starts `run`, and sees one move arrive, so that it is known to be following.
 fn following(trial: &Trial) -> Background {
     let mut runner = trial.ferry.follow();
     trial.settle(&mut runner);
@@ -42,7 +45,8 @@ fn move_until_cut(trial: &Trial, runner: &mut Background, proxy: &Proxy, cuts: u
 /// The first cuts come during the first copy, and the later ones while following.
 #[test]
 fn cuts_in_the_middle_of_messages() {
-    let ((trial, proxies), mut dice) = (proxied(), Dice(1));
+    let (trial, proxies) = proxied();
+    let mut dice = Dice(1);
     let mut runner = trial.ferry.follow();
     for turn in 0..10 {
         if turn == 4 {
@@ -78,10 +82,14 @@ fn a_stall_is_waited_out_and_does_not_hold_up_a_stop() {
         proxy.set_stalled(false);
         trial.settle(&mut runner);
     }
-    proxies.iter().for_each(|proxy| proxy.set_stalled(true));
+    for proxy in &proxies {
+        proxy.set_stalled(true);
+    }
     trial.source.sql(MOVE);
     runner.terminate().succeeded();
-    proxies.iter().for_each(|proxy| proxy.set_stalled(false));
+    for proxy in &proxies {
+        proxy.set_stalled(false);
+    }
     trial.carry();
 }
 
@@ -101,12 +109,15 @@ fn settings_hold_behind_a_proxy_that_drops_start_up_parameters() {
     let trial = Trial::new(
         "create table t (id int primary key, day date, span interval, rel regclass, name text);
          insert into t values (1, '2024-02-03', '-1 day 2 hours', 't', 'Zoë');
-         alter database trial set datestyle = 'SQL, DMY'; alter database trial set intervalstyle = sql_standard;
+         alter database trial set datestyle = 'SQL, DMY';
+         alter database trial set intervalstyle = sql_standard;
          alter database trial set client_encoding = latin1",
     );
     let proxies =
         [&trial.source_cluster, &trial.target_cluster].map(|cluster| Proxy::to(cluster.port()));
-    proxies.iter().for_each(Proxy::drop_parameters);
+    for proxy in &proxies {
+        proxy.drop_parameters();
+    }
     let ferry = trial.ferry.with(|ferry| {
         ferry.from = proxies[0].url(&ferry.from) + "?sslmode=disable";
         ferry.to = proxies[1].url(&ferry.to) + "?sslmode=disable";

@@ -33,8 +33,12 @@ fn assert_cheap(work: &str) {
 #[test]
 fn a_table_that_is_created_and_dropped() {
     assert_cheap(&format!(
-        "create table stage (id int primary key, note text); insert into stage {ROWS}; create index on stage (note);
-         alter table stage rename to stage2; insert into kept select * from stage2 where id < 9; drop table stage2"
+        "create table stage (id int primary key, note text);
+         insert into stage {ROWS};
+         create index on stage (note);
+         alter table stage rename to stage2;
+         insert into kept select * from stage2 where id < 9;
+         drop table stage2"
     ));
 }
 
@@ -82,7 +86,8 @@ fn rows_that_are_inserted_and_deleted() {
 #[test]
 fn a_row_that_is_updated_again_and_again() {
     assert_cheap(
-        "do $$ begin for i in 1..1500 loop update kept set note = repeat(md5(i::text), 30); commit; end loop; end $$",
+        "do $$ begin for i in 1..1500 loop update kept set note = repeat(md5(i::text), 30); commit;
+         end loop; end $$",
     );
 }
 
@@ -105,7 +110,10 @@ fn each_removal_is_explained_and_stays_within_its_batch() {
     let Trial { source, ferry, .. } = &Trial::new(SETUP);
     ferry.succeeds("dump", &[]);
     source.sql(
-        "create table stage (id int); insert into stage values (1); insert into kept values (1); drop table stage",
+        "create table stage (id int);
+         insert into stage values (1);
+         insert into kept values (1);
+         drop table stage",
     );
     ferry.succeeds("dump", &[]);
     let about = |object: &str, flags: &[&str]| -> Vec<Value> {
@@ -118,14 +126,10 @@ fn each_removal_is_explained_and_stays_within_its_batch() {
 
     let staged = about("public.stage", &["--explain"]);
     let is_explained = |event: &Value| event["rule"].is_string() && event["nullified_by"].is_u64();
-    assert!(
-        staged.len() >= 3 && staged.iter().all(is_explained),
-        "{staged:?}"
-    );
-    assert!(
-        about("public.stage", &["--nullify"]).is_empty()
-            && !about("public.kept", &["--nullify"]).is_empty()
-    );
+    assert!(staged.len() >= 3, "{staged:?}");
+    assert!(staged.iter().all(is_explained), "{staged:?}");
+    assert!(about("public.stage", &["--nullify"]).is_empty());
+    assert!(!about("public.kept", &["--nullify"]).is_empty());
 
     let events = ferry.events(&[]);
     let cut = events

@@ -22,10 +22,19 @@ fn folder(name: &str) -> PathBuf {
 
 /// A trial whose source has been through the sample's history, and whose dump is the sample's.
 fn sample(name: &str) -> (Trial, PathBuf) {
-    let (mut trial, folder) = (Trial::new(""), folder(name));
+    let mut trial = Trial::new("");
+    let folder = folder(name);
     trial.source.file(&folder.join("history.sql"));
     trial.ferry.place = folder.join("dump").display().to_string();
     (trial, folder)
+}
+
+/// Restores a sample's source into the trial's.
+fn restore_source(trial: &Trial, sample: &Path) {
+    let mut gzip = Command::new("gzip");
+    gzip.arg("-dc").arg(sample.join("source.sql.gz"));
+    let script = run(&mut gzip, "").succeeded().stdout;
+    trial.source.sql(&script);
 }
 
 #[test]
@@ -62,18 +71,12 @@ fn a_target_of_format_1_goes_on_and_a_newer_one_is_refused() {
 #[test]
 fn a_source_of_format_1_serves_and_can_be_dropped() {
     let trial = Trial::new("");
-    let script = run(
-        Command::new("gzip")
-            .arg("-dc")
-            .arg(folder("postgres-1").join("source.sql.gz")),
-        "",
-    );
-    trial.source.sql(&script.succeeded().stdout);
+    restore_source(&trial, &folder("postgres-1"));
     let other = trial.ferry.with(|ferry| ferry.name = "other".into());
     trial
         .source
         .sql("update txferry.installed set format = format + 1000");
-    assert_eq!(other.call("run", &[]).names("format 1001").code, Some(1));
+    other.call("run", &[]).names("format 1001").exits_with(1);
     trial
         .source
         .sql("update txferry.installed set format = format - 1000");
@@ -129,13 +132,7 @@ fn a_dump_and_a_target_of_format_2_load() {
 #[test]
 fn a_source_of_format_2_serves() {
     let trial = Trial::new("");
-    let script = run(
-        Command::new("gzip")
-            .arg("-dc")
-            .arg(folder("postgres-2").join("source.sql.gz")),
-        "",
-    );
-    trial.source.sql(&script.succeeded().stdout);
+    restore_source(&trial, &folder("postgres-2"));
     let other = trial.ferry.with(|ferry| ferry.name = "other".into());
     for work in ["select", "alter table queue drop note"] {
         trial.source.sql(work);
@@ -152,19 +149,14 @@ fn the_owner_can_dump_the_ends_of_format_1_after_a_start() {
     trial.target.file(&folder.join("target.sql"));
     trial.target.sql(&format!(
         r#"{owner} insert into txferry.target_records values ('another', 1, '{{"format": 1, "id": 1,
-           "keyword": "USER MAPPING", "options": ["password={SECRET}"], "def": {{"kind": "user_mapping"}}}}')"#
+             "keyword": "USER MAPPING", "options": ["password={SECRET}"],
+             "def": {{"kind": "user_mapping"}}}}')"#
     ));
     trial.ferry.succeeds("load", &[]);
     assert_the_owner_can_dump(&trial.target);
 
     let trial = Trial::new(owner);
-    let script = run(
-        Command::new("gzip")
-            .arg("-dc")
-            .arg(folder.join("source.sql.gz")),
-        "",
-    );
-    trial.source.sql(&script.succeeded().stdout);
+    restore_source(&trial, &folder);
     trial
         .ferry
         .with(|ferry| ferry.name = "other".into())
@@ -176,15 +168,22 @@ fn the_owner_can_dump_the_ends_of_format_1_after_a_start() {
 #[test]
 fn an_upgrade_from_format_1_brings_the_parts_of_extensions_tables() {
     let trial = Trial::started(
-        "create extension hstore; create table queue (id int); alter extension hstore add table queue; create index due on queue (id);
-         alter table queue owner to pg_monitor; insert into queue values (1)",
+        "create extension hstore;
+         create table queue (id int);
+         alter extension hstore add table queue;
+         create index due on queue (id);
+         alter table queue owner to pg_monitor;
+         insert into queue values (1)",
     );
     trial
         .source
         .sql("update txferry.installed set format = 1, digest = ''");
     trial.target.sql(
-        r#"drop index due; alter table queue owner to postgres; delete from txferry.target_records where record like '%"name":"due"%';
-           update txferry.target_records set record = replace(record, '"format":2', '"format":1')"#,
+        r#"drop index due;
+           alter table queue owner to postgres;
+           delete from txferry.target_records where record like '%"name":"due"%';
+           update txferry.target_records set record = replace(record, '"format":2',
+             '"format":1')"#,
     );
     trial.carry();
 }

@@ -6,9 +6,13 @@ use std::time::Duration;
 use txferry_test_support::{Background, Trial, wait_for};
 
 const MAX_MEGABYTES: u64 = 512;
-const SETUP: &str = "create table ledger (id int primary key, note text); insert into ledger values (0, 'first');
-    create table notes (note text); create table packed (id int primary key, n int, body text);
-    create table loose (id int primary key, n int, body text); alter table loose alter body set storage external;";
+const SETUP: &str = "
+    create table ledger (id int primary key, note text);
+    insert into ledger values (0, 'first');
+    create table notes (note text);
+    create table packed (id int primary key, n int, body text);
+    create table loose (id int primary key, n int, body text);
+    alter table loose alter body set storage external;";
 
 fn sized(size: usize) -> usize {
     size * std::env::var("TEST_SCALE").map_or(1, |scale| scale.parse().unwrap())
@@ -107,12 +111,14 @@ fn many_tables() {
     trial.ferry.succeeds("drop", &["--yes"]);
 }
 
-/// A third are rolled back, and one in twenty is never released. First as a backlog, then streamed.
+/// A third of the savepoints are rolled back, and one in twenty is never released. The work is
+/// carried first as a backlog, and then streamed.
 #[test]
 fn many_savepoints() {
     let work = |low: usize| {
         let step = |n: usize| {
-            let (rows, earlier) = (fill("ledger", low + 20 * n, 20), low + 20 * n - 1);
+            let rows = fill("ledger", low + 20 * n, 20);
+            let earlier = low + 20 * n - 1;
             let rollback = if n.is_multiple_of(3) {
                 "rollback to s;"
             } else {
@@ -124,7 +130,9 @@ fn many_savepoints() {
                 "release s;"
             };
             format!(
-                "savepoint s; {rows} update ledger set note = '{n}' where id = {earlier}; {rollback} {release}\n"
+                "savepoint s;
+                 {rows} update ledger set note = '{n}' where id = {earlier};
+                 {rollback} {release}\n"
             )
         };
         format!(
@@ -143,7 +151,8 @@ fn many_savepoints() {
 
 #[test]
 fn twenty_open_transactions() {
-    let (trial, rows) = (Trial::started(SETUP), sized(1000));
+    let trial = Trial::started(SETUP);
+    let rows = sized(1000);
     trial.stream_early();
     let mut runner = trial.ferry.follow();
     let mut sessions: Vec<_> = (0..20).map(|_| trial.source.session()).collect();
@@ -171,8 +180,10 @@ fn twenty_open_transactions() {
 
 #[test]
 fn writers_during_the_first_copy() {
-    const BOOKS: &str = "select count(distinct total) = 1 from (select sum(abalance) total from pgbench_accounts
-        union all select sum(tbalance) from pgbench_tellers union all select sum(bbalance) from pgbench_branches
+    const BOOKS: &str = "
+        select count(distinct total) = 1 from (select sum(abalance) total from pgbench_accounts
+        union all select sum(tbalance) from pgbench_tellers union all select sum(bbalance)
+          from pgbench_branches
         union all select sum(delta) from pgbench_history) sums";
     let trial = Trial::new(SETUP);
     let pgbench =
@@ -181,11 +192,10 @@ fn writers_during_the_first_copy() {
         .wait()
         .succeeded();
     let mut writers = pgbench(&["-n", "-c", "4", "-R", "300", "-T", "300"]);
-    wait_for("pgbench starts", || {
-        trial
-            .source
-            .holds("select count(*) > 20 from pgbench_history")
-    });
+    trial.source.wait_until(
+        "pgbench starts",
+        "select count(*) > 20 from pgbench_history",
+    );
     for _ in 0..2 {
         trial.ferry.catch_up();
         assert!(
@@ -194,21 +204,25 @@ fn writers_during_the_first_copy() {
         );
     }
     assert!(
-        writers.is_running() && writers.text().lines().count() <= 1,
+        writers.is_running(),
+        "the application failed: {}",
+        writers.text()
+    );
+    assert!(
+        writers.text().lines().count() <= 1,
         "the application failed: {}",
         writers.text()
     );
     drop(writers);
-    wait_for("the writers are gone", || {
-        trial
-            .source
-            .holds("select count(*) = 0 from pg_stat_activity where application_name = 'pgbench'")
-    });
+    trial.source.wait_until(
+        "the writers are gone",
+        "select count(*) = 0 from pg_stat_activity where application_name = 'pgbench'",
+    );
     trial.carry();
 }
 
-/// Overlapping transactions, each on its own table: whenever the copy's snapshot is taken, one
-/// spans it.
+/// Makes the changes in overlapping transactions, each on its own table, so that one of them is
+/// open whenever the copy takes its snapshot. `#` stands for the table.
 fn during_the_first_copy(changes: &[&str]) {
     let tables: Vec<String> = (0..9).map(|number| format!("t{number}")).collect();
     let create = |table: &String| {
@@ -225,9 +239,9 @@ fn during_the_first_copy(changes: &[&str]) {
     };
     let applications: Vec<Background> = tables.iter().enumerate().map(start).collect();
     trial.ferry.catch_up();
-    applications
-        .into_iter()
-        .for_each(|application| drop(application.wait().succeeded()));
+    for application in applications {
+        application.wait().succeeded();
+    }
     trial.carry();
 }
 
@@ -250,45 +264,45 @@ fn rewrites_during_the_first_copy() {
     ]);
 }
 
-/// Killed later each time, with the source moving on in between, until one run gets to the end.
+/// txferry is killed later each time, with the source moving on in between, until one run gets to
+/// the end.
 #[test]
 fn kills_during_the_first_copy() {
     let trial = Trial::new(&format!(
         "{SETUP} {} insert into notes select note from ledger",
         fill("ledger", 1, sized(50_000))
     ));
-    let outcome = (0..24).find_map(|kills| {
+    for kills in 0.. {
+        assert!(kills < 24, "no run got to the end");
         let mut run = Background::start(&mut trial.ferry.command("run", &["--until-caught-up"]));
         std::thread::sleep(Duration::from_secs_f64(0.02 * 1.5f64.powi(kills)));
         if !run.is_running() {
-            return Some(run.wait());
+            run.wait().succeeded();
+            break;
         }
         drop(run);
         trial.source.sql(&format!(
             "insert into notes values ('{kills}'); delete from ledger where id = {kills}"
         ));
-        None
-    });
-    outcome.unwrap().succeeded();
+    }
     trial.assert_equal();
     trial.ferry.succeeds("drop", &["--yes"]);
-    wait_for("no killed run leaves a slot", || {
-        trial
-            .source
-            .holds("select count(*) = 0 from pg_replication_slots")
-    });
+    trial.source.wait_until(
+        "no killed run leaves a slot",
+        "select count(*) = 0 from pg_replication_slots",
+    );
 }
 
 /// Waits until the slot needs none of the WAL that has been written so far. Slots move at
 /// checkpoints.
 fn assert_wal_released(trial: &Trial, runner: &mut Background) {
     let admin = trial.source_cluster.admin();
-    let mark = admin.sql("select pg_current_wal_insert_lsn()");
+    let written = admin.sql("select pg_current_wal_insert_lsn()");
     wait_for("the source's WAL is released", || {
         assert!(runner.is_running(), "txferry ended:\n{}", runner.text());
         admin.sql("select pg_current_xact_id(); checkpoint");
         admin.holds(&format!(
-            "select restart_lsn >= '{mark}' from pg_replication_slots"
+            "select restart_lsn >= '{written}' from pg_replication_slots"
         ))
     });
 }
@@ -322,7 +336,8 @@ fn an_idle_database_pins_no_wal_and_needs_no_state_folder() {
 /// changes.
 #[test]
 fn a_target_that_is_down_pins_no_wal() {
-    let (trial, rows) = (Trial::started(SETUP), sized(10_000));
+    let trial = Trial::started(SETUP);
+    let rows = sized(10_000);
     let mut runner = trial.ferry.follow();
     for turn in 0..2 {
         if turn == 1 {
@@ -334,7 +349,8 @@ fn a_target_that_is_down_pins_no_wal() {
         trial.settle(&mut runner);
         trial.target_cluster.crash().unwrap();
         trial.source.sql(&format!(
-            "{} alter table notes add x{turn} int default 1; delete from ledger where id % 10 = {turn}",
+            "{} alter table notes add x{turn} int default 1;
+             delete from ledger where id % 10 = {turn}",
             fill("ledger", 1 + turn * rows, rows)
         ));
         assert_wal_released(&trial, &mut runner);

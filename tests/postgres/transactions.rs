@@ -4,8 +4,12 @@ use std::time::Duration;
 
 use txferry_test_support::{Background, Cluster, Ferry, Session, Trial, Version, wait_for};
 
-const SETUP: &str = "create table ledger (id int primary key, note text); insert into ledger values (0, 'first');
-    create table ticks (id int primary key); create schema crm; create table crm.people (id int primary key);
+const SETUP: &str = "
+    create table ledger (id int primary key, note text);
+    insert into ledger values (0, 'first');
+    create table ticks (id int primary key);
+    create schema crm;
+    create table crm.people (id int primary key);
     alter database trial set logical_decoding_work_mem = '64kB'";
 /// Over 4 MB, past which a transaction in progress must be open on the target.
 const LARGE: &str =
@@ -46,6 +50,7 @@ fn begin(trial: &Trial, work: &str) -> (Session, u64) {
     (session, txn)
 }
 
+/// Waits for a source transaction's txn map entry, and gives its target transaction.
 fn target_txn(ferry: &Ferry, source_txn: u64) -> u64 {
     let mut entry = None;
     wait_for("the transaction is in the map", || {
@@ -58,7 +63,8 @@ fn target_txn(ferry: &Ferry, source_txn: u64) -> u64 {
     entry.unwrap()["target_txn"].as_u64().unwrap()
 }
 
-fn open_at_both_ends(end: &str, fate: &str) {
+/// Ends a large source transaction with `end`, and expects `final_status` of the target's.
+fn open_at_both_ends(end: &str, final_status: &str) {
     let (trial, mut runner) = following();
     let (mut session, txn) = begin(&trial, LARGE);
     let status = format!("select pg_xact_status('{}')", target_txn(&trial.ferry, txn));
@@ -73,7 +79,7 @@ fn open_at_both_ends(end: &str, fate: &str) {
     session.sql(&format!("{end}; insert into ticks values (-1)"));
     trial.settle(&mut runner);
     wait_for("the map is empty", || trial.ferry.txn_map().is_empty());
-    assert_eq!(trial.target.sql(&status), fate);
+    assert_eq!(trial.target.sql(&status), final_status);
 }
 
 #[test]
@@ -100,9 +106,16 @@ fn a_target_transaction_that_died_with_txferry_is_loaded_again() {
 #[test]
 fn a_savepoint_takes_its_rows_and_its_columns_with_it() {
     let (trial, mut runner) = following();
-    let (first, second) = (fill(20_001, 25_000), fill(25_001, 30_000));
+    let first = fill(20_001, 25_000);
+    let second = fill(25_001, 30_000);
     let work = format!(
-        "{LARGE}; savepoint a; alter table ledger add gone int default 7; {first}; savepoint b; {second}; release b"
+        "{LARGE};
+         savepoint a;
+         alter table ledger add gone int default 7;
+         {first};
+         savepoint b;
+         {second};
+         release b"
     );
     let (mut session, _) = begin(&trial, &work);
     trial.arrives(&mut runner, "select count(*) = 1 from ticks");
@@ -162,7 +175,8 @@ fn a_prepared_transaction_is_settled_after_both_restart() {
     trial.source.sql(SETTLE_TWO);
     trial.carry();
     trial.carry();
-    assert!(trial.target.sql(PREPARED) == "0" && trial.ferry.txn_map().is_empty());
+    assert!(trial.target.sql(PREPARED) == "0");
+    assert!(trial.ferry.txn_map().is_empty());
 }
 
 #[test]
@@ -202,11 +216,16 @@ fn a_prepared_alter_that_was_rolled_back_leaves_nothing() {
 fn a_lock_that_exists_only_on_the_target_hangs_nothing() {
     let trial = Trial::started(SETUP);
     trial.target.sql(
-        "create table gate (n int); insert into gate values (0);
-         create function bump() returns trigger language plpgsql as 'begin update public.gate set n = n + 1; return null; end';
-         create trigger bump after insert on ledger for each row when (new.id = 1) execute function bump();
-         create trigger bump after insert on ticks for each row when (new.id = 77) execute function bump();
-         alter table ledger enable always trigger bump; alter table ticks enable always trigger bump",
+        "create table gate (n int);
+         insert into gate values (0);
+         create function bump() returns trigger language plpgsql
+           as 'begin update public.gate set n = n + 1; return null; end';
+         create trigger bump after insert on ledger for each row when (new.id = 1)
+           execute function bump();
+         create trigger bump after insert on ticks for each row when (new.id = 77)
+           execute function bump();
+         alter table ledger enable always trigger bump;
+         alter table ticks enable always trigger bump",
     );
     let mut runner = follow(&trial);
     let (mut session, txn) = begin(&trial, LARGE);
@@ -280,9 +299,12 @@ fn each_policy_has_a_map_of_its_own() {
         "a table outside the policy was copied"
     );
     two.catch_up();
-    trial
-        .source
-        .sql("begin; insert into ticks values (1); insert into crm.people values (1); prepare transaction 'both'");
+    trial.source.sql(
+        "begin;
+         insert into ticks values (1);
+         insert into crm.people values (1);
+         prepare transaction 'both'",
+    );
     for ferry in [&one, &two] {
         ferry.catch_up();
         assert_eq!(
@@ -296,7 +318,8 @@ fn each_policy_has_a_map_of_its_own() {
     }
     trial.source.sql("commit prepared 'both'");
     one.catch_up();
-    assert_eq!((one.txn_map().len(), two.txn_map().len()), (0, 1));
+    assert_eq!(one.txn_map().len(), 0);
+    assert_eq!(two.txn_map().len(), 1);
     two.catch_up();
     trial.assert_equal();
 
@@ -315,7 +338,7 @@ fn a_second_runner_is_refused() {
         .ferry
         .with(|ferry| ferry.state = ferry.folder().join("rival"))
         .call("run", &[]);
-    assert_eq!(rival.names("another txferry").code, Some(1));
+    rival.names("another txferry").exits_with(1);
     trial.source.sql("insert into ticks values (2)");
     trial.settle(&mut runner);
     runner.terminate().succeeded();

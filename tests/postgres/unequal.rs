@@ -3,8 +3,10 @@
 
 use txferry_test_support::{Cluster, Trial, Version};
 
-const SALES: &str = "create type region as enum ('n', 's', 'e', 'w', 'ne', 'nw', 'se', 'sw');
-    create table sale (region region, id int, n int, primary key (region, id)) partition by hash (region);
+const SALES: &str = "
+    create type region as enum ('n', 's', 'e', 'w', 'ne', 'nw', 'se', 'sw');
+    create table sale (region region, id int, n int, primary key (region, id))
+      partition by hash (region);
     create table sale_0 partition of sale for values with (modulus 2, remainder 0);
     create table sale_1 partition of sale for values with (modulus 2, remainder 1);
     create table visit (region region) partition by hash (region);
@@ -23,29 +25,34 @@ fn hash_partitions_of_an_enum_are_equal_as_a_whole() {
         .sql("create type passing as enum ('a', 'b', 'c'); drop type passing");
     for work in [
         "select",
-        "insert into sale select region, 2 from sale; update sale set n = 1 where id = 2;
-         update sale set region = 'n', id = 3 where (region, id) = ('s', 1); delete from visit where region > 'e'",
+        "insert into sale select region, 2 from sale;
+         update sale set n = 1 where id = 2;
+         update sale set region = 'n', id = 3 where (region, id) = ('s', 1);
+         delete from visit where region > 'e'",
         "alter table sale add luck float8 default random()",
         "truncate sale_0",
         "truncate visit; insert into visit select region from sale",
-        "create table held as table sale_1; alter table sale detach partition sale_1;
+        "create table held as table sale_1;
+         alter table sale detach partition sale_1;
          create table sale_a partition of sale for values with (modulus 4, remainder 1);
-         create table sale_b partition of sale for values with (modulus 4, remainder 3); insert into sale table held",
+         create table sale_b partition of sale for values with (modulus 4, remainder 3);
+         insert into sale table held",
     ] {
         trial.source.sql(work);
         trial.ferry.catch_up();
-        assert_eq!(trial.source.sql(ALL_SALES), trial.target.sql(ALL_SALES), "after {work}");
+        assert_eq!(
+            trial.source.sql(ALL_SALES),
+            trial.target.sql(ALL_SALES),
+            "after {work}"
+        );
         trial.ferry.succeeds("verify", &[]);
     }
     trial.target.sql("delete from sale where id = 2");
-    assert_eq!(
-        trial
-            .ferry
-            .call("verify", &[])
-            .names("public.sale: the target lacks")
-            .code,
-        Some(1)
-    );
+    trial
+        .ferry
+        .call("verify", &[])
+        .names("public.sale: the target lacks")
+        .exits_with(1);
     trial.ferry.succeeds("resync", &["public.sale_a"]);
     trial.ferry.succeeds("verify", &[]);
 }
@@ -70,11 +77,15 @@ fn a_dump_carries_hash_partitions_of_an_enum_or_says_why_not() {
 #[test]
 fn a_refresh_that_fails_is_named() {
     let trial = Trial::new(
-        "create table t (id int primary key, n int); insert into t values (1, 1);
-         create materialized view share as select 100 / n from t; insert into t values (2, 0);
-         create function total() returns numeric language plpgsql as 'begin return (select sum from public.sums); end';
+        "create table t (id int primary key, n int);
+         insert into t values (1, 1);
+         create materialized view share as select 100 / n from t;
+         insert into t values (2, 0);
+         create function total() returns numeric language plpgsql
+           as 'begin return (select sum from public.sums); end';
          create materialized view early as select total() with no data;
-         create materialized view sums as select sum(n) from t; refresh materialized view early",
+         create materialized view sums as select sum(n) from t;
+         refresh materialized view early",
     );
     let first = trial
         .ferry
@@ -82,7 +93,9 @@ fn a_refresh_that_fails_is_named() {
         .names("public.share could not be refreshed");
     assert!(!first.text().contains("public.early"), "{}", first.text());
     trial.source.sql(
-        "set app.n = 1; create materialized view own as select current_setting('app.n'); insert into t values (3, 3)",
+        "set app.n = 1;
+         create materialized view own as select current_setting('app.n');
+         insert into t values (3, 3)",
     );
     trial
         .ferry
@@ -92,27 +105,30 @@ fn a_refresh_that_fails_is_named() {
         trial.target.sql("select count(*) from t; table early"),
         "3\n1"
     );
-    assert_eq!(
-        trial
-            .ferry
-            .call("verify", &[])
-            .names("public.share")
-            .names("public.own")
-            .code,
-        Some(1)
-    );
+    trial
+        .ferry
+        .call("verify", &[])
+        .names("public.share")
+        .names("public.own")
+        .exits_with(1);
 }
 
 #[test]
 fn without_the_catalog_a_broken_constraint_stays_not_valid() {
     let trial = Trial::new(
-        "create domain positive as int check (value > 0); create table nest (list positive[]);
-         create table shop (id int primary key); create table till (id int primary key, shop int references shop);
-         create table own (id int primary key check (id > 0), tenant int check (tenant = current_setting('app.tenant')::int));
-         set session_replication_role = replica; insert into till values (1, 404)",
+        "create domain positive as int check (value > 0);
+         create table nest (list positive[]);
+         create table shop (id int primary key);
+         create table till (id int primary key, shop int references shop);
+         create table own (id int primary key check (id > 0),
+           tenant int check (tenant = current_setting('app.tenant')::int));
+         set session_replication_role = replica;
+         insert into till values (1, 404)",
     );
     trial.target.sql(
-        "create role loader login; grant set on parameter session_replication_role to loader; alter database trial owner to loader",
+        "create role loader login;
+         grant set on parameter session_replication_role to loader;
+         alter database trial owner to loader",
     );
     let ferry = trial
         .ferry
@@ -127,19 +143,18 @@ fn without_the_catalog_a_broken_constraint_stays_not_valid() {
         .sql("set app.tenant = 1; insert into own values (1, 1)");
     ferry.catch_up().names("a CHECK of public.own");
     assert_eq!(trial.source.contents(), trial.target.contents());
-    let unvalidated = "select string_agg(conname, ' ' order by conname) from pg_constraint where not convalidated";
+    let unvalidated = "
+        select string_agg(conname, ' ' order by conname) from pg_constraint
+        where not convalidated";
     assert_eq!(
         trial.target.sql(unvalidated),
         "own_tenant_check till_shop_fkey"
     );
-    assert_eq!(
-        ferry
-            .call("verify", &[])
-            .names("own_tenant_check")
-            .names("till_shop_fkey")
-            .code,
-        Some(1)
-    );
+    ferry
+        .call("verify", &[])
+        .names("own_tenant_check")
+        .names("till_shop_fkey")
+        .exits_with(1);
     ferry
         .succeeds("cutover", &["--yes"])
         .names("own_tenant_check");
@@ -161,8 +176,10 @@ fn a_check_of_the_targets_own_is_never_lifted() {
 #[test]
 fn a_generated_value_that_comes_out_otherwise_is_named() {
     let trial = Trial::new(
-        "create function port() returns int language plpgsql immutable as 'begin return inet_server_port(); end';
-         create table t (id int primary key, twice int generated always as (id * 2) stored, place int generated always as (port()) stored);
+        "create function port() returns int language plpgsql immutable
+           as 'begin return inet_server_port(); end';
+         create table t (id int primary key, twice int generated always as (id * 2) stored,
+           place int generated always as (port()) stored);
          insert into t values (1)",
     );
     for outcome in [trial.ferry.catch_up(), trial.ferry.call("verify", &[])] {
@@ -182,9 +199,12 @@ fn an_indexed_function_with_unqualified_names_reaches_a_newer_server() {
         source,
         target,
         "create function trimmed(text) returns text language sql immutable as 'select btrim($1)';
-         create function plain(text) returns text language sql immutable as 'select lower(trimmed($1))';
-         create table place (id int primary key, name text); create unique index on place (plain(name));
-         insert into place values (1, ' A '); create materialized view names as select plain(name) from place",
+         create function plain(text) returns text language sql immutable
+           as 'select lower(trimmed($1))';
+         create table place (id int primary key, name text);
+         create unique index on place (plain(name));
+         insert into place values (1, ' A ');
+         create materialized view names as select plain(name) from place",
     );
     trial
         .ferry
@@ -192,8 +212,11 @@ fn an_indexed_function_with_unqualified_names_reaches_a_newer_server() {
         .names("plain(text)")
         .names("SET search_path");
     trial.source.sql(
-        "create or replace function plain(text) returns text language sql immutable as 'select lower(trimmed($1)) ';
-         truncate place; insert into place values (2, 'B'); refresh materialized view names",
+        "create or replace function plain(text) returns text language sql immutable
+           as 'select lower(trimmed($1)) ';
+         truncate place;
+         insert into place values (2, 'B');
+         refresh materialized view names",
     );
     trial.ferry.catch_up();
     assert_eq!(trial.source.contents(), trial.target.contents());
@@ -204,10 +227,11 @@ fn an_indexed_function_with_unqualified_names_reaches_a_newer_server() {
             .unwrap_err()
             .contains("duplicate key")
     );
-    assert_eq!(
-        trial.ferry.call("verify", &[]).names("public.plain").code,
-        Some(1)
-    );
+    trial
+        .ferry
+        .call("verify", &[])
+        .names("public.plain")
+        .exits_with(1);
     trial
         .source
         .sql(r#"alter function plain set search_path = "$user", public"#);
@@ -226,14 +250,18 @@ fn bytes_that_are_not_utf8_arrive_in_rows_and_in_definitions() {
             "set client_encoding = sql_ascii; do $$ begin execute E'{sql}'; end $$"
         ))
     };
-    let bytes =
-        "select encode(convert_to(concat(relname, obj_description(oid), query_to_xml('select textsend(t::text) from '
-                   || oid::regclass || ' t order by 1', true, false, '')), 'SQL_ASCII'), 'hex')
-                 from pg_class where relnamespace = 'public'::regnamespace and relkind = 'r' order by 1";
+    let bytes = "
+        select encode(convert_to(concat(relname, obj_description(oid),
+          query_to_xml('select textsend(t::text) from '
+          || oid::regclass || ' t order by 1', true, false, '')), 'SQL_ASCII'), 'hex')
+        from pg_class where relnamespace = 'public'::regnamespace and relkind = 'r' order by 1";
     for sql in [
-        r"create table caf\351 (id serial primary key, name text default ''\351''); insert into caf\351 default values",
+        r"create table caf\351 (id serial primary key, name text default ''\351'');
+          insert into caf\351 default values",
         r"insert into caf\351 (name) values (''na\357ve''); comment on table caf\351 is ''\344''",
-        r"alter table caf\351 add luck float8 default random(); create table \374 as table caf\351; delete from \374 where id = 1",
+        r"alter table caf\351 add luck float8 default random();
+          create table \374 as table caf\351;
+          delete from \374 where id = 1",
     ] {
         on_source(sql);
         trial.ferry.catch_up();
@@ -248,7 +276,9 @@ fn bytes_that_are_not_utf8_arrive_in_rows_and_in_definitions() {
 #[test]
 fn verify_names_what_is_left_out() {
     let trial = Trial::started(
-        "create table shop (id int primary key); create table till (shop int references shop); create publication feed for table shop",
+        "create table shop (id int primary key);
+         create table till (shop int references shop);
+         create publication feed for table shop",
     );
     trial
         .ferry
@@ -258,15 +288,12 @@ fn verify_names_what_is_left_out() {
         "alter table till disable trigger all; revoke execute on function pg_sleep from public",
     );
     trial.ferry.catch_up();
-    assert_eq!(
-        trial
-            .ferry
-            .call("verify", &[])
-            .names("till_shop_fkey")
-            .names("pg_sleep")
-            .code,
-        Some(1)
-    );
+    trial
+        .ferry
+        .call("verify", &[])
+        .names("till_shop_fkey")
+        .names("pg_sleep")
+        .exits_with(1);
     trial.target.sql(
         "alter table till disable trigger all; revoke execute on function pg_sleep from public",
     );
@@ -276,18 +303,25 @@ fn verify_names_what_is_left_out() {
 #[test]
 fn an_index_that_the_sources_own_rows_break_is_left_out() {
     let trial = Trial::new(
-        "create function fold(text) returns text language plpgsql immutable as 'begin return $1; end';
-         create table member (id int primary key, name text); create unique index one_name on member (fold(name));
-         comment on index one_name is 'no twins'; insert into member values (1, 'Ann'), (2, 'ann');
-         create or replace function fold(text) returns text language plpgsql immutable as 'begin return lower($1); end'",
+        "create function fold(text) returns text language plpgsql immutable
+           as 'begin return $1; end';
+         create table member (id int primary key, name text);
+         create unique index one_name on member (fold(name));
+         comment on index one_name is 'no twins';
+         insert into member values (1, 'Ann'), (2, 'ann');
+         create or replace function fold(text) returns text language plpgsql immutable
+           as 'begin return lower($1); end'",
     );
     trial.ferry.catch_up().names("one_name is left out");
-    assert_eq!(
-        trial.ferry.call("verify", &[]).names("one_name").code,
-        Some(1)
-    );
+    trial
+        .ferry
+        .call("verify", &[])
+        .names("one_name")
+        .exits_with(1);
     trial.source.sql(
-        "delete from member where id = 2; drop index one_name; create unique index one_name on member (fold(name))",
+        "delete from member where id = 2;
+         drop index one_name;
+         create unique index one_name on member (fold(name))",
     );
     trial.carry();
 }
@@ -295,7 +329,9 @@ fn an_index_that_the_sources_own_rows_break_is_left_out() {
 #[test]
 fn a_cutover_brings_unlogged_rows_that_the_target_would_refuse() {
     let trial = Trial::started(&format!(
-        "{}; create unlogged table session (ends timestamptz check (ends > now())); insert into session values (now() + '1 ms')",
+        "{};
+         create unlogged table session (ends timestamptz check (ends > now()));
+         insert into session values (now() + '1 ms')",
         SALES.replace("create table visit_", "create unlogged table visit_")
     ));
     trial.ferry.succeeds("cutover", &["--yes"]);

@@ -2,33 +2,31 @@
 
 use txferry_test_support::{Background, Cluster, Trial, Version};
 
-const SETUP: &str = r#"create table ledger (id int primary key, note text, doc json, at timestamptz default now());
+const SETUP: &str = r#"
+    create table ledger (id int primary key, note text, doc json, at timestamptz default now());
     insert into ledger select g, md5(g::text), '{"a": 1}' from generate_series(1, 8000) g;
-    create table "Odd 'pairs'" ("a""b" text, n int, primary key ("a""b", n)); insert into "Odd 'pairs'" values ('x', 1);
-    create table notes (note text); insert into notes select 'same' from generate_series(1, 6000);
-    create table bare (); insert into bare default values;
-    create table days (day int) partition by range (day); create table days_1 partition of days for values from (0) to (9);
-    insert into days values (1); create sequence tickets; select nextval('tickets');
-    create view recent as select id from ledger where id > 10; create materialized view total as select count(*) from days;"#;
+    create table "Odd 'pairs'" ("a""b" text, n int, primary key ("a""b", n));
+    insert into "Odd 'pairs'" values ('x', 1);
+    create table notes (note text);
+    insert into notes select 'same' from generate_series(1, 6000);
+    create table bare ();
+    insert into bare default values;
+    create table days (day int) partition by range (day);
+    create table days_1 partition of days for values from (0) to (9);
+    insert into days values (1);
+    create sequence tickets;
+    select nextval('tickets');
+    create view recent as select id from ledger where id > 10;
+    create materialized view total as select count(*) from days;"#;
 
 /// Each difference, as `object: detail`.
 #[track_caller]
 fn differences(trial: &Trial) -> Vec<String> {
     let outcome = trial.ferry.call("verify", &[]);
     let mut lines: Vec<String> = outcome.stdout.lines().map(str::to_owned).collect();
-    assert!(
-        lines
-            .pop()
-            .is_some_and(|last| last.starts_with("the target")),
-        "{}",
-        outcome.text()
-    );
-    assert_eq!(
-        outcome.code,
-        Some((!lines.is_empty()).into()),
-        "{}",
-        outcome.text()
-    );
+    let summary = lines.pop().unwrap_or_default();
+    assert!(summary.starts_with("the target"), "{}", outcome.text());
+    outcome.exits_with(if lines.is_empty() { 0 } else { 1 });
     lines
 }
 
@@ -37,9 +35,15 @@ fn it_names_each_row_that_differs() {
     let trial = Trial::started(SETUP);
     assert_eq!(differences(&trial), [""; 0]);
     trial.target.sql(
-        r#"delete from ledger where id = 1729; insert into ledger values (-1); update ledger set doc = '{"a":1}' where id = 7;
-           update "Odd 'pairs'" set n = 2; delete from notes where ctid in (select ctid from notes limit 2);
-           insert into notes values (null), (''); delete from bare; delete from days; refresh materialized view total;
+        r#"delete from ledger where id = 1729;
+           insert into ledger values (-1);
+           update ledger set doc = '{"a":1}' where id = 7;
+           update "Odd 'pairs'" set n = 2;
+           delete from notes where ctid in (select ctid from notes limit 2);
+           insert into notes values (null), ('');
+           delete from bare;
+           delete from days;
+           refresh materialized view total;
            select nextval('tickets')"#,
     );
     let expected = [
@@ -64,18 +68,19 @@ fn it_names_each_row_that_differs() {
         .into_iter()
         .filter(|line| line.starts_with("public.ledger"))
         .collect();
-    assert_eq!(
-        (ledger.len(), ledger[20].as_str()),
-        (21, "public.ledger: 7980 more rows differ")
-    );
+    assert_eq!(ledger.len(), 21);
+    assert_eq!(ledger[20], "public.ledger: 7980 more rows differ");
 }
 
 #[test]
 fn it_names_each_object_that_differs() {
     let trial = Trial::started(SETUP);
-    trial
-        .target
-        .sql("drop view recent; alter table ledger drop at; create table extra (); create index on notes (note)");
+    trial.target.sql(
+        "drop view recent;
+         alter table ledger drop at;
+         create table extra ();
+         create index on notes (note)",
+    );
     let found = differences(&trial).join("\n");
     assert!(
         ["recent", "ledger", "extra", "notes"]
@@ -89,22 +94,25 @@ fn it_names_each_object_that_differs() {
 #[test]
 fn no_secret_among_options_is_printed() {
     let trial = Trial::new(
-        "create foreign data wrapper w; create server s foreign data wrapper w options (host 'here', api_key 'hunter1');
-         create foreign table f (n int) server s; create user mapping for public server s options (pin 'hunter2')",
+        "create foreign data wrapper w;
+         create server s foreign data wrapper w options (host 'here', api_key 'hunter1');
+         create foreign table f (n int) server s;
+         create user mapping for public server s options (pin 'hunter2')",
     );
     let ferry = trial.ferry.with_flags(&["--policy", "public.*"]);
     ferry.catch_up();
     trial.target.sql(
-        "alter server s options (set api_key 'hunter3'); alter user mapping for public server s options (set pin 'hunter4')",
+        "alter server s options (set api_key 'hunter3');
+         alter user mapping for public server s options (set pin 'hunter4')",
     );
     let found = differences(&trial).join("\n");
     assert!(
         ["api_key", "'here'", "pin"]
             .iter()
-            .all(|word| found.contains(word))
-            && !found.contains("hunter"),
+            .all(|word| found.contains(word)),
         "{found}"
     );
+    assert!(!found.contains("hunter"), "{found}");
 
     trial
         .target
@@ -127,10 +135,9 @@ fn it_names_what_only_a_cutover_carries() {
         .sql("insert into cache values (1); select lo_from_bytea(4711, 'kept')");
     trial.target.sql("select lo_from_bytea(4711, 'kepT')");
     let found = differences(&trial);
-    assert!(
-        found.len() == 2 && found[0].contains("4711") && found[1].contains("unlogged"),
-        "{found:?}"
-    );
+    assert!(found.len() == 2, "{found:?}");
+    assert!(found[0].contains("4711"), "{found:?}");
+    assert!(found[1].contains("unlogged"), "{found:?}");
 }
 
 #[test]
@@ -150,9 +157,10 @@ fn unlike_versions_and_encodings_are_no_difference() {
     trial
         .source_cluster
         .create("trial", "template template0 encoding 'LATIN1' locale 'C'");
-    trial
-        .source
-        .sql(&format!("{SETUP} insert into notes values ('déjà'); alter database trial set timezone = 'Asia/Tokyo'"));
+    trial.source.sql(&format!(
+        "{SETUP} insert into notes values ('déjà');
+         alter database trial set timezone = 'Asia/Tokyo'"
+    ));
     trial.carry();
     assert_eq!(differences(&trial), [""; 0]);
     trial
@@ -168,23 +176,32 @@ fn unlike_versions_hide_no_difference_in_a_definition() {
     let trial = Trial::between(
         Cluster::lease(Version::Usual),
         Cluster::lease(Version::Newest),
-        "create schema a; create schema b; create table a.t (t int, at date); create table b.t (t int, at date);
-         create table priced (price numeric default 1.5); create table summed (n int check (n - 1 - 2 > 0));
+        "create schema a;
+         create schema b;
+         create table a.t (t int, at date);
+         create table b.t (t int, at date);
+         create table priced (price numeric default 1.5);
+         create table summed (n int check (n - 1 - 2 > 0));
          create view homed as select t from a.t;
-         create view plain as select t, t - 1 - t as less, extract(day from at), 'x' as x from a.t where t in (select 1)
+         create view plain as select t, t - 1 - t as less, extract(day from at), 'x' as x from a.t
+           where t in (select 1)
            union select t, 1, 2, 'y' from b.t order by 1;
-         create view joined as select x.t, count(*) from a.t x join b.t y using (at) group by x.t",
+         create view joined as select x.t, count(*)
+           from a.t x join b.t y using (at) group by x.t",
     );
     trial.carry();
     assert_eq!(differences(&trial), [""; 0]);
     trial.target.sql(
-        "alter table priced alter price set default 2.5; create or replace view homed as select t from b.t;
-         alter table summed drop constraint summed_n_check, add constraint summed_n_check check (n - (1 - 2) > 0)",
+        "alter table priced alter price set default 2.5;
+         create or replace view homed as select t from b.t;
+         alter table summed drop constraint summed_n_check,
+           add constraint summed_n_check check (n - (1 - 2) > 0)",
     );
     let found = differences(&trial);
     let is_named = |name: &&str| found.iter().any(|line| line.contains(name));
+    assert!(found.len() == 3, "{found:#?}");
     assert!(
-        found.len() == 3 && ["priced", "homed", "summed"].iter().all(is_named),
+        ["priced", "homed", "summed"].iter().all(is_named),
         "{found:#?}"
     );
 }
@@ -192,11 +209,13 @@ fn unlike_versions_hide_no_difference_in_a_definition() {
 /// Hot rows, a queue, rows without a key, a sequence and schema changes, all without a pause.
 #[test]
 fn its_answer_is_true_while_the_source_is_busy() {
-    const WORK: &str = "do $$ begin for turn in 1..30000 loop
+    const WORK: &str = "
+        do $$ begin for turn in 1..30000 loop
         update ledger set note = turn where id = 1 + turn % 3;
         insert into queue default values; delete from queue where id < currval('queue_id_seq') - 2;
         insert into notes values (turn); delete from notes where note = (turn - 2)::text;
-        if turn % 300 = 0 then drop table if exists stage; create table stage as select turn; end if;
+        if turn % 300 = 0 then drop table if exists stage; create table stage as select turn;
+          end if;
         commit; perform pg_sleep(0.01); end loop; end $$";
     let trial = Trial::started(&format!(
         "{SETUP} create table queue (id serial primary key)"
@@ -216,7 +235,13 @@ fn its_answer_is_true_while_the_source_is_busy() {
     ];
     assert_eq!(differences(&trial), expected);
     assert!(
-        application.is_running() && runner.is_running(),
+        application.is_running(),
+        "{}{}",
+        application.text(),
+        runner.text()
+    );
+    assert!(
+        runner.is_running(),
         "{}{}",
         application.text(),
         runner.text()

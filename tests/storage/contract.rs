@@ -25,11 +25,11 @@ fn get(store: &Store, name: &str) -> Vec<u8> {
 fn tree(store: &Store) -> Vec<String> {
     let entries = store.walk("").unwrap().into_iter();
     entries
-        .map(|it| {
-            if it.is_folder {
-                format!("{}/", it.name)
+        .map(|entry| {
+            if entry.is_folder {
+                format!("{}/", entry.name)
             } else {
-                format!("{} {}", it.name, it.size)
+                format!("{} {}", entry.name, entry.size)
             }
         })
         .collect()
@@ -56,14 +56,10 @@ fn files_and_folders(store: &Store) {
             "t/empty 0"
         ]
     );
-    assert_eq!(
-        (get(store, odd), get(store, "t/empty")),
-        (b"rows".to_vec(), Vec::new())
-    );
-    assert!(
-        store.stat("t/bare").unwrap().unwrap().is_folder
-            && !store.stat("t/empty").unwrap().unwrap().is_folder
-    );
+    assert_eq!(get(store, odd), b"rows");
+    assert_eq!(get(store, "t/empty"), b"");
+    assert!(store.stat("t/bare").unwrap().unwrap().is_folder);
+    assert!(!store.stat("t/empty").unwrap().unwrap().is_folder);
 
     store.rename(odd, "t/empty").unwrap();
     store.rename("t", "db/u").unwrap();
@@ -88,7 +84,7 @@ fn files_and_folders(store: &Store) {
     );
 }
 
-/// Large enough for three parts in S3.
+/// The file is large enough for three parts in S3.
 fn a_file_is_whole_or_absent(store: &Store) {
     let content = (0..=250).collect::<Vec<u8>>().repeat(70_000);
     let mut file = store.create("large").unwrap();
@@ -128,21 +124,18 @@ fn no_name_leads_out(store: &Store) {
         "a/",
         "nul\0",
     ] {
-        assert!(
-            inner.read(name).is_err() && inner.create(name).is_err() && inner.child(name).is_err(),
-            "{name}"
-        );
-        assert!(
-            inner.delete(name).is_err()
-                && inner.rename("file", name).is_err()
-                && inner.list(name).is_err(),
-            "{name}"
-        );
+        assert!(inner.read(name).is_err(), "{name}");
+        assert!(inner.create(name).is_err(), "{name}");
+        assert!(inner.child(name).is_err(), "{name}");
+        assert!(inner.delete(name).is_err(), "{name}");
+        assert!(inner.rename("file", name).is_err(), "{name}");
+        assert!(inner.list(name).is_err(), "{name}");
     }
     assert!(inner.delete("").is_err());
     assert_eq!(tree(store), ["inner/", "inner/file 4", "outside 8"]);
 }
 
+/// Checks each promise in a folder of its own.
 pub fn holds_for(store: &Store) {
     let promises = [
         files_and_folders,
@@ -170,18 +163,12 @@ fn s3_keeps_it() {
 fn s3_lists_and_deletes_more_than_a_page() {
     let store = bucket("pages");
     let names: Vec<String> = (0..1100).map(|number| format!("{number:04}")).collect();
-    names
-        .iter()
-        .for_each(|name| put(&store, &format!("many/{name}"), b""));
-    assert_eq!(
-        store
-            .list("many")
-            .unwrap()
-            .into_iter()
-            .map(|entry| entry.name)
-            .collect::<Vec<_>>(),
-        names
-    );
+    for name in &names {
+        put(&store, &format!("many/{name}"), b"");
+    }
+    let entries = store.list("many").unwrap();
+    let listed: Vec<String> = entries.into_iter().map(|entry| entry.name).collect();
+    assert_eq!(listed, names);
     store.delete("many").unwrap();
     assert_eq!(store.list("many").unwrap(), []);
 }
@@ -189,17 +176,16 @@ fn s3_lists_and_deletes_more_than_a_page() {
 #[test]
 fn s3_failures_name_their_cause() {
     let server = S3Server::shared();
-    let (url, here) = (server.bucket("refusals"), server.endpoint());
+    let url = server.bucket("refusals");
+    let here = server.endpoint();
     let error = |url: &str, endpoint: &str, secret: &str| {
         Store::open_s3(url, endpoint, S3Server::KEY_ID, secret)
             .and_then(|store| store.list(""))
             .unwrap_err()
     };
     let denied = error(&url, &here, "wrong-secret").to_string();
-    assert!(
-        denied.contains("denied") && !denied.contains("wrong-secret"),
-        "{denied}"
-    );
+    assert!(denied.contains("denied"), "{denied}");
+    assert!(!denied.contains("wrong-secret"), "{denied}");
     assert!(
         error("s3://absent", &here, S3Server::SECRET)
             .to_string()

@@ -31,7 +31,8 @@ fn of_two_racing_dumps_one_is_published_whole() {
         .unwrap();
     assert!(loser.to_string().contains("another txferry"), "{loser}");
 
-    let (dump, mut content) = (Dump::open_in(store.clone()).unwrap(), String::new());
+    let dump = Dump::open_in(store.clone()).unwrap();
+    let mut content = String::new();
     assert_eq!(dump.increments(), winners);
     dump.blob(&winners[0], "rows")
         .unwrap()

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, ChildStdout, Command, Stdio};
 
 use crate::process::isolated;
-use crate::run;
+use crate::{run, wait_for};
 
 /// Settings under which equal values print alike at both ends, and no statement hangs a test.
 const PINNED: &str = "-c timezone=UTC -c datestyle=ISO -c intervalstyle=postgres \
@@ -90,6 +90,12 @@ impl Database {
     #[track_caller]
     pub fn holds(&self, query: &str) -> bool {
         self.sql(query) == "t"
+    }
+
+    /// Waits until a query of one value gives true. `what` says in words what that means.
+    #[track_caller]
+    pub fn wait_until(&self, what: &str, query: &str) {
+        wait_for(what, || self.holds(query));
     }
 
     /// Opens a connection that lasts until the result is dropped.

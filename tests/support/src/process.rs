@@ -31,6 +31,13 @@ impl Outcome {
         self
     }
 
+    /// Checks the exit code.
+    #[track_caller]
+    pub fn exits_with(self, code: i32) -> Self {
+        assert_eq!(self.code, Some(code), "it printed:\n{}", self.text());
+        self
+    }
+
     /// Checks that the output holds one of the phrases in `cause`, which `|` separates. Letter
     /// case does not count.
     #[track_caller]

@@ -109,6 +109,13 @@ impl Trial {
         });
     }
 
+    /// Waits until the source has noticed that txferry has gone, and has released its slot.
+    #[track_caller]
+    pub fn wait_for_idle_slot(&self) {
+        let is_idle = "select not bool_or(active) from pg_replication_slots";
+        self.source.wait_until("the slot is released", is_idle);
+    }
+
     /// Checks that a command is refused, names its cause (see [`Outcome::names`]), and leaves both
     /// ends as they were.
     #[track_caller]
