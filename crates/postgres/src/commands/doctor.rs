@@ -1,40 +1,39 @@
 //! `txferry doctor`: every check that `run` makes before it starts, and a few more. It changes
 //! nothing, and goes on past each problem, so that one call lists them all.
 
-use txferry_core::{Error, Result};
+use txferry_core::Result;
 use txferry_job::{Finding, Findings, Job, Severity};
-use txferry_pgschema::{Roles, Schema, Settings};
+use txferry_pgschema::{Record, Roles, Schema, Settings, install};
 use txferry_pgwire::sqlstate::INSUFFICIENT_PRIVILEGE;
 use txferry_pgwire::{Conn, ConnInfo};
 use txferry_stream::setup::check_source;
 
 use crate::server::session;
 use crate::state::fence::WriteFence;
-use crate::state::slot::Slot;
+use crate::state::slot::{self, Slot};
 use crate::state::store::{self, Stored};
 use crate::sync::{bootstrap, preflight, snapshot};
 
+/// The remedy for a check that has failed with an error that brings no help of its own.
+const SEE_LOG: &str = "see the server's log";
+
 pub fn doctor(job: &Job, from: &ConnInfo, to: &ConnInfo, roles: &Roles) -> Result<Vec<Finding>> {
-    const SEE_LOG: &str = "see the server's log";
-    let (name, stop) = (&job.name, &job.stop);
     let mut found = Findings::default();
-    let mut source = found.attempt(SEE_LOG, |_| session::source(from, stop))?;
-    let mut target = found.attempt(SEE_LOG, |_| session::target(to, stop))?;
+    let mut source = found.attempt(SEE_LOG, |_| session::source(from, &job.stop))?;
+    let mut target = found.attempt(SEE_LOG, |_| session::target(to, &job.stop))?;
     if let (Some(source), Some(target)) = (&mut source, &mut target) {
+        // If the ends are mixed up, all other findings would mislead.
         let mixed_up = preflight::ends(source, target)?;
         if !mixed_up.is_empty() {
             return Ok(mixed_up);
         }
     }
-    let stored = found
-        .attempt(SEE_LOG, |_| {
-            target
-                .as_mut()
-                .map(|target| store::read(target, name))
-                .transpose()
-        })?
-        .flatten()
-        .flatten();
+    let mut stored = None;
+    if let Some(target) = &mut target {
+        let read = found.attempt(SEE_LOG, |_| store::read(target, &job.name))?;
+        stored = read.flatten();
+    }
+
     let mut settings = Settings {
         scope: job.scope.clone(),
         roles: roles.clone(),
@@ -43,86 +42,100 @@ pub fn doctor(job: &Job, from: &ConnInfo, to: &ConnInfo, roles: &Roles) -> Resul
     let mut records = Vec::new();
     if let Some(source) = &mut source {
         settings.source_version = source.version();
-        found.check(SEE_LOG, may_replicate(job, from, source))?;
-        found.check(SEE_LOG, source_settings(source, name))?;
+        found.check(SEE_LOG, replication_right(job, from, source))?;
+        found.check(SEE_LOG, source_state(source, &job.name))?;
         match &stored {
-            Some(stored) => found.check(SEE_LOG, existing(job, source, stored))?,
-            None => {
-                found.check(SEE_LOG, preflight::source(source, &job.scope))?;
-                let planned = found
-                    .attempt(SEE_LOG, |_| bootstrap::plan(job, source))?
-                    .filter(|_| target.is_some());
-                found.attempt(SEE_LOG, |_| {
-                    planned
-                        .map(|setup| bootstrap::check_name_is_free(source, &setup, name))
-                        .transpose()
-                })?;
-                records = found
-                    .attempt(SEE_LOG, |_| snapshot::read_present(source, stop))?
-                    .unwrap_or_default();
-            }
+            Some(stored) => found.check(SEE_LOG, existing_replication(job, source, stored))?,
+            None => records = check_new_source(&mut found, job, source, target.as_ref())?,
         }
     }
     if let Some(target) = &mut target {
         settings.target_version = target.version();
         if stored.is_none() {
-            found.check(
-                SEE_LOG,
-                preflight::target(target, &Schema::new(records, settings), stop),
-            )?;
+            let schema = Schema::new(records, settings);
+            found.check(SEE_LOG, preflight::target(target, &schema, &job.stop))?;
         }
         if let Some(source) = &mut source {
-            found.check(SEE_LOG, unlike(source, target, roles))?;
+            found.check(SEE_LOG, database_differences(source, target, roles))?;
         }
     }
     Ok(found.0)
 }
 
-/// Managed servers grant replication without the role attribute, so it is tried.
-fn may_replicate(job: &Job, from: &ConnInfo, source: &mut Conn) -> Result<Vec<Finding>> {
-    let role = source.query_one("select quote_ident(current_user)", &[])?;
-    let remedy = format!(
-        "run on the source: ALTER ROLE {} REPLICATION; on RDS, grant it rds_replication",
-        role.text(0)?
-    );
+fn warning(problem: impl Into<String>, remedy: &str) -> Finding {
+    Finding::new(Severity::Warning, problem, remedy)
+}
+
+fn note(problem: impl Into<String>, remedy: &str) -> Finding {
+    Finding::new(Severity::Note, problem, remedy)
+}
+
+/// Checks the source for a replication that has not been set up. Returns the records of its schema,
+/// or none if they cannot be read.
+fn check_new_source(
+    found: &mut Findings,
+    job: &Job,
+    source: &mut Conn,
+    target: Option<&Conn>,
+) -> Result<Vec<Record>> {
+    found.check(SEE_LOG, preflight::source(source, &job.scope))?;
+    let planned = found.attempt(SEE_LOG, |_| bootstrap::plan(job, source))?;
+    // If the target is out of reach, a slot of this name may well be this replication's own.
+    if let Some(setup) = planned
+        && target.is_some()
+    {
+        found.attempt(SEE_LOG, |_| {
+            bootstrap::check_name_is_free(source, &setup, &job.name)
+        })?;
+    }
+    let records = found.attempt(SEE_LOG, |_| snapshot::read_present(source, &job.stop))?;
+    Ok(records.unwrap_or_default())
+}
+
+/// Tries to open a replication connection. The role's attributes cannot tell whether it may, since
+/// managed servers grant that right in other ways.
+fn replication_right(job: &Job, from: &ConnInfo, source: &mut Conn) -> Result<Vec<Finding>> {
+    let row = source.query_one("select quote_ident(current_user)", &[])?;
+    let role = row.text(0)?;
     match session::replication(from, &job.stop) {
-        Err(error) if error.code() == Some(INSUFFICIENT_PRIVILEGE) => Ok(vec![Finding::new(
-            Severity::Error,
-            "the source's role may not open a replication connection",
-            remedy,
-        )]),
-        outcome => outcome.map(|_| Vec::new()),
+        Ok(_) => Ok(Vec::new()),
+        Err(error) if error.code() == Some(INSUFFICIENT_PRIVILEGE) => {
+            let problem = "the source's role may not open a replication connection";
+            let remedy = format!(
+                "run on the source: ALTER ROLE {role} REPLICATION; on RDS, grant it rds_replication"
+            );
+            Ok(vec![Finding::new(Severity::Error, problem, remedy)])
+        }
+        Err(error) => Err(error),
     }
 }
 
-fn source_settings(conn: &mut Conn, name: &str) -> Result<Vec<Finding>> {
-    let sql = "select current_setting('max_slot_wal_keep_size') = '-1',
-                      (select string_agg(gid, ', ') from pg_prepared_xacts where prepared < now() - interval '1 minute'),
-                      (select string_agg(pid::text, ', ') from pg_stat_activity
-                       where backend_xid is not null and xact_start < now() - interval '1 minute')";
+/// Looks for WAL that is kept without limit, for old transactions, and for a write fence.
+fn source_state(conn: &mut Conn, name: &str) -> Result<Vec<Finding>> {
+    let sql = "
+        select current_setting('max_slot_wal_keep_size') = '-1',
+               (select string_agg(gid, ', ') from pg_prepared_xacts
+                where prepared < now() - interval '1 minute'),
+               (select string_agg(pid::text, ', ') from pg_stat_activity
+                where backend_xid is not null and xact_start < now() - interval '1 minute')";
     let row = conn.query_one(sql, &[])?;
     let mut findings = Vec::new();
     if row.bool(0)? {
-        findings.push(Finding::new(
-            Severity::Note,
+        findings.push(note(
             "while txferry is stopped, its slot makes the source keep WAL without limit",
-            "watch `txferry status`, or set max_slot_wal_keep_size; end the replication with `txferry drop`",
+            "watch `txferry status`, or set max_slot_wal_keep_size; end the replication with \
+             `txferry drop`",
         ));
     }
-    for (column, whose) in [
-        (1, "the prepared transactions"),
-        (2, "the transactions of the processes"),
-    ] {
-        findings.extend(row.opt(column).map(|names| {
-            let problem = format!(
-                "a first copy or a cutover would wait for {whose} {names}, open for over a minute"
-            );
-            Finding::new(Severity::Warning, problem, "commit them or roll them back")
-        }));
+    if let Some(gids) = row.opt(1) {
+        findings.push(old_transactions("the prepared transactions", gids));
     }
-    if matches!(WriteFence::of(name).is_sealed(conn), Ok(true)) {
-        findings.push(Finding::new(
-            Severity::Warning,
+    if let Some(pids) = row.opt(2) {
+        findings.push(old_transactions("the transactions of the processes", pids));
+    }
+    // A role that may not read the fence's state gets no finding about it.
+    if WriteFence::of(name).is_permanent(conn).unwrap_or(false) {
+        findings.push(warning(
             "a cutover has blocked the source's writes",
             "`txferry cutover --undo` lifts that",
         ));
@@ -130,115 +143,133 @@ fn source_settings(conn: &mut Conn, name: &str) -> Result<Vec<Finding>> {
     Ok(findings)
 }
 
-/// A replication that has been set up already.
-fn existing(job: &Job, source: &mut Conn, stored: &Stored) -> Result<Vec<Finding>> {
-    check_source(&job.name, &stored.setup, &session::identity(source)?)?;
-    let slot = Slot::of(&stored.setup.source, &job.name);
-    if stored.copied && slot.state(source)?.is_none_or(|state| state.lost) {
-        return Err(crate::state::slot::gap(format!(
-            "the source no longer has the replication slot {}",
-            slot.name
-        )));
-    }
+fn old_transactions(kind: &str, names: &str) -> Finding {
+    warning(
+        format!("a first copy or a cutover would wait for {kind} {names}, open for over a minute"),
+        "commit them or roll them back",
+    )
+}
+
+/// Checks the source for a replication that has been set up already.
+fn existing_replication(job: &Job, source: &mut Conn, stored: &Stored) -> Result<Vec<Finding>> {
+    let setup = &stored.setup;
+    check_source(&job.name, setup, &session::identity(source)?)?;
     if stored.copied {
-        txferry_pgschema::install::check(source, &job.name, &stored.setup.installed)?;
+        let slot = Slot::of(&setup.source, &job.name);
+        if slot.state(source)?.is_none_or(|state| state.lost) {
+            return Err(slot::gap(format!(
+                "the source no longer has the replication slot {}",
+                slot.name
+            )));
+        }
+        install::check(source, &job.name, &setup.installed)?;
     }
-    let mut findings = preflight::scope(
-        source,
-        if job.scope.is_everything() {
-            &stored.setup.scope
-        } else {
-            &job.scope
-        },
-    )?;
-    findings.extend(preflight::release(source)?);
-    if job.scope.is_everything() && !stored.setup.scope.is_everything() {
-        let problem = "without --policy and --exclude, `txferry run` will widen this replication to the whole database";
-        findings.push(Finding::new(
-            Severity::Warning,
-            problem,
+    let has_no_policy = job.scope.is_everything();
+    let scope = if has_no_policy {
+        &setup.scope
+    } else {
+        &job.scope
+    };
+    let mut findings = preflight::scope(source, scope)?;
+    if let Some(finding) = preflight::release(source)? {
+        findings.push(finding);
+    }
+    if has_no_policy && !setup.scope.is_everything() {
+        findings.push(warning(
+            "without --policy and --exclude, `txferry run` will widen this replication to the \
+             whole database",
             "give `run` the same ones as before, unless that is meant",
         ));
     }
-    let problem = format!("the replication {:?} exists already", job.name);
-    findings.push(Finding::new(
-        Severity::Note,
-        problem,
+    findings.push(note(
+        format!("the replication {:?} exists already", job.name),
         "nothing: `txferry run` goes on where it stopped",
     ));
     Ok(findings)
 }
 
-/// What belongs to a database itself is chosen when it is created, and is not carried.
-fn unlike(source: &mut Conn, target: &mut Conn, roles: &Roles) -> Result<Vec<Finding>> {
-    let sql = "select pg_encoding_to_char(encoding),
-                      concat_ws(' ', datcollate, nullif(datctype, datcollate), to_jsonb(d) ->> 'daticulocale', to_jsonb(d) ->> 'datlocale'),
-                      pg_get_userbyid(datdba), coalesce(datacl::text, 'the default'),
-                      current_setting('max_prepared_transactions')::int > 0
-               from pg_database d where datname = current_database()";
-    let (ours, theirs) = (source.query_one(sql, &[])?, target.query_one(sql, &[])?);
+/// What belongs to a database itself or to its server, and so is not carried.
+struct DatabaseProperties {
+    encoding: String,
+    locale: String,
+    owner: String,
+    privileges: String,
+    can_prepare: bool,
+    version: u32,
+}
+
+impl DatabaseProperties {
+    fn read(conn: &mut Conn) -> Result<Self> {
+        // Going through JSON serves for the columns that only some versions have.
+        let sql = "
+            select pg_encoding_to_char(encoding),
+                   concat_ws(' ', datcollate, nullif(datctype, datcollate),
+                             to_jsonb(d) ->> 'daticulocale', to_jsonb(d) ->> 'datlocale'),
+                   pg_get_userbyid(datdba),
+                   coalesce(datacl::text, 'the default'),
+                   current_setting('max_prepared_transactions')::int > 0
+            from pg_database d where datname = current_database()";
+        let row = conn.query_one(sql, &[])?;
+        Ok(Self {
+            encoding: row.text(0)?.to_owned(),
+            locale: row.text(1)?.to_owned(),
+            owner: row.text(2)?.to_owned(),
+            privileges: row.text(3)?.to_owned(),
+            can_prepare: row.bool(4)?,
+            version: conn.version(),
+        })
+    }
+}
+
+/// Names the [`DatabaseProperties`] that differ in a way that matters.
+fn database_differences(
+    source: &mut Conn,
+    target: &mut Conn,
+    roles: &Roles,
+) -> Result<Vec<Finding>> {
+    let source = DatabaseProperties::read(source)?;
+    let target = DatabaseProperties::read(target)?;
     let mut findings = Vec::new();
-    let mut compare = |column, expected: &str, what: &str, remedy: &str| {
-        let actual = theirs.text(column)?;
+    let mut compare = |what: &str, expected: &str, actual: &str, remedy: &str| {
         if expected != actual {
             let problem = format!(
                 "the database's {what} is {expected} on the source and {actual} on the target"
             );
-            findings.push(Finding::new(Severity::Warning, problem, remedy));
+            findings.push(warning(problem, remedy));
         }
-        Ok::<(), Error>(())
     };
-    if theirs.text(0)? != "UTF8" || ours.text(0)? == "SQL_ASCII" {
-        compare(
-            0,
-            ours.text(0)?,
-            "encoding",
-            "text that the target cannot hold stops the load: create it with the same encoding",
-        )?;
+    // UTF8 can hold the text of any other encoding, but not the arbitrary bytes of SQL_ASCII.
+    if target.encoding != "UTF8" || source.encoding == "SQL_ASCII" {
+        let remedy =
+            "text that the target cannot hold stops the load: create it with the same encoding";
+        compare("encoding", &source.encoding, &target.encoding, remedy);
     }
-    compare(
-        1,
-        ours.text(1)?,
-        "locale",
-        "text will sort differently: if that matters, create the target with the same locale",
-    )?;
+    let remedy =
+        "text will sort differently: if that matters, create the target with the same locale";
+    compare("locale", &source.locale, &target.locale, remedy);
     if !roles.no_owner {
-        let owner = roles.on_target(ours.text(2)?);
-        compare(
-            2,
-            owner,
-            "owner",
-            "run on the target: ALTER DATABASE … OWNER TO …",
-        )?;
+        let expected = roles.on_target(&source.owner);
+        let remedy = "run on the target: ALTER DATABASE … OWNER TO …";
+        compare("owner", expected, &target.owner, remedy);
     }
     if *roles == Roles::default() {
-        compare(
-            3,
-            ours.text(3)?,
-            "list of privileges",
-            "repeat GRANT and REVOKE … ON DATABASE on the target",
-        )?;
+        let what = "list of privileges";
+        let remedy = "repeat GRANT and REVOKE … ON DATABASE on the target";
+        compare(what, &source.privileges, &target.privileges, remedy);
     }
-    if ours.bool(4)? && !theirs.bool(4)? {
-        let problem =
-            "the target cannot prepare transactions, so prepared ones will arrive at their commit";
-        findings.push(Finding::new(
-            Severity::Note,
-            problem,
+    if source.can_prepare && !target.can_prepare {
+        findings.push(note(
+            "the target cannot prepare transactions, so prepared ones will arrive at their commit",
             "nothing, or raise max_prepared_transactions on the target",
         ));
     }
-    if target.version() < source.version() {
+    if target.version < source.version {
         let problem = format!(
             "the target, PostgreSQL {}, is older than the source, {}",
-            target.version(),
-            source.version()
+            target.version, source.version
         );
-        findings.push(Finding::new(
-            Severity::Warning,
-            problem,
-            "use no feature that the target lacks, or upgrade it",
-        ));
+        let remedy = "use no feature that the target lacks, or upgrade it";
+        findings.push(warning(problem, remedy));
     }
     Ok(findings)
 }

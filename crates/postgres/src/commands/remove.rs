@@ -1,4 +1,6 @@
-//! `txferry drop`: removes what a replication installed. The data of a finished copy stays.
+//! `txferry drop`: removes what a replication has installed. The data of a finished copy stays.
+
+use std::fs;
 
 use txferry_core::Result;
 use txferry_job::Job;
@@ -9,51 +11,64 @@ use txferry_pgwire::{Conn, ConnInfo};
 use crate::commands::cutover;
 use crate::server::session::{self, End};
 use crate::state::fence::WriteFence;
-use crate::state::store;
+use crate::state::store::{self, Stored};
 use crate::sync::{bootstrap, first_copy};
 
+/// Cleans each end that is given, and the state folder.
 pub fn remove(job: &Job, from: Option<&ConnInfo>, to: Option<&ConnInfo>) -> Result<()> {
-    let (name, stop) = (&job.name, &job.stop);
     // Both ends are reached, and found idle, before either is changed.
-    let locked = |mut conn: Conn, end| session::lock(&mut conn, end, name, stop).map(|()| conn);
-    let target = to
-        .map(|info| locked(session::target(info, stop)?, End::Target))
-        .transpose()?;
-    let source = from
-        .map(|info| locked(session::source(info, stop)?, End::Source))
-        .transpose()?;
-    if let Some(mut conn) = target {
-        match store::read(&mut conn, name)? {
-            Some(unfinished) if !unfinished.copied => {
-                first_copy::undo(&mut conn, name, &unfinished)?
-            }
-            Some(stored) => {
-                let schema = Schema::new(
-                    store::records(&mut conn, name)?,
-                    stored.setup.settings(conn.version()),
-                );
-                for sql in schema.own_identities() {
-                    quiet_transaction(&mut conn, |conn| conn.execute(&sql))?;
-                }
-            }
-            None => {}
-        }
-        cutover::forget(&mut conn, name).map_err(|error| error.context("target"))?;
-        store::remove(&mut conn, name).map_err(|error| error.context("target"))?;
+    let target = connect_and_lock(job, to, End::Target)?;
+    let source = connect_and_lock(job, from, End::Source)?;
+    if let Some(mut target) = target {
+        clean_target(&mut target, &job.name)?;
     }
-    if let Some(mut conn) = source {
-        bootstrap::remove(&mut conn, name, stop).map_err(|error| error.context("source"))?;
-        WriteFence::of(name)
-            .leave(&mut conn)
-            .map_err(|error| error.context("source"))?;
+    if let Some(mut source) = source {
+        clean_source(&mut source, job).map_err(|error| error.context("source"))?;
     }
-    drop(std::fs::remove_dir_all(job.state.join("log")));
-    // Only the target's lock shows that no load is at work.
+
+    // Any of these may be absent, and one that cannot be removed does no harm.
+    let _ = fs::remove_dir_all(job.state.join("log"));
+    // Only the target's lock shows that no `load` is at work.
     if to.is_some() {
-        drop(std::fs::remove_dir_all(job.state.join("load")));
+        let _ = fs::remove_dir_all(job.state.join("load"));
     }
     for file in ["setup.json", "text-values", "first-dump"] {
-        drop(std::fs::remove_file(job.state.join(file)));
+        let _ = fs::remove_file(job.state.join(file));
     }
     Ok(())
+}
+
+fn connect_and_lock(job: &Job, info: Option<&ConnInfo>, end: End) -> Result<Option<Conn>> {
+    let Some(info) = info else {
+        return Ok(None);
+    };
+    let mut conn = session::connect(end, info, &job.stop)?;
+    session::lock(&mut conn, end, &job.name, &job.stop)?;
+    Ok(Some(conn))
+}
+
+fn clean_target(conn: &mut Conn, name: &str) -> Result<()> {
+    match store::read(conn, name)? {
+        Some(stored) if stored.copied => restore_replica_identities(conn, name, &stored)?,
+        Some(unfinished) => first_copy::undo(conn, name, &unfinished)?,
+        None => {}
+    }
+    cutover::forget_large_objects(conn, name).map_err(|error| error.context("target"))?;
+    store::remove(conn, name).map_err(|error| error.context("target"))
+}
+
+/// Gives the target's tables the replica identities that they had on the source before txferry
+/// changed them.
+fn restore_replica_identities(conn: &mut Conn, name: &str, stored: &Stored) -> Result<()> {
+    let settings = stored.setup.settings(conn.version());
+    let schema = Schema::new(store::records(conn, name)?, settings);
+    for sql in schema.own_identities() {
+        quiet_transaction(conn, |conn| conn.execute(&sql))?;
+    }
+    Ok(())
+}
+
+fn clean_source(conn: &mut Conn, job: &Job) -> Result<()> {
+    bootstrap::remove(conn, &job.name, &job.stop)?;
+    WriteFence::of(&job.name).leave(conn)
 }

@@ -9,35 +9,47 @@ use crate::server::session::{self, End};
 use crate::state::slot::{self, Slot};
 use crate::state::store;
 
+/// With more lag than this, a replication is catching up and not following.
+const MAX_FOLLOWING_LAG_SECONDS: f64 = 10.0;
+const SLOT_LOST: &str = "the source no longer has the replication slot";
+
 pub fn status(job: &Job, from: &ConnInfo, to: &ConnInfo) -> Result<Status> {
-    const BEHIND_SECONDS: f64 = 10.0;
-    const SLOT_LOST: &str = "the source no longer has the replication slot";
-    let (mut source, mut target) = (
-        session::source(from, &job.stop)?,
-        session::target(to, &job.stop)?,
-    );
-    let stored = store::read(&mut target, &job.name)?.ok_or_else(|| gone(&job.name))?;
-    check_source(&job.name, &stored.setup, &session::identity(&mut source)?)?;
+    let name = &job.name;
+    let mut source = session::source(from, &job.stop)?;
+    let mut target = session::target(to, &job.stop)?;
+    let stored = store::read(&mut target, name)?.ok_or_else(|| gone(name))?;
+    check_source(name, &stored.setup, &session::identity(&mut source)?)?;
     let progress = stored.progress;
-    let slot = Slot::of(&stored.setup.source, &job.name).state(&mut source)?;
-    let lag_bytes = slot::head(&mut source)?
-        .0
-        .0
-        .saturating_sub(progress.checkpoint.position.0);
-    let lag_seconds = if lag_bytes == 0 || !stored.copied {
-        0.0
-    } else {
+
+    let slot = Slot::of(&stored.setup.source, name).state(&mut source)?;
+    let slot_is_lost = stored.copied && slot.as_ref().is_none_or(|slot| slot.lost);
+    let (source_position, _) = slot::head(&mut source)?;
+    let applied_position = progress.checkpoint.position;
+    let lag_bytes = source_position.0.saturating_sub(applied_position.0);
+    let lag_seconds = if stored.copied && lag_bytes > 0 {
         progress.current_at.seconds_ago()
+    } else {
+        0.0
     };
-    let is_lost = stored.copied && slot.as_ref().is_none_or(|slot| slot.lost);
+
+    let is_running = session::is_locked(&mut target, End::Target, name)?;
+    let state = if !is_running {
+        State::Stopped
+    } else if !stored.copied {
+        State::Copying
+    } else if lag_seconds > MAX_FOLLOWING_LAG_SECONDS {
+        State::CatchingUp
+    } else {
+        State::Following
+    };
+    let unfit = if stored.copied {
+        slot_is_lost.then_some(SLOT_LOST)
+    } else {
+        Some(Status::NOT_COPIED)
+    };
     Ok(Status {
-        name: job.name.clone(),
-        state: match session::is_locked(&mut target, End::Target, &job.name)? {
-            false => State::Stopped,
-            true if !stored.copied => State::Copying,
-            true if lag_seconds > BEHIND_SECONDS => State::CatchingUp,
-            true => State::Following,
-        },
+        name: name.clone(),
+        state,
         last_event_id: progress.checkpoint.last_event,
         events_read: progress.events_read,
         events_nullified: progress.events_nullified,
@@ -45,13 +57,9 @@ pub fn status(job: &Job, from: &ConnInfo, to: &ConnInfo) -> Result<Status> {
         lag_seconds,
         lag_bytes: stored.copied.then_some(lag_bytes),
         wal_retained_bytes: slot.map(|slot| slot.retained_bytes),
-        blocked_by: is_lost.then(|| SLOT_LOST.to_owned()),
-        unfit: if stored.copied {
-            is_lost.then_some(SLOT_LOST)
-        } else {
-            Some(Status::NOT_COPIED)
-        },
-        txn_map: store::txn_map(&mut target, &job.name)?,
+        blocked_by: slot_is_lost.then(|| SLOT_LOST.to_owned()),
+        unfit,
+        txn_map: store::txn_map(&mut target, name)?,
         ..Status::default()
     })
 }

@@ -4,32 +4,48 @@
 //! and fails if one of them names something without its schema. Only such a table is read under the
 //! `search_path` of the source's users.
 
-use txferry_core::Result;
+use txferry_core::{Error, Result};
+use txferry_pgwire::sqlstate::{UNDEFINED_FUNCTION, UNDEFINED_OBJECT, UNDEFINED_TABLE};
 use txferry_pgwire::{Conn, literal};
 
-const NOT_FOUND: [&str; 3] = ["42883", "42P01", "42704"];
+/// The `search_path` under which a query on a table can be planned.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum NeededPath {
+    /// The session's own, which holds no schema of a user.
+    Neutral,
+    /// That of the source's users. The caller has to set it with [`use_path`].
+    Users,
+}
 
-/// Locks a table for reading in the caller's transaction. Returns whether a query on it needs
-/// [`use_path`] first.
+/// Locks a table for reading in the caller's transaction. `from` is what follows FROM in a query.
 ///
-/// Unlike LOCK TABLE, this goes no further than `from` says, and needs no more than the right to
-/// read.
-pub fn lock(conn: &mut Conn, from: &str) -> Result<bool> {
+/// Unlike LOCK TABLE, this locks no more than `from` names, and needs only the right to read.
+pub fn lock(conn: &mut Conn, from: &str) -> Result<NeededPath> {
     let probe = format!("select from {from} limit 0");
     match conn.execute(&format!("savepoint probe; {probe}; release probe")) {
-        Err(error) if error.code().is_some_and(|code| NOT_FOUND.contains(&code)) => {
+        Ok(()) => Ok(NeededPath::Neutral),
+        Err(error) if is_unknown_name(&error) => {
             // A statement that is prepared takes its locks, and is not planned.
             conn.execute(&format!(
                 "rollback to probe; prepare probe as {probe}; deallocate probe"
             ))?;
-            Ok(true)
+            Ok(NeededPath::Users)
         }
-        outcome => outcome.map(|()| false),
+        Err(error) => Err(error),
     }
 }
 
-/// For the rest of the transaction. Queries must then qualify each function and operator that is no
-/// exact match.
+fn is_unknown_name(error: &Error) -> bool {
+    matches!(
+        error.code(),
+        Some(UNDEFINED_FUNCTION | UNDEFINED_TABLE | UNDEFINED_OBJECT)
+    )
+}
+
+/// Sets the users' `search_path` for the rest of the transaction.
+///
+/// A user's function could then be chosen over a built-in one, so queries must give the schema of
+/// each function and operator whose argument types are no exact match.
 pub fn use_path(conn: &mut Conn, users_path: &str) -> Result<()> {
     let path = if users_path.is_empty() {
         "pg_catalog".to_owned()

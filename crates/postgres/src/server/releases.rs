@@ -2,40 +2,55 @@
 
 use txferry_job::{Finding, Severity};
 
-/// What can happen, and for each major version from 14 on the first minor release that is rid of
-/// it.
-const FAULTS: [(&str, [u32; 5]); 3] = [
-    (
-        "can lose or corrupt changes after DDL that takes a weak lock, or after a slot is advanced",
-        [18, 13, 9, 5, 0],
-    ),
-    (
-        "can wait for ever after a crash that left a WAL record half written",
-        [19, 14, 10, 6, 0],
-    ),
-    (
-        "can crash when a session decodes again after an error",
-        [0, 15, 11, 7, 1],
-    ),
+const OLDEST_MAJOR: u32 = 14;
+
+struct DecodingFault {
+    /// Completes the sentence "logical decoding …".
+    effect: &'static str,
+    /// For each major version from [`OLDEST_MAJOR`] on, the first minor release without the fault.
+    fixed_in: [u32; 5],
+}
+
+const FAULTS: [DecodingFault; 3] = [
+    DecodingFault {
+        effect: "can lose or corrupt changes after DDL that takes a weak lock, or after a slot is \
+                 advanced",
+        fixed_in: [18, 13, 9, 5, 0],
+    },
+    DecodingFault {
+        effect: "can wait for ever after a crash that left a WAL record half written",
+        fixed_in: [19, 14, 10, 6, 0],
+    },
+    DecodingFault {
+        effect: "can crash when a session decodes again after an error",
+        fixed_in: [0, 15, 11, 7, 1],
+    },
 ];
 
-/// `version` is the source's `server_version_num`.
+/// A warning if the source's release has known faults. `version` is its `server_version_num`.
 pub fn known_faults(version: u32) -> Option<Finding> {
-    let (major, minor) = (version / 10000, version % 10000);
-    let place = major.checked_sub(14)? as usize;
-    let fixed = FAULTS
-        .iter()
-        .filter_map(|(fault, fixed_in)| Some((*fault, *fixed_in.get(place)?)));
-    let (faults, fixed_in): (Vec<&str>, Vec<u32>) =
-        fixed.filter(|(_, fixed_in)| minor < *fixed_in).unzip();
-    let remedy = format!(
-        "update the source to {major}.{} or later, which takes only a restart",
-        fixed_in.iter().max()?
-    );
+    let major = version / 10000;
+    let minor = version % 10000;
+    let index = major.checked_sub(OLDEST_MAJOR)? as usize;
+    let mut effects = Vec::new();
+    let mut last_fix = 0;
+    for fault in &FAULTS {
+        if let Some(&fixed_in) = fault.fixed_in.get(index)
+            && minor < fixed_in
+        {
+            effects.push(fault.effect);
+            last_fix = last_fix.max(fixed_in);
+        }
+    }
+    if effects.is_empty() {
+        return None;
+    }
     let problem = format!(
         "the source is PostgreSQL {major}.{minor}, whose logical decoding {}",
-        faults.join(", and ")
+        effects.join(", and ")
     );
+    let remedy =
+        format!("update the source to {major}.{last_fix} or later, which takes only a restart");
     Some(Finding::new(Severity::Warning, problem, remedy))
 }
 
@@ -46,11 +61,9 @@ mod tests {
     #[test]
     fn a_release_is_named_until_its_last_fix() {
         let old = known_faults(150_012).unwrap();
-        assert!(
-            old.problem.contains("15.12")
-                && old.problem.contains("can lose")
-                && old.remedy.contains("15.15")
-        );
+        assert!(old.problem.contains("15.12"));
+        assert!(old.problem.contains("can lose"));
+        assert!(old.remedy.contains("15.15"));
         assert!(!known_faults(150_013).unwrap().problem.contains("can lose"));
         assert!(known_faults(180_000).unwrap().remedy.contains("18.1"));
         for sound in [140_019, 150_015, 160_011, 170_007, 180_001, 190_000] {

@@ -1,75 +1,33 @@
-//! Sets a replication up on the source, and serves the rows of its first copy.
+//! The source's side of a first copy: sets a replication up there, and serves the rows. Also what
+//! later maintains, widens and removes that installation.
 
 use txferry_core::{Error, Result, Scope, Stop};
 use txferry_job::{Finding, Job, Severity};
-use txferry_pgschema::{Schema, Table, install as catalog};
+use txferry_pgschema::{Schema, Table, install};
 use txferry_pgwire::{Conn, ConnInfo, Row};
 use txferry_stream::payload::Time;
 use txferry_stream::setup::Setup;
 
 use crate::server::session;
 use crate::state::slot::Slot;
+use crate::sync::copy_range::{self, CopyRange};
 use crate::sync::first_copy::Rows;
 use crate::sync::preflight;
-use crate::sync::snapshot::{self, CopyRange, Snapshot};
+use crate::sync::snapshot::Snapshot;
 
+/// A replication that has just been installed on the source, with the snapshot to copy from.
 pub struct Bootstrap<'a> {
     info: &'a ConnInfo,
     pub snapshot: Snapshot,
     pub taken_at: Time,
     pub schema: Schema,
+    /// The rows to copy.
     pub parts: Vec<CopyRange>,
-}
-
-/// Describes a replication that is not installed yet.
-pub fn plan(job: &Job, conn: &mut Conn) -> Result<Setup> {
-    Ok(Setup {
-        source: session::identity(conn)?,
-        source_version: conn.version(),
-        installed: Default::default(),
-        scope: job.scope.clone(),
-        search_path: catalog::users_path(conn)?,
-        time_zone: session::default_time_zone(conn)?,
-        roles: Default::default(),
-        dump: None,
-    })
-}
-
-/// Refuses to take over the slot of a replication that goes somewhere else.
-pub fn check_name_is_free(conn: &mut Conn, setup: &Setup, name: &str) -> Result<()> {
-    if Slot::of(&setup.source, name).state(conn)?.is_none() {
-        return Ok(());
-    }
-    Err(Error::failed(format!("the source already has a replication named {name:?}, to another target or dump"))
-        .with_note("nothing was changed on either server")
-        .with_help("give this one another --name, or remove that one and its slot with `txferry drop --from …`"))
-}
-
-/// Says what will be altered on the source, and what will not be carried.
-pub fn announce(findings: &[Finding]) {
-    const MAX_SHOWN: usize = 20;
-    for Finding {
-        severity,
-        problem,
-        remedy,
-    } in findings.iter().take(MAX_SHOWN)
-    {
-        match severity {
-            Severity::Note => tracing::info!("{problem}"),
-            _ => tracing::warn!("{problem}; {remedy}"),
-        }
-    }
-    if findings.len() > MAX_SHOWN {
-        tracing::info!(
-            "`txferry doctor` lists {} more such things",
-            findings.len() - MAX_SHOWN
-        );
-    }
 }
 
 impl<'a> Bootstrap<'a> {
     /// Installs the triggers and the publication, and then makes the slot, which must not be older
-    /// than they are.
+    /// than they are. What was installed is recorded in `setup`.
     pub fn start(
         job: &Job,
         info: &'a ConnInfo,
@@ -77,29 +35,24 @@ impl<'a> Bootstrap<'a> {
         setup: &mut Setup,
         target_version: u32,
     ) -> Result<Self> {
-        setup.installed = catalog::install(conn, &job.name, &job.scope)?;
-        setup
-            .installed
-            .warnings
-            .drain(..)
-            .for_each(|warning| tracing::warn!("{warning}"));
+        setup.installed = install::install(conn, &job.name, &job.scope)?;
+        for warning in setup.installed.warnings.drain(..) {
+            tracing::warn!("{warning}");
+        }
         let taken_at = Time::now();
-        let snapshot = Snapshot::take(
-            info,
-            conn,
-            Some(&Slot::of(&setup.source, &job.name)),
-            &job.stop,
-        )?;
-        // Transactions that are older than the triggers have ended by now, and may have made
-        // tables.
-        catalog::install(conn, &job.name, &job.scope)?;
+        let slot = Slot::of(&setup.source, &job.name);
+        let snapshot = Snapshot::take(info, conn, Some(&slot), &job.stop)?;
+        // Transactions that are older than the triggers have ended by now. They may have made
+        // tables that are not published yet.
+        install::install(conn, &job.name, &job.scope)?;
         let schema = Schema::new(snapshot.records.clone(), setup.settings(target_version));
+        let parts = copy_range::plan(conn, &schema)?;
         Ok(Self {
             info,
-            parts: snapshot::parts(conn, &schema)?,
             snapshot,
             taken_at,
             schema,
+            parts,
         })
     }
 }
@@ -117,13 +70,13 @@ impl Rows for Bootstrap<'_> {
         part: usize,
         each: &mut dyn FnMut(&[u8]) -> Result<()>,
     ) -> Result<bool> {
-        let part = &self.parts[part];
-        let Some(table) = self.schema.table(part.table) else {
+        let range = &self.parts[part];
+        let Some(table) = self.schema.table(range.table) else {
             return Ok(false);
         };
-        let path = self.schema.path(part.table).unwrap_or_default();
+        let path = self.schema.path(range.table).unwrap_or_default();
         self.snapshot
-            .copy(conn, &table, part, each)
+            .copy(conn, &table, range, each)
             .map_err(|error| error.context(format!("cannot copy {path}")))
     }
 
@@ -132,55 +85,103 @@ impl Rows for Bootstrap<'_> {
     }
 }
 
+/// Describes a replication that is not installed yet.
+pub fn plan(job: &Job, conn: &mut Conn) -> Result<Setup> {
+    Ok(Setup {
+        source: session::identity(conn)?,
+        source_version: conn.version(),
+        installed: Default::default(),
+        scope: job.scope.clone(),
+        search_path: install::users_path(conn)?,
+        time_zone: session::default_time_zone(conn)?,
+        roles: Default::default(),
+        dump: None,
+    })
+}
+
+/// Refuses to take over the slot of a replication that goes somewhere else.
+pub fn check_name_is_free(conn: &mut Conn, setup: &Setup, name: &str) -> Result<()> {
+    if Slot::of(&setup.source, name).state(conn)?.is_none() {
+        return Ok(());
+    }
+    let message =
+        format!("the source already has a replication named {name:?}, to another target or dump");
+    Err(Error::failed(message)
+        .with_note("nothing was changed on either server")
+        .with_help(
+            "give this one another --name, or remove that one and its slot with \
+             `txferry drop --from …`",
+        ))
+}
+
+/// Says what will be altered on the source, and what will not be carried.
+pub fn announce(findings: &[Finding]) {
+    const MAX_SHOWN: usize = 20;
+    for finding in findings.iter().take(MAX_SHOWN) {
+        match finding.severity {
+            Severity::Note => tracing::info!("{}", finding.problem),
+            _ => tracing::warn!("{}; {}", finding.problem, finding.remedy),
+        }
+    }
+    if findings.len() > MAX_SHOWN {
+        let others = findings.len() - MAX_SHOWN;
+        tracing::info!("`txferry doctor` lists {others} more such things");
+    }
+}
+
 /// Refuses to go on without the publication or the event triggers, and mends what can be mended.
 pub fn maintain(conn: &mut Conn, name: &str, setup: &Setup) -> Result<()> {
-    catalog::maintain(conn, name, &setup.installed)?
-        .iter()
-        .for_each(|warning| tracing::warn!("{warning}"));
+    for warning in install::maintain(conn, name, &setup.installed)? {
+        tracing::warn!("{warning}");
+    }
     Ok(())
 }
 
-/// Publishes what a wider scope adds. A narrower one is refused, since its tables would silently go
-/// stale.
+/// Publishes the tables that a wider scope adds.
+///
+/// A narrower scope is refused, since the tables that it leaves out would fall behind unnoticed.
 pub fn widen(conn: &mut Conn, name: &str, held: &Scope, wanted: &Scope) -> Result<()> {
     if held == wanted {
         return Ok(());
     }
     if !wanted.includes(held) {
-        let excluded: Vec<_> = held
-            .exclude
-            .iter()
-            .map(|policy| format!(" without {policy}"))
-            .collect();
-        return Err(Error::failed(format!(
-            "the policy is narrower than this replication's: {}{}",
-            held.label(),
-            excluded.concat()
-        ))
-        .with_note("nothing was changed on either server")
-        .with_help(
-            "give the same --policy and --exclude as before, or wider ones; to narrow them, drop it and start afresh",
-        ));
+        return Err(narrower_policy(held));
     }
     preflight::refuse(&preflight::scope(conn, wanted)?)?;
-    catalog::install(conn, name, wanted).map(drop)
+    install::install(conn, name, wanted)?;
+    Ok(())
 }
 
-/// Removes the slot, so that it holds back no WAL, and all else that was installed.
+fn narrower_policy(held: &Scope) -> Error {
+    let label = held.label();
+    let mut message = format!("the policy is narrower than this replication's: {label}");
+    for policy in &held.exclude {
+        message += &format!(" without {policy}");
+    }
+    Error::failed(message)
+        .with_note("nothing was changed on either server")
+        .with_help(
+            "give the same --policy and --exclude as before, or wider ones; to narrow them, drop \
+             it and start afresh",
+        )
+}
+
+/// Removes the slot, so that it holds back no WAL, and then all else that was installed.
 pub fn remove(conn: &mut Conn, name: &str, stop: &Stop) -> Result<()> {
-    Slot::of(&session::identity(conn)?, name).remove(conn, stop)?;
-    catalog::uninstall(conn, name)
+    let slot = Slot::of(&session::identity(conn)?, name);
+    slot.remove(conn, stop)?;
+    install::uninstall(conn, name)
 }
 
-/// Cleans up after a first copy that has failed or was stopped, as far as the source can be
-/// reached.
+/// Cleans up after a first copy that has failed or was stopped, if the source can be reached.
 pub fn abandon(info: &ConnInfo, name: &str) {
+    // The job's own stop may have been requested already.
     let stop = Stop::default();
-    if let Err(error) =
-        session::source(info, &stop).and_then(|mut conn| remove(&mut conn, name, &stop))
-    {
+    let removed = session::source(info, &stop).and_then(|mut conn| remove(&mut conn, name, &stop));
+    if let Err(error) = removed {
         tracing::warn!(
-            "the source keeps the slot of the unfinished copy until the next run or `txferry drop`: {error}"
+            "the source keeps the slot of the unfinished copy until the next run or \
+             `txferry drop`: {error}"
         );
     }
 }

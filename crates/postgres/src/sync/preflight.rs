@@ -1,54 +1,49 @@
-//! What is checked before anything is changed. `run` refuses on the errors, and `doctor` lists
-//! everything.
+//! The checks that come before anything is changed. `run` refuses to start if one finds an error,
+//! and `doctor` lists all that they find.
+
+use std::collections::BTreeSet;
 
 use txferry_core::{Error, Result, Scope, Stop};
 use txferry_job::{Finding, Severity};
-use txferry_pgschema::{Schema, Settings, install as catalog};
+use txferry_pgschema::{Schema, Settings, install};
 use txferry_pgwire::Conn;
+use txferry_stream::payload::Time;
 
-use crate::server::session;
+use crate::server::{releases, session};
 use crate::state::store;
 use crate::sync::snapshot;
 
-const MAX_NAMED: usize = 10;
+/// Fails if any finding is an error, naming the first few.
+pub fn refuse(findings: &[Finding]) -> Result<()> {
+    const MAX_NAMED: usize = 10;
+    let errors: Vec<&Finding> = findings
+        .iter()
+        .filter(|finding| finding.severity == Severity::Error)
+        .take(MAX_NAMED)
+        .collect();
+    if errors.is_empty() {
+        return Ok(());
+    }
+    let problems = join_without_repeats(errors.iter().map(|error| error.problem.as_str()));
+    let remedies = join_without_repeats(errors.iter().map(|error| error.remedy.as_str()));
+    Err(Error::failed(problems)
+        .with_note("nothing was changed on either server; `txferry doctor` lists every problem")
+        .with_help(remedies))
+}
+
+fn join_without_repeats<'a>(texts: impl Iterator<Item = &'a str>) -> String {
+    let mut texts: Vec<&str> = texts.collect();
+    texts.dedup();
+    texts.join("; ")
+}
 
 fn error(problem: impl Into<String>, remedy: impl Into<String>) -> Finding {
     Finding::new(Severity::Error, problem, remedy)
 }
 
-/// Fails if any finding is an error, naming them all.
-pub fn refuse(findings: &[Finding]) -> Result<()> {
-    let errors: Vec<_> = findings
-        .iter()
-        .filter(|finding| finding.severity == Severity::Error)
-        .collect();
-    let joined = |text: fn(&Finding) -> &str| {
-        let mut texts: Vec<_> = errors
-            .iter()
-            .take(MAX_NAMED)
-            .map(|finding| text(finding))
-            .collect();
-        texts.dedup();
-        texts.join("; ")
-    };
-    if errors.is_empty() {
-        return Ok(());
-    }
-    Err(Error::failed(joined(|finding| &finding.problem))
-        .with_note("nothing was changed on either server; `txferry doctor` lists every problem")
-        .with_help(joined(|finding| &finding.remedy)))
-}
-
-/// Whether these are two databases, the right way round.
+/// Checks that these are two databases, and that they are the right way round.
 pub fn ends(source: &mut Conn, target: &mut Conn) -> Result<Vec<Finding>> {
-    // A copy of a cluster has the same identifier, so it is a lock that tells whether they are one.
-    let token = txferry_stream::payload::Time::now().0.to_string();
-    source.query("select pg_advisory_lock($1::int8)", &[&token])?;
-    let is_same = !target
-        .query_one("select pg_try_advisory_xact_lock($1::int8)", &[&token])?
-        .bool(0)?;
-    source.query("select pg_advisory_unlock($1::int8)", &[&token])?;
-    if is_same {
+    if is_same_database(source, target)? {
         return Ok(vec![error(
             "--from and --to are the same database",
             "give --to another database",
@@ -57,145 +52,119 @@ pub fn ends(source: &mut Conn, target: &mut Conn) -> Result<Vec<Finding>> {
     if store::sources(source)?.contains(&session::identity(target)?) {
         return Ok(vec![error(
             "--from is the target of a replication whose source is --to, so the two look swapped",
-            "swap them; to replicate the other way on purpose, first run `txferry drop` on the old replication",
+            "swap them; to replicate the other way on purpose, first run `txferry drop` on the \
+             old replication",
         )]);
     }
     Ok(Vec::new())
 }
 
-/// The source's settings and rights, and what a scope would alter or leave out there.
+/// A physical copy of a cluster has the same identifier as the original, so that cannot tell. Two
+/// sessions are in the same database only if one's advisory lock blocks the other.
+fn is_same_database(source: &mut Conn, target: &mut Conn) -> Result<bool> {
+    let key = Time::now().0.to_string();
+    source.query("select pg_advisory_lock($1::int8)", &[&key])?;
+    let try_lock = "select pg_try_advisory_xact_lock($1::int8)";
+    let is_granted = target.query_one(try_lock, &[&key])?.bool(0)?;
+    source.query("select pg_advisory_unlock($1::int8)", &[&key])?;
+    Ok(!is_granted)
+}
+
+/// Checks the source's settings and rights, and says what a scope would alter or leave out there.
 pub fn source(conn: &mut Conn, scope: &Scope) -> Result<Vec<Finding>> {
-    let sql = "select current_setting('wal_level'), pg_is_in_recovery(),
-                      (select count(*) from pg_replication_slots) >= current_setting('max_replication_slots')::int,
-                      (select count(*) from pg_stat_replication) >= current_setting('max_wal_senders')::int";
-    let row = conn.query_one(sql, &[])?;
-    let raise = |setting: &str| format!("raise {setting} on the source, and restart it");
-    let checks = [
-        (
-            row.text(0)? != "logical",
-            format!("the source's wal_level is {}, not logical", row.text(0)?),
-            "run on the source: ALTER SYSTEM SET wal_level = logical; then restart it".to_owned(),
-        ),
-        (
-            row.bool(1)?,
-            "the source is a standby".to_owned(),
-            "give --from the primary".to_owned(),
-        ),
-        (
-            row.bool(2)?,
-            "the source has no free replication slot".to_owned(),
-            raise("max_replication_slots"),
-        ),
-        (
-            row.bool(3)?,
-            "the source has no free walsender".to_owned(),
-            raise("max_wal_senders"),
-        ),
-    ];
-    let failed = checks.into_iter().filter(|(is_wrong, ..)| *is_wrong);
-    let mut findings: Vec<_> = failed
-        .map(|(_, problem, remedy)| error(problem, remedy))
-        .collect();
-    findings.extend(release(conn)?);
+    let mut findings = decoding_prerequisites(conn)?;
+    if let Some(finding) = release(conn)? {
+        findings.push(finding);
+    }
     findings.extend(self::scope(conn, scope)?);
+    Ok(findings)
+}
+
+fn decoding_prerequisites(conn: &mut Conn) -> Result<Vec<Finding>> {
+    let sql = "
+        select current_setting('wal_level'),
+               pg_is_in_recovery(),
+               (select count(*) from pg_replication_slots)
+                 >= current_setting('max_replication_slots')::int,
+               (select count(*) from pg_stat_replication)
+                 >= current_setting('max_wal_senders')::int";
+    let row = conn.query_one(sql, &[])?;
+    let wal_level = row.text(0)?;
+    let is_standby = row.bool(1)?;
+    let lacks_slot = row.bool(2)?;
+    let lacks_walsender = row.bool(3)?;
+
+    let mut findings = Vec::new();
+    if wal_level != "logical" {
+        findings.push(error(
+            format!("the source's wal_level is {wal_level}, not logical"),
+            "run on the source: ALTER SYSTEM SET wal_level = logical; then restart it",
+        ));
+    }
+    if is_standby {
+        findings.push(error("the source is a standby", "give --from the primary"));
+    }
+    if lacks_slot {
+        findings.push(error(
+            "the source has no free replication slot",
+            "raise max_replication_slots on the source, and restart it",
+        ));
+    }
+    if lacks_walsender {
+        findings.push(error(
+            "the source has no free walsender",
+            "raise max_wal_senders on the source, and restart it",
+        ));
+    }
     Ok(findings)
 }
 
 /// The known faults of the source's minor release.
 pub fn release(conn: &mut Conn) -> Result<Option<Finding>> {
-    Ok(crate::server::releases::known_faults(
-        conn.query_one("select current_setting('server_version_num')", &[])?
-            .parse(0)?,
-    ))
+    let row = conn.query_one("select current_setting('server_version_num')", &[])?;
+    Ok(releases::known_faults(row.parse(0)?))
 }
 
+/// What replicating a scope would alter or leave out on the source, and what forbids it.
 pub fn scope(conn: &mut Conn, scope: &Scope) -> Result<Vec<Finding>> {
-    let finding = |found: catalog::Problem| {
-        let severity = match (found.fatal, found.alters_source) {
-            (true, _) => Severity::Error,
-            (false, true) => Severity::Note,
-            (false, false) => Severity::Warning,
+    let mut findings = Vec::new();
+    for found in install::inspect(conn, scope)? {
+        let severity = if found.fatal {
+            Severity::Error
+        } else if found.alters_source {
+            Severity::Note
+        } else {
+            Severity::Warning
         };
-        Finding {
-            severity,
-            problem: found.problem,
-            remedy: found.remedy,
-        }
-    };
-    Ok(catalog::inspect(conn, scope)?
-        .into_iter()
-        .map(finding)
-        .collect())
+        findings.push(Finding::new(severity, found.problem, found.remedy));
+    }
+    Ok(findings)
 }
 
-/// Whether the target can take a first copy of `schema`.
+/// Checks that the target can take a first copy of `schema`.
 pub fn target(conn: &mut Conn, schema: &Schema, stop: &Stop) -> Result<Vec<Finding>> {
-    let mut findings = Vec::new();
-    if conn.query_one("select pg_is_in_recovery()", &[])?.bool(0)? {
-        findings.push(error(
-            "the target is a standby",
-            "give --to a server that takes writes",
-        ));
-    }
-    if conn
-        .execute("select set_config('session_replication_role', 'replica', true)")
-        .is_err()
-    {
-        findings.push(error(
-            "the target's role may not set session_replication_role, which keeps triggers from firing twice",
-            "connect as a superuser, or run on the target: GRANT SET ON PARAMETER session_replication_role TO that role",
-        ));
-    }
-    if !conn
-        .query_one(
-            "select has_database_privilege(current_database(), 'create')",
-            &[],
-        )?
-        .bool(0)?
-    {
-        findings.push(error(
-            "the target's role may not create schemas",
-            "run on the target: GRANT CREATE ON DATABASE … TO that role",
-        ));
-    }
-    let version = conn.version();
-    let settings = Settings {
-        source_version: version,
-        target_version: version,
-        ..Settings::default()
-    };
-    let present = Schema::new(snapshot::read_present(conn, stop)?, settings);
-    let clashes: Vec<_> = schema
-        .clashes(&present)
-        .iter()
-        .map(ToString::to_string)
-        .collect();
+    let mut findings = target_rights(conn)?;
+    let clashes = name_clashes(conn, schema, stop)?;
     if !clashes.is_empty() {
         findings.push(error(
-            format!("the target already has {}", catalog::some_of(&clashes)),
+            format!("the target already has {}", install::some_of(&clashes)),
             "give --to an empty database, drop these there, or leave them out with --exclude",
         ));
     }
     let roles = missing(conn, "select rolname from pg_roles", schema.roles_needed())?;
     if !roles.is_empty() {
-        let remedy = "create them there (pg_dumpall --roles-only prints them), or use --map-role or --no-owner";
         findings.push(error(
-            format!("the target lacks the roles {}", catalog::some_of(&roles)),
-            remedy,
+            format!("the target lacks the roles {}", install::some_of(&roles)),
+            "create them there (pg_dumpall --roles-only prints them), or use --map-role or \
+             --no-owner",
         ));
     }
-    let extensions = missing(
-        conn,
-        "select name from pg_available_extensions",
-        schema.extensions_needed(),
-    )?;
+    let list_extensions = "select name from pg_available_extensions";
+    let extensions = missing(conn, list_extensions, schema.extensions_needed())?;
     if !extensions.is_empty() {
-        let problem = format!(
-            "the target lacks the extensions {}",
-            catalog::some_of(&extensions)
-        );
+        let names = install::some_of(&extensions);
         findings.push(error(
-            problem,
+            format!("the target lacks the extensions {names}"),
             "install their packages on the target's server",
         ));
     }
@@ -203,31 +172,96 @@ pub fn target(conn: &mut Conn, schema: &Schema, stop: &Stop) -> Result<Vec<Findi
     Ok(findings)
 }
 
-/// Extensions whose workers act on a database by themselves.
+fn target_rights(conn: &mut Conn) -> Result<Vec<Finding>> {
+    let mut findings = Vec::new();
+    if conn.query_one("select pg_is_in_recovery()", &[])?.bool(0)? {
+        findings.push(error(
+            "the target is a standby",
+            "give --to a server that takes writes",
+        ));
+    }
+    let become_replica = "select set_config('session_replication_role', 'replica', true)";
+    if conn.execute(become_replica).is_err() {
+        findings.push(error(
+            "the target's role may not set session_replication_role, which keeps triggers from \
+             firing twice",
+            "connect as a superuser, or run on the target: GRANT SET ON PARAMETER \
+             session_replication_role TO that role",
+        ));
+    }
+    let may_create = "select has_database_privilege(current_database(), 'create')";
+    if !conn.query_one(may_create, &[])?.bool(0)? {
+        findings.push(error(
+            "the target's role may not create schemas",
+            "run on the target: GRANT CREATE ON DATABASE … TO that role",
+        ));
+    }
+    Ok(findings)
+}
+
+/// The objects of `schema` whose names are taken on the target.
+fn name_clashes(conn: &mut Conn, schema: &Schema, stop: &Stop) -> Result<Vec<String>> {
+    let settings = Settings {
+        source_version: conn.version(),
+        target_version: conn.version(),
+        ..Settings::default()
+    };
+    let present = Schema::new(snapshot::read_present(conn, stop)?, settings);
+    let clashes = schema.clashes(&present);
+    Ok(clashes.iter().map(ToString::to_string).collect())
+}
+
+/// Those of the `needed` names that the query `list_names` does not return.
+fn missing(conn: &mut Conn, list_names: &str, mut needed: BTreeSet<String>) -> Result<Vec<String>> {
+    if needed.is_empty() {
+        return Ok(Vec::new());
+    }
+    for row in conn.query(list_names, &[])? {
+        if let Some(name) = row.opt(0) {
+            needed.remove(name);
+        }
+    }
+    Ok(needed.into_iter().collect())
+}
+
+/// Checks the target's setup of the extensions whose workers act on a database by themselves.
 fn background_workers(conn: &mut Conn, schema: &Schema) -> Result<Vec<Finding>> {
     let extensions = schema.extensions_needed();
+    let needs_cron = extensions.contains("pg_cron");
+    let needs_partman = extensions.contains("pg_partman");
     let mut findings = Vec::new();
-    if !extensions.contains("pg_cron") && !extensions.contains("pg_partman") {
+    if !needs_cron && !needs_partman {
         return Ok(findings);
     }
-    // Only some roles may see these settings, and the view leaves them out for the others.
-    let sql = "select (select setting from pg_settings where name = 'cron.database_name') = current_database(),
-                      current_setting('is_superuser'),
-                      (select current_database() = any (regexp_split_to_array(setting, '\\s*,\\s*'))
-                       from pg_settings where name = 'pg_partman_bgw.dbname')";
+    // Only some roles may see these settings. For the others, pg_settings leaves them out.
+    let sql = r"
+        select (select setting = current_database()
+                from pg_settings where name = 'cron.database_name'),
+               current_setting('is_superuser'),
+               (select current_database() = any (regexp_split_to_array(setting, '\s*,\s*'))
+                from pg_settings where name = 'pg_partman_bgw.dbname')";
     let row = conn.query_one(sql, &[])?;
-    if extensions.contains("pg_cron") {
-        findings.push(if row.opt(0) == Some("f") || (row.opt(0).is_none() && row.bool(1)?) {
-            error(
-                "pg_cron is not set up for this database on the target's server",
-                "add pg_cron to its shared_preload_libraries, set cron.database_name, and restart it",
-            )
-        } else {
-            let problem = "pg_cron's jobs are kept inactive on the target";
-            Finding::new(Severity::Note, problem, "nothing: `txferry cutover` activates them")
-        });
+    let is_superuser = row.bool(1)?;
+    let cron_is_not_set_up = match row.opt(0) {
+        Some(serves_this_database) => serves_this_database == "f",
+        // A superuser would see the setting if pg_cron were loaded.
+        None => is_superuser,
+    };
+    let partman_serves_this_database = row.opt(2) == Some("t");
+
+    if needs_cron && cron_is_not_set_up {
+        findings.push(error(
+            "pg_cron is not set up for this database on the target's server",
+            "add pg_cron to its shared_preload_libraries, set cron.database_name, and restart it",
+        ));
+    } else if needs_cron {
+        findings.push(Finding::new(
+            Severity::Note,
+            "pg_cron's jobs are kept inactive on the target",
+            "nothing: `txferry cutover` activates them",
+        ));
     }
-    if extensions.contains("pg_partman") && row.opt(2) == Some("t") {
+    if needs_partman && partman_serves_this_database {
         findings.push(Finding::new(
             Severity::Warning,
             "pg_partman's background worker would make and drop partitions on the target by itself",
@@ -235,18 +269,4 @@ fn background_workers(conn: &mut Conn, schema: &Schema) -> Result<Vec<Finding>> 
         ));
     }
     Ok(findings)
-}
-
-fn missing(
-    conn: &mut Conn,
-    sql: &str,
-    mut needed: std::collections::BTreeSet<String>,
-) -> Result<Vec<String>> {
-    if !needed.is_empty() {
-        conn.query(sql, &[])?
-            .iter()
-            .filter_map(|row| row.opt(0))
-            .for_each(|name| _ = needed.remove(name));
-    }
-    Ok(needed.into_iter().collect())
 }

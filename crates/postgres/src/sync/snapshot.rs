@@ -1,60 +1,41 @@
-//! The source as it was at one position: its records, and its tables' rows.
+//! The source as it was at one position: the records of its schema, and its tables' rows.
 //!
-//! A snapshot does not hold back the catalog that statements are planned with. A table may have
-//! been renamed since, which is followed; or dropped, truncated or rewritten, and then it would
-//! read as empty, which is noticed. No lock is waited for while another is held, so the application
-//! never deadlocks with a copy.
+//! Statements under an old snapshot are still planned with the present catalog. A table that has
+//! been renamed since the snapshot is read under its new name. One that has been dropped, truncated
+//! or rewritten would read as empty, so that is detected and reported to the caller.
+//!
+//! No lock is waited for while another is held, so the application never deadlocks with a copy.
 
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-use txferry_core::{Error, ErrorKind, ObjectId, Position, Result, Stop};
-use txferry_pgschema::{Record, Schema, Table, install};
-use txferry_pgwire::sqlstate::LOCK_NOT_AVAILABLE;
+use txferry_core::{Error, ErrorKind, Position, Result, Stop};
+use txferry_pgschema::{Record, Table, install};
+use txferry_pgwire::sqlstate::{INVALID_SCHEMA_NAME, LOCK_NOT_AVAILABLE, UNDEFINED_TABLE};
 use txferry_pgwire::{Conn, ConnInfo, Row, ident, literal};
 
-use crate::server::{reading, session};
+use crate::server::reading::{self, NeededPath};
+use crate::server::{array, session};
 use crate::state::slot::{self, Slot};
+pub use crate::sync::copy_range::CopyRange;
 
+/// How long a schema may keep changing while it is being read.
+const PATIENCE: Duration = Duration::from_secs(120);
+
+/// A snapshot that the source has exported while it made a replication slot.
 pub struct Snapshot {
     /// The snapshot holds exactly the transactions that committed up to here.
     pub position: Position,
     pub records: Vec<Record>,
+    /// What SET TRANSACTION SNAPSHOT takes.
     name: String,
+    /// A checksum of the catalog as the snapshot sees it.
     fingerprint: String,
     /// The snapshot lasts while this connection stays idle.
     _exporter: Conn,
 }
 
-/// Rows that are copied in one go: a table, or a range of its pages.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct CopyRange {
-    pub table: ObjectId,
-    pub binary: bool,
-    /// An estimate.
-    pub bytes: u64,
-    first_page: u64,
-    end_page: Option<u64>,
-}
-
-impl CopyRange {
-    pub fn whole_as_text(table: ObjectId) -> Self {
-        Self {
-            table,
-            binary: false,
-            bytes: 0,
-            first_page: 0,
-            end_page: None,
-        }
-    }
-
-    pub fn format(&self) -> &'static str {
-        if self.binary { "binary" } else { "text" }
-    }
-}
-
 impl Snapshot {
-    /// Takes a snapshot by making a slot: this one, or else a temporary one.
+    /// Takes a snapshot by making `slot` anew, or a temporary slot if none is given.
     pub fn take(
         info: &ConnInfo,
         conn: &mut Conn,
@@ -63,7 +44,9 @@ impl Snapshot {
     ) -> Result<Self> {
         let mut taken = None;
         session::wait_until(stop, PATIENCE, || {
-            slot.iter().try_for_each(|slot| slot.remove(conn, stop))?;
+            if let Some(slot) = slot {
+                slot.remove(conn, stop)?;
+            }
             taken = Self::try_take(info, conn, slot, stop)?;
             Ok(taken.is_some())
         })?;
@@ -73,6 +56,7 @@ impl Snapshot {
         })
     }
 
+    /// Returns `None` if a schema change got in the way.
     fn try_take(
         info: &ConnInfo,
         conn: &mut Conn,
@@ -80,53 +64,32 @@ impl Snapshot {
         stop: &Stop,
     ) -> Result<Option<Self>> {
         let mut exporter = session::replication(info, stop)?;
-        let (name, kind, options) = match slot {
-            Some(slot) => (
-                ident(&slot.name),
-                "",
-                if exporter.version() >= 15 {
-                    "TWO_PHASE"
-                } else {
-                    ""
-                },
-            ),
-            None => (ident(&Slot::temporary(&exporter).name), "TEMPORARY", ""),
-        };
         announce_wait(conn)?;
-        let create = format!(
-            "CREATE_REPLICATION_SLOT {name} {kind} LOGICAL pgoutput EXPORT_SNAPSHOT {options}"
-        );
-        let rows = exporter
-            .simple(&create)
-            .map_err(|error| error.context("cannot make a replication slot"))?;
-        let row = rows
-            .first()
-            .ok_or_else(|| Error::failed("the source exported no snapshot"))?;
-        let (position, name) = (slot::position(row, 1)?, row.text(2)?.to_owned());
-        let mut snapshot = Self {
-            position,
-            records: Vec::new(),
-            name,
-            fingerprint: String::new(),
-            _exporter: exporter,
-        };
+        let created = create_slot(&mut exporter, slot)?;
+        let position = slot::position(&created, 1)?;
+        let name = created.text(2)?.to_owned();
 
-        // The server prints definitions from its present catalog, so they are only right if that
-        // has not moved.
-        snapshot.enter(conn)?;
+        begin_under(conn, &name)?;
         conn.execute("set local lock_timeout = '100ms'")?;
-        let before = install::fingerprint(conn);
+        let fingerprint = install::fingerprint(conn);
         let records = install::read(conn);
         conn.execute("rollback")?;
-        if before.as_ref().is_err_and(was_blocked) || records.as_ref().is_err_and(was_blocked) {
+        if was_disturbed(&fingerprint) || was_disturbed(&records) {
             return Ok(None);
         }
-        snapshot.fingerprint = before?;
-        if snapshot.is_outdated(conn)? {
+        // The server prints definitions from its present catalog. So the records, or the error
+        // in reading them, only count if the catalog has not changed since the snapshot.
+        let fingerprint = fingerprint?;
+        if install::fingerprint(conn)? != fingerprint {
             return Ok(None);
         }
-        snapshot.records = records?;
-        Ok(Some(snapshot))
+        Ok(Some(Self {
+            position,
+            records: records?,
+            name,
+            fingerprint,
+            _exporter: exporter,
+        }))
     }
 
     /// Whether the source's schema has changed since the snapshot.
@@ -134,198 +97,180 @@ impl Snapshot {
         Ok(install::fingerprint(conn)? != self.fingerprint)
     }
 
-    fn enter(&self, conn: &mut Conn) -> Result<()> {
-        let name = literal(&self.name);
-        conn.execute(&format!(
-            "begin isolation level repeatable read read only; set transaction snapshot {name}"
-        ))
-    }
-
-    /// Hands over a part's rows in COPY's format, one message at a time. Returns false, before any
-    /// row, if the table's rows are no longer those of the snapshot.
+    /// Passes a range's rows to `each` in COPY's format, one message at a time.
+    ///
+    /// Returns false, before any row, if the table's rows are no longer those of the snapshot.
     pub fn copy(
         &self,
         conn: &mut Conn,
         table: &Table,
-        part: &CopyRange,
+        range: &CopyRange,
         each: impl FnMut(&[u8]) -> Result<()>,
     ) -> Result<bool> {
-        self.enter(conn)?;
-        let select = lock(conn, table)?;
+        begin_under(conn, &self.name)?;
+        let select = lock_for_reading(conn, table)?;
         if let Some(select) = &select {
-            let after = format!("ctid >= '({},0)'", part.first_page);
-            let range = match part.end_page {
-                Some(end) => format!("where {after} and ctid < '({end},0)'"),
-                None if part.first_page > 0 => format!("where {after}"),
-                None => String::new(),
-            };
-            conn.copy_out(
-                &format!(
-                    "copy ({select} {range}) to stdout (format {})",
-                    part.format()
-                ),
-                each,
-            )?;
+            let sql = format!(
+                "copy ({select} {}) to stdout (format {})",
+                range.where_clause(),
+                range.format()
+            );
+            conn.copy_out(&sql, each)?;
         }
         conn.execute("rollback")?;
         Ok(select.is_some())
     }
 
-    /// The one row of a query on a table, unless the table or the names in the query have changed
-    /// since the snapshot.
+    /// The one row of a query on a table. Returns `None` if the table or the names in the query
+    /// have changed since the snapshot.
     pub fn ask(&self, conn: &mut Conn, table: &Table, query: &str) -> Result<Option<Row>> {
-        self.enter(conn)?;
-        let answer = lock(conn, table)?
-            .map(|_| conn.query_one(query, &[]))
-            .transpose();
+        begin_under(conn, &self.name)?;
+        if lock_for_reading(conn, table)?.is_none() {
+            conn.execute("rollback")?;
+            return Ok(None);
+        }
+        let answer = conn.query_one(query, &[]);
         conn.execute("rollback")?;
         match answer {
+            Ok(row) => Ok(Some(row)),
             Err(error) if error.kind() == ErrorKind::Failed => Ok(None),
-            answer => answer,
+            Err(error) => Err(error),
         }
     }
 }
 
-/// The records as they are now, which is good enough for a check.
+/// The records of the schema as it is now, at no known position. That is good enough for a check.
 pub fn read_present(conn: &mut Conn, stop: &Stop) -> Result<Vec<Record>> {
-    read_patiently(conn, stop, install::read)
+    read_until_undisturbed(conn, stop, install::read)
 }
 
 /// As [`read_present`], with every member of every extension.
 pub fn read_present_members(conn: &mut Conn, stop: &Stop) -> Result<Vec<Record>> {
-    read_patiently(conn, stop, install::read_with_members)
+    read_until_undisturbed(conn, stop, install::read_with_members)
 }
 
-fn read_patiently(
+fn read_until_undisturbed(
     conn: &mut Conn,
     stop: &Stop,
     read: fn(&mut Conn) -> Result<Vec<Record>>,
 ) -> Result<Vec<Record>> {
-    let mut records = Err(Error::stopped());
+    let mut last_outcome = Ok(Vec::new());
     session::wait_until(stop, PATIENCE, || {
         conn.execute("begin isolation level repeatable read read only")?;
-        records = read(conn);
+        last_outcome = read(conn);
         conn.execute("rollback")?;
-        Ok(!records.as_ref().is_err_and(was_blocked))
+        Ok(!was_disturbed(&last_outcome))
     })?;
-    records
+    last_outcome
 }
 
-/// How long a schema may keep changing while it is being read.
-const PATIENCE: Duration = Duration::from_secs(120);
-
-fn was_blocked(error: &Error) -> bool {
-    error.code() == Some(LOCK_NOT_AVAILABLE) || error.kind() == ErrorKind::Transient
+/// Whether a read of the catalog has failed in a way that another try may cure.
+fn was_disturbed<T>(outcome: &Result<T>) -> bool {
+    outcome.as_ref().is_err_and(|error| {
+        error.code() == Some(LOCK_NOT_AVAILABLE) || error.kind() == ErrorKind::Transient
+    })
 }
 
-/// Making a slot waits for every transaction that has written, which can look like a hang.
+/// Names the transactions that making a slot will wait for, since that wait can look like a hang.
 fn announce_wait(conn: &mut Conn) -> Result<()> {
-    let sql = "select format('process %s', pid) from pg_stat_activity
-               where backend_xid is not null and xact_start < now() - interval '5s'
-               union all select format('prepared transaction %L', gid) from pg_prepared_xacts limit 5";
+    let sql = "
+        select format('process %s', pid) from pg_stat_activity
+        where backend_xid is not null and xact_start < now() - interval '5s'
+        union all
+        select format('prepared transaction %L', gid) from pg_prepared_xacts
+        limit 5";
     for row in conn.query(sql, &[])? {
-        tracing::info!(
-            "waiting for the source's {} to commit or roll back",
-            row.text(0)?
-        );
+        let transaction = row.text(0)?;
+        tracing::info!("waiting for the source's {transaction} to commit or roll back");
     }
     Ok(())
 }
 
-/// Locks a table under its present name, and gives the query for its rows if they are still the
-/// snapshot's.
-fn lock(conn: &mut Conn, table: &Table) -> Result<Option<String>> {
-    const UNDEFINED: [Option<&str>; 2] = [Some("42P01"), Some("3F000")];
+/// Makes a slot. The row holds the slot's name, its position and the name of its snapshot.
+fn create_slot(exporter: &mut Conn, slot: Option<&Slot>) -> Result<Row> {
+    const PLUGIN: &str = "LOGICAL pgoutput EXPORT_SNAPSHOT";
+    let definition = match slot {
+        Some(slot) if exporter.version() >= 15 => {
+            format!("{} {PLUGIN} TWO_PHASE", ident(&slot.name))
+        }
+        Some(slot) => format!("{} {PLUGIN}", ident(&slot.name)),
+        None => {
+            let name = Slot::temporary(exporter).name;
+            format!("{} TEMPORARY {PLUGIN}", ident(&name))
+        }
+    };
+    let rows = exporter
+        .simple(&format!("CREATE_REPLICATION_SLOT {definition}"))
+        .map_err(|error| error.context("cannot make a replication slot"))?;
+    rows.into_iter()
+        .next()
+        .ok_or_else(|| Error::failed("the source exported no snapshot"))
+}
+
+/// Starts a transaction under an exported snapshot.
+fn begin_under(conn: &mut Conn, snapshot_name: &str) -> Result<()> {
+    let name = literal(snapshot_name);
+    conn.execute(&format!(
+        "begin isolation level repeatable read read only; set transaction snapshot {name}"
+    ))
+}
+
+/// Locks a table under its present name, and returns the query for its rows. Returns `None` if
+/// those are no longer the snapshot's.
+fn lock_for_reading(conn: &mut Conn, table: &Table) -> Result<Option<String>> {
     let oid = table.oid.to_string();
-    let name = conn
-        .query_one("select $1::oid::regclass", &[&oid])?
-        .text(0)?
-        .to_owned();
+    let row = conn.query_one("select $1::oid::regclass", &[&oid])?;
+    let name = row.text(0)?;
+    // The server prints the bare OID of a table that has been dropped.
     if name == oid {
         return Ok(None);
     }
-    let needs_path = match reading::lock(conn, &format!("only {name}")) {
-        Err(error) if UNDEFINED.contains(&error.code()) => return Ok(None),
-        done => done?,
+    let needed_path = match reading::lock(conn, &format!("only {name}")) {
+        Ok(needed_path) => needed_path,
+        Err(error) if matches!(error.code(), Some(UNDEFINED_TABLE | INVALID_SCHEMA_NAME)) => {
+            return Ok(None);
+        }
+        Err(error) => return Err(error),
     };
     // pg_class is read under the snapshot, while the functions see the present.
-    let unmoved = "select from pg_class where oid = $1::oid and oid = to_regclass($2)
-                   and relfilenode = pg_relation_filenode(oid)";
-    if conn.query(unmoved, &[&oid, &name])?.is_empty() {
+    let has_same_file = "
+        select from pg_class
+        where oid = $1::oid and oid = to_regclass($2) and relfilenode = pg_relation_filenode(oid)";
+    if conn.query(has_same_file, &[&oid, name])?.is_empty() {
         return Ok(None);
     }
-    let attnums: Vec<_> = table
-        .stored_columns()
-        .map(|column| column.attnum.to_string())
-        .collect();
-    let names = "select (pg_identify_object_as_address('pg_class'::regclass, $1::oid, attnum)).object_names[3],
-                        has_column_privilege($1::oid, attnum, 'select') is null
-                 from unnest($2::int2[]) with ordinality as u(attnum, place) order by place";
-    let mut columns = Vec::new();
-    for row in conn.query(names, &[&oid, &format!("{{{}}}", attnums.join(","))])? {
-        match row
-            .opt(0)
-            .filter(|name| !name.starts_with("........pg.dropped."))
-        {
-            Some(name) if !row.bool(1)? => columns.push(ident(name)),
-            _ => return Ok(None),
-        }
+    let Some(columns) = present_column_names(conn, table)? else {
+        return Ok(None);
+    };
+    if needed_path == NeededPath::Users {
+        let users_path = install::users_path(conn)?;
+        reading::use_path(conn, &users_path)?;
     }
-    if needs_path {
-        let path = install::users_path(conn)?;
-        reading::use_path(conn, &path)?;
-    }
-    Ok(Some(format!(
-        "select {} from only {name}",
-        columns.join(", ")
-    )))
+    let columns = columns.join(", ");
+    Ok(Some(format!("select {columns} from only {name}")))
 }
 
-/// The columns that a copy holds.
-/// Cuts a schema's logged tables into parts, the largest first.
-pub fn parts(conn: &mut Conn, schema: &Schema) -> Result<Vec<CopyRange>> {
-    const PART_BYTES: u64 = 128 << 20;
-    let tables: Vec<Table> = schema
-        .tables()
-        .filter_map(|id| schema.table(id))
-        .filter(|t| t.logged)
-        .collect();
-    let oids = tables
-        .iter()
-        .map(|table| table.oid.to_string())
-        .collect::<Vec<_>>()
-        .join(",");
-    let sizes = |size: &str| {
-        format!(
-            "select set_config('lock_timeout', '100ms', true);
-             select coalesce({size}, 0), page from unnest('{{{oids}}}'::oid[]) with ordinality as u(id, place)
-             left join pg_class on oid = id, cast(current_setting('block_size') as int8) as page order by place"
-        )
-    };
-    let rows = match conn.simple(&sizes("pg_relation_size(id)")) {
-        Err(error) if error.kind() == ErrorKind::Failed => {
-            conn.simple(&sizes("relpages * page"))?
+/// The present names of the table's stored columns, quoted. Returns `None` if one has been dropped.
+fn present_column_names(conn: &mut Conn, table: &Table) -> Result<Option<Vec<String>>> {
+    /// PostgreSQL gives a dropped column a name that starts like this.
+    const DROPPED_PREFIX: &str = "........pg.dropped.";
+    // Both functions see the present catalog. The second returns null for a dropped column.
+    let sql = "
+        select
+          (pg_identify_object_as_address('pg_class'::regclass, $1::oid, attnum)).object_names[3],
+          has_column_privilege($1::oid, attnum, 'select') is null
+        from unnest($2::int2[]) with ordinality as u(attnum, place)
+        order by place";
+    let attnums = array::of_numbers(table.stored_columns().map(|column| column.attnum));
+    let mut names = Vec::new();
+    for row in conn.query(sql, &[&table.oid.to_string(), &attnums])? {
+        let Some(name) = row.opt(0) else {
+            return Ok(None);
+        };
+        if name.starts_with(DROPPED_PREFIX) || row.bool(1)? {
+            return Ok(None);
         }
-        rows => rows?,
-    };
-    let mut parts = Vec::new();
-    for (table, row) in tables.iter().zip(rows) {
-        let (bytes, page_bytes): (u64, u64) = (row.parse(0)?, row.parse(1)?);
-        // The target's version of an extension may give its table's columns other types.
-        let is_member = schema
-            .get(ObjectId(table.oid.into()))
-            .is_some_and(Record::is_member);
-        let binary = !is_member && table.stored_columns().all(|column| column.binary);
-        let count = bytes.div_ceil(PART_BYTES).max(1);
-        let pages = (bytes / page_bytes.max(1)).div_ceil(count);
-        parts.extend((0..count).map(|index| CopyRange {
-            table: ObjectId(table.oid.into()),
-            binary,
-            bytes: bytes / count,
-            first_page: index * pages,
-            end_page: (index + 1 < count).then_some((index + 1) * pages),
-        }));
+        names.push(ident(name));
     }
-    parts.sort_by_key(|part| std::cmp::Reverse(part.bytes));
-    Ok(parts)
+    Ok(Some(names))
 }

@@ -1,0 +1,111 @@
+//! Cuts tables into the ranges of pages that workers copy in parallel.
+
+use std::cmp::Reverse;
+
+use serde::{Deserialize, Serialize};
+use txferry_core::{ErrorKind, ObjectId, Result};
+use txferry_pgschema::{Record, Schema, Table};
+use txferry_pgwire::{Conn, Row};
+
+use crate::server::array;
+
+const MAX_RANGE_BYTES: u64 = 128 << 20;
+
+/// Rows that are copied in one go: a table, or a range of its pages. Dumps store this.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct CopyRange {
+    pub table: ObjectId,
+    /// Whether the rows are in COPY's binary format, and not in its text format.
+    pub binary: bool,
+    /// An estimate of the size.
+    pub bytes: u64,
+    first_page: u64,
+    /// The first page after the range. A table's last range has none.
+    end_page: Option<u64>,
+}
+
+impl CopyRange {
+    /// A whole table, in COPY's text format.
+    pub fn whole_as_text(table: ObjectId) -> Self {
+        Self {
+            table,
+            binary: false,
+            bytes: 0,
+            first_page: 0,
+            end_page: None,
+        }
+    }
+
+    /// The value of COPY's option FORMAT.
+    pub fn format(&self) -> &'static str {
+        if self.binary { "binary" } else { "text" }
+    }
+
+    /// The WHERE clause that selects the range's rows. It is empty for a whole table.
+    pub(super) fn where_clause(&self) -> String {
+        let first = self.first_page;
+        match self.end_page {
+            Some(end) => format!("where ctid >= '({first},0)' and ctid < '({end},0)'"),
+            None if first > 0 => format!("where ctid >= '({first},0)'"),
+            None => String::new(),
+        }
+    }
+}
+
+/// Cuts a schema's logged tables into ranges, and returns them with the largest first.
+pub fn plan(conn: &mut Conn, schema: &Schema) -> Result<Vec<CopyRange>> {
+    let tables: Vec<Table> = schema
+        .tables()
+        .filter_map(|id| schema.table(id))
+        .filter(|table| table.logged)
+        .collect();
+    let mut ranges = Vec::new();
+    for (table, size) in tables.iter().zip(read_sizes(conn, &tables)?) {
+        let bytes: u64 = size.parse(0)?;
+        let page_bytes: u64 = size.parse(1)?;
+        let binary = can_copy_in_binary(schema, table);
+        let count = bytes.div_ceil(MAX_RANGE_BYTES).max(1);
+        let pages_each = (bytes / page_bytes.max(1)).div_ceil(count);
+        for index in 0..count {
+            let is_last = index + 1 == count;
+            ranges.push(CopyRange {
+                table: ObjectId(table.oid.into()),
+                binary,
+                bytes: bytes / count,
+                first_page: index * pages_each,
+                end_page: (!is_last).then_some((index + 1) * pages_each),
+            });
+        }
+    }
+    ranges.sort_by_key(|range| Reverse(range.bytes));
+    Ok(ranges)
+}
+
+fn can_copy_in_binary(schema: &Schema, table: &Table) -> bool {
+    // The target's version of an extension may give its table's columns other types.
+    let record = schema.get(ObjectId(table.oid.into()));
+    let belongs_to_extension = record.is_some_and(Record::is_member);
+    !belongs_to_extension && table.stored_columns().all(|column| column.binary)
+}
+
+/// A row for each table, with its size and the size of a page in bytes.
+///
+/// The exact size needs a lock on the table. If one is not to be had soon, the planner's estimates
+/// serve instead.
+fn read_sizes(conn: &mut Conn, tables: &[Table]) -> Result<Vec<Row>> {
+    let oids = array::of_numbers(tables.iter().map(|table| table.oid));
+    let query = |size: &str| {
+        format!(
+            "select set_config('lock_timeout', '100ms', true);
+             select coalesce({size}, 0), page
+             from unnest('{oids}'::oid[]) with ordinality as u(id, place)
+               left join pg_class on oid = id,
+               cast(current_setting('block_size') as int8) as page
+             order by place"
+        )
+    };
+    match conn.simple(&query("pg_relation_size(id)")) {
+        Err(error) if error.kind() == ErrorKind::Failed => conn.simple(&query("relpages * page")),
+        outcome => outcome,
+    }
+}

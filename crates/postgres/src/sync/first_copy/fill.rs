@@ -1,0 +1,163 @@
+//! Fills the target's tables with the rows of a first copy, on several connections at once.
+
+use std::collections::BTreeSet;
+
+use parking_lot::Mutex;
+use txferry_core::{Error, ObjectId, Result};
+use txferry_job::workers;
+use txferry_pgschema::Record;
+use txferry_pgwire::Conn;
+
+use super::{CHUNK_BYTES, FirstCopy, Rows, run_statements};
+use crate::apply::link::encoding_help;
+use crate::apply::statements;
+use crate::sync::copy_range::CopyRange;
+use crate::sync::meter::Meter;
+
+/// When a table is filled.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Stage {
+    First,
+    /// Its generated columns call functions, which may read other tables.
+    AfterOtherRows,
+    /// Its values name objects, as a `regclass` does, and those may be indexes.
+    AfterIndexes,
+}
+
+/// How the copy of one range ended.
+#[derive(PartialEq, Eq)]
+enum RangeCopy {
+    Loaded,
+    /// The source has dropped, truncated or rewritten the table since the snapshot.
+    TableHasChanged,
+}
+
+impl FirstCopy<'_> {
+    /// Fills the tables of one stage. Returns those that could not be read, which it leaves empty.
+    pub(super) fn fill(
+        &self,
+        conn: &mut Conn,
+        rows: &impl Rows,
+        stage: Stage,
+        meter: &Meter,
+    ) -> Result<BTreeSet<ObjectId>> {
+        let parts: Vec<usize> = (0..self.parts.len())
+            .filter(|part| self.stage_of(self.parts[*part].table) == stage)
+            .collect();
+        let needs_sync = Mutex::new(BTreeSet::new());
+        workers::for_each(
+            &self.job.stop,
+            &parts,
+            |stop| Ok((rows.open(stop)?, self.connect(stop)?)),
+            |(reader, conn), &part| {
+                if self.copy_range(rows, reader, conn, part, meter)? == RangeCopy::TableHasChanged {
+                    let receivers = self.schema.receivers(self.parts[part].table);
+                    needs_sync.lock().extend(receivers);
+                }
+                Ok(())
+            },
+        )?;
+        let needs_sync = needs_sync.into_inner();
+        for table in &needs_sync {
+            let name = self.table_name(*table);
+            tracing::info!("{name} changed during the first copy, and will be copied again");
+            self.empty_table(conn, *table)?;
+        }
+        Ok(needs_sync)
+    }
+
+    fn stage_of(&self, table: ObjectId) -> Stage {
+        if self.schema.names_objects(table) {
+            Stage::AfterIndexes
+        } else if self.schema.computes_with_functions(table) {
+            Stage::AfterOtherRows
+        } else {
+            Stage::First
+        }
+    }
+
+    fn copy_range<R: Rows>(
+        &self,
+        rows: &R,
+        reader: &mut R::Reader,
+        conn: &mut Conn,
+        part: usize,
+        meter: &Meter,
+    ) -> Result<RangeCopy> {
+        let range = &self.parts[part];
+        let mut writer = RangeWriter {
+            conn,
+            range,
+            meter,
+            unsent_statement: Some(self.copy_statement(range)?),
+            chunk: Vec::new(),
+        };
+        let was_readable = rows.read(reader, part, &mut |data| writer.write(data))?;
+        if !was_readable {
+            return Ok(RangeCopy::TableHasChanged);
+        }
+        writer.send_chunk()?;
+        conn.queue_copy_done()?;
+        conn.finish()
+            .map_err(|failure| self.copy_error(failure.error, range.table))?;
+        Ok(RangeCopy::Loaded)
+    }
+
+    fn copy_statement(&self, range: &CopyRange) -> Result<String> {
+        let undefined = || Error::failed("rows came for a table that is not defined");
+        let table = self.schema.table(range.table).ok_or_else(undefined)?;
+        let name = self.schema.load_name(range.table).ok_or_else(undefined)?;
+        let columns = table.stored_columns();
+        Ok(statements::copy_in(&name, columns, range.format()))
+    }
+
+    fn copy_error(&self, error: Error, table: ObjectId) -> Error {
+        let error = error.context(format!("cannot copy {}", self.table_name(table)));
+        match encoding_help(&error) {
+            Some(help) => error.with_help(help),
+            None => error,
+        }
+    }
+
+    /// Removes the rows of those ranges of a table that could still be read.
+    fn empty_table(&self, conn: &mut Conn, table: ObjectId) -> Result<()> {
+        let name = self.schema.sql_name(table).unwrap_or_default();
+        // An extension's script has made its foreign keys already, and those forbid TRUNCATE.
+        let sql = if self.schema.get(table).is_some_and(Record::is_member) {
+            format!("delete from only {name}")
+        } else {
+            format!("truncate only {name}")
+        };
+        run_statements(conn, &[sql])
+    }
+}
+
+/// Gathers the COPY data of one range into chunks, and sends them to the target.
+struct RangeWriter<'a> {
+    conn: &'a mut Conn,
+    range: &'a CopyRange,
+    meter: &'a Meter<'a>,
+    /// The COPY statement goes with the first chunk, so that an unreadable range starts no COPY.
+    unsent_statement: Option<String>,
+    chunk: Vec<u8>,
+}
+
+impl RangeWriter<'_> {
+    fn write(&mut self, data: &[u8]) -> Result<()> {
+        self.chunk.extend_from_slice(data);
+        if self.chunk.len() >= CHUNK_BYTES {
+            self.send_chunk()?;
+        }
+        Ok(())
+    }
+
+    fn send_chunk(&mut self) -> Result<()> {
+        if let Some(statement) = self.unsent_statement.take() {
+            self.conn.queue(&statement, &[])?;
+        }
+        self.meter.add(self.range, self.chunk.len());
+        self.conn.queue_copy_data(&self.chunk)?;
+        self.chunk.clear();
+        Ok(())
+    }
+}
