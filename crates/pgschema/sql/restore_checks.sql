@@ -6,12 +6,20 @@ declare
 begin
   for id in select pg_catalog.jsonb_array_elements_text(lifted -> 'dropped') loop
     execute pg_catalog.format('ALTER %s ADD CONSTRAINT %I %s NOT VALID',
-      lifted -> 'saved' -> id ->> 'whole', lifted -> 'saved' -> id ->> 'conname', lifted -> 'saved' -> id ->> 'definition');
+      lifted -> 'saved' -> id ->> 'whole',
+      lifted -> 'saved' -> id ->> 'conname',
+      lifted -> 'saved' -> id ->> 'definition');
   end loop;
   for k in
-    select saved.* from pg_catalog.jsonb_each(lifted -> 'saved'), pg_catalog.jsonb_to_record(value) saved (
-      conrelid pg_catalog.oid, contypid pg_catalog.oid, conname pg_catalog.name, convalidated boolean, conislocal boolean,
-      whole pg_catalog.text, comment pg_catalog.text)
+    select saved.*
+    from pg_catalog.jsonb_each(lifted -> 'saved'), pg_catalog.jsonb_to_record(value) saved (
+      conrelid pg_catalog.oid,
+      contypid pg_catalog.oid,
+      conname pg_catalog.name,
+      convalidated boolean,
+      conislocal boolean,
+      whole pg_catalog.text,
+      comment pg_catalog.text)
   loop
     if k.comment is not null then
       execute pg_catalog.format('COMMENT ON CONSTRAINT %I ON %s IS %L',

@@ -6,15 +6,18 @@ use std::sync::Arc;
 use txferry_core::{Result, Scope};
 use txferry_pgwire::Conn;
 
-use super::template::expand;
-use super::{looking, read};
+use super::read::read;
+use super::session::{holds, read_only};
+use super::templates;
 use crate::{Schema, Settings};
 
-pub(super) const NO_TRIGGERS: &str = "this role may not create event triggers, so schema changes and new tables on the source are not carried";
+pub(super) const NO_TRIGGERS: &str = "this role may not create event triggers, \
+    so schema changes and new tables on the source are not carried";
 
 /// How many names a message lists.
 const NAMES_SHOWN: usize = 10;
 
+/// Something that the user should know before a replication starts, and what to do about it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Problem {
     /// A new replication must not start.
@@ -43,74 +46,94 @@ impl Problem {
     }
 }
 
+/// The problems that a replication of this scope would have with this source.
 pub fn inspect(conn: &mut Conn, scope: &Scope) -> Result<Vec<Problem>> {
-    let version = conn.version();
-    let mut problems = looking(conn, |conn| {
-        let mut problems: Vec<Problem> = foreign_schema(conn)?.into_iter().collect();
-        for policy in &scope.include {
-            let sql = "select exists (select from pg_namespace n where nspname = $1 and ($2 = '' or exists (select \
-                from pg_class where relnamespace = n.oid and relname = $2::name \
-                and relkind in ('r', 'p', 'f', 'v', 'm', 'S'))))";
-            if !conn
-                .query_one(
-                    sql,
-                    &[&policy.db, policy.table.as_deref().unwrap_or_default()],
-                )?
-                .bool(0)?
-            {
-                let remedy = "check its spelling: a policy is schema.* or schema.table, and letter case counts";
-                problems.push(Problem::fatal(
-                    format!("the policy {policy} matches nothing on the source"),
-                    remedy,
-                ));
-            }
+    let mut problems = read_only(conn, |conn| {
+        let mut problems = Vec::new();
+        if let Some(problem) = foreign_schema(conn)? {
+            problems.push(problem);
         }
-        let sql = "select exists (select from pg_roles where pg_has_role(oid, 'usage') \
-            and ((rolsuper and rolname = current_user) or rolname in \
-            ('rds_superuser', 'cloudsqlsuperuser', 'alloydbsuperuser', 'azure_pg_admin', 'neon_superuser')))";
-        let mighty = conn.query_one(sql, &[])?.bool(0)?;
-        if !mighty {
-            problems.push(Problem::notice(
-                NO_TRIGGERS,
-                "connect as a superuser, or run no DDL until the replication is dropped",
-            ));
-        }
-        let sql = expand(include_str!("../../sql/inspect.sql"), version);
-        let rows = conn.query(&sql, &[&scope_json(scope), &mighty.to_string()])?;
-        for group in rows.chunk_by(|a, b| a.opt(0) == b.opt(0)) {
-            let names: Vec<String> = group
-                .iter()
-                .filter_map(|row| row.opt(1).map(str::to_owned))
-                .collect();
-            problems.extend(explain(group[0].text(0)?, &some_of(&names)));
-        }
+        problems.extend(unmatched_policies(conn, scope)?);
+        problems.extend(rights_and_objects(conn, scope)?);
         Ok(problems)
     })?;
     if !scope.is_everything() {
-        let mut schema = Schema::empty(Arc::new(Settings {
-            scope: scope.clone(),
-            ..Settings::default()
-        }));
-        read(conn)?
-            .into_iter()
-            .for_each(|record| schema.insert(record));
-        let remedy = "widen the policy, or make it on the target by hand";
-        problems.extend(
-            schema
-                .left_out()
-                .into_iter()
-                .map(|problem| Problem::notice(problem, remedy)),
-        );
+        problems.extend(left_out_of_scope(conn, scope)?);
     }
     Ok(problems)
 }
 
+fn unmatched_policies(conn: &mut Conn, scope: &Scope) -> Result<Vec<Problem>> {
+    let matches = "select exists (select from pg_namespace n where nspname = $1 \
+        and ($2 = '' or exists (select from pg_class where relnamespace = n.oid \
+        and relname = $2::name and relkind in ('r', 'p', 'f', 'v', 'm', 'S'))))";
+    let mut problems = Vec::new();
+    for policy in &scope.include {
+        let table = policy.table.as_deref().unwrap_or_default();
+        if !conn.query_one(matches, &[&policy.db, table])?.bool(0)? {
+            problems.push(Problem::fatal(
+                format!("the policy {policy} matches nothing on the source"),
+                "check its spelling: a policy is schema.* or schema.table, and letter case counts",
+            ));
+        }
+    }
+    Ok(problems)
+}
+
+/// Whether the role is a superuser, or a managed server's nearest equivalent.
+fn is_administrator(conn: &mut Conn) -> Result<bool> {
+    let condition = "exists (select from pg_roles where pg_has_role(oid, 'usage') \
+        and ((rolsuper and rolname = current_user) or rolname in ('rds_superuser', \
+        'cloudsqlsuperuser', 'alloydbsuperuser', 'azure_pg_admin', 'neon_superuser')))";
+    holds(conn, condition)
+}
+
+/// The rights that the role lacks, and the objects that would be altered or not carried.
+fn rights_and_objects(conn: &mut Conn, scope: &Scope) -> Result<Vec<Problem>> {
+    let mut problems = Vec::new();
+    let is_administrator = is_administrator(conn)?;
+    if !is_administrator {
+        let remedy = "connect as a superuser, or run no DDL until the replication is dropped";
+        problems.push(Problem::notice(NO_TRIGGERS, remedy));
+    }
+    let sql = templates::INSPECT.render(conn.version())?;
+    let rows = conn.query(&sql, &[&scope_json(scope), &is_administrator.to_string()])?;
+    for group in rows.chunk_by(|a, b| a.opt(0) == b.opt(0)) {
+        let names: Vec<String> = group
+            .iter()
+            .filter_map(|row| row.opt(1).map(str::to_owned))
+            .collect();
+        if let Some(problem) = explain(group[0].text(0)?, &some_of(&names)) {
+            problems.push(problem);
+        }
+    }
+    Ok(problems)
+}
+
+/// The objects that a narrow scope cannot carry, because they need something outside it.
+fn left_out_of_scope(conn: &mut Conn, scope: &Scope) -> Result<Vec<Problem>> {
+    let mut schema = Schema::empty(Arc::new(Settings {
+        scope: scope.clone(),
+        ..Settings::default()
+    }));
+    for record in read(conn)? {
+        schema.insert(record);
+    }
+    let remedy = "widen the policy, or make it on the target by hand";
+    let left_out = schema.left_out().into_iter();
+    Ok(left_out
+        .map(|problem| Problem::notice(problem, remedy))
+        .collect())
+}
+
+/// The problem that `sql/queries/inspect.sql` calls `what`, for the objects with these names.
 fn explain(what: &str, names: &str) -> Option<Problem> {
     let by_hand = "make them on the target by hand";
     Some(match what {
         "no identity" => Problem::fatal(
             format!(
-                "no replica identity works for {names}: a table with a virtual generated column needs a key"
+                "no replica identity works for {names}: \
+                 a table with a virtual generated column needs a key"
             ),
             "add a primary key, or choose the other tables with --policy",
         ),
@@ -126,9 +149,11 @@ fn explain(what: &str, names: &str) -> Option<Problem> {
             alters_source: true,
             ..Problem::notice(
                 format!(
-                    "txferry will change the replica identity of {names}: to FULL, unless a primary key has to serve"
+                    "txferry will change the replica identity of {names}: to FULL, \
+                     unless a primary key has to serve"
                 ),
-                "nothing: `txferry drop` restores it. A primary key makes updates and deletes faster at both ends",
+                "nothing: `txferry drop` restores it. \
+                 A primary key makes updates and deletes faster at both ends",
             )
         },
         "unlogged" => Problem::notice(
@@ -147,14 +172,16 @@ fn explain(what: &str, names: &str) -> Option<Problem> {
                 "the publication {names} is FOR ALL TABLES, so its subscribers will be sent \
                  txferry's own tables, and stop"
             ),
-            "make it list its schemas or tables, or create the tables of the schema txferry on its subscribers",
+            "make it list its schemas or tables, \
+             or create the tables of the schema txferry on its subscribers",
         ),
         "subscriptions" => {
             Problem::notice(format!("subscriptions are not carried: {names}"), by_hand)
         }
         "extension tables" => Problem::notice(
             format!(
-                "the source's rows will replace any that the target has in the tables of extensions: {names}"
+                "the source's rows will replace any that the target has \
+                 in the tables of extensions: {names}"
             ),
             "leave them out with --exclude, to keep the target's",
         ),
@@ -168,7 +195,8 @@ fn explain(what: &str, names: &str) -> Option<Problem> {
         ),
         "tablespaces" => Problem::notice(
             format!(
-                "tablespaces are not carried, so what is in {names} goes to the target's default one"
+                "tablespaces are not carried, so what \
+                 is in {names} goes to the target's default one"
             ),
             "move the tables on the target afterwards",
         ),
@@ -180,25 +208,25 @@ fn explain(what: &str, names: &str) -> Option<Problem> {
     })
 }
 
-/// Whoever owns the schema `txferry` can change the functions in it, which run with their caller's
-/// rights.
+/// The problem that the schema `txferry` belongs to a role which this one cannot trust or act for.
+/// Whoever owns the schema can change the functions in it, and they run with their caller's rights.
 pub(super) fn foreign_schema(conn: &mut Conn) -> Result<Option<Problem>> {
-    let sql = "select rolname from pg_namespace n join pg_roles r on r.oid = nspowner \
-        where nspname = 'txferry' and not \
-        (pg_has_role(r.oid, 'usage') and (rolsuper or pg_has_role(rolname, current_user, 'usage')))";
-    let remedy = "connect as that role, or drop its replications and the schema first";
-    let owner = conn
-        .simple(sql)?
-        .pop()
-        .and_then(|row| row.opt(0).map(str::to_owned));
-    Ok(owner.map(|owner| {
-        Problem::fatal(
-            format!("the schema txferry on the source belongs to another role, {owner}"),
-            remedy,
-        )
-    }))
+    let owners = conn.simple(
+        "select rolname from pg_namespace n join pg_roles r on r.oid = nspowner \
+         where nspname = 'txferry' and not (pg_has_role(r.oid, 'usage') \
+         and (rolsuper or pg_has_role(rolname, current_user, 'usage')))",
+    )?;
+    let Some(row) = owners.first() else {
+        return Ok(None);
+    };
+    let owner = row.text(0)?;
+    Ok(Some(Problem::fatal(
+        format!("the schema txferry on the source belongs to another role, {owner}"),
+        "connect as that role, or drop its replications and the schema first",
+    )))
 }
 
+/// A scope as the SQL in `sql/macros/scope.sql` reads it.
 pub(super) fn scope_json(scope: &Scope) -> String {
     serde_json::to_string(scope).expect("a scope holds only strings")
 }

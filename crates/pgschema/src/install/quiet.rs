@@ -7,31 +7,34 @@
 use txferry_core::Result;
 use txferry_pgwire::{Conn, ident};
 
-use super::attempt;
+use super::session::{Attempt, attempt};
 
-/// Runs `work` in the caller's transaction, as far as the role's rights let the triggers be kept
-/// silent.
+/// Runs `work` in the caller's transaction, with the user's event triggers kept from firing as far
+/// as the role's rights allow.
 pub fn without_event_triggers<T>(
     conn: &mut Conn,
     work: impl FnOnce(&mut Conn) -> Result<T>,
 ) -> Result<T> {
-    let sql = "select evtname, evtenabled from pg_catalog.pg_event_trigger where evtenabled <> 'D' and evtname !~ '^txferry'";
-    let triggers = conn.simple(sql)?;
+    let triggers = conn.simple(
+        "select evtname, evtenabled from pg_catalog.pg_event_trigger \
+         where evtenabled <> 'D' and evtname !~ '^txferry'",
+    )?;
     if triggers.is_empty() {
         return work(conn);
     }
-    let is_replica = attempt(conn, "set local session_replication_role = replica")?;
+    // Ordinary triggers do not fire for a replica. Those that still would are disabled.
+    let becoming_replica = attempt(conn, "set local session_replication_role = replica")?;
     let mut restore = String::new();
     for trigger in &triggers {
-        let enable = match (trigger.text(1)?, is_replica) {
+        let enable = match (trigger.text(1)?, becoming_replica) {
             ("A", _) => "enable always",
-            ("R", true) => "enable replica",
-            ("O", false) => "enable",
+            ("R", Attempt::Done) => "enable replica",
+            ("O", Attempt::Denied) => "enable",
             _ => continue,
         };
         // No other session sees it disabled, since it is enabled again before the commit.
         let alter = format!("alter event trigger {}", ident(trigger.text(0)?));
-        if attempt(conn, &format!("{alter} disable"))? {
+        if attempt(conn, &format!("{alter} disable"))? == Attempt::Done {
             restore += &format!("{alter} {enable};");
         }
     }
@@ -46,13 +49,15 @@ pub fn quiet_transaction<T>(
     work: impl FnOnce(&mut Conn) -> Result<T>,
 ) -> Result<T> {
     conn.execute("begin")?;
-    let outcome = without_event_triggers(conn, work);
-    let ended = conn.execute(if outcome.is_ok() {
-        "commit"
-    } else {
-        "rollback"
-    });
-    let value = outcome?;
-    ended?;
-    Ok(value)
+    match without_event_triggers(conn, work) {
+        Ok(value) => {
+            conn.execute("commit")?;
+            Ok(value)
+        }
+        Err(error) => {
+            // The first error says more than any that the rollback meets.
+            let _ = conn.execute("rollback");
+            Err(error)
+        }
+    }
 }

@@ -1,0 +1,185 @@
+{% from "macros/ids.sql" import oid_of %}
+-- Sends one control event with all that a command dropped and changed, and then the rows of each
+-- table whose values it changed in a way that logical decoding does not show.
+
+-- The drops that txferry.objects_dropped has stashed, as a JSON array.
+create or replace function txferry.stashed_drops(pending jsonb[]) returns jsonb
+language plpgsql as $$
+begin
+  return coalesce((
+    select jsonb_agg(one)
+    from unnest(pending) body, jsonb_array_elements(nullif(body -> 'drops', 'null')) one), '[]');
+end $$;
+
+-- Warns if a GRANT or a REVOKE changed the privileges of built-in functions or relations.
+create or replace function txferry.report_built_in_grants(tag text, since int8) returns void
+language plpgsql as $$
+begin
+  perform txferry.report(format('%s on %s is not carried', tag, string_agg(name, ', ')), false)
+  from (
+    select o.oid::regprocedure::text from pg_proc o
+    where o.oid < 16384 and o.proacl is not null and txferry.is_written(o.xmin, o.cmin, since)
+    union all
+    select o.oid::regclass::text from pg_class o
+    where o.oid < 16384 and txferry.is_written(o.xmin, o.cmin, since)
+  ) built_in (name)
+  having count(*) > 0;
+end $$;
+
+-- What a command changed in and around the relations of its family.
+create or replace function txferry.changed_in_family(tag text, family oid[], since int8)
+returns int8[] language plpgsql as $$
+declare
+  ids int8[] := array[]::int8[];
+begin
+  if family <> '{}' then
+    ids := txferry.written_around(family, since, false);
+  end if;
+  if tag in ('ALTER TABLE', 'ALTER VIEW') and current_query() ~* 'rename' then
+    ids := ids || txferry.views_with_made_up_aliases(family, since);
+  end if;
+  if tag = 'ALTER TABLE'
+    and exists (select from pg_partitioned_table where partrelid = any (family))
+  then
+    ids := ids || txferry.checks_of_detached(family, since);
+  end if;
+  return ids;
+end $$;
+
+-- The records of the objects that a command changed, each with what the target needs to know of how
+-- it changed. `scripted` and `departed` are those of txferry.extension_changes.
+create or replace function txferry.command_records(
+  tag text, ids int8[], since int8, scripted boolean, departed jsonb)
+returns jsonb[] language plpgsql as $$
+begin
+  return array(
+    select case
+      when scripted then record || '{"sent": "scripted"}'
+      when tag = 'COMMENT' then record || '{"sent": "commented"}'
+      -- The target must commit a new label before it can use it.
+      when tag = 'ALTER TYPE' and record #>> '{def,kind}' = 'enum' and exists (
+          select from pg_enum e
+          where enumtypid = {{ oid_of("(record ->> 'id')::int8") }}
+            and txferry.is_written(e.xmin, e.cmin, since))
+        then jsonb_set(record, '{def,grew}', 'true')
+      -- REINDEX CONCURRENTLY changes an index's OID unseen, so the names of the table's indexes
+      -- are needed to tell a renamed index from a new one.
+      when tag in ('ALTER TABLE', 'ALTER INDEX') and record #>> '{def,kind}' = 'index'
+        then jsonb_set(record, '{def,siblings}', (
+          select jsonb_agg(relname) from pg_index join pg_class c on c.oid = indexrelid
+          where indrelid = (record ->> 'parent')::oid))
+      -- The target refreshes the view itself, in the same time zone, and compares the result.
+      when tag in ('CREATE MATERIALIZED VIEW', 'REFRESH MATERIALIZED VIEW')
+          and record #>> '{def,relkind}' = 'm'
+        then jsonb_set(record, '{def,refresh}', jsonb_build_object(
+          'time_zone', current_setting('TimeZone'),
+          'digest', case
+            when record #> '{def,populated}' = 'true' then txferry.digest((record ->> 'id')::oid)
+          end))
+      when case
+          when record #>> '{def,relkind}' = 'r' then txferry.has_unseen_key((record ->> 'id')::oid)
+        end
+        then jsonb_set(record, '{def,key_unseen}', 'true')
+      else record
+    end
+    from txferry.records(ids, tag <> 'CREATE EXTENSION') whole, lateral (
+      select case when scripted then whole else whole - 'untouched' end
+        || jsonb_strip_nulls(jsonb_build_object('former_extension', departed -> (whole ->> 'id')))
+    ) sent (record));
+end $$;
+
+-- Sends the control event and the rows of the tables in `reloads`, unless nothing has changed.
+create or replace function txferry.send_changes(drops jsonb, records jsonb[], reloads oid[])
+returns void language plpgsql as $$
+declare
+  puts jsonb;
+  rel oid;
+begin
+  if records = '{}' and drops = '[]' then
+    return;
+  end if;
+  select coalesce(jsonb_agg(jsonb_build_object('put', jsonb_build_object(
+    'record', record,
+    'reloaded', (record ->> 'id')::int8 = any (reloads::int8[])))), '[]')
+  into puts from unnest(records) record;
+  perform txferry.note(jsonb_build_object('command', drops || puts));
+  foreach rel in array reloads loop
+    perform txferry.send_rows(rel);
+  end loop;
+  -- After a nested command `since` stays, because the outer command's earlier writes are unsent.
+  if current_setting('txferry.depth', true) = '0' then
+    perform set_config('txferry.since', current_setting('txferry.noted'), true);
+  end if;
+end $$;
+
+-- Finds all that a command changed, and sends it.
+--   named: the ids of the objects that the command names.
+--   family: the relations that it may have changed.
+--   pending: what the earlier triggers of the command have stashed.
+--   extensions: for a command on an extension, txferry.extension_state from before it.
+create or replace function txferry.send_command(
+  tag text, named int8[], family oid[], pending jsonb[], since int8, extensions jsonb)
+returns void language plpgsql as $$
+declare
+  drops jsonb := txferry.stashed_drops(pending);
+  dropped_relations oid[] := txferry.oids(
+    array(select (one #>> '{drop,id}')::int8 from jsonb_array_elements(drops) one), 0);
+  ids int8[] := named; -- The objects whose records are sent.
+  reloads oid[] := txferry.rewritten(pending, since); -- The tables whose rows are sent.
+  extra int8[] := array[]::int8[]; -- The objects that only a narrow scope may lack.
+  scripted boolean := false;
+  departed jsonb := '{}'::jsonb;
+  script_ids int8[];
+  script_reloads oid[];
+  scopes record;
+  records jsonb[];
+begin
+  -- Find the changed objects that the command does not name.
+  if tag ~ '^(GRANT|REVOKE|DROP OWNED|ALTER DEFAULT|IMPORT|(CREATE|ALTER) OPERATOR)' then
+    ids := ids || txferry.written_anywhere(since);
+  end if;
+  if tag in ('GRANT', 'REVOKE') then
+    perform txferry.report_built_in_grants(tag, since);
+  end if;
+  if extensions is not null then
+    select * into scripted, script_ids, script_reloads, departed
+    from txferry.extension_changes(extensions);
+    ids := ids || script_ids;
+    if scripted then
+      ids := ids || txferry.written_anywhere(since);
+      family := family || txferry.oids(script_ids, 0);
+      ids := ids || txferry.guard_identities(script_reloads, tag);
+      perform txferry.hold_for_reload(script_reloads, extensions);
+      reloads := reloads || script_reloads;
+    end if;
+  elsif tag in ('CREATE DOMAIN', 'ALTER DOMAIN') then
+    ids := ids || txferry.written_domain_constraints(named, since);
+  end if;
+  ids := ids || txferry.changed_in_family(tag, family, since);
+
+  -- A relation that enters a scope is sent whole, with its parts and the views on it.
+  scopes := txferry.follow_scopes(tag, family, dropped_relations);
+  reloads := reloads || scopes.unseen;
+  if scopes.narrow and tag = 'ALTER SCHEMA' then
+    extra := txferry.objects_in_schemas(named);
+  end if;
+  if scopes.entered <> '{}' then
+    perform txferry.hold_entered(scopes.entered);
+    reloads := reloads || scopes.entered;
+    ids := ids || txferry.written_around(scopes.entered, since, true);
+    extra := extra || txferry.views_on(scopes.entered);
+  end if;
+  if reloads <> '{}' then
+    ids := ids || reloads::int8[];
+    reloads := txferry.replicated_tables(reloads);
+  end if;
+
+  if drops <> '[]' then
+    perform txferry.mark_identity(dropped, null) from unnest(dropped_relations) dropped;
+  end if;
+  records := txferry.command_records(tag, ids, since, scripted, departed);
+  if scopes.narrow and tag <> 'COMMENT' then
+    records := records || array(select txferry.context(records, array_remove(extra, null)));
+  end if;
+  perform txferry.send_changes(drops, records, reloads);
+end $$;

@@ -1,0 +1,3 @@
+{# The records of one kind. $1 is an array of OIDs, and $2 says whether all members of extensions
+   are wanted. #}
+{% with oids = "$1", all_members = "$2" %}{% include "records/record.sql" %}{% endwith %}

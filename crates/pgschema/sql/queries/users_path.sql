@@ -1,0 +1,2 @@
+{% from "macros/settings.sql" import users_path %}
+select {{ users_path() }}

@@ -1,0 +1,37 @@
+select
+  jsonb_build_object(
+    'name', o.proname,
+    'keyword', 'ROUTINE',
+    'suffix', '(' || oidvectortypes(o.proargtypes) || ')',
+    'owner', pg_get_userbyid(o.proowner),
+    'acl', {{ privileges("o.proacl", "f", "o.proowner") }},
+    'def', jsonb_build_object('kind', 'statement', 'replaces', true, 'sql', concat(
+      'CREATE OR REPLACE AGGREGATE ', {{ qualified("o.pronamespace", "o.proname") }},
+      ' (', coalesce(nullif(pg_get_function_arguments(o.oid), ''), '*'),
+      ') (SFUNC = ', {{ routine("a.aggtransfn") }},
+      ', STYPE = ', a.aggtranstype::regtype,
+      ', SSPACE = ' || nullif(a.aggtransspace, 0),
+      ', INITCOND = ' || quote_literal(a.agginitval),
+      ', FINALFUNC = ' || {{ routine("a.aggfinalfn") }},
+      ', FINALFUNC_EXTRA = ', a.aggfinalextra::text,
+      ', FINALFUNC_MODIFY = ', modes ->> a.aggfinalmodify::text,
+      ', COMBINEFUNC = ' || {{ routine("a.aggcombinefn") }},
+      ', SERIALFUNC = ' || {{ routine("a.aggserialfn") }},
+      ', DESERIALFUNC = ' || {{ routine("a.aggdeserialfn") }},
+      ', MSFUNC = ' || {{ routine("a.aggmtransfn") }},
+      ', MINVFUNC = ' || {{ routine("a.aggminvtransfn") }},
+      ', MSTYPE = ' || nullif(a.aggmtranstype, 0)::regtype::text,
+      ', MSSPACE = ' || nullif(a.aggmtransspace, 0),
+      ', MINITCOND = ' || quote_literal(a.aggminitval),
+      ', MFINALFUNC = ' || {{ routine("a.aggmfinalfn") }},
+      ', MFINALFUNC_EXTRA = ', a.aggmfinalextra::text,
+      ', MFINALFUNC_MODIFY = ', modes ->> a.aggmfinalmodify::text,
+      ', SORTOP = ' || {{ operator("a.aggsortop") }},
+      case when a.aggkind = 'h' then ', HYPOTHETICAL' end,
+      ', PARALLEL = ',
+      case o.proparallel when 's' then 'SAFE' when 'r' then 'RESTRICTED' else 'UNSAFE' end,
+      ')'))),
+  o.pronamespace, {{ STANDS_ALONE }}
+from pg_aggregate a,
+  (values ('{"r": "READ_ONLY", "s": "SHAREABLE", "w": "READ_WRITE"}'::jsonb)) names (modes)
+where a.aggfnoid = o.oid

@@ -1,0 +1,153 @@
+//! The four event triggers, which all replications of a database share.
+
+use txferry_core::{Error, Result};
+use txferry_pgwire::Conn;
+
+use super::session::{Attempt, attempt, holds};
+use super::steps::transaction;
+
+/// An event, and the function in the schema `txferry` that it calls.
+struct EventTrigger {
+    event: &'static str,
+    function: &'static str,
+}
+
+const TRIGGERS: [EventTrigger; 4] = [
+    EventTrigger {
+        event: "ddl_command_start",
+        function: "command_started",
+    },
+    EventTrigger {
+        event: "sql_drop",
+        function: "objects_dropped",
+    },
+    EventTrigger {
+        event: "table_rewrite",
+        function: "table_rewriting",
+    },
+    EventTrigger {
+        event: "ddl_command_end",
+        function: "command_ended",
+    },
+];
+
+enum State {
+    /// It is enabled ALWAYS, as it was installed.
+    Enabled,
+    /// It does not fire, or not in every session.
+    Disabled,
+    Missing,
+}
+
+impl EventTrigger {
+    fn name(&self) -> String {
+        format!("txferry_{}", self.function)
+    }
+
+    fn create_statements(&self) -> String {
+        let EventTrigger { event, function } = self;
+        let name = self.name();
+        format!(
+            "create event trigger {name} on {event} execute function txferry.{function}(); \
+             alter event trigger {name} enable always"
+        )
+    }
+
+    fn state(&self, conn: &mut Conn) -> Result<State> {
+        let sql = "select evtenabled = 'A' from pg_event_trigger where evtname = $1";
+        Ok(match conn.query(sql, &[&self.name()])?.first() {
+            None => State::Missing,
+            Some(row) if row.bool(0)? => State::Enabled,
+            Some(_) => State::Disabled,
+        })
+    }
+
+    fn disabled_error(&self) -> Error {
+        let name = self.name();
+        let message =
+            format!("the event trigger {name} has been disabled, so schema changes may be missing");
+        let help = format!(
+            "run `alter event trigger {name} enable always` on the source, then `txferry verify`"
+        );
+        Error::failed(message).with_help(help)
+    }
+
+    fn missing_error(&self, conn: &mut Conn) -> Result<Error> {
+        let name = self.name();
+        let message = format!("the event trigger {name} is gone, so schema changes may be missing");
+        let help = if holds(conn, "to_regnamespace('txferry') is null")? {
+            "run `txferry drop`, and start the replication afresh".to_owned()
+        } else {
+            let create = self.create_statements();
+            format!("run `{create}` on the source, then `txferry verify`")
+        };
+        Ok(Error::failed(message).with_help(help))
+    }
+}
+
+/// Creates the triggers that are missing, if the role may. Fails if one has been disabled.
+pub(super) fn create(conn: &mut Conn) -> Result<Attempt> {
+    for trigger in &TRIGGERS {
+        match trigger.state(conn)? {
+            State::Enabled => {}
+            State::Disabled => return Err(trigger.disabled_error()),
+            State::Missing => {
+                if attempt(conn, &trigger.create_statements())? == Attempt::Denied {
+                    return Ok(Attempt::Denied);
+                }
+            }
+        }
+    }
+    Ok(Attempt::Done)
+}
+
+/// Fails if a trigger has been disabled or dropped.
+pub(super) fn expect_enabled(conn: &mut Conn) -> Result<()> {
+    for trigger in &TRIGGERS {
+        match trigger.state(conn)? {
+            State::Enabled => {}
+            State::Disabled => return Err(trigger.disabled_error()),
+            State::Missing => return Err(trigger.missing_error(conn)?),
+        }
+    }
+    Ok(())
+}
+
+/// Whether all the triggers are enabled, and belong to the connection's role.
+pub(super) fn are_enabled_and_ours(conn: &mut Conn) -> Result<bool> {
+    let count = TRIGGERS.len();
+    let names = TRIGGERS
+        .map(|trigger| format!("'{}'", trigger.name()))
+        .join(", ");
+    let condition = format!(
+        "(select count(*) = {count} \
+         and bool_and(evtowner::regrole = to_regrole(quote_ident(current_user))) \
+         from pg_event_trigger where evtname in ({names}) and evtenabled = 'A')"
+    );
+    holds(conn, &condition)
+}
+
+/// Whether the trigger that sends control events exists.
+pub(super) fn are_recording(conn: &mut Conn) -> Result<bool> {
+    holds(
+        conn,
+        "exists (select from pg_event_trigger where evtname = 'txferry_command_ended')",
+    )
+}
+
+pub(super) fn drop_all(conn: &mut Conn) -> Result<()> {
+    let drops = TRIGGERS.map(|trigger| format!("drop event trigger if exists {};", trigger.name()));
+    conn.execute(&drops.concat())
+}
+
+/// Sends every record again, which carries what fires no event trigger: CLUSTER's mark, REASSIGN
+/// OWNED, and new or changed event triggers. Does nothing where there are no triggers.
+pub fn resend(conn: &mut Conn) -> Result<()> {
+    // This is no `step`, because it must record the user's event triggers as they are, enabled.
+    transaction(conn, "record the schema again", |conn| {
+        if are_recording(conn)? {
+            conn.execute("select txferry.resend()")?;
+        }
+        Ok(())
+    })
+}
