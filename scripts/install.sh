@@ -81,14 +81,14 @@ debian_major() {
   apt-cache depends postgresql | sed -n 's/.*Depends: postgresql-\([0-9]*\)$/\1/p' | head -n 1
 }
 
-# Unpacks the newest server of the system's packages, with three extensions, into $TEST_TOOLS/debian. Only libraries
+# Unpacks the newest server of the system's packages, with four extensions, into $TEST_TOOLS/debian. Only libraries
 # that are missing are installed, so a PostgreSQL on this machine is neither used nor upgraded.
 unpack_debian_postgres() {
   local folder=$TEST_TOOLS/debian major packages offered file libraries
   has apt-get || give_up "the tests need Debian's or Ubuntu's packages" "run them on such a system"
   as_root apt-get -qq update >&2 || say "cannot look for newer packages, so the known ones are used"
   major=$(debian_major)
-  packages=("postgresql-client-$major" "postgresql-$major"{,-cron,-partman,-postgis-3,-postgis-3-scripts})
+  packages=("postgresql-client-$major" "postgresql-$major"{,-cron,-partman,-plpgsql-check,-postgis-3,-postgis-3-scripts})
   offered=$(apt-cache show --no-all-versions "${packages[@]}" | grep -E '^(Package|Version):')
   [ "$(cat "$folder/packages" 2>/dev/null)" != "$offered" ] || return 0
 

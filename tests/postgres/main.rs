@@ -21,6 +21,7 @@ mod nullify;
 mod policies;
 mod samples;
 mod schema;
+mod sql_lint;
 mod stress;
 mod transactions;
 mod unequal;
