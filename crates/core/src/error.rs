@@ -1,5 +1,4 @@
-//! The one error type. Its kind says what the caller should do next; its text says what the user
-//! should.
+//! The one error type. Its kind tells the caller what to do next, and its text tells the user.
 
 use std::fmt::Display;
 
@@ -11,6 +10,7 @@ pub const BUSY: &str = "busy";
 /// The [`Error::code`] of a log or a dump whose bytes are not those that were written.
 pub const DAMAGED: &str = "damaged";
 
+/// What the caller should do about an error.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ErrorKind {
     /// The command line is wrong.
@@ -110,6 +110,11 @@ impl Error {
 
     pub fn kind(&self) -> ErrorKind {
         self.0.kind
+    }
+
+    /// Whether the same work may succeed if it is tried again.
+    pub fn is_transient(&self) -> bool {
+        self.0.kind == ErrorKind::Transient
     }
 
     pub fn code(&self) -> Option<&str> {

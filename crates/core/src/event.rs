@@ -7,6 +7,7 @@
 pub use crate::frame::Frame;
 use crate::{Error, ObjectId, Position, Result, SourceTxnId};
 
+/// What an event is. The number is the byte that is stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[repr(u8)]
 pub enum Kind {
@@ -15,7 +16,8 @@ pub enum Kind {
     PrepareTxn = 2,
     CommitTxn = 3,
     AbortTxn = 4,
-    /// A savepoint was rolled back: the transaction's events go, from the first one of `subtxn` on.
+    /// A savepoint was rolled back. This voids the transaction's events from the first one of
+    /// `subtxn` onwards.
     AbortSubtxn = 5,
     Create = 6,
     Alter = 7,
@@ -26,7 +28,8 @@ pub enum Kind {
     Delete = 12,
     /// A change to an object that is copied whole.
     Append = 13,
-    /// What a back end tells its own loader. It changes nothing by itself.
+    /// A control event, which a back end's capture sends to its own loader. It changes nothing by
+    /// itself.
     Control = 14,
     /// The source has nothing more up to `position`.
     Progress = 15,
@@ -82,6 +85,7 @@ impl Kind {
     }
 }
 
+/// One thing that happened on the source.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Event<'a> {
     pub kind: Kind,
@@ -115,12 +119,12 @@ impl<'a> Event<'a> {
 
     #[inline]
     fn try_decode(bytes: &mut &'a [u8]) -> Option<Self> {
-        let kind = *Kind::ALL.get(usize::from(*bytes.split_off_first()?).checked_sub(1)?)?;
-        let (txn, subtxn) = (
-            SourceTxnId(take_number(bytes)?),
-            SourceTxnId(take_number(bytes)?),
-        );
-        let (object, position) = (ObjectId(take_number(bytes)?), Position(take_number(bytes)?));
+        let kind_number = usize::from(*bytes.split_off_first()?);
+        let kind = *Kind::ALL.get(kind_number.checked_sub(1)?)?;
+        let txn = SourceTxnId(take_number(bytes)?);
+        let subtxn = SourceTxnId(take_number(bytes)?);
+        let object = ObjectId(take_number(bytes)?);
+        let position = Position(take_number(bytes)?);
         let length = usize::try_from(take_number(bytes)?).ok()?;
         Some(Self {
             kind,
@@ -181,17 +185,27 @@ impl Block {
         const KEPT_BYTES: usize = 4 << 20;
         self.bytes.clear();
         self.bytes.shrink_to(KEPT_BYTES);
-        (self.count, self.position) = (0, Position(0));
+        self.count = 0;
+        self.position = Position(0);
     }
 }
 
-/// The events in a block's bytes. A damaged one is the last.
+/// The events in a block's bytes. Nothing follows an error, because the bytes after a damaged
+/// event cannot be interpreted.
 pub fn events(mut bytes: &[u8]) -> impl Iterator<Item = Result<Event<'_>>> {
     std::iter::from_fn(move || {
-        (!bytes.is_empty()).then(|| Event::decode(&mut bytes).inspect_err(|_| bytes = &[]))
+        if bytes.is_empty() {
+            return None;
+        }
+        let event = Event::decode(&mut bytes);
+        if event.is_err() {
+            bytes = &[];
+        }
+        Some(event)
     })
 }
 
+/// Appends a number in LEB128.
 #[inline]
 fn put_number(out: &mut Vec<u8>, mut number: u64) {
     while number >= 0x80 {
@@ -201,9 +215,11 @@ fn put_number(out: &mut Vec<u8>, mut number: u64) {
     out.push(number as u8);
 }
 
+/// Takes a number in LEB128 off the front of `bytes`.
 #[inline]
 fn take_number(bytes: &mut &[u8]) -> Option<u64> {
-    let (mut number, mut shift) = (0, 0);
+    let mut number = 0;
+    let mut shift = 0;
     while shift < u64::BITS {
         let byte = *bytes.split_off_first()?;
         number |= u64::from(byte & 0x7f) << shift;

@@ -1,9 +1,11 @@
 //! A frame is one block of events, with the id of the first.
 
-use crate::event::{self, Event};
-use crate::{EventId, Position, Result};
 use bytes::Bytes;
 
+use crate::event::{self, Event};
+use crate::{EventId, Position, Result};
+
+/// `count` encoded events, whose ids rise by one from `first`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Frame {
     pub first: EventId,
@@ -17,15 +19,19 @@ impl Frame {
         EventId(self.first.0 + u64::from(self.count))
     }
 
+    /// Each event with its id.
     pub fn events(&self) -> impl Iterator<Item = Result<(EventId, Event<'_>)>> {
         event::events(&self.bytes)
             .zip(self.first.0..)
             .map(|(event, id)| Ok((EventId(id), event?)))
     }
 
+    /// The highest position of any event here.
     pub fn position(&self) -> Result<Position> {
-        event::events(&self.bytes).try_fold(Position(0), |highest, event| {
-            Ok(highest.max(event?.position))
-        })
+        let mut highest = Position(0);
+        for event in event::events(&self.bytes) {
+            highest = highest.max(event?.position);
+        }
+        Ok(highest)
     }
 }

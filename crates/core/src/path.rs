@@ -43,11 +43,12 @@ impl ObjectPath {
 impl fmt::Display for ObjectPath {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.db)?;
-        self.table
-            .iter()
-            .try_for_each(|table| write!(f, ".{table}"))?;
-        self.partition
-            .iter()
-            .try_for_each(|partition| write!(f, "/{partition}"))
+        if let Some(table) = &self.table {
+            write!(f, ".{table}")?;
+        }
+        if let Some(partition) = &self.partition {
+            write!(f, "/{partition}")?;
+        }
+        Ok(())
     }
 }

@@ -21,28 +21,44 @@ impl Policy {
     pub fn covers(&self, path: &ObjectPath) -> bool {
         self.db == path.db && (self.table.is_none() || self.table == path.table)
     }
+
+    /// The database or the table that the policy names.
+    fn path(&self) -> ObjectPath {
+        ObjectPath {
+            db: self.db.clone(),
+            table: self.table.clone(),
+            partition: None,
+        }
+    }
 }
 
 impl FromStr for Policy {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let parse = || {
-            let (db, rest) = take_name(text)?;
-            match rest.strip_prefix('.')? {
-                "*" => Some(Policy { db, table: None }),
-                rest => take_name(rest)
-                    .filter(|(_, rest)| rest.is_empty())
-                    .map(|(t, _)| Policy { db, table: Some(t) }),
-            }
-        };
-        parse().ok_or_else(|| {
-            Error::usage(format!("{text:?} is not a policy"))
-                .with_help("write db.* or db.table, with double quotes around a name that holds a dot or a star")
+        parse_policy(text).ok_or_else(|| {
+            Error::usage(format!("{text:?} is not a policy")).with_help(
+                "write db.* or db.table, with double quotes around a name that holds a dot or a \
+                 star",
+            )
         })
     }
 }
 
+fn parse_policy(text: &str) -> Option<Policy> {
+    let (db, rest) = take_name(text)?;
+    let rest = rest.strip_prefix('.')?;
+    if rest == "*" {
+        return Some(Policy { db, table: None });
+    }
+    let (table, rest) = take_name(rest)?;
+    rest.is_empty().then_some(Policy {
+        db,
+        table: Some(table),
+    })
+}
+
+/// Splits `text` into the name at its front and the rest. In a quoted name, `""` stands for `"`.
 fn take_name(text: &str) -> Option<(String, &str)> {
     let Some(mut rest) = text.strip_prefix('"') else {
         let (name, rest) = text.split_at(text.find(SPECIAL).unwrap_or(text.len()));
@@ -60,23 +76,24 @@ fn take_name(text: &str) -> Option<(String, &str)> {
     }
 }
 
+/// The characters that a name can hold only in quotes.
 const SPECIAL: [char; 3] = ['.', '*', '"'];
+
+fn quote_if_needed(name: &str) -> String {
+    if name.contains(SPECIAL) {
+        format!("\"{}\"", name.replace('"', "\"\""))
+    } else {
+        name.to_owned()
+    }
+}
 
 impl fmt::Display for Policy {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let quoted = |name: &str| {
-            if name.contains(SPECIAL) {
-                format!("\"{}\"", name.replace('"', "\"\""))
-            } else {
-                name.into()
-            }
-        };
-        write!(
-            f,
-            "{}.{}",
-            quoted(&self.db),
-            self.table.as_deref().map_or("*".to_owned(), quoted)
-        )
+        let db = quote_if_needed(&self.db);
+        match &self.table {
+            Some(table) => write!(f, "{db}.{}", quote_if_needed(table)),
+            None => write!(f, "{db}.*"),
+        }
     }
 }
 
@@ -96,27 +113,23 @@ impl Scope {
     pub fn contains(&self, path: &ObjectPath) -> bool {
         let wanted =
             |policy: &Policy| policy.covers(path) || (path.table.is_none() && policy.db == path.db);
-        (self.include.is_empty() || self.include.iter().any(wanted))
-            && !self.exclude.iter().any(|p| p.covers(path))
+        let is_included = self.include.is_empty() || self.include.iter().any(wanted);
+        is_included && !self.exclude.iter().any(|policy| policy.covers(path))
     }
 
     /// Whether this scope carries all that `other` does.
     pub fn includes(&self, other: &Scope) -> bool {
-        let path = |policy: &Policy| ObjectPath {
-            db: policy.db.clone(),
-            table: policy.table.clone(),
-            partition: None,
+        let is_covered = |theirs: &Policy| {
+            let path = theirs.path();
+            self.include.iter().any(|ours| ours.covers(&path))
         };
-        let keeps = |wanted: &Policy| {
-            self.include
-                .iter()
-                .any(|policy| policy.covers(&path(wanted)))
-        };
-        (self.include.is_empty() || (!other.include.is_empty() && other.include.iter().all(keeps)))
-            && self
-                .exclude
-                .iter()
-                .all(|excluded| !other.contains(&path(excluded)))
+        let covers_their_policies = self.include.is_empty()
+            || (!other.include.is_empty() && other.include.iter().all(is_covered));
+        let excludes_some_of_theirs = self
+            .exclude
+            .iter()
+            .any(|excluded| other.contains(&excluded.path()));
+        covers_their_policies && !excludes_some_of_theirs
     }
 
     /// What this scope's txn map is called.
@@ -190,7 +203,10 @@ mod tests {
 
     proptest! {
         #[test]
-        fn a_policy_reads_back(db in "[a.*\" é]{1,5}", table in proptest::option::of("[a.*\" é]{1,5}")) {
+        fn a_policy_reads_back(
+            db in "[a.*\" é]{1,5}",
+            table in proptest::option::of("[a.*\" é]{1,5}"),
+        ) {
             let policy = Policy { db, table };
             prop_assert_eq!(policy.to_string().parse::<Policy>().unwrap(), policy);
         }

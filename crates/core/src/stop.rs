@@ -1,8 +1,10 @@
 //! Stopping on request.
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
+
+use parking_lot::{Condvar, Mutex};
 
 use crate::{Error, Result};
 
@@ -13,65 +15,54 @@ pub struct Stop(Arc<Shared>);
 #[derive(Debug, Default)]
 struct Shared {
     requested: AtomicBool,
-    children: Mutex<Vec<std::sync::Weak<Shared>>>,
+    /// This lock is also held while `requested` is set, so that neither a new child nor a thread
+    /// that is about to sleep can miss the request.
+    children: Mutex<Vec<Weak<Shared>>>,
     changed: Condvar,
 }
 
 impl Stop {
     /// A stop for part of the job: it follows this one, and can also be requested alone.
     pub fn child(&self) -> Stop {
-        let child = Stop::default();
-        let mut children = self
-            .0
-            .children
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner);
+        let mut children = self.0.children.lock();
+        let child = Arc::new(Shared {
+            requested: AtomicBool::new(self.is_requested()),
+            ..Shared::default()
+        });
         children.retain(|child| child.strong_count() > 0);
-        children.push(Arc::downgrade(&child.0));
-        child
-            .0
-            .requested
-            .store(self.is_requested(), Ordering::SeqCst);
-        child
+        children.push(Arc::downgrade(&child));
+        Stop(child)
     }
 
+    /// Asks all that share this stop, or a child of it, to stop.
     pub fn request(&self) {
-        let children = self
-            .0
-            .children
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner);
+        let children = self.0.children.lock();
         self.0.requested.store(true, Ordering::SeqCst);
         self.0.changed.notify_all();
-        children
-            .iter()
-            .filter_map(|child| child.upgrade())
-            .for_each(|child| Stop(child).request());
+        for child in children.iter().filter_map(Weak::upgrade) {
+            Stop(child).request();
+        }
     }
 
     pub fn is_requested(&self) -> bool {
         self.0.requested.load(Ordering::SeqCst)
     }
 
+    /// Fails with [`Error::stopped`] once a stop has been requested.
     pub fn check(&self) -> Result<()> {
         if self.is_requested() {
-            Err(Error::stopped())
-        } else {
-            Ok(())
+            return Err(Error::stopped());
         }
+        Ok(())
     }
 
+    /// Sleeps, but fails with [`Error::stopped`] as soon as a stop is requested.
     pub fn sleep(&self, duration: Duration) -> Result<()> {
-        let guard = self
-            .0
-            .children
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner);
-        drop(
-            self.0
-                .changed
-                .wait_timeout_while(guard, duration, |_| !self.is_requested()),
-        );
+        let mut guard = self.0.children.lock();
+        let keeps_waiting = |_: &mut _| !self.is_requested();
+        self.0
+            .changed
+            .wait_while_for(&mut guard, keeps_waiting, duration);
         self.check()
     }
 }

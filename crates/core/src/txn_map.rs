@@ -4,10 +4,10 @@
 //! Each rule is a table over what the back end found there, so that an event applied twice does
 //! nothing the second time, and a committed write is never skipped.
 
-/// What became of the target transaction that the map pairs with a source transaction.
+/// What became of the target transaction that the map's entry names for a source transaction.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum EntryState {
-    /// The map has no pair. `loaded` says whether the target's position has passed the
+    /// The map has no entry. `loaded` says whether the target's applied position has passed the
     /// transaction's end.
     Absent {
         loaded: bool,
@@ -19,29 +19,34 @@ pub enum EntryState {
     Aborted,
 }
 
+/// What to do when the source opens a transaction.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum OnOpen {
     Nothing,
-    /// Open a target transaction, store the pair over any old one, and load from the transaction's
-    /// first event.
+    /// Open a target transaction, store its entry over any old one, and load from the
+    /// transaction's first event.
     Open,
 }
 
+/// What to do when the source commits a transaction.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum OnCommit {
     Nothing,
-    /// Apply the rest, commit the paired transaction and remove the pair.
+    /// Apply the rest, commit the target transaction and remove the entry.
     Commit,
+    /// The target transaction has committed already, so only remove the entry.
     RemovePair,
-    /// Remove any pair, and load the whole transaction from the log.
+    /// Remove any entry, and load the whole transaction from the log.
     Load,
 }
 
+/// What to do when the source aborts a transaction.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum OnAbort {
     Nothing,
-    /// Abort the paired transaction and remove the pair.
+    /// Abort the target transaction and remove the entry.
     Abort,
+    /// The target transaction has ended already, so only remove the entry.
     RemovePair,
 }
 

@@ -63,10 +63,10 @@ impl World {
             .iter()
             .map(|id| Some(self.0.get(id)?.definition))
             .collect::<Option<_>>()?;
-        task.reads
-            .iter()
-            .all(|id| *id == ANYTHING || self.0.contains_key(id))
-            .then_some(())?;
+        let is_missing = |id: &ObjectId| *id != ANYTHING && !self.0.contains_key(id);
+        if task.reads.iter().any(is_missing) {
+            return None;
+        }
         let read: Vec<_> = task
             .reads
             .iter()
@@ -82,11 +82,12 @@ impl World {
             .0
             .iter()
             .any(|(other, it)| *other != id && place(&it.definition) == place(&definition));
-        (!is_taken
-            && definition
-                .parent
-                .is_none_or(|parent| self.0.contains_key(&parent)))
-        .then_some(())?;
+        let lacks_parent = definition
+            .parent
+            .is_some_and(|parent| !self.0.contains_key(&parent));
+        if is_taken || lacks_parent {
+            return None;
+        }
         self.0
             .entry(id)
             .or_insert(Object {
@@ -99,8 +100,11 @@ impl World {
 
     /// `None` if the change is impossible.
     fn apply(&mut self, change: &Change, creates: bool) -> Option<()> {
-        let (id, seen) = (change.task.object, self.seen_by(&change.task)?);
-        (self.0.contains_key(&id) != creates).then_some(())?;
+        let id = change.task.object;
+        let seen = self.seen_by(&change.task)?;
+        if self.0.contains_key(&id) == creates {
+            return None;
+        }
         match change.task.op {
             Op::Create | Op::Alter { merges: true } | Op::Describe => {
                 self.define(id, change.definition)?
@@ -115,19 +119,19 @@ impl World {
                     },
                 )?;
             }
-            Op::Drop => self
-                .subtree(id)
-                .iter()
-                .for_each(|id| drop(self.0.remove(id))),
+            Op::Drop => {
+                for id in self.subtree(id) {
+                    self.0.remove(&id);
+                }
+            }
             Op::Truncate | Op::Overwrite => {
                 for id in self.subtree(id) {
                     self.0.get_mut(&id)?.data.clear();
                 }
-                let written = change.data.iter().map(|value| value ^ seen);
-                self.0
-                    .get_mut(&id)?
-                    .data
-                    .extend(written.filter(|_| change.task.op == Op::Overwrite));
+                if change.task.op == Op::Overwrite {
+                    let written = change.data.iter().map(|value| value ^ seen);
+                    self.0.get_mut(&id)?.data.extend(written);
+                }
             }
             Op::Write => self
                 .0
@@ -206,12 +210,8 @@ impl World {
     }
 
     fn load(&mut self, batch: &[Change]) -> Option<()> {
-        let removals = nullify(
-            &batch
-                .iter()
-                .map(|change| change.task.clone())
-                .collect::<Vec<_>>(),
-        );
+        let tasks: Vec<Task> = batch.iter().map(|change| change.task.clone()).collect();
+        let removals = nullify(&tasks);
         for (index, change) in batch
             .iter()
             .enumerate()
@@ -229,12 +229,12 @@ impl World {
 
 /// The possible changes among those proposed, and the state before each and after the last.
 fn history(numbers: &[[u8; 5]]) -> (Vec<Change>, Vec<World>) {
-    let (mut changes, mut worlds) = (Vec::new(), vec![World::default()]);
+    let mut changes = Vec::new();
+    let mut worlds = vec![World::default()];
     for (serial, numbers) in (1..).zip(numbers) {
         let mut world = worlds[changes.len()].clone();
-        let change = world.propose(serial, *numbers);
-        if let Some(change) =
-            change.filter(|change| world.apply(change, change.task.op == Op::Create).is_some())
+        if let Some(change) = world.propose(serial, *numbers)
+            && world.apply(&change, change.task.op == Op::Create).is_some()
         {
             changes.push(change);
             worlds.push(world);
@@ -246,15 +246,19 @@ fn history(numbers: &[[u8; 5]]) -> (Vec<Change>, Vec<World>) {
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
 
-    /// Every stretch of the history is tried as a batch, which covers every way to cut it.
+    /// Every part of the history is tried as a batch, which covers every way to cut it.
     #[test]
-    fn survivors_lead_where_the_whole_batch_does(numbers in prop::collection::vec(any::<[u8; 5]>(), 0..48)) {
+    fn survivors_lead_where_the_whole_batch_does(
+        numbers in prop::collection::vec(any::<[u8; 5]>(), 0..48),
+    ) {
         let (changes, worlds) = history(&numbers);
         for start in 0..changes.len() {
             for end in start + 1..=changes.len() {
                 let mut target = worlds[start].clone();
-                let loaded = target.load(&changes[start..end]).map(|()| &target);
-                prop_assert_eq!(loaded, Some(&worlds[end]), "from {:?} by {:#?}", worlds[start], &changes[start..end]);
+                let batch = &changes[start..end];
+                let loaded = target.load(batch).map(|()| &target);
+                let expected = Some(&worlds[end]);
+                prop_assert_eq!(loaded, expected, "from {:?} by {:#?}", worlds[start], batch);
             }
         }
     }

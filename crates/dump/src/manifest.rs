@@ -8,37 +8,38 @@ use serde::{Deserialize, Serialize};
 use txferry_core::{Error, EventId, Position, Result};
 use txferry_store::{Store, failure};
 
-use super::damaged;
-use super::stream::Seal;
+use crate::chunks::FileDigest;
+use crate::error::damaged;
+use crate::names::{self, MANIFEST};
 
-pub(super) const MANIFEST: &str = ".manifest";
-/// An empty file, named for the last increment that has been pruned.
-pub(super) const PRUNED: &str = ".pruned";
 const MAGIC: &str = "txferry-dump";
 const VERSION: u32 = 1;
 const MAX_BYTES: u64 = 1 << 30;
+const MAX_FIRST_LINE_BYTES: u64 = 64;
 
+/// What an increment holds, and where it stands in its dump.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Manifest {
     /// The first increment is 1.
     pub number: u64,
     pub backend: String,
-    /// What the dump is of.
+    /// Which source the dump was taken from, in the back end's own terms.
     pub origin: String,
     /// Its events are those from `first_id` up to, but not including, `next_id`.
     pub first_id: EventId,
     pub next_id: EventId,
     /// How far the source has been read.
     pub position: Position,
-    /// The back end's own.
+    /// Whatever else the back end wants to keep with the increment.
     pub meta: serde_json::Value,
     /// Drawn at random, so that no two increments have the same, even of one source under one
     /// number.
     pub token: String,
     /// The token of the increment before.
-    pub(super) previous: Option<String>,
-    pub(super) events: Option<Seal>,
-    pub(super) blobs: BTreeMap<String, Seal>,
+    pub(crate) previous: Option<String>,
+    /// The file of events, if there are any.
+    pub(crate) events: Option<FileDigest>,
+    pub(crate) blobs: BTreeMap<String, FileDigest>,
 }
 
 impl Manifest {
@@ -46,39 +47,53 @@ impl Manifest {
     pub fn blobs(&self) -> impl Iterator<Item = (&str, u64)> {
         self.blobs
             .iter()
-            .map(|(name, seal)| (name.as_str(), seal.bytes))
+            .map(|(name, digest)| (name.as_str(), digest.bytes))
     }
 
-    pub(super) fn folder(&self) -> String {
-        format!("{:08}-{}", self.number, self.token)
+    /// Every file of the increment.
+    pub(crate) fn files(&self) -> impl Iterator<Item = FileDigest> {
+        self.events.into_iter().chain(self.blobs.values().copied())
     }
 
-    pub(super) fn encode(&self) -> Result<Vec<u8>> {
+    pub(crate) fn folder(&self) -> String {
+        names::folder(self.number, &self.token)
+    }
+
+    /// Whether this increment was written after exactly that one. `None` is the start of a dump.
+    pub(crate) fn follows(&self, before: Option<&Manifest>) -> bool {
+        let is_linked = match before {
+            Some(before) => {
+                self.previous.as_ref() == Some(&before.token) && self.first_id == before.next_id
+            }
+            None => self.previous.is_none() && self.first_id == EventId(1),
+        };
+        is_linked && self.first_id <= self.next_id
+    }
+
+    pub(crate) fn encode(&self) -> Result<Vec<u8>> {
         let json =
             serde_json::to_string(self).map_err(|error| Error::failed(error.to_string()))? + "\n";
-        if json.len() as u64 >= MAX_BYTES - 64 {
+        if json.len() as u64 >= MAX_BYTES - MAX_FIRST_LINE_BYTES {
             return Err(Error::failed("the list of this dump's files is over 1 GB")
                 .with_help("dump a narrower --policy"));
         }
         Ok((first_line(json.as_bytes()) + &json).into_bytes())
     }
 
-    pub(super) fn read(store: &Store, number: u64) -> Result<Self> {
-        let (name, mut content) = (name(number, MANIFEST), Vec::new());
+    /// Reads and checks the manifest of an increment.
+    pub(crate) fn read(store: &Store, number: u64) -> Result<Self> {
+        let name = names::file(number, MANIFEST);
         let url = store.url(&name);
-        let read = store.read(&name)?.take(MAX_BYTES).read_to_end(&mut content);
-        read.map_err(|error| failure(error).context(format!("cannot read {url}")))?;
-        let (line, json) = content.split_at(
-            content
-                .iter()
-                .position(|byte| *byte == b'\n')
-                .map_or(0, |end| end + 1),
-        );
+        let mut content = Vec::new();
+        let mut file = store.read(&name)?.take(MAX_BYTES);
+        file.read_to_end(&mut content)
+            .map_err(|error| failure(error).context(format!("cannot read {url}")))?;
+        let line_end = content.iter().position(|byte| *byte == b'\n');
+        let (line, json) = content.split_at(line_end.map_or(0, |end| end + 1));
         let line = String::from_utf8_lossy(line);
-        let version = line
-            .strip_prefix(MAGIC)
-            .and_then(|rest| rest.split(' ').nth(1)?.parse().ok());
-        if let Some(version) = version.filter(|version| *version > VERSION) {
+        if let Some(version) = version_in(&line)
+            && version > VERSION
+        {
             return Err(Error::newer_format(url, version, VERSION)
                 .with_note("or its first line is damaged"));
         }
@@ -93,22 +108,7 @@ fn first_line(json: &[u8]) -> String {
     format!("{MAGIC} {VERSION} {:08x}\n", crc32c::crc32c(json))
 }
 
-pub(super) fn name(number: u64, kind: &str) -> String {
-    format!("{number:08}{kind}")
-}
-
-pub(super) fn number(name: &str, kind: &str) -> Option<u64> {
-    name.strip_suffix(kind)?
-        .parse()
-        .ok()
-        .filter(|number| self::name(*number, kind) == name)
-}
-
-/// The increment that a folder of this name was written for.
-pub(super) fn folder_number(name: &str) -> Option<u64> {
-    let (number, token) = name.split_once('-')?;
-    let ours = number.len() >= 8
-        && token.len() == 16
-        && token.bytes().all(|byte| byte.is_ascii_hexdigit());
-    number.parse().ok().filter(|_| ours)
+fn version_in(first_line: &str) -> Option<u32> {
+    let mut words = first_line.strip_prefix(MAGIC)?.split(' ');
+    words.nth(1)?.parse().ok()
 }

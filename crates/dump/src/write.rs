@@ -3,17 +3,20 @@
 
 use std::collections::BTreeMap;
 use std::io::{self, Write};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use bytes::BufMut;
+use parking_lot::Mutex;
 use txferry_core::event::Block;
 use txferry_core::{Error, EventId, Position, Result};
 use txferry_store::{Store, failure};
 
-use super::manifest::{self, Manifest};
-use super::stream::{ChunkWriter, Seal};
+use crate::chunks::{ChunkWriter, FileDigest};
+use crate::frames;
+use crate::manifest::Manifest;
+use crate::names::{self, MANIFEST};
 
+/// The files of an increment are named by numbers. The blobs take those after this one.
 const EVENTS_FILE: u64 = 0;
 
 /// An increment in the making, which threads can share. Dropped before its commit, it leaves
@@ -22,10 +25,10 @@ pub struct IncrementWriter {
     store: Store,
     manifest: Manifest,
     events: Mutex<Events>,
-    blobs: Arc<Mutex<BTreeMap<String, Seal>>>,
+    blobs: Arc<Mutex<BTreeMap<String, FileDigest>>>,
     next_file: AtomicU64,
     /// The manifest may have been published, so the files must stay.
-    keep: bool,
+    keeps_files: bool,
 }
 
 struct Events {
@@ -34,7 +37,7 @@ struct Events {
 }
 
 impl IncrementWriter {
-    pub(super) fn new(store: Store, manifest: Manifest) -> Self {
+    pub(crate) fn new(store: Store, manifest: Manifest) -> Self {
         let events = Mutex::new(Events {
             file: None,
             next_id: manifest.first_id,
@@ -45,7 +48,7 @@ impl IncrementWriter {
             events,
             blobs: Arc::default(),
             next_file: AtomicU64::new(EVENTS_FILE + 1),
-            keep: false,
+            keeps_files: false,
         }
     }
 
@@ -53,28 +56,19 @@ impl IncrementWriter {
         self.manifest.number
     }
 
-    /// Gives the id of the block's first event.
+    /// Appends a block, and returns the id of its first event.
     pub fn append(&self, block: &Block) -> Result<EventId> {
-        let (count, body) = (block.count(), block.bytes());
-        let events = &mut *lock(&self.events);
+        let mut events = self.events.lock();
         let first = events.next_id;
-        if count > 0 {
-            let file = match &mut events.file {
-                Some(file) => file,
-                none => none.insert(ChunkWriter::create(
-                    &self.store,
-                    &self.manifest.folder(),
-                    EVENTS_FILE,
-                )?),
-            };
-            let mut header = Vec::new();
-            header.put_u32_le(count);
-            header.put_u64_le(body.len() as u64);
-            file.write_all(&header)
-                .and_then(|()| file.write_all(body))
-                .map_err(failure)?;
-            events.next_id.0 += u64::from(count);
+        if block.is_empty() {
+            return Ok(first);
         }
+        let file = match &mut events.file {
+            Some(file) => file,
+            None => events.file.insert(self.create_file(EVENTS_FILE)?),
+        };
+        frames::write(file, block).map_err(failure)?;
+        events.next_id.0 += u64::from(block.count());
         Ok(first)
     }
 
@@ -82,9 +76,8 @@ impl IncrementWriter {
     /// name.
     pub fn blob(&self, name: &str) -> Result<BlobWriter> {
         let file = self.next_file.fetch_add(1, Ordering::Relaxed);
-        let out = ChunkWriter::create(&self.store, &self.manifest.folder(), file)?;
         Ok(BlobWriter {
-            out,
+            out: self.create_file(file)?,
             name: name.to_owned(),
             blobs: self.blobs.clone(),
         })
@@ -92,77 +85,83 @@ impl IncrementWriter {
 
     /// Publishes the increment durably, with the blobs that have been finished.
     pub fn commit(mut self, position: Position, meta: serde_json::Value) -> Result<Manifest> {
-        let (file, next_id) = {
-            let mut events = lock(&self.events);
-            (events.file.take(), events.next_id)
-        };
-        let events = file.map(ChunkWriter::finish).transpose()?;
-        let blobs = std::mem::take(&mut *lock(&self.blobs));
+        let events = self.events.get_mut();
+        let events_file = events.file.take().map(ChunkWriter::finish).transpose()?;
         let manifest = Manifest {
-            next_id,
+            next_id: events.next_id,
             position,
             meta,
-            events,
-            blobs,
+            events: events_file,
+            blobs: std::mem::take(&mut *self.blobs.lock()),
             ..self.manifest.clone()
         };
-        let (number, content) = (manifest.number, manifest.encode()?);
-        self.keep = true;
-        // A request that was repeated, because its answer was lost, finds the name taken by its own
-        // first try.
-        if !self
-            .store
-            .put_new(&manifest::name(number, manifest::MANIFEST), &content)?
-            && Manifest::read(&self.store, number)?.token != manifest.token
-        {
-            self.keep = false;
-            return Err(Error::failed(format!(
-                "another txferry wrote increment {number} of {} first",
-                self.store.url("")
-            ))
-            .with_note("the dump is sound, and holds the other one's increment")
-            .with_help("run one dump at a time for each place"));
-        }
+        self.publish(&manifest)?;
         if let Err(error) = self.remove_rivals() {
             tracing::warn!("{error}");
         }
         Ok(manifest)
     }
 
+    fn create_file(&self, file: u64) -> Result<ChunkWriter> {
+        ChunkWriter::create(&self.store, &self.manifest.folder(), file)
+    }
+
+    /// Stores the manifest, unless another writer has stored one of this number first.
+    fn publish(&mut self, manifest: &Manifest) -> Result<()> {
+        let number = manifest.number;
+        let content = manifest.encode()?;
+        self.keeps_files = true;
+        let name = names::file(number, MANIFEST);
+        let was_free = self.store.put_new(&name, &content)?;
+        // A request that was repeated, because its answer was lost, finds the name taken by its own
+        // first try.
+        if was_free || Manifest::read(&self.store, number)?.token == manifest.token {
+            return Ok(());
+        }
+        self.keeps_files = false;
+        let url = self.store.url("");
+        let message = format!("another txferry wrote increment {number} of {url} first");
+        Err(Error::failed(message)
+            .with_note("the dump is sound, and holds the other one's increment")
+            .with_help("run one dump at a time for each place"))
+    }
+
     /// Removes what killed or slower writers left under this number.
     fn remove_rivals(&self) -> Result<()> {
-        let (entries, own) = (self.store.list("")?, self.manifest.folder());
-        let is_rival =
-            |name: &str| manifest::folder_number(name) == Some(self.manifest.number) && name != own;
-        entries
-            .iter()
-            .filter(|entry| is_rival(&entry.name))
-            .try_for_each(|entry| self.store.delete(&entry.name))
+        let own_folder = self.manifest.folder();
+        for entry in self.store.list("")? {
+            let has_our_number = names::folder_number(&entry.name) == Some(self.manifest.number);
+            if has_our_number && entry.name != own_folder {
+                self.store.delete(&entry.name)?;
+            }
+        }
+        Ok(())
     }
 }
 
 impl Drop for IncrementWriter {
     fn drop(&mut self) {
-        if !self.keep {
-            lock(&self.events).file = None;
+        if !self.keeps_files {
+            self.events.lock().file = None;
+            // If this fails, the next writer to commit under this number removes the folder.
             let _ = self.store.delete(&self.manifest.folder());
         }
     }
 }
 
-/// [`txferry_store::failure`] turns its errors back into [`Error`]s.
+/// Writes one blob. [`txferry_store::failure`] turns its errors back into [`Error`]s.
 pub struct BlobWriter {
     out: ChunkWriter,
     name: String,
-    blobs: Arc<Mutex<BTreeMap<String, Seal>>>,
+    blobs: Arc<Mutex<BTreeMap<String, FileDigest>>>,
 }
 
 impl BlobWriter {
-    /// Gives the blob's size in bytes.
+    /// Adds the blob to the increment, and returns its size in bytes.
     pub fn finish(self) -> Result<u64> {
-        let seal = self.out.finish()?;
-        lock(&self.blobs).insert(self.name, seal);
-        Ok(seal.bytes)
+        let digest = self.out.finish()?;
+        self.blobs.lock().insert(self.name, digest);
+        Ok(digest.bytes)
     }
 }
 
@@ -174,8 +173,4 @@ impl Write for BlobWriter {
     fn flush(&mut self) -> io::Result<()> {
         Ok(())
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

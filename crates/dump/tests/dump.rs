@@ -60,7 +60,9 @@ fn ids_go_on_from_increment_to_increment() {
         vec![7; 256 << 10],
         block(1, 1, 700_000).bytes().to_vec(),
     ];
-    blobs.iter().for_each(|blob| add(folder.path(), blob));
+    for blob in &blobs {
+        add(folder.path(), blob);
+    }
     assert!(read(folder.path()).unwrap()[6..] == blobs);
     assert_eq!(backend_of(folder.path().to_str().unwrap()).unwrap(), "test");
     let dump = open(folder.path()).unwrap();
@@ -78,9 +80,8 @@ fn ids_go_on_from_increment_to_increment() {
 #[test]
 fn any_harm_to_any_byte_is_an_error() {
     let folder = tempfile::tempdir().unwrap();
-    [&b"short"[..], &[1; 100]]
-        .iter()
-        .for_each(|blob| add(folder.path(), blob));
+    add(folder.path(), b"short");
+    add(folder.path(), &[1; 100]);
     let assert_noticed = || {
         let checked = open(folder.path())
             .and_then(|dump| dump.increments().iter().try_for_each(|it| dump.check(it)));
@@ -122,7 +123,8 @@ fn any_harm_to_any_byte_is_an_error() {
 
 #[test]
 fn another_source_or_another_dump_of_this_one_is_refused() {
-    let [ours, theirs] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+    let ours = tempfile::tempdir().unwrap();
+    let theirs = tempfile::tempdir().unwrap();
     for folder in [&ours, &theirs, &theirs] {
         add(folder.path(), b"rows");
     }
@@ -174,7 +176,9 @@ fn unfinished_and_beaten_writers_leave_nothing() {
 #[test]
 fn pruning_frees_the_files_and_keeps_the_chain() {
     let folder = tempfile::tempdir().unwrap();
-    (0..3).for_each(|_| add(folder.path(), b"rows"));
+    for _ in 0..3 {
+        add(folder.path(), b"rows");
+    }
     for _ in 0..2 {
         open(folder.path()).unwrap().prune(2).unwrap();
     }
@@ -190,7 +194,7 @@ fn pruning_frees_the_files_and_keeps_the_chain() {
     assert_eq!(
         files(folder.path()).len(),
         4 + 1 + 2 * 2,
-        "four manifests, a mark, and the files of two increments"
+        "four manifests, a record of the pruning, and the files of two increments"
     );
     assert!(dump.prune(5).is_err());
 }
@@ -231,12 +235,10 @@ fn files(folder: &Path) -> Vec<PathBuf> {
 }
 
 fn copy_of(sample: &str) -> TempDir {
-    let (from, to) = (
-        Path::new(env!("CARGO_MANIFEST_DIR"))
-            .join("tests/samples")
-            .join(sample),
-        TempDir::new().unwrap(),
-    );
+    let from = Path::new(env!("CARGO_MANIFEST_DIR"))
+        .join("tests/samples")
+        .join(sample);
+    let to = TempDir::new().unwrap();
     for file in files(&from) {
         let copy = to.path().join(file.strip_prefix(&from).unwrap());
         fs::create_dir_all(copy.parent().unwrap()).unwrap();

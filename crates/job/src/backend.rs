@@ -22,6 +22,8 @@ pub struct Job {
     pub monitor: Monitor,
 }
 
+/// An engine, as the command line sees it: each method serves the command of its name.
+///
 /// `from` and `to` are connection strings, which may hold a password. `place` is a folder or an S3
 /// URL.
 pub trait Backend {
@@ -54,6 +56,7 @@ pub struct EventQuery {
     pub stop: Stop,
 }
 
+/// One line of `txferry events`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct ListedEvent {
     pub id: EventId,
@@ -66,12 +69,14 @@ pub struct ListedEvent {
     /// On a commit, the tables and partitions that it changed.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub objects: Option<Vec<String>>,
+    /// On a removed event, the rule that removed it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub rule: Option<Rule>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub nullified_by: Option<EventId>,
 }
 
+/// What `txferry status` reports.
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Status {
     pub name: String,
@@ -79,6 +84,7 @@ pub struct Status {
     pub last_event_id: EventId,
     pub events_read: u64,
     pub events_nullified: u64,
+    /// How often a transaction turned out to have aborted while it was being decoded.
     pub decodes_cut_short: u64,
     pub lag_seconds: f64,
     pub lag_bytes: Option<u64>,
@@ -93,9 +99,11 @@ pub struct Status {
 }
 
 impl Status {
+    /// A reason for [`Status::unfit`].
     pub const NOT_COPIED: &str = "the first copy has not finished";
 }
 
+/// A txn map entry: a source transaction that has not ended, and its transaction on the target.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, serde::Deserialize)]
 pub struct MapEntry {
     pub policy: String,
@@ -114,6 +122,7 @@ pub struct Difference {
     pub detail: String,
 }
 
+/// Something that `doctor` has to say, and what to do about it.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Finding {
     pub severity: Severity,
@@ -121,6 +130,7 @@ pub struct Finding {
     pub remedy: String,
 }
 
+/// How much a finding matters.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Severity {

@@ -14,6 +14,7 @@ impl Finding {
     }
 }
 
+/// The findings so far, in the order in which they were made.
 #[derive(Default)]
 pub struct Findings(pub Vec<Finding>);
 
@@ -22,27 +23,29 @@ impl Findings {
         self.0.push(Finding::new(severity, problem, remedy));
     }
 
-    /// `remedy` serves for an error that has no help of its own.
+    /// Runs a check. If it fails, its error becomes a finding and `None` is returned. `remedy`
+    /// serves for an error that has no help of its own.
     pub fn attempt<T>(
         &mut self,
         remedy: &str,
         check: impl FnOnce(&mut Self) -> Result<T>,
     ) -> Result<Option<T>> {
         match check(self) {
-            Err(error) if error.kind() == ErrorKind::Stopped => return Err(error),
-            Err(error) => self.add(
-                Severity::Error,
-                error.to_string(),
-                error.help().unwrap_or(remedy),
-            ),
-            Ok(value) => return Ok(Some(value)),
+            Ok(value) => Ok(Some(value)),
+            Err(error) if error.kind() == ErrorKind::Stopped => Err(error),
+            Err(error) => {
+                let remedy = error.help().unwrap_or(remedy);
+                self.add(Severity::Error, error.to_string(), remedy);
+                Ok(None)
+            }
         }
-        Ok(None)
     }
 
     /// Adds what a check has found, or else its failure.
     pub fn check(&mut self, remedy: &str, outcome: Result<Vec<Finding>>) -> Result<()> {
-        self.attempt(remedy, |all| outcome.map(|findings| all.0.extend(findings)))
-            .map(drop)
+        if let Some(findings) = self.attempt(remedy, |_| outcome)? {
+            self.0.extend(findings);
+        }
+        Ok(())
     }
 }

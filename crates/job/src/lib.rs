@@ -1,4 +1,5 @@
-//! What the command line and a back end tell one another.
+//! What the command line and a back end tell one another, and the tools that both engines use to
+//! run a job: retries, a pool of workers and a folder lock.
 
 mod backend;
 mod findings;

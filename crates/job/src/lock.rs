@@ -33,7 +33,12 @@ impl FolderLock {
 
     /// Whether some process holds the lock on this file.
     pub fn is_held(path: &Path) -> bool {
-        File::open(path)
-            .is_ok_and(|file| matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock)))
+        File::open(path).is_ok_and(|file| Self::is_held_on(&file))
+    }
+
+    /// As [`FolderLock::is_held`], for a file that is open already. If nobody holds the lock,
+    /// nobody can take it until `file` is closed.
+    pub fn is_held_on(file: &File) -> bool {
+        matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock))
     }
 }

@@ -2,8 +2,9 @@
 //! `status` read.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use txferry_core::nullify::{Rule, Tally};
 
@@ -12,6 +13,7 @@ use crate::MapEntry;
 const MAX_TABLES: usize = 100_000;
 const OTHER_TABLES: &str = "(others)";
 
+/// What a replication is doing.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum State {
@@ -38,10 +40,11 @@ impl std::fmt::Display for State {
     }
 }
 
+/// How far one table has got.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct TableProgress {
     pub name: String,
-    /// Of the first copy. The total is an estimate.
+    /// How much of the first copy is done. The total is an estimate.
     pub bytes_copied: u64,
     pub bytes_total: u64,
     pub copied: bool,
@@ -55,7 +58,7 @@ impl TableProgress {
     }
 }
 
-/// The counts are those of this process.
+/// What a replication is doing and has done. The counts are those of this process.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Activity {
@@ -74,6 +77,7 @@ pub struct Activity {
 }
 
 impl Activity {
+    /// Adds one batch to the counts.
     pub fn count(&mut self, events_read: u64, nullified: &Tally) {
         self.events_read += events_read;
         for (rule, events) in nullified.by_rule().filter(|(_, events)| *events > 0) {
@@ -81,7 +85,8 @@ impl Activity {
         }
     }
 
-    /// A source can make and drop tables for good, so those past a limit share one entry.
+    /// The progress of one table. A source can go on making and dropping tables for ever, so those
+    /// past a limit share one entry.
     pub fn table(&mut self, name: &str) -> &mut TableProgress {
         let name = if self.tables.len() < MAX_TABLES || self.tables.contains_key(name) {
             name
@@ -97,16 +102,18 @@ impl Activity {
     }
 }
 
+/// The [`Activity`] that the threads of a job share.
 #[derive(Clone, Debug, Default)]
 pub struct Monitor(Arc<Mutex<Activity>>);
 
 impl Monitor {
     pub fn update<T>(&self, change: impl FnOnce(&mut Activity) -> T) -> T {
-        change(&mut self.0.lock().unwrap_or_else(PoisonError::into_inner))
+        change(&mut self.0.lock())
     }
 
+    /// A copy of the activity as it is now.
     pub fn snapshot(&self) -> Activity {
-        self.update(|snapshot| snapshot.clone())
+        self.0.lock().clone()
     }
 }
 
@@ -117,9 +124,9 @@ mod tests {
     #[test]
     fn tables_past_the_limit_are_counted_together() {
         let mut now = Activity::default();
-        (0..MAX_TABLES + 5)
-            .chain([0])
-            .for_each(|number| now.table(&format!("s.t{number}")).changes_applied += 1);
+        for number in (0..MAX_TABLES + 5).chain([0]) {
+            now.table(&format!("s.t{number}")).changes_applied += 1;
+        }
         assert_eq!(now.tables.len(), MAX_TABLES + 1);
         assert_eq!(
             [OTHER_TABLES, "s.t0"].map(|name| now.tables[name].changes_applied),

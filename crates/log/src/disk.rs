@@ -3,16 +3,19 @@
 //! A write is durable once its file has been synced, and a name once the folder has. Until then a
 //! crash may drop or tear either. A write within one sector of 512 bytes is never torn.
 
-use std::fs::{self, File, TryLockError};
+use std::fs::{self, File, Permissions};
 use std::io;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use txferry_core::error::BUSY;
-use txferry_core::{Error, Result};
+use txferry_core::{Error, Result, Stop};
+use txferry_job::FolderLock;
 use txferry_store::failure;
+
+const LOCK_FILE: &str = "lock";
 
 /// One folder of files.
 pub trait Disk: Send + Sync {
@@ -25,6 +28,7 @@ pub trait Disk: Send + Sync {
     fn sync(&self) -> io::Result<()>;
 }
 
+/// One open file.
 pub trait DiskFile: Send + Sync {
     fn size(&self) -> io::Result<u64>;
     /// Fills the buffer, or fails.
@@ -37,62 +41,64 @@ pub trait DiskFile: Send + Sync {
 /// A real folder, which no other process uses while this lives.
 pub(crate) struct Folder {
     path: PathBuf,
-    _lock: File,
+    _lock: FolderLock,
 }
 
 impl Folder {
+    /// Makes the folder if need be, and waits up to `patience` for another process to let go of it.
     pub(crate) fn lock(path: &Path, patience: Duration) -> Result<Self> {
         let unusable =
             |error| failure(error).context(format!("cannot use the folder {}", path.display()));
         let path = std::path::absolute(path).map_err(unusable)?;
-        if !path.is_dir() {
-            // The log holds users' rows, so the folder is theirs alone.
-            fs::create_dir_all(&path).map_err(unusable)?;
-            fs::set_permissions(&path, std::os::unix::fs::PermissionsExt::from_mode(0o700))
-                .map_err(unusable)?;
-        }
-        if !path.join("lock").exists() {
-            sync_ancestors(&path).map_err(unusable)?;
-        }
-        let lock = File::create(path.join("lock")).map_err(unusable)?;
-        let deadline = Instant::now() + patience;
-        loop {
-            match lock.try_lock() {
-                Ok(()) => return Ok(Self { path, _lock: lock }),
-                Err(TryLockError::Error(error)) => return Err(unusable(error)),
-                Err(TryLockError::WouldBlock) if Instant::now() < deadline => {
-                    std::thread::sleep(Duration::from_millis(20));
-                }
-                Err(TryLockError::WouldBlock) => {
-                    return Err(Error::failed(format!(
-                        "another txferry is already running in {}",
-                        path.display()
-                    ))
-                    .with_code(BUSY)
-                    .with_help("stop it, or give this replication its own --name and --state"));
-                }
-            }
-        }
+        prepare_folder(&path).map_err(unusable)?;
+        let never_stops = Stop::default();
+        let lock = FolderLock::take(&path.join(LOCK_FILE), patience, &never_stops);
+        let Some(lock) = lock.map_err(unusable)? else {
+            let message = format!("another txferry is already running in {}", path.display());
+            return Err(Error::failed(message)
+                .with_code(BUSY)
+                .with_help("stop it, or give this replication its own --name and --state"));
+        };
+        Ok(Self { path, _lock: lock })
     }
 }
 
-/// Makes a new folder's name durable, with those above it, which may be as new. One that is closed
-/// to us is not ours.
+/// Makes sure that the folder exists, and that a crash will not take it away.
+fn prepare_folder(path: &Path) -> io::Result<()> {
+    if !path.is_dir() {
+        fs::create_dir_all(path)?;
+        // The log holds users' rows, so only its owner may read it.
+        fs::set_permissions(path, Permissions::from_mode(0o700))?;
+    }
+    let is_first_use = !path.join(LOCK_FILE).exists();
+    if is_first_use {
+        sync_ancestors(path)?;
+    }
+    Ok(())
+}
+
+/// Makes a new folder's name durable, with those above it, which may be as new. A folder that we
+/// may not sync is skipped, because we cannot have just made it.
 fn sync_ancestors(path: &Path) -> io::Result<()> {
     use io::ErrorKind::{InvalidInput, PermissionDenied, ReadOnlyFilesystem, Unsupported};
-    path.ancestors().skip(1).try_for_each(|folder| {
-        match File::open(folder).and_then(|folder| folder.sync_all()) {
-            Err(error)
-                if matches!(
-                    error.kind(),
-                    PermissionDenied | ReadOnlyFilesystem | InvalidInput | Unsupported
-                ) =>
-            {
-                Ok(())
-            }
-            synced => synced,
+    let refusals = [
+        PermissionDenied,
+        ReadOnlyFilesystem,
+        InvalidInput,
+        Unsupported,
+    ];
+    for folder in path.ancestors().skip(1) {
+        if let Err(error) = sync_folder(folder)
+            && !refusals.contains(&error.kind())
+        {
+            return Err(error);
         }
-    })
+    }
+    Ok(())
+}
+
+fn sync_folder(path: &Path) -> io::Result<()> {
+    File::open(path)?.sync_all()
 }
 
 impl Disk for Folder {
@@ -103,23 +109,19 @@ impl Disk for Folder {
     }
 
     fn open(&self, name: &str) -> io::Result<Arc<dyn DiskFile>> {
-        Ok(Arc::new(
-            File::options()
-                .read(true)
-                .write(true)
-                .open(self.path.join(name))?,
-        ))
+        let path = self.path.join(name);
+        let file = File::options().read(true).write(true).open(path)?;
+        Ok(Arc::new(file))
     }
 
     fn create(&self, name: &str) -> io::Result<Arc<dyn DiskFile>> {
-        Ok(Arc::new(
-            File::options()
-                .read(true)
-                .write(true)
-                .create(true)
-                .truncate(false)
-                .open(self.path.join(name))?,
-        ))
+        let file = File::options()
+            .read(true)
+            .write(true)
+            .create(true)
+            .truncate(false)
+            .open(self.path.join(name))?;
+        Ok(Arc::new(file))
     }
 
     fn rename(&self, from: &str, to: &str) -> io::Result<()> {
@@ -131,7 +133,7 @@ impl Disk for Folder {
     }
 
     fn sync(&self) -> io::Result<()> {
-        File::open(&self.path)?.sync_all()
+        sync_folder(&self.path)
     }
 }
 
@@ -158,7 +160,6 @@ impl DiskFile for File {
 }
 
 /// Whether some process has the log in this folder open.
-pub fn is_in_use(folder: &std::path::Path) -> bool {
-    File::open(folder.join("lock"))
-        .is_ok_and(|lock| matches!(lock.try_lock_shared(), Err(TryLockError::WouldBlock)))
+pub fn is_in_use(folder: &Path) -> bool {
+    FolderLock::is_held(&folder.join(LOCK_FILE))
 }

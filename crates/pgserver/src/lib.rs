@@ -2,6 +2,7 @@
 //!
 //! No server outlives the process that started it, because its folder is a [`Scratch`].
 
+mod command;
 mod programs;
 mod scratch;
 
@@ -10,13 +11,14 @@ use std::hash::{BuildHasher, RandomState};
 use std::io::Write;
 use std::net::{Ipv4Addr, TcpListener};
 use std::os::unix::fs::PermissionsExt;
-use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 pub use programs::programs;
 pub use scratch::Scratch;
 use txferry_core::{Error, Result};
+
+use self::command::{Account, command_as, run};
 
 /// Small, quick, and able to be either end of a replication.
 const DEFAULTS: [(&str, &str); 10] = [
@@ -43,13 +45,6 @@ pub struct Server {
     account: Option<Account>,
 }
 
-/// Who runs the server when this process is root, as which PostgreSQL refuses to run.
-#[derive(Clone, Copy, Debug)]
-struct Account {
-    user: u32,
-    group: u32,
-}
-
 impl Server {
     /// Starts a server from [`programs`]. Values are written without quotes, and override the
     /// defaults.
@@ -57,6 +52,7 @@ impl Server {
         Self::start_from(&programs()?, settings)
     }
 
+    /// As [`Server::start`], with the programs in the folder `bin`.
     pub fn start_from(bin: &Path, settings: &[(&str, &str)]) -> Result<Self> {
         Self::prepare(bin)?.boot(settings)
     }
@@ -72,38 +68,46 @@ impl Server {
         server.boot(settings)
     }
 
-    fn boot(self, settings: &[(&str, &str)]) -> Result<Self> {
-        let mut server = self;
-        let initdb = |locale| {
-            let mut command = server.command("initdb");
-            match server.password {
-                Some(_) => command
-                    .args(["-A", "password", "--pwfile"])
-                    .arg(server.folder.path().join("password")),
-                None => command.args(["-A", "trust"]),
-            };
-            run(command.args(["-U", "postgres", "-E", "UTF8", "-N", "--locale", locale]))
-        };
-        initdb("C.UTF-8").or_else(|_| initdb("C"))?;
-        server.configure(&DEFAULTS)?;
-        server.configure(settings)?;
-        // Another process can take the port between our look and the server's bind.
-        let mut tries = 0;
+    /// Makes the data directory, and starts the server on a free port.
+    fn boot(mut self, settings: &[(&str, &str)]) -> Result<Self> {
+        const MAX_RETRIES: u32 = 3;
+        if self.initdb("C.UTF-8").is_err() {
+            self.initdb("C")?;
+        }
+        self.configure(&DEFAULTS)?;
+        self.configure(settings)?;
+        let mut retries = 0;
         loop {
-            server.port = free_port()?;
-            server.configure(&[("port", &server.port.to_string())])?;
-            match server.launch() {
-                Err(_) if tries < 3 && server.log().contains("already in use") => tries += 1,
-                outcome => return outcome.map(|()| server),
+            self.port = free_port()?;
+            self.configure(&[("port", &self.port.to_string())])?;
+            let Err(error) = self.launch() else {
+                return Ok(self);
+            };
+            // Another process can take the port between our look and the server's bind. Only the
+            // server's log says so.
+            if retries == MAX_RETRIES || !self.log().contains("already in use") {
+                return Err(error);
             }
+            retries += 1;
         }
     }
 
+    fn initdb(&self, locale: &str) -> Result<()> {
+        let mut command = self.command("initdb");
+        if self.password.is_some() {
+            command.args(["-A", "password", "--pwfile"]);
+            command.arg(self.folder.path().join("password"));
+        } else {
+            command.args(["-A", "trust"]);
+        }
+        command.args(["-U", "postgres", "-E", "UTF8", "-N", "--locale", locale]);
+        run(&mut command)?;
+        Ok(())
+    }
+
+    /// A server that so far has only its folder, whose keeper will stop it.
     fn prepare(bin: &Path) -> Result<Self> {
-        let account = rustix::process::geteuid()
-            .is_root()
-            .then(Account::unprivileged)
-            .transpose()?;
+        let account = Account::for_server()?;
         let stop = [
             bin.join("pg_ctl").into(),
             "--pgdata=data".into(),
@@ -147,33 +151,29 @@ impl Server {
 
     /// The major version.
     pub fn version(&self) -> u32 {
-        fs::read_to_string(self.data().join("PG_VERSION"))
-            .ok()
-            .and_then(|text| text.trim().parse().ok())
-            .unwrap_or(0)
+        let text = fs::read_to_string(self.data().join("PG_VERSION")).unwrap_or_default();
+        text.trim().parse().unwrap_or(0)
     }
 
     /// All that the server has logged.
     pub fn log(&self) -> String {
-        String::from_utf8_lossy(&fs::read(self.folder.path().join("log")).unwrap_or_default())
-            .into_owned()
+        let bytes = fs::read(self.folder.path().join("log")).unwrap_or_default();
+        String::from_utf8_lossy(&bytes).into_owned()
     }
 
     /// Adds settings, which take effect at the next reload or restart.
     pub fn configure(&self, settings: &[(&str, &str)]) -> Result<()> {
-        let line = |(name, value): &(&str, &str)| {
-            format!(
-                "{name} = '{}'\n",
-                value.replace('\\', "\\\\").replace('\'', "''")
-            )
-        };
-        let file = fs::OpenOptions::new()
+        let mut lines = String::new();
+        for (name, value) in settings {
+            let value = value.replace('\\', "\\\\").replace('\'', "''");
+            lines += &format!("{name} = '{value}'\n");
+        }
+        let failed = |error| Error::failed(format!("cannot write postgresql.conf: {error}"));
+        let mut file = fs::OpenOptions::new()
             .append(true)
-            .open(self.data().join("postgresql.conf"));
-        file.and_then(|mut file| {
-            file.write_all(settings.iter().map(line).collect::<String>().as_bytes())
-        })
-        .map_err(|error| Error::failed(format!("cannot write postgresql.conf: {error}")))
+            .open(self.data().join("postgresql.conf"))
+            .map_err(failed)?;
+        file.write_all(lines.as_bytes()).map_err(failed)
     }
 
     /// Writes a file that only the server can read into the data directory, such as `pg_hba.conf`
@@ -183,12 +183,11 @@ impl Server {
     }
 
     fn write_private(&self, path: &Path, content: &[u8]) -> Result<()> {
-        fs::write(path, content)
-            .and_then(|()| fs::set_permissions(path, Permissions::from_mode(0o600)))
-            .and_then(|()| {
-                std::os::unix::fs::chown(path, self.account.map(|account| account.user), None)
-            })
-            .map_err(|error| Error::failed(format!("cannot write {}: {error}", path.display())))
+        let failed = |error| Error::failed(format!("cannot write {}: {error}", path.display()));
+        fs::write(path, content).map_err(failed)?;
+        fs::set_permissions(path, Permissions::from_mode(0o600)).map_err(failed)?;
+        let owner = self.account.map(|account| account.user);
+        std::os::unix::fs::chown(path, owner, None).map_err(failed)
     }
 
     /// Stops the server without a checkpoint, so that it must recover. Does nothing if it is down.
@@ -207,86 +206,26 @@ impl Server {
         self.launch()
     }
 
+    /// Starts the server, and waits until it takes connections.
     fn launch(&self) -> Result<()> {
         let mut command = self.command("pg_ctl");
-        run(command
-            .arg("-l")
-            .arg(self.folder.path().join("log"))
-            .args(["-w", "-t", "120", "start"]))
-        .map(drop)
-        .map_err(|error| {
-            let log = self.log();
-            let lines: Vec<&str> = log.lines().collect();
-            error.with_note(format!(
-                "the server's log ends: {}",
-                lines[lines.len().saturating_sub(4)..].join("; ")
-            ))
-        })
+        command.arg("-l").arg(self.folder.path().join("log"));
+        command.args(["-w", "-t", "120", "start"]);
+        let Err(error) = run(&mut command) else {
+            return Ok(());
+        };
+        let log = self.log();
+        let lines: Vec<&str> = log.lines().collect();
+        let last_lines = lines[lines.len().saturating_sub(4)..].join("; ");
+        Err(error.with_note(format!("the server's log ends: {last_lines}")))
     }
 
+    /// One of the server's programs, aimed at the data directory.
     fn command(&self, program: &str) -> Command {
         let mut command = command_as(self.account, &self.bin.join(program));
         command.arg("-D").arg(self.data());
         command
     }
-}
-
-impl Account {
-    fn unprivileged() -> Result<Self> {
-        let id = |flag, name| {
-            run(Command::new("id").args([flag, name]))
-                .ok()?
-                .trim()
-                .parse()
-                .ok()
-        };
-        let named = |name| {
-            Some(Self {
-                user: id("-u", name)?,
-                group: id("-g", name)?,
-            })
-        };
-        named("postgres")
-            .or_else(|| named("nobody"))
-            .ok_or_else(|| {
-                Error::failed(
-                    "PostgreSQL does not run as root, and there is no user postgres or nobody",
-                )
-                .with_help("run this as an ordinary user")
-            })
-    }
-}
-
-/// A command that Ctrl-C does not reach, and that no `PG*` variable steers.
-fn command_as(account: Option<Account>, program: &Path) -> Command {
-    let mut command = Command::new(program);
-    command.current_dir("/").process_group(0);
-    for (name, _) in
-        std::env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"PG"))
-    {
-        command.env_remove(name);
-    }
-    if let Some(Account { user, group }) = account {
-        command.uid(user).gid(group);
-    }
-    command
-}
-
-/// Gives what the command printed.
-fn run(command: &mut Command) -> Result<String> {
-    let program = command.get_program().display().to_string();
-    let output = command.output().map_err(|error| {
-        Error::failed(format!("cannot run {program}: {error}")).with_help(
-            "under root the server runs as the user postgres or nobody, who must be able to read its programs",
-        )
-    })?;
-    if !output.status.success() {
-        return Err(Error::failed(format!(
-            "{program} failed: {}",
-            String::from_utf8_lossy(&output.stderr).trim()
-        )));
-    }
-    Ok(String::from_utf8_lossy(&output.stdout).into_owned())
 }
 
 /// A loopback port below those that the system gives to outgoing connections, so that it stays free
@@ -324,7 +263,8 @@ mod tests {
         assert!(sql(&server, "select").is_err());
         server.restart().unwrap();
         assert_eq!(sql(&server, "table kept").unwrap(), "it's mine\n");
-        let (folder, port) = (server.folder.path().to_owned(), server.port());
+        let folder = server.folder.path().to_owned();
+        let port = server.port();
         drop(server);
         assert!(!folder.exists());
         assert!(std::net::TcpStream::connect((Ipv4Addr::LOCALHOST, port)).is_err());

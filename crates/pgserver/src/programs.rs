@@ -19,7 +19,7 @@ const USUAL_PLACES: [(&str, &str); 5] = [
 /// usual places.
 pub fn programs() -> Result<PathBuf> {
     if let Some(folder) = env::var_os("PG_BIN").filter(|folder| !folder.is_empty()) {
-        return absolute(Path::new(&folder)).ok_or_else(|| {
+        return server_folder(Path::new(&folder)).ok_or_else(|| {
             Error::failed(format!(
                 "PG_BIN is {}, which does not hold initdb and pg_ctl",
                 folder.display()
@@ -30,7 +30,7 @@ pub fn programs() -> Result<PathBuf> {
     let path = env::var_os("PATH").unwrap_or_default();
     env::split_paths(&path)
         .chain(installed_versions())
-        .find_map(|folder| absolute(&folder))
+        .find_map(|folder| server_folder(&folder))
         .ok_or_else(|| {
             Error::failed("cannot find PostgreSQL's server programs").with_help(
                 "install PostgreSQL 14 or later, or set PG_BIN to the folder that holds initdb",
@@ -39,7 +39,7 @@ pub fn programs() -> Result<PathBuf> {
 }
 
 /// The real folder of the server that is in `folder`, or that is linked from there.
-fn absolute(folder: &Path) -> Option<PathBuf> {
+fn server_folder(folder: &Path) -> Option<PathBuf> {
     let initdb = folder.join("initdb").canonicalize().ok()?;
     initdb
         .parent()
@@ -47,15 +47,20 @@ fn absolute(folder: &Path) -> Option<PathBuf> {
         .map(Path::to_owned)
 }
 
+/// The `bin` folder of each version in the usual places, newest first.
 fn installed_versions() -> impl Iterator<Item = PathBuf> {
     let mut found: Vec<(u32, PathBuf)> = Vec::new();
     for (place, prefix) in USUAL_PLACES {
-        for entry in std::fs::read_dir(place).into_iter().flatten().flatten() {
-            let version = entry
-                .file_name()
-                .to_str()
-                .and_then(|name| name.strip_prefix(prefix)?.parse().ok());
-            found.extend(version.map(|version| (version, entry.path().join("bin"))));
+        let Ok(entries) = std::fs::read_dir(place) else {
+            continue;
+        };
+        for entry in entries.filter_map(Result::ok) {
+            if let Some(name) = entry.file_name().to_str()
+                && let Some(version) = name.strip_prefix(prefix)
+                && let Ok(version) = version.parse()
+            {
+                found.push((version, entry.path().join("bin")));
+            }
         }
     }
     found.sort();

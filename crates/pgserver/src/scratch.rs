@@ -11,13 +11,14 @@ use std::process::{Child, Stdio};
 
 use txferry_core::{Error, Result};
 
-use crate::{Account, command_as};
+use crate::command::{Account, command_as};
 
 /// `$1` is the folder, and the rest a command to run in it first. Both are repeated, as `initdb`
 /// may still be writing.
 const KEEPER: &str = r#"folder=$1; shift; read -r _
 for _ in 1 2 3 4 5; do (cd "$folder" && "$@"); rm -rf "$folder" && break; sleep 1; done"#;
 
+/// A temporary folder, which is removed when this is dropped or the process ends.
 #[derive(Debug)]
 pub struct Scratch {
     path: PathBuf,
@@ -29,38 +30,28 @@ impl Scratch {
         Self::owned_by(None, &[])
     }
 
+    /// A folder that belongs to `account`. The keeper runs `last_command` in it before removing it.
     pub(crate) fn owned_by(account: Option<Account>, last_command: &[OsString]) -> Result<Self> {
         let failed = |error| Error::failed(format!("cannot make a temporary folder: {error}"));
-        // Root's own TMPDIR may be closed to the account.
-        let is_open = |parent: &PathBuf| {
-            parent
-                .metadata()
-                .is_ok_and(|it| it.permissions().mode() & 0o7 == 0o7)
-        };
-        let parent =
-            Some(std::env::temp_dir()).filter(|parent| account.is_none() || is_open(parent));
-        let mut builder = tempfile::Builder::new();
-        builder
+        let folder = tempfile::Builder::new()
             .prefix("txferry-")
-            .permissions(Permissions::from_mode(0o700));
-        let folder = builder
-            .tempdir_in(parent.unwrap_or_else(|| "/tmp".into()))
+            .permissions(Permissions::from_mode(0o700))
+            .tempdir_in(parent_folder(account))
             .map_err(failed)?;
         if let Some(Account { user, group }) = account {
             std::os::unix::fs::chown(folder.path(), Some(user), Some(group)).map_err(failed)?;
         }
-        let mut keeper = command_as(account, Path::new("/bin/sh"));
-        keeper
+        let keeper = command_as(account, Path::new("/bin/sh"))
             .args(["-c", KEEPER, "keeper"])
             .arg(folder.path())
-            .args(last_command);
-        let keeper = keeper
+            .args(last_command)
             .stdin(Stdio::piped())
             .stdout(Stdio::null())
             .stderr(Stdio::null())
-            .spawn();
+            .spawn()
+            .map_err(failed)?;
         Ok(Self {
-            keeper: keeper.map_err(failed)?,
+            keeper,
             path: folder.keep(),
         })
     }
@@ -74,5 +65,18 @@ impl Drop for Scratch {
     fn drop(&mut self) {
         // Waiting closes the keeper's pipe first.
         let _ = self.keeper.wait();
+    }
+}
+
+/// The usual temporary folder, unless that is root's own and closed to the account.
+fn parent_folder(account: Option<Account>) -> PathBuf {
+    let usual = std::env::temp_dir();
+    let is_open_to_all = usual
+        .metadata()
+        .is_ok_and(|metadata| metadata.permissions().mode() & 0o7 == 0o7);
+    if account.is_none() || is_open_to_all {
+        usual
+    } else {
+        PathBuf::from("/tmp")
     }
 }

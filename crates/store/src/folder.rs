@@ -6,8 +6,10 @@ use std::io::{self, ErrorKind, Write};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use crate::{Driver, Entry, Reader, TEMPORARY_PREFIX, Upload, if_present, unique_word};
+use crate::driver::{Driver, Entry, Reader, Upload, temporary_name};
+use crate::error::if_present;
 
+/// The driver for the folder at this path.
 pub(crate) struct Folder(PathBuf);
 
 impl Folder {
@@ -31,16 +33,20 @@ impl Driver for Folder {
     }
 
     fn list(&self, path: &str) -> io::Result<Vec<Entry>> {
+        let Some(items) = if_present(fs::read_dir(self.at(path)))? else {
+            return Ok(Vec::new());
+        };
         let mut entries = Vec::new();
-        for item in if_present(fs::read_dir(self.at(path)))?
-            .into_iter()
-            .flatten()
-        {
+        for item in items {
             let item = item?;
-            let name = item.file_name().into_string();
-            let name =
-                name.map_err(|name| io::Error::other(format!("the name {name:?} is not UTF-8")))?;
-            entries.extend(entry(&item.path(), name)?);
+            let name = item
+                .file_name()
+                .into_string()
+                .map_err(|name| io::Error::other(format!("the name {name:?} is not UTF-8")))?;
+            // A link may lead nowhere, and a file may have gone since the folder was read.
+            if let Some(entry) = entry(&item.path(), name)? {
+                entries.push(entry);
+            }
         }
         Ok(entries)
     }
@@ -59,15 +65,16 @@ impl Driver for Folder {
         draft.file.sync_data()?;
         // Unlike a rename, a link fails if the name is taken.
         match fs::hard_link(&draft.temporary, &draft.path) {
-            Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(false),
-            linked => linked
-                .and_then(|()| sync_parent(&draft.path))
-                .map(|()| true),
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => return Ok(false),
+            linked => linked?,
         }
+        sync_parent(&draft.path)?;
+        Ok(true)
     }
 
     fn rename(&self, from: &str, to: &str) -> io::Result<()> {
-        let (from, to) = (self.at(from), self.at(to));
+        let from = self.at(from);
+        let to = self.at(to);
         make_folders(parent(&to))?;
         fs::rename(&from, &to)?;
         if parent(&from) != parent(&to) {
@@ -81,12 +88,14 @@ impl Driver for Folder {
         let Some(metadata) = if_present(fs::symlink_metadata(&path))? else {
             return Ok(());
         };
-        if_present(if metadata.is_dir() {
-            fs::remove_dir_all(&path)
+        // Another process may be deleting it too.
+        if metadata.is_dir() {
+            if_present(fs::remove_dir_all(&path))?;
         } else {
-            fs::remove_file(&path)
-        })?;
-        if_present(sync_parent(&path)).map(drop)
+            if_present(fs::remove_file(&path))?;
+        }
+        if_present(sync_parent(&path))?;
+        Ok(())
     }
 
     fn make_folder(&self, path: &str) -> io::Result<()> {
@@ -94,6 +103,7 @@ impl Driver for Folder {
     }
 }
 
+/// A file under a temporary name, beside the path that it is to have.
 struct Draft {
     file: File,
     temporary: PathBuf,
@@ -103,7 +113,7 @@ struct Draft {
 impl Draft {
     fn new(path: PathBuf) -> io::Result<Self> {
         make_folders(parent(&path))?;
-        let temporary = path.with_file_name(format!("{TEMPORARY_PREFIX}{}", unique_word()));
+        let temporary = path.with_file_name(temporary_name());
         Ok(Self {
             file: File::create_new(&temporary)?,
             temporary,
@@ -124,7 +134,9 @@ impl Write for Draft {
 
 impl Upload for Draft {
     fn finish(self: Box<Self>, modified: Option<SystemTime>) -> io::Result<()> {
-        modified.map_or(Ok(()), |time| self.file.set_modified(time))?;
+        if let Some(time) = modified {
+            self.file.set_modified(time)?;
+        }
         self.file.sync_all()?;
         fs::rename(&self.temporary, &self.path)?;
         sync_parent(&self.path)
@@ -150,13 +162,17 @@ fn entry(path: &Path, name: String) -> io::Result<Option<Entry>> {
     }))
 }
 
+/// Makes a folder and those above it, and makes the new names durable.
 fn make_folders(path: &Path) -> io::Result<()> {
     let missing: Vec<&Path> = path
         .ancestors()
         .take_while(|folder| !folder.is_dir())
         .collect();
     fs::create_dir_all(path)?;
-    missing.into_iter().try_for_each(sync_parent)
+    for folder in missing {
+        sync_parent(folder)?;
+    }
+    Ok(())
 }
 
 fn parent(path: &Path) -> &Path {

@@ -4,80 +4,26 @@
 //! leads out of the root. A file is whole or absent, and durable once its writer has finished.
 //! Missing folders are made on the way.
 
+mod driver;
+mod error;
 mod folder;
 #[cfg(feature = "remote")]
 mod remote;
 mod site;
 
-use std::hash::{BuildHasher, RandomState};
-use std::io::{self, Read, Write};
+use std::io::{self, Write};
 use std::sync::Arc;
 use std::time::SystemTime;
 
-pub use site::site_file;
-use txferry_core::{Error, ErrorKind, Result};
+use txferry_core::{Error, Result};
 
-/// The [`Error::code`] of a file that is not there.
-pub const NOT_FOUND: &str = "not_found";
-/// What the name of a file that is still being written starts with. A killed writer can leave one
-/// behind.
-pub const TEMPORARY_PREFIX: &str = ".txferry-";
-/// Folders nested deeper than this are taken for a loop of links.
-const MAX_DEPTH: usize = 128;
+use self::driver::{Driver, Upload, join};
+pub use self::driver::{Entry, Reader, TEMPORARY_PREFIX, unique_word};
+pub use self::error::{NOT_FOUND, failure};
+use self::folder::Folder;
+pub use self::site::site_file;
 
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Entry {
-    /// Relative to the folder that was listed.
-    pub name: String,
-    pub is_folder: bool,
-    /// In bytes; 0 for a folder.
-    pub size: u64,
-    pub modified: SystemTime,
-}
-
-pub type Reader = Box<dyn Read + Send>;
-
-/// One kind of storage. Paths have been checked, and are relative to the driver's own root.
-trait Driver: Send + Sync {
-    fn stat(&self, path: &str) -> io::Result<Option<Entry>>;
-    /// Empty if there is no such folder.
-    fn list(&self, path: &str) -> io::Result<Vec<Entry>>;
-    fn read(&self, path: &str) -> io::Result<Reader>;
-    fn create(&self, path: &str) -> io::Result<Box<dyn Upload>>;
-    fn put_new(&self, path: &str, content: &[u8]) -> io::Result<bool>;
-    fn rename(&self, from: &str, to: &str) -> io::Result<()>;
-    fn delete(&self, path: &str) -> io::Result<()>;
-    fn make_folder(&self, path: &str) -> io::Result<()>;
-
-    fn keeps_times(&self) -> bool {
-        true
-    }
-
-    fn walk(&self, path: &str) -> io::Result<Vec<Entry>> {
-        let (mut entries, mut pending) = (Vec::new(), vec![(String::new(), 0)]);
-        while let Some((folder, depth)) = pending.pop() {
-            if depth > MAX_DEPTH {
-                return Err(io::Error::other(format!(
-                    "its folders are more than {MAX_DEPTH} deep"
-                )));
-            }
-            for mut entry in self.list(&join(path, &folder))? {
-                entry.name = join(&folder, &entry.name);
-                if entry.is_folder {
-                    pending.push((entry.name.clone(), depth + 1));
-                }
-                entries.push(entry);
-            }
-        }
-        Ok(entries)
-    }
-}
-
-/// A file on its way in. Dropping it leaves nothing.
-trait Upload: Write + Send {
-    fn finish(self: Box<Self>, modified: Option<SystemTime>) -> io::Result<()>;
-}
-
+/// A root in some storage, and all that lies under it.
 #[derive(Clone)]
 pub struct Store {
     driver: Arc<dyn Driver>,
@@ -89,51 +35,18 @@ pub struct Store {
 impl Store {
     /// Opens a path or a URL, which need not exist. As in Hadoop, a `%` in a URL stands for itself.
     pub fn open(place: &str) -> Result<Self> {
-        let is_scheme = |word: &str| {
-            !word.is_empty() && word.chars().all(|c| c.is_ascii_alphanumeric() || c == '+')
-        };
-        let (scheme, rest) = place
-            .split_once(":/")
-            .filter(|(word, _)| is_scheme(word))
-            .unwrap_or(("", place));
-        let (authority, path) = match rest.strip_prefix('/') {
-            Some(rest) => rest.split_once('/').unwrap_or((rest, "")),
-            None => ("", rest),
-        };
-        let (driver, root): (Arc<dyn Driver>, &str) = match scheme.to_ascii_lowercase().as_str() {
-            "" if place.is_empty() => return Err(Error::usage("the name of a folder is empty")),
-            "" => (Arc::new(folder::Folder::new(place)), ""),
-            "file" if matches!(authority, "" | "localhost") => {
-                (Arc::new(folder::Folder::new(&format!("/{path}"))), "")
-            }
-            "file" => {
-                return Err(Error::usage("a file:// URL names another host")
-                    .with_help("write file:///path"));
-            }
-            #[cfg(feature = "remote")]
-            scheme @ ("s3" | "s3a" | "s3n" | "hdfs" | "viewfs") => {
-                (remote::driver(scheme, authority)?, path)
-            }
-            _ => {
-                return Err(Error::usage(format!(
-                    "txferry cannot reach files at a {scheme}:// URL"
-                ))
-                .with_help("give a folder, or an s3:// or hdfs:// URL"));
-            }
-        };
+        let (driver, root) = driver_for(place)?;
         let url = place
             .strip_suffix('/')
             .filter(|url| !url.is_empty() && !url.ends_with('/'))
             .unwrap_or(place);
-        let top = Self {
+        let mut store = Self {
             driver,
             root: String::new(),
             url: url.to_owned(),
         };
-        Ok(Self {
-            root: top.path(root.trim_matches('/'))?,
-            ..top
-        })
+        store.root = store.path(root.trim_matches('/'))?;
+        Ok(store)
     }
 
     /// Opens an `s3://` URL on a given server, whatever the environment says.
@@ -143,13 +56,12 @@ impl Store {
             .strip_prefix("s3://")
             .ok_or_else(|| Error::usage("an S3 URL starts with s3://"))?;
         let (bucket, root) = rest.split_once('/').unwrap_or((rest, ""));
-        let driver = Arc::new(remote::S3::with_keys(bucket, endpoint, key_id, secret)?);
-        Self {
-            driver,
+        let top = Self {
+            driver: Arc::new(remote::S3::with_keys(bucket, endpoint, key_id, secret)?),
             root: String::new(),
             url: format!("s3://{bucket}"),
-        }
-        .child(root)
+        };
+        top.child(root)
     }
 
     /// A store whose root is a folder of this one. It shares this one's connections.
@@ -175,6 +87,7 @@ impl Store {
         self.driver.keeps_times()
     }
 
+    /// The file or folder of this name, if there is one.
     pub fn stat(&self, name: &str) -> Result<Option<Entry>> {
         let entry = self.attempt("look at", name, |path| self.driver.stat(path))?;
         Ok(entry.map(|entry| Entry {
@@ -201,7 +114,7 @@ impl Store {
 
     /// Starts a file, which replaces any of that name when it is finished.
     pub fn create(&self, name: &str) -> Result<Writer> {
-        let upload = self.attempt("write", named(name)?, |path| self.driver.create(path))?;
+        let upload = self.attempt("write", not_root(name)?, |path| self.driver.create(path))?;
         Ok(Writer {
             upload,
             url: self.url(name),
@@ -211,7 +124,7 @@ impl Store {
     /// Writes a file unless the name is taken, and says whether it did. Of racing writers, one
     /// wins.
     pub fn put_new(&self, name: &str, content: &[u8]) -> Result<bool> {
-        self.attempt("write", named(name)?, |path| {
+        self.attempt("write", not_root(name)?, |path| {
             self.driver.put_new(path, content)
         })
     }
@@ -219,19 +132,22 @@ impl Store {
     /// Moves a file over any file of the new name, or a folder to a name that is free. S3 does it
     /// file by file.
     pub fn rename(&self, from: &str, to: &str) -> Result<()> {
-        let to = self.path(named(to)?)?;
-        self.attempt("move", named(from)?, |from| self.driver.rename(from, &to))
+        let to = self.path(not_root(to)?)?;
+        self.attempt("move", not_root(from)?, |from| {
+            self.driver.rename(from, &to)
+        })
     }
 
     /// Removes a file, or a folder and all in it, if it is there. The root itself is refused.
     pub fn delete(&self, name: &str) -> Result<()> {
-        self.attempt("delete", named(name)?, |path| self.driver.delete(path))
+        self.attempt("delete", not_root(name)?, |path| self.driver.delete(path))
     }
 
     pub fn make_folder(&self, name: &str) -> Result<()> {
         self.attempt("make", name, |path| self.driver.make_folder(path))
     }
 
+    /// Runs `action` on the name's path, and says in its error what was being done to which URL.
     fn attempt<T>(
         &self,
         verb: &str,
@@ -242,12 +158,10 @@ impl Store {
             .map_err(|error| failure(error).context(format!("cannot {verb} {}", self.url(name))))
     }
 
+    /// The driver's path for a name, unless the name could lead out of the root.
     fn path(&self, name: &str) -> Result<String> {
-        if !name.is_empty()
-            && name
-                .split('/')
-                .any(|part| matches!(part, "" | "." | "..") || part.contains('\0'))
-        {
+        let is_unsafe = |part: &str| matches!(part, "" | "." | "..") || part.contains('\0');
+        if !name.is_empty() && name.split('/').any(is_unsafe) {
             return Err(Error::failed(format!(
                 "the name {name:?} could lead out of the folder {}",
                 self.url
@@ -298,39 +212,61 @@ impl Write for Writer {
     }
 }
 
-/// The error behind a failed `read` or `write`, with its kind and help if it had them.
-pub fn failure(error: io::Error) -> Error {
-    use io::ErrorKind as Io;
-    let error = match error.downcast::<Error>() {
-        Ok(ours) => return ours,
-        Err(error) => error,
+/// The driver that reaches a place, and the place's path within that driver's root.
+fn driver_for(place: &str) -> Result<(Arc<dyn Driver>, &str)> {
+    if place.is_empty() {
+        return Err(Error::usage("the name of a folder is empty"));
+    }
+    let Some(url) = Url::parse(place) else {
+        return Ok((Arc::new(Folder::new(place)), ""));
     };
-    let failed = Error::failed(error.to_string());
-    match error.kind() {
-        Io::NotFound => failed.with_code(NOT_FOUND),
-        Io::StorageFull | Io::QuotaExceeded => {
-            Error::transient(format!("the disk is full: {error}"))
-                .with_note("nothing was lost")
-                .with_help("free some space on that disk")
+    match url.scheme.to_ascii_lowercase().as_str() {
+        "file" if matches!(url.authority, "" | "localhost") => {
+            Ok((Arc::new(Folder::new(&format!("/{}", url.path))), ""))
         }
-        Io::TimedOut
-        | Io::ConnectionRefused
-        | Io::ConnectionReset
-        | Io::ConnectionAborted
-        | Io::BrokenPipe => failed.with_kind(ErrorKind::Transient),
-        _ => failed,
+        "file" => {
+            Err(Error::usage("a file:// URL names another host").with_help("write file:///path"))
+        }
+        #[cfg(feature = "remote")]
+        scheme @ ("s3" | "s3a" | "s3n" | "hdfs" | "viewfs") => {
+            Ok((remote::driver(scheme, url.authority)?, url.path))
+        }
+        _ => {
+            let message = format!("txferry cannot reach files at a {}:// URL", url.scheme);
+            Err(Error::usage(message).with_help("give a folder, or an s3:// or hdfs:// URL"))
+        }
     }
 }
 
-/// Sixteen hexadecimal digits that no other writer will draw.
-pub fn unique_word() -> String {
-    format!(
-        "{:016x}",
-        RandomState::new().hash_one((std::process::id(), SystemTime::now()))
-    )
+/// `scheme://authority/path`, or `scheme:/path` as Hadoop writes it.
+struct Url<'a> {
+    scheme: &'a str,
+    authority: &'a str,
+    path: &'a str,
 }
 
-fn named(name: &str) -> Result<&str> {
+impl<'a> Url<'a> {
+    /// `None` if the text is no URL, and so a plain path.
+    fn parse(text: &'a str) -> Option<Self> {
+        let (scheme, rest) = text.split_once(":/")?;
+        let fits_scheme = |c: char| c.is_ascii_alphanumeric() || c == '+';
+        if scheme.is_empty() || !scheme.chars().all(fits_scheme) {
+            return None;
+        }
+        let (authority, path) = match rest.strip_prefix('/') {
+            Some(rest) => rest.split_once('/').unwrap_or((rest, "")),
+            None => ("", rest),
+        };
+        Some(Self {
+            scheme,
+            authority,
+            path,
+        })
+    }
+}
+
+/// Refuses the empty name, which stands for the root.
+fn not_root(name: &str) -> Result<&str> {
     if name.is_empty() {
         Err(Error::failed("the name of a file is empty"))
     } else {
@@ -338,22 +274,7 @@ fn named(name: &str) -> Result<&str> {
     }
 }
 
-fn join(folder: &str, name: &str) -> String {
-    if folder.is_empty() || name.is_empty() {
-        format!("{folder}{name}")
-    } else {
-        format!("{folder}/{name}")
-    }
-}
-
 fn sorted(mut entries: Vec<Entry>) -> Vec<Entry> {
     entries.sort_by(|a, b| a.name.cmp(&b.name));
     entries
-}
-
-fn if_present<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
-    match outcome {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-        outcome => outcome.map(Some),
-    }
 }

@@ -1,8 +1,9 @@
-//! The nullifier. Its law: from any state, the survivors of a batch lead to the same state as the
-//! whole batch.
+//! The nullifier removes the events of a batch that later events make pointless. Its law: from any
+//! state, the survivors of a batch lead to the same state as the whole batch.
 //!
-//! [`objects`] removes events by what happens to their object later, and [`rows`] nets the changes
-//! of each row. Only committed events are given to either.
+//! [`objects`] removes events by what happens to their object later. The changes of single rows
+//! are netted in the crate `txferry-stream`, which counts its removals by the same [`Rule`]s. Only
+//! committed events are given to either.
 
 pub mod objects;
 
@@ -46,6 +47,7 @@ impl Rule {
         Rule::Empty,
     ];
 
+    /// The name that users see, in metrics and in `txferry events`.
     pub fn name(self) -> &'static str {
         match self {
             Rule::CreateDrop => "create-drop",
@@ -77,9 +79,9 @@ impl Tally {
     }
 
     pub fn merge(&mut self, other: &Tally) {
-        other
-            .by_rule()
-            .for_each(|(rule, events)| self.add(rule, events));
+        for (rule, events) in other.by_rule() {
+            self.add(rule, events);
+        }
     }
 
     pub fn total(&self) -> u64 {

@@ -69,10 +69,9 @@ impl World {
         let log = match (step, &self.log) {
             (Step::Restart { power_cut }, _) => return self.restart(*power_cut),
             (_, None) => {
-                return self.restart(
-                    Some(self.clock.wrapping_mul(0x9e37_79b9_7f4a_7c15))
-                        .filter(|luck| luck % 3 > 0),
-                );
+                let luck = self.clock.wrapping_mul(0x9e37_79b9_7f4a_7c15);
+                let power_cut = (!luck.is_multiple_of(3)).then_some(luck);
+                return self.restart(power_cut);
             }
             (_, Some(log)) => log.clone(),
         };
@@ -95,10 +94,7 @@ impl World {
                     Err(error)
                 }
             }
-            Step::Sync => log.sync().map(|position| {
-                assert_eq!(position, log.position());
-                self.life.synced = log.next_id().0;
-            }),
+            Step::Sync => self.sync(&log),
             Step::Prune { keep } => {
                 self.life.kept = self.life.kept.max(log.next_id().0.saturating_sub(keep));
                 log.prune(EventId(self.life.kept), log.position())
@@ -126,8 +122,15 @@ impl World {
         Ok(())
     }
 
+    fn sync(&mut self, log: &Log) -> txferry_core::Result<()> {
+        assert_eq!(log.sync()?, log.position());
+        self.life.synced = log.next_id().0;
+        Ok(())
+    }
+
     fn reset(&mut self, log: &Log) -> txferry_core::Result<()> {
-        let (origin, id) = (format!("life {}", self.clock), self.clock % 5 + 1);
+        let origin = format!("life {}", self.clock);
+        let id = self.clock % 5 + 1;
         let life = Life {
             origin: Some(origin.clone()),
             start: (id, self.clock),
@@ -136,16 +139,17 @@ impl World {
             synced: id,
         };
         self.ghosts.push(std::mem::replace(&mut self.life, life));
-        log.reset(&origin, EventId(id), Position(self.clock))
-            .map(|()| self.ghosts.clear())
+        log.reset(&origin, EventId(id), Position(self.clock))?;
+        self.ghosts.clear();
+        Ok(())
     }
 
     fn restart(&mut self, power_cut: Option<u64>) -> TestCaseResult {
         let mut platter = self.disk.0.lock().unwrap();
         platter.fuse = None;
-        power_cut
-            .into_iter()
-            .for_each(|luck| platter.cut_power(luck));
+        if let Some(luck) = power_cut {
+            platter.cut_power(luck);
+        }
         drop(platter);
         let limits = Limits {
             segment_bytes: 1500,
@@ -197,28 +201,17 @@ impl World {
 
 /// `PROPTEST_CASES` runs more histories, and `PROPTEST_RNG_SEED` other ones.
 fn simulate(never_sync: Option<&'static str>) -> Result<(), String> {
-    let config = Config {
+    let mut config = Config {
         failure_persistence: None,
         ..Config::default()
     };
-    let config = Config {
-        max_shrink_iters: if never_sync.is_some() {
-            0
-        } else {
-            config.max_shrink_iters
-        },
-        ..config
-    };
-    let seed = if std::env::var_os("PROPTEST_RNG_SEED").is_some() {
-        config.rng_seed
-    } else {
-        prop::test_runner::RngSeed::Fixed(1)
-    };
-    let outcome = TestRunner::new(Config {
-        rng_seed: seed,
-        ..config
-    })
-    .run(&steps(), |steps| {
+    if never_sync.is_some() {
+        config.max_shrink_iters = 0;
+    }
+    if std::env::var_os("PROPTEST_RNG_SEED").is_none() {
+        config.rng_seed = prop::test_runner::RngSeed::Fixed(1);
+    }
+    let outcome = TestRunner::new(config).run(&steps(), |steps| {
         let mut world = World {
             disk: SimDisk::default(),
             log: None,

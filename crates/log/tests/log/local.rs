@@ -129,9 +129,15 @@ fn a_reader_keeps_up_with_a_writer_while_it_syncs_and_prunes() {
     assert!(!log.wait(EventId(1), Duration::from_millis(1)));
     std::thread::scope(|scope| {
         scope.spawn(|| {
-            (1..=3000).for_each(|id| assert_eq!(log.append(&block(id, 1, 50)).unwrap().0, id))
+            for id in 1..=3000 {
+                assert_eq!(log.append(&block(id, 1, 50)).unwrap().0, id);
+            }
         });
-        scope.spawn(|| (0..10).for_each(|_| assert!(log.sync().unwrap() <= log.position())));
+        scope.spawn(|| {
+            for _ in 0..10 {
+                assert!(log.sync().unwrap() <= log.position());
+            }
+        });
         for id in 1..=3000 {
             assert!(log.wait(EventId(id), Duration::from_secs(60)));
             assert_eq!(

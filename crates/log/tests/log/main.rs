@@ -1,4 +1,4 @@
-//! The log and dumps, through their public interface.
+//! The log, through its public interface.
 
 mod crash;
 mod local;

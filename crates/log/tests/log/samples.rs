@@ -1,5 +1,4 @@
-//! A log and a dump in each released format, which every later release must read. Never write them
-//! anew.
+//! A log in each released format, which every later release must read. Never write them anew.
 
 use std::fs;
 use std::path::Path;
@@ -11,12 +10,10 @@ use txferry_log::{Limits, Log};
 use crate::{block, files, local};
 
 fn copy_of(sample: &str) -> TempDir {
-    let (from, to) = (
-        Path::new(env!("CARGO_MANIFEST_DIR"))
-            .join("tests/samples")
-            .join(sample),
-        TempDir::new().unwrap(),
-    );
+    let from = Path::new(env!("CARGO_MANIFEST_DIR"))
+        .join("tests/samples")
+        .join(sample);
+    let to = TempDir::new().unwrap();
     for file in files(&from) {
         let copy = to.path().join(file.strip_prefix(&from).unwrap());
         fs::create_dir_all(copy.parent().unwrap()).unwrap();

@@ -1,22 +1,24 @@
 //! A disk in memory that loses what a real one may, and fails when it is told to.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use txferry_log::disk::{Disk, DiskFile};
 
 const SECTOR_BYTES: usize = 512;
 
+/// A handle on a simulated disk. Its clones share that disk, which outlives the logs opened on it.
 #[derive(Clone, Default)]
 pub struct SimDisk(pub Arc<Mutex<Platter>>);
 
+/// What the disk holds, and the faults that it is to show.
 #[derive(Default)]
 pub struct Platter {
     names: BTreeMap<String, usize>,
     durable_names: BTreeMap<String, usize>,
-    /// Each file's content, and what of it is durable.
-    files: Vec<(Vec<u8>, Vec<u8>)>,
+    /// The contents of every file ever made. A name maps to an index here.
+    files: Vec<Contents>,
     /// After this many more changes, every change fails: the process is as good as dead.
     pub fuse: Option<usize>,
     /// A write that would grow a file by more than this is cut short, and fails.
@@ -25,7 +27,16 @@ pub struct Platter {
     pub never_sync: Option<&'static str>,
 }
 
+#[derive(Default)]
+struct Contents {
+    /// What a read sees.
+    current: Vec<u8>,
+    /// What the last sync saw.
+    durable: Vec<u8>,
+}
+
 impl Platter {
+    /// Counts one change against the fuse.
     fn change(&mut self) -> io::Result<()> {
         if let Some(left) = &mut self.fuse {
             *left = left
@@ -42,41 +53,40 @@ impl Platter {
             luck = luck.rotate_left(1);
             luck & 1 == 1
         };
-        for (content, durable) in &mut self.files {
-            durable.resize(
-                if keeps() {
-                    content.len()
-                } else {
-                    durable.len()
-                },
-                0,
-            );
-            for (old, new) in durable
-                .chunks_mut(SECTOR_BYTES)
-                .zip(content.chunks(SECTOR_BYTES))
-                .filter(|_| keeps())
-            {
-                old.iter_mut().zip(new).for_each(|(old, new)| *old = *new);
+        for Contents { current, durable } in &mut self.files {
+            if keeps() {
+                durable.resize(current.len(), 0);
             }
-            content.clone_from(durable);
+            let sectors = durable.chunks_mut(SECTOR_BYTES);
+            for (old, new) in sectors.zip(current.chunks(SECTOR_BYTES)) {
+                if keeps() {
+                    let length = old.len().min(new.len());
+                    old[..length].copy_from_slice(&new[..length]);
+                }
+            }
+            current.clone_from(durable);
         }
         self.durable_names
             .retain(|name, _| self.names.contains_key(name) || keeps());
-        self.durable_names
-            .extend(self.names.clone().into_iter().filter(|_| keeps()));
+        for (name, file) in &self.names {
+            if keeps() {
+                self.durable_names.insert(name.clone(), *file);
+            }
+        }
         // A rename is all or nothing, so no file ends with two names.
-        let mut seen = Vec::new();
+        let mut named_files = BTreeSet::new();
         self.durable_names
-            .retain(|_, file| !seen.contains(file) && (seen.push(*file), true).1);
+            .retain(|_, file| named_files.insert(*file));
         self.names = self.durable_names.clone();
     }
 }
 
 impl SimDisk {
-    fn change<T>(&self, change: impl FnOnce(&mut Platter) -> Option<T>) -> io::Result<T> {
+    /// The platter, for one change. It fails once the fuse has blown.
+    fn change(&self) -> io::Result<MutexGuard<'_, Platter>> {
         let mut platter = self.0.lock().unwrap();
         platter.change()?;
-        change(&mut platter).ok_or(io::ErrorKind::NotFound.into())
+        Ok(platter)
     }
 }
 
@@ -97,39 +107,33 @@ impl Disk for SimDisk {
     }
 
     fn create(&self, name: &str) -> io::Result<Arc<dyn DiskFile>> {
-        self.change(|platter| {
-            platter.files.push(Default::default());
-            Some(
-                *platter
-                    .names
-                    .entry(name.into())
-                    .or_insert(platter.files.len() - 1),
-            )
-        })?;
+        let mut platter = self.change()?;
+        if !platter.names.contains_key(name) {
+            let file = platter.files.len();
+            platter.files.push(Contents::default());
+            platter.names.insert(name.into(), file);
+        }
+        drop(platter);
         self.open(name)
     }
 
     fn rename(&self, from: &str, to: &str) -> io::Result<()> {
-        self.change(|platter| {
-            platter
-                .names
-                .remove(from)
-                .map(|file| platter.names.extend([(to.into(), file)]))
-        })
+        let mut platter = self.change()?;
+        let file = platter.names.remove(from).ok_or(io::ErrorKind::NotFound)?;
+        platter.names.insert(to.into(), file);
+        Ok(())
     }
 
     fn remove(&self, name: &str) -> io::Result<()> {
-        self.change(|platter| platter.names.remove(name).map(drop))
+        let mut platter = self.change()?;
+        platter.names.remove(name).ok_or(io::ErrorKind::NotFound)?;
+        Ok(())
     }
 
     fn sync(&self) -> io::Result<()> {
-        self.change(|platter| {
-            Some(std::mem::replace(
-                &mut platter.durable_names,
-                platter.names.clone(),
-            ))
-        })
-        .map(drop)
+        let mut platter = self.change()?;
+        platter.durable_names = platter.names.clone();
+        Ok(())
     }
 }
 
@@ -141,25 +145,21 @@ struct SimFile {
 
 impl DiskFile for SimFile {
     fn size(&self) -> io::Result<u64> {
-        Ok(self.disk.0.lock().unwrap().files[self.file].0.len() as u64)
+        Ok(self.disk.0.lock().unwrap().files[self.file].current.len() as u64)
     }
 
     fn read(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
         let platter = self.disk.0.lock().unwrap();
-        io::Read::read_exact(
-            &mut platter.files[self.file]
-                .0
-                .get(offset as usize..)
-                .unwrap_or_default(),
-            buffer,
-        )
+        let content = &platter.files[self.file].current;
+        let mut rest = content.get(offset as usize..).unwrap_or_default();
+        io::Read::read_exact(&mut rest, buffer)
     }
 
     fn write(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
-        let (mut platter, start) = (self.disk.0.lock().unwrap(), offset as usize);
-        platter.change()?;
+        let mut platter = self.disk.change()?;
+        let start = offset as usize;
         let room = platter.free_bytes.unwrap_or(bytes.len());
-        let content = &mut platter.files[self.file].0;
+        let content = &mut platter.files[self.file].current;
         let length = bytes.len().min(content.len().saturating_sub(start) + room);
         content.resize(content.len().max(start + length), 0);
         content[start..start + length].copy_from_slice(&bytes[..length]);
@@ -171,19 +171,17 @@ impl DiskFile for SimFile {
     }
 
     fn truncate(&self, size: u64) -> io::Result<()> {
-        self.disk.change(|platter| {
-            platter
-                .files
-                .get_mut(self.file)
-                .map(|(content, _)| content.resize(size as usize, 0))
-        })
+        let mut platter = self.disk.change()?;
+        platter.files[self.file].current.resize(size as usize, 0);
+        Ok(())
     }
 
     fn sync(&self) -> io::Result<()> {
-        self.disk.change(|platter| {
-            let (content, durable) = platter.files.get_mut(self.file)?;
-            self.syncs.then(|| durable.clone_from(content));
-            Some(())
-        })
+        let mut platter = self.disk.change()?;
+        if self.syncs {
+            let Contents { current, durable } = &mut platter.files[self.file];
+            durable.clone_from(current);
+        }
+        Ok(())
     }
 }

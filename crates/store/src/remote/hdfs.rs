@@ -14,9 +14,11 @@ use hdfs_native::{Client, ClientBuilder, HdfsError, WriteOptions};
 use txferry_core::{Error, Result};
 
 use super::{Download, PATIENCE, runtime, wait};
-use crate::{Driver, Entry, Reader, TEMPORARY_PREFIX, Upload, failure, unique_word};
+use crate::driver::{Driver, Entry, Reader, Upload, join, temporary_name};
+use crate::error::{failure, if_present};
 
 const FOLDER_MODE: u32 = 0o755;
+const MAX_WRITE_BYTES: usize = 1 << 20;
 const ACCESS_TIME_UNCHANGED: u64 = u64::MAX;
 /// Hadoop's own default spends minutes on a NameNode that is down. Callers try again, and say so
 /// meanwhile.
@@ -25,29 +27,28 @@ const FAILOVER: [(&str, &str); 2] = [
     ("dfs.client.failover.sleep.max.millis", "500"),
 ];
 
+/// The driver for one NameNode or name service.
 #[derive(Clone)]
 pub(super) struct Hdfs(Client);
 
 impl Hdfs {
     pub(super) fn new(url: &str) -> Result<Self> {
-        let builder = ClientBuilder::new().with_url(url).with_config(FAILOVER);
-        let client = builder
-            .with_io_runtime(runtime().map_err(failure)?.handle().clone())
+        let runtime = runtime().map_err(failure)?;
+        let client = ClientBuilder::new()
+            .with_url(url)
+            .with_config(FAILOVER)
+            .with_io_runtime(runtime.handle().clone())
             .build();
         client.map(Self).map_err(|error| {
-            Error::failed(format!("cannot use {url}: {error}"))
-                .with_help("give the NameNode's host and port, or set HADOOP_CONF_DIR to where hdfs-site.xml names it")
+            Error::failed(format!("cannot use {url}: {error}")).with_help(
+                "give the NameNode's host and port, or set HADOOP_CONF_DIR to where hdfs-site.xml \
+                 names it",
+            )
         })
     }
 
     fn draft(&self, path: &str) -> io::Result<Draft> {
-        let temporary = format!(
-            "/{}",
-            crate::join(
-                parent(path),
-                &format!("{TEMPORARY_PREFIX}{}", unique_word())
-            )
-        );
+        let temporary = format!("/{}", join(parent(path), &temporary_name()));
         let file = call(self.0.create(&temporary, WriteOptions::default()))?;
         Ok(Draft {
             hdfs: self.clone(),
@@ -60,12 +61,14 @@ impl Hdfs {
 
 impl Driver for Hdfs {
     fn stat(&self, path: &str) -> io::Result<Option<Entry>> {
-        Ok(crate::if_present(call(self.0.get_file_info(&format!("/{path}"))))?.map(entry))
+        let status = if_present(call(self.0.get_file_info(&format!("/{path}"))))?;
+        Ok(status.map(entry))
     }
 
     fn list(&self, path: &str) -> io::Result<Vec<Entry>> {
         let path = format!("/{path}");
-        let listed = crate::if_present(call(self.0.list_status(&path, false)))?.unwrap_or_default();
+        let listed = if_present(call(self.0.list_status(&path, false)))?.unwrap_or_default();
+        // HDFS lists a file as itself.
         if listed.iter().any(|status| status.path == path) {
             return Err(ErrorKind::NotADirectory.into());
         }
@@ -88,7 +91,7 @@ impl Driver for Hdfs {
     fn put_new(&self, path: &str, content: &[u8]) -> io::Result<bool> {
         let mut draft = self.draft(path)?;
         draft.write_all(content)?;
-        match draft.publish(false, None) {
+        match draft.publish(IfTaken::Fail, None) {
             Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(false),
             published => published.map(|()| true),
         }
@@ -100,7 +103,8 @@ impl Driver for Hdfs {
     }
 
     fn delete(&self, path: &str) -> io::Result<()> {
-        call(self.0.delete(&format!("/{path}"), true)).map(drop)
+        call(self.0.delete(&format!("/{path}"), true))?;
+        Ok(())
     }
 
     fn make_folder(&self, path: &str) -> io::Result<()> {
@@ -108,6 +112,14 @@ impl Driver for Hdfs {
     }
 }
 
+/// What publishing a file does if its name is taken.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum IfTaken {
+    Replace,
+    Fail,
+}
+
+/// A file under a temporary name, beside the path that it is to have.
 struct Draft {
     hdfs: Hdfs,
     file: FileWriter,
@@ -117,21 +129,21 @@ struct Draft {
 }
 
 impl Draft {
-    fn publish(&mut self, overwrite: bool, modified: Option<SystemTime>) -> io::Result<()> {
+    /// Makes the file durable, and gives it its real name.
+    fn publish(&mut self, if_taken: IfTaken, modified: Option<SystemTime>) -> io::Result<()> {
         call(self.file.hsync())?;
         call(self.file.close())?;
-        if let Some(temporary) = &self.temporary {
-            if let Some(age) =
-                modified.and_then(|time| time.duration_since(SystemTime::UNIX_EPOCH).ok())
-            {
-                call(self.hdfs.0.set_times(
-                    temporary,
-                    age.as_millis() as u64,
-                    ACCESS_TIME_UNCHANGED,
-                ))?;
-            }
-            call(self.hdfs.0.rename(temporary, &self.path, overwrite))?;
+        let Some(temporary) = &self.temporary else {
+            return Ok(());
+        };
+        let client = &self.hdfs.0;
+        if let Some(modified) = modified
+            && let Ok(since_epoch) = modified.duration_since(SystemTime::UNIX_EPOCH)
+        {
+            let millis = since_epoch.as_millis() as u64;
+            call(client.set_times(temporary, millis, ACCESS_TIME_UNCHANGED))?;
         }
+        call(client.rename(temporary, &self.path, if_taken == IfTaken::Replace))?;
         self.temporary = None;
         Ok(())
     }
@@ -139,10 +151,8 @@ impl Draft {
 
 impl Write for Draft {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        call(
-            self.file
-                .write_bytes(Bytes::copy_from_slice(&bytes[..bytes.len().min(1 << 20)])),
-        )
+        let piece = &bytes[..bytes.len().min(MAX_WRITE_BYTES)];
+        call(self.file.write_bytes(Bytes::copy_from_slice(piece)))
     }
 
     fn flush(&mut self) -> io::Result<()> {
@@ -152,7 +162,7 @@ impl Write for Draft {
 
 impl Upload for Draft {
     fn finish(mut self: Box<Self>, modified: Option<SystemTime>) -> io::Result<()> {
-        self.publish(true, modified)
+        self.publish(IfTaken::Replace, modified)
     }
 }
 
@@ -169,13 +179,9 @@ fn parent(path: &str) -> &str {
 }
 
 fn entry(status: FileStatus) -> Entry {
+    let name = status.path.rsplit('/').next().unwrap_or_default();
     Entry {
-        name: status
-            .path
-            .rsplit('/')
-            .next()
-            .unwrap_or_default()
-            .to_owned(),
+        name: name.to_owned(),
         is_folder: status.isdir,
         size: status.length as u64,
         modified: SystemTime::UNIX_EPOCH + Duration::from_millis(status.modification_time),
@@ -186,8 +192,9 @@ fn call<T>(request: impl Future<Output = hdfs_native::Result<T>>) -> io::Result<
     wait(PATIENCE, request)?.map_err(convert)
 }
 
+/// Gives an error the kind that says whether to try again.
 fn convert(error: HdfsError) -> io::Error {
-    const PASSING: [&str; 4] = [
+    const TRANSIENT: [&str; 4] = [
         "StandbyException",
         "SafeModeException",
         "RetriableException",
@@ -203,7 +210,7 @@ fn convert(error: HdfsError) -> io::Error {
         HdfsError::RPCError(class, _) if class.ends_with("QuotaExceededException") => {
             ErrorKind::QuotaExceeded
         }
-        HdfsError::RPCError(class, _) if PASSING.iter().any(|name| class.ends_with(name)) => {
+        HdfsError::RPCError(class, _) if TRANSIENT.iter().any(|name| class.ends_with(name)) => {
             ErrorKind::ConnectionAborted
         }
         _ => ErrorKind::Other,

@@ -3,26 +3,27 @@
 
 mod hdfs;
 mod s3;
-mod s3_settings;
 
 use std::collections::BTreeMap;
 use std::io::{self, Read};
-use std::sync::{Arc, LazyLock, Mutex, PoisonError};
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::StreamExt;
 use futures_util::stream::BoxStream;
+use parking_lot::Mutex;
 pub(crate) use s3::S3;
 use tokio::runtime::Runtime;
 use txferry_core::{Error, Result};
 
-use crate::Driver;
+use crate::driver::{Driver, Reader};
 
 /// The longest wait for one request, or for one piece of a file.
 const PATIENCE: Duration = Duration::from_secs(300);
 
-/// `authority` is a bucket, a name service, or a NameNode's host and port.
+/// The driver for a server, made on first use and then shared. `authority` is a bucket, a name
+/// service, or a NameNode's host and port.
 pub(crate) fn driver(scheme: &str, authority: &str) -> Result<Arc<dyn Driver>> {
     static OPEN: Mutex<BTreeMap<String, Arc<dyn Driver>>> = Mutex::new(BTreeMap::new());
     let is_s3 = scheme.starts_with("s3");
@@ -33,7 +34,7 @@ pub(crate) fn driver(scheme: &str, authority: &str) -> Result<Arc<dyn Driver>> {
         .with_help("for S3, set AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_ENDPOINT_URL"));
     }
     let url = format!("{scheme}://{authority}");
-    let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut open = OPEN.lock();
     if let Some(driver) = open.get(&url) {
         return Ok(driver.clone());
     }
@@ -58,6 +59,7 @@ fn runtime() -> io::Result<&'static Runtime> {
         .map_err(|error| io::Error::other(format!("cannot start network threads: {error}")))
 }
 
+/// Runs a request on the runtime, and blocks until it ends or `patience` runs out.
 fn wait<T>(patience: Duration, request: impl Future<Output = T>) -> io::Result<T> {
     let late = |_| {
         io::Error::new(
@@ -70,7 +72,7 @@ fn wait<T>(patience: Duration, request: impl Future<Output = T>) -> io::Result<T
         .map_err(late)
 }
 
-/// A file of a known size, as it arrives. It never just ends early.
+/// A file of a known size, as it arrives. If it ends early, that is an error.
 struct Download {
     pieces: BoxStream<'static, io::Result<Bytes>>,
     piece: Bytes,
@@ -78,32 +80,34 @@ struct Download {
 }
 
 impl Download {
-    fn reader(pieces: BoxStream<'static, io::Result<Bytes>>, size: u64) -> crate::Reader {
+    fn reader(pieces: BoxStream<'static, io::Result<Bytes>>, size: u64) -> Reader {
         Box::new(Self {
             pieces: pieces.fuse().boxed(),
             piece: Bytes::new(),
             remaining: size,
         })
     }
+
+    fn next_piece(&mut self) -> io::Result<Bytes> {
+        match wait(PATIENCE, self.pieces.next())? {
+            Some(Ok(piece)) => Ok(piece),
+            Some(Err(error)) => {
+                // A stream may go on after a piece that failed, which would leave a hole.
+                self.pieces = futures_util::stream::empty().boxed();
+                Err(error)
+            }
+            None => Err(io::Error::new(
+                io::ErrorKind::ConnectionAborted,
+                "the server sent only part of the file",
+            )),
+        }
+    }
 }
 
 impl Read for Download {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         while self.piece.is_empty() && self.remaining > 0 {
-            let cut = || {
-                io::Error::new(
-                    io::ErrorKind::ConnectionAborted,
-                    "the server sent only part of the file",
-                )
-            };
-            match wait(PATIENCE, self.pieces.next())?.unwrap_or_else(|| Err(cut())) {
-                Ok(piece) => self.piece = piece,
-                Err(error) => {
-                    // A stream may go on after a piece that failed, which would leave a hole.
-                    self.pieces = futures_util::stream::empty().boxed();
-                    return Err(error);
-                }
-            }
+            self.piece = self.next_piece()?;
             self.remaining = self.remaining.saturating_sub(self.piece.len() as u64);
         }
         let piece = self.piece.split_to(buffer.len().min(self.piece.len()));

@@ -9,25 +9,22 @@ use txferry_core::event::Frame;
 /// What a frame costs in memory besides its bytes.
 const FRAME_OVERHEAD: usize = 128;
 
+/// Two runs of frames, each in the order of their ids.
 #[derive(Default)]
-pub(super) struct Cache {
+pub(crate) struct Cache {
     newest: VecDeque<Frame>,
     newest_bytes: usize,
     last_span: VecDeque<Frame>,
 }
 
 impl Cache {
+    /// The frame that holds an event, if it is here.
     pub fn get(&self, id: EventId) -> Option<Frame> {
-        [&self.newest, &self.last_span]
-            .into_iter()
-            .find_map(|frames| {
-                frames
-                    .get(frames.partition_point(|frame| frame.end() <= id))
-                    .filter(|frame| frame.first <= id)
-                    .cloned()
-            })
+        let frame = find(&self.newest, id).or_else(|| find(&self.last_span, id))?;
+        Some(frame.clone())
     }
 
+    /// Keeps a frame that has just been appended, and forgets the oldest beyond `max_bytes`.
     pub fn push(&mut self, frame: Frame, max_bytes: usize) {
         self.newest_bytes += frame.bytes.len() + FRAME_OVERHEAD;
         self.newest.push_back(frame);
@@ -38,7 +35,13 @@ impl Cache {
         }
     }
 
+    /// Keeps the frames that have just been read from disk, in place of those read before.
     pub fn keep_span(&mut self, frames: Vec<Frame>) {
         self.last_span = frames.into();
     }
+}
+
+fn find(frames: &VecDeque<Frame>, id: EventId) -> Option<&Frame> {
+    let index = frames.partition_point(|frame| frame.end() <= id);
+    frames.get(index).filter(|frame| frame.first <= id)
 }

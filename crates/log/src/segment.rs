@@ -8,23 +8,36 @@ use bytes::{Buf, BufMut, Bytes};
 use txferry_core::event::Frame;
 use txferry_core::{EventId, Position};
 
-use super::damage;
-use crate::disk::DiskFile;
+use crate::disk::Disk;
+use crate::error::damage;
 
-pub(super) const HEADER_BYTES: usize = 36;
-/// A span is read in one call. It is one frame, or smaller than this.
-pub(super) const SPAN_BYTES: u64 = 256 << 10;
+pub(crate) const HEADER_BYTES: usize = 36;
+/// A span of several frames is no larger than this.
+pub(crate) const SPAN_BYTES: u64 = 256 << 10;
 
+/// What is stored before each frame. A checksum of its own follows it.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Header {
+pub(crate) struct Header {
     pub first: EventId,
     pub position: Position,
+    /// The size in bytes of the frame's events.
     pub length: u64,
     pub count: u32,
+    /// The checksum of the frame's events.
     pub checksum: u32,
 }
 
 impl Header {
+    pub fn new(first: EventId, position: Position, count: u32, body: &[u8]) -> Self {
+        Self {
+            first,
+            position,
+            length: body.len() as u64,
+            count,
+            checksum: crc32c::crc32c(body),
+        }
+    }
+
     pub fn encode(&self, out: &mut Vec<u8>) {
         let start = out.len();
         out.put_u64_le(self.first.0);
@@ -52,8 +65,9 @@ impl Header {
     }
 }
 
+/// The index of one segment file.
 #[derive(Debug)]
-pub(super) struct Segment {
+pub(crate) struct Segment {
     pub number: u64,
     pub size: u64,
     /// The id after its last event, and the log's position there.
@@ -79,13 +93,11 @@ impl Segment {
         Self::empty(self.number + 1, self.end, self.position)
     }
 
+    /// Counts a frame at the end of the file.
     pub fn add(&mut self, header: &Header) {
         let size = self.size + HEADER_BYTES as u64 + header.length;
-        if self
-            .spans
-            .last()
-            .is_none_or(|(_, start)| size - start > SPAN_BYTES)
-        {
+        let last_span = self.spans.last();
+        if last_span.is_none_or(|(_, start)| size - start > SPAN_BYTES) {
             self.spans.push((header.first, self.size));
         }
         self.size = size;
@@ -97,33 +109,38 @@ impl Segment {
     pub fn span(&self, id: EventId) -> Span {
         let after = self.spans.partition_point(|(first, _)| *first <= id);
         let (first, start) = self.spans[after - 1];
+        let end = match self.spans.get(after) {
+            Some((_, next_start)) => *next_start,
+            None => self.size,
+        };
         Span {
             segment: self.number,
             first,
-            bytes: start..self.spans.get(after).map_or(self.size, |(_, next)| *next),
+            bytes: start..end,
         }
     }
 }
 
-pub(super) struct Span {
+/// One or more neighbouring frames, which are read in one call.
+pub(crate) struct Span {
     pub segment: u64,
     first: EventId,
     bytes: Range<u64>,
 }
 
 impl Span {
-    pub fn read(&self, file: &dyn DiskFile) -> io::Result<Vec<Frame>> {
+    /// Reads the frames, and checks each of them.
+    pub fn read(&self, disk: &dyn Disk) -> io::Result<Vec<Frame>> {
+        let name = name(self.segment);
         let mut buffer = vec![0; (self.bytes.end - self.bytes.start) as usize];
-        file.read(self.bytes.start, &mut buffer)?;
-        let (mut rest, mut frames, mut next) = (Bytes::from(buffer), Vec::new(), self.first);
+        disk.open(&name)?.read(self.bytes.start, &mut buffer)?;
+        let mut rest = Bytes::from(buffer);
+        let mut frames = Vec::new();
+        let mut next = self.first;
         while !rest.is_empty() {
-            let bad = || {
-                damage(format!(
-                    "event {next} in {} fails its checksum",
-                    name(self.segment)
-                ))
+            let Some(frame) = take_frame(&mut rest, next) else {
+                return Err(damage(format!("event {next} in {name} fails its checksum")));
             };
-            let frame = take_frame(&mut rest, next).ok_or_else(bad)?;
             next = frame.end();
             frames.push(frame);
         }
@@ -131,11 +148,14 @@ impl Span {
     }
 }
 
+/// Takes the frame off the front of `rest`, if it is sound and starts with the event `first`.
 fn take_frame(rest: &mut Bytes, first: EventId) -> Option<Frame> {
     let header = Header::decode(rest, first)?;
     rest.advance(HEADER_BYTES);
-    let bytes =
-        (header.length <= rest.len() as u64).then(|| rest.split_to(header.length as usize))?;
+    if header.length > rest.len() as u64 {
+        return None;
+    }
+    let bytes = rest.split_to(header.length as usize);
     (crc32c::crc32c(&bytes) == header.checksum).then_some(Frame {
         first,
         count: header.count,
@@ -143,13 +163,13 @@ fn take_frame(rest: &mut Bytes, first: EventId) -> Option<Frame> {
     })
 }
 
-pub(super) fn name(number: u64) -> String {
+/// The name of a segment's file.
+pub(crate) fn name(number: u64) -> String {
     format!("{number:012}.log")
 }
 
-pub(super) fn number(name: &str) -> Option<u64> {
-    name.strip_suffix(".log")?
-        .parse()
-        .ok()
-        .filter(|number| self::name(*number) == name)
+/// The number of the segment whose file has exactly this name.
+pub(crate) fn number(name: &str) -> Option<u64> {
+    let number = name.strip_suffix(".log")?.parse().ok()?;
+    (self::name(number) == name).then_some(number)
 }

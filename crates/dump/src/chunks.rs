@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use txferry_core::{Error, Result};
 use txferry_store::{NOT_FOUND, Store, failure};
 
-use super::damaged;
+use crate::error::damaged;
 
 /// Every chunk but the last holds this much.
 const CHUNK_BYTES: usize = 256 << 10;
@@ -19,16 +19,18 @@ const HEADER_BYTES: usize = 8;
 
 /// What a manifest says of a file.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Seal {
+pub(crate) struct FileDigest {
     pub file: u64,
-    /// Before compression.
+    /// Its size before compression.
     pub bytes: u64,
+    /// The checksum of its last chunk.
     pub checksum: u32,
 }
 
-pub(super) struct ChunkWriter {
+/// Writes one file of a dump.
+pub(crate) struct ChunkWriter {
     out: txferry_store::Writer,
-    seal: Seal,
+    digest: FileDigest,
     pending: Vec<u8>,
     /// A write failed, so the file lacks a part.
     broken: bool,
@@ -37,20 +39,21 @@ pub(super) struct ChunkWriter {
 impl ChunkWriter {
     pub fn create(store: &Store, folder: &str, file: u64) -> Result<Self> {
         let name = format!("{folder}/{file}");
-        let seal = Seal {
+        let digest = FileDigest {
             file,
             bytes: 0,
             checksum: crc32c::crc32c(name.as_bytes()),
         };
         Ok(Self {
             out: store.create(&name)?,
-            seal,
+            digest,
             pending: Vec::new(),
             broken: false,
         })
     }
 
-    pub fn finish(mut self) -> Result<Seal> {
+    /// Publishes the file, and returns what the manifest is to say of it.
+    pub fn finish(mut self) -> Result<FileDigest> {
         if self.broken {
             return Err(Error::failed(
                 "a file of a dump was finished after a write to it had failed",
@@ -59,17 +62,15 @@ impl ChunkWriter {
         if !self.pending.is_empty() {
             self.write_chunk().map_err(failure)?;
         }
-        self.out
-            .finish()
-            .map(|()| self.seal)
-            .map_err(|error| match error.code() {
-                Some(NOT_FOUND) => error.context(
-                    "another txferry wrote this increment first, or its folder was deleted",
-                ),
-                _ => error,
-            })
+        match self.out.finish() {
+            Ok(()) => Ok(self.digest),
+            Err(error) if error.code() == Some(NOT_FOUND) => Err(error
+                .context("another txferry wrote this increment first, or its folder was deleted")),
+            Err(error) => Err(error),
+        }
     }
 
+    /// Writes the pending bytes, behind their stored length and the checksum so far.
     fn write_chunk(&mut self) -> io::Result<()> {
         let packed = lz4_flex::block::compress(&self.pending);
         let stored = if packed.len() < self.pending.len() {
@@ -77,17 +78,19 @@ impl ChunkWriter {
         } else {
             &self.pending
         };
-        self.seal.checksum = crc32c::crc32c_append(self.seal.checksum, stored);
-        self.seal.bytes += self.pending.len() as u64;
+        self.digest.checksum = crc32c::crc32c_append(self.digest.checksum, stored);
+        self.digest.bytes += self.pending.len() as u64;
         let header = [
             (stored.len() as u32).to_le_bytes(),
-            self.seal.checksum.to_le_bytes(),
+            self.digest.checksum.to_le_bytes(),
         ];
         let written = self
             .out
             .write_all(header.as_flattened())
             .and_then(|()| self.out.write_all(stored));
-        self.broken |= written.is_err();
+        if written.is_err() {
+            self.broken = true;
+        }
         self.pending.clear();
         written
     }
@@ -112,16 +115,17 @@ impl Write for ChunkWriter {
 pub struct BlobReader {
     input: txferry_store::Reader,
     url: String,
-    seal: Seal,
+    digest: FileDigest,
     checksum: u32,
     bytes_checked: u64,
     chunk: io::Cursor<Vec<u8>>,
+    /// The first error, which every later read repeats.
     error: Option<Error>,
 }
 
 impl BlobReader {
-    pub(super) fn open(store: &Store, folder: &str, seal: Seal) -> Result<Self> {
-        let name = format!("{folder}/{}", seal.file);
+    pub(crate) fn open(store: &Store, folder: &str, digest: FileDigest) -> Result<Self> {
+        let name = format!("{folder}/{}", digest.file);
         let url = store.url(&name);
         let input = store.read(&name).map_err(|error| match error.code() {
             Some(NOT_FOUND) => damaged(format!("{url} is missing")),
@@ -131,7 +135,7 @@ impl BlobReader {
         Ok(Self {
             input,
             url,
-            seal,
+            digest,
             checksum,
             bytes_checked: 0,
             chunk: io::Cursor::default(),
@@ -139,28 +143,25 @@ impl BlobReader {
         })
     }
 
+    /// Reads, checks and unpacks the next chunk.
     fn next_chunk(&mut self) -> Result<()> {
-        let size = (self.seal.bytes - self.bytes_checked).min(CHUNK_BYTES as u64) as usize;
+        let size = (self.digest.bytes - self.bytes_checked).min(CHUNK_BYTES as u64) as usize;
         let mut header = [[0; HEADER_BYTES / 2]; 2];
         self.fill(header.as_flattened_mut())?;
         let [length, checksum] = header.map(u32::from_le_bytes);
         let mut stored = vec![0; size.min(length as usize)];
         self.fill(&mut stored)?;
         self.checksum = crc32c::crc32c_append(self.checksum, &stored);
-        let is_last = self.bytes_checked + size as u64 == self.seal.bytes;
-        let sound = length as usize <= size
+        let is_last = self.bytes_checked + size as u64 == self.digest.bytes;
+        let is_sound = length as usize <= size
             && checksum == self.checksum
-            && (!is_last || checksum == self.seal.checksum);
-        let chunk = match sound {
-            true if stored.len() == size => Some(stored),
-            true => lz4_flex::block::decompress(&stored, size)
-                .ok()
-                .filter(|chunk| chunk.len() == size),
-            false => None,
-        };
-        self.chunk = io::Cursor::new(
-            chunk.ok_or_else(|| damaged(format!("{} fails its checksum", self.url)))?,
-        );
+            && (!is_last || checksum == self.digest.checksum);
+        let corrupt = || damaged(format!("{} fails its checksum", self.url));
+        if !is_sound {
+            return Err(corrupt());
+        }
+        let chunk = unpack(stored, size).ok_or_else(corrupt)?;
+        self.chunk = io::Cursor::new(chunk);
         self.bytes_checked += size as u64;
         Ok(())
     }
@@ -179,7 +180,7 @@ impl io::BufRead for BlobReader {
     fn fill_buf(&mut self) -> io::Result<&[u8]> {
         if self.error.is_none()
             && self.chunk.fill_buf()?.is_empty()
-            && self.bytes_checked < self.seal.bytes
+            && self.bytes_checked < self.digest.bytes
         {
             self.error = self.next_chunk().err();
         }
@@ -199,4 +200,13 @@ impl Read for BlobReader {
         io::BufRead::fill_buf(self)?;
         self.chunk.read(buffer)
     }
+}
+
+/// The `size` bytes of a chunk. It was stored compressed only if that made it smaller.
+fn unpack(stored: Vec<u8>, size: usize) -> Option<Vec<u8>> {
+    if stored.len() == size {
+        return Some(stored);
+    }
+    let chunk = lz4_flex::block::decompress(&stored, size).ok()?;
+    (chunk.len() == size).then_some(chunk)
 }

@@ -1,4 +1,4 @@
-//! The control file: what the log is of, where it starts, and how much of it is durable.
+//! The control file: the log's origin, where it starts, and how much of it is durable.
 //!
 //! Its numbers lie in the first sector and are overwritten in place, which cannot tear and needs no
 //! free space: a log on a full disk can still be pruned. The origin follows them, and changes only
@@ -9,24 +9,27 @@ use std::io;
 use bytes::{Buf, BufMut};
 use txferry_core::{Error, EventId, Position};
 
-use super::damage;
 use crate::disk::Disk;
+use crate::error::damage;
+use crate::segment::Segment;
 
-pub(super) const NAME: &str = "control";
+pub(crate) const NAME: &str = "control";
 const DRAFT: &str = "control.new";
 const MAGIC: &[u8; 8] = b"TXFYLOG\n";
 const VERSION: u32 = 1;
 const HEAD_BYTES: usize = 56;
 const MAX_BYTES: u64 = 16 << 20;
 
+/// What the control file holds.
 #[derive(Clone, Debug)]
-pub(super) struct Control {
+pub(crate) struct Control {
     pub origin: String,
-    /// Segments with lower numbers are litter.
+    /// Segments with lower numbers have been pruned, even if their files are still there.
     pub first_segment: u64,
     pub first_id: EventId,
     /// The log's position before its first event.
     pub first_position: Position,
+    /// Every transaction that ends after this position is whole in the log.
     pub floor: Position,
     /// Every event before this one is durable.
     pub synced_id: EventId,
@@ -42,9 +45,8 @@ impl Control {
         let mut numbers = head.strip_prefix(MAGIC).ok_or_else(bad)?;
         let version = numbers.get_u32_le();
         if version > VERSION {
-            return Err(io::Error::other(Error::newer_format(
-                "it", version, VERSION,
-            )));
+            let refusal = Error::newer_format("it", version, VERSION);
+            return Err(io::Error::other(refusal));
         }
         let control = Self {
             origin: String::from_utf8_lossy(origin).into_owned(),
@@ -54,10 +56,22 @@ impl Control {
             floor: Position(numbers.get_u64_le()),
             synced_id: EventId(numbers.get_u64_le()),
         };
-        if control.head() == head {
-            Ok(control)
-        } else {
-            Err(bad())
+        // Encoding the numbers again checks the version and the checksum.
+        if control.head() != head {
+            return Err(bad());
+        }
+        Ok(control)
+    }
+
+    /// What the control file should hold once the segments up to and including `last_pruned` go.
+    pub fn without(&self, last_pruned: &Segment, floor: Position) -> Self {
+        Self {
+            origin: self.origin.clone(),
+            first_segment: last_pruned.number + 1,
+            first_id: last_pruned.end,
+            first_position: last_pruned.position,
+            floor: self.floor.max(floor),
+            synced_id: self.synced_id.max(last_pruned.end),
         }
     }
 
@@ -78,6 +92,7 @@ impl Control {
         file.sync()
     }
 
+    /// The bytes before the origin. They end with a checksum, which covers the origin too.
     fn head(&self) -> Vec<u8> {
         let mut head = MAGIC.to_vec();
         head.put_u32_le(VERSION);
@@ -90,10 +105,8 @@ impl Control {
         ] {
             head.put_u64_le(number);
         }
-        head.put_u32_le(crc32c::crc32c_append(
-            crc32c::crc32c(&head),
-            self.origin.as_bytes(),
-        ));
+        let checksum = crc32c::crc32c_append(crc32c::crc32c(&head), self.origin.as_bytes());
+        head.put_u32_le(checksum);
         head
     }
 }
