@@ -13,6 +13,7 @@ use crate::wire::Wire;
 const CANCEL_REQUEST: i32 = 80_877_102;
 const TIMEOUT: Duration = Duration::from_secs(2);
 
+/// What it takes to cancel the statements of one connection.
 #[derive(Clone)]
 pub struct Canceller {
     pub(crate) address: Arc<SockAddr>,
@@ -29,21 +30,19 @@ impl Canceller {
         }
     }
 
+    /// The process id that the server, or a proxy before it, gave with the key.
+    pub(crate) fn pid(&self) -> Option<i32> {
+        self.key.first_chunk().copied().map(i32::from_be_bytes)
+    }
+
     fn request(&self) -> Result<()> {
         let patience = Patience::at_most(TIMEOUT);
-        let mut wire = Wire::new(
-            socket::connect(&self.address, &Tcp::default(), &patience)?,
-            patience,
-        );
+        let socket = socket::connect(&self.address, &Tcp::default(), &patience)?;
+        let mut wire = Wire::new(socket, patience);
         let length = 8 + self.key.len() as i32;
-        wire.put(
-            &[
-                &length.to_be_bytes(),
-                &CANCEL_REQUEST.to_be_bytes(),
-                &self.key[..],
-            ]
-            .concat(),
-        )?;
+        wire.put(&length.to_be_bytes())?;
+        wire.put(&CANCEL_REQUEST.to_be_bytes())?;
+        wire.put(&self.key)?;
         wire.flush()?;
         // The server hangs up once it has sent the signal, which then cannot hit a later statement.
         wire.fill(None).ok();

@@ -13,32 +13,37 @@ const STAND_INS: RangeInclusive<char> = '\u{10FF80}'..='\u{10FFFF}';
 /// In UTF-8, every stand-in starts with this byte.
 const LEADING_BYTE: u8 = 0xF4;
 
+/// Text from the server's bytes. [`encode`] gives the same bytes back.
 pub fn decode(bytes: &[u8]) -> String {
-    let stand_ins = |bytes: &[u8]| -> String {
-        bytes
-            .iter()
-            .filter_map(|byte| char::from_u32(0x10FF00 | u32::from(*byte)))
-            .collect()
-    };
     let mut text = String::with_capacity(bytes.len());
     for chunk in bytes.utf8_chunks() {
-        if chunk.valid().as_bytes().contains(&LEADING_BYTE) {
-            for c in chunk.valid().chars() {
-                // Text that really holds a stand-in is kept as its four bytes.
-                if STAND_INS.contains(&c) {
-                    text += &stand_ins(c.to_string().as_bytes())
-                } else {
-                    text.push(c)
-                }
-            }
-        } else {
-            text += chunk.valid();
-        }
-        text += &stand_ins(chunk.invalid());
+        push_valid(&mut text, chunk.valid());
+        push_stand_ins(&mut text, chunk.invalid());
     }
     text
 }
 
+fn push_valid(text: &mut String, valid: &str) {
+    if !valid.as_bytes().contains(&LEADING_BYTE) {
+        text.push_str(valid);
+        return;
+    }
+    for c in valid.chars() {
+        if STAND_INS.contains(&c) {
+            // Text that really holds a stand-in is kept as the stand-ins of its four bytes.
+            push_stand_ins(text, c.encode_utf8(&mut [0; 4]).as_bytes());
+        } else {
+            text.push(c);
+        }
+    }
+}
+
+fn push_stand_ins(text: &mut String, bytes: &[u8]) {
+    let stand_in = |byte: &u8| char::from_u32(0x10FF00 | u32::from(*byte));
+    text.extend(bytes.iter().filter_map(stand_in));
+}
+
+/// The bytes to send for a text.
 pub fn encode(text: &str) -> Cow<'_, [u8]> {
     if !text.as_bytes().contains(&LEADING_BYTE) {
         return Cow::Borrowed(text.as_bytes());

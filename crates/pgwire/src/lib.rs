@@ -2,27 +2,27 @@
 //!
 //! The client is synchronous. Every wait notices a [`txferry_core::Stop`], and no text made here
 //! holds a password.
+//!
+//! From the top down: `conninfo` reads a connection string, `conn` has [`Conn`] and each kind of
+//! exchange, `wire` moves whole messages, and `socket` and `tls` lie under that.
 
 mod cancel;
 mod conn;
 mod conninfo;
 mod encoding;
+mod error;
 mod message;
-mod pipeline;
-mod replication;
 mod row;
 mod socket;
 pub mod sqlstate;
-mod startup;
+mod tag;
 mod text;
 mod tls;
 mod wire;
 
 pub use cancel::Canceller;
-pub use conn::{Conn, Options};
+pub use conn::{Conn, Failure, Options, Outcome, Replication};
 pub use conninfo::ConnInfo;
 pub use encoding::{decode, encode};
-pub use pipeline::{Failure, Outcome};
-pub use replication::Replication;
 pub use row::Row;
 pub use text::{format_lsn, ident, literal, parse_lsn};

@@ -2,6 +2,18 @@
 
 use txferry_core::{Error, ErrorKind, Result};
 
+use crate::sqlstate;
+
+/// The types of the fields of an ErrorResponse or a NoticeResponse.
+pub(crate) mod field {
+    pub const CODE: char = 'C';
+    pub const CONTEXT: char = 'W';
+    pub const DETAIL: char = 'D';
+    pub const HINT: char = 'H';
+    pub const MESSAGE: char = 'M';
+    pub const SEVERITY: char = 'V';
+}
+
 /// What is left of a message's body.
 pub(crate) struct Fields<'a>(pub &'a [u8]);
 
@@ -49,41 +61,59 @@ pub(crate) fn field(body: &[u8], kind: char) -> Option<String> {
 
 /// Whether the server closes the connection after this ErrorResponse.
 pub(crate) fn is_fatal(body: &[u8]) -> bool {
-    matches!(field(body, 'V').as_deref(), Some("FATAL" | "PANIC"))
+    matches!(
+        field(body, field::SEVERITY).as_deref(),
+        Some("FATAL" | "PANIC")
+    )
 }
 
+/// The error in an ErrorResponse. Its detail and context become the note, and its hint the help.
 pub(crate) fn server_error(body: &[u8]) -> Error {
-    let code = field(body, 'C').unwrap_or_default();
-    let kind = match code.as_str() {
-        // A malformed binary value gives this code too, and would give it again.
-        "08P01" => ErrorKind::Failed,
-        "57P01" | "57P02" | "57P03" | "57P05" | "25P03" | "53300" | "40001" | "40P01" => {
-            ErrorKind::Transient
-        }
-        code if code.starts_with("08") => ErrorKind::Transient,
-        _ => ErrorKind::Failed,
-    };
-    let mut error = Error::new(kind, field(body, 'M').unwrap_or_default()).with_code(code);
-    // The context quotes the statement that a block ran, and the options of a user mapping or a
-    // server hold passwords.
-    let context = field(body, 'W').map(|text| match text.split_once(" OPTIONS (") {
-        Some((head, _)) => format!("{head} OPTIONS (…)"),
-        None => text,
-    });
-    let notes: Vec<String> = field(body, 'D').into_iter().chain(context).collect();
+    let code = field(body, field::CODE).unwrap_or_default();
+    let message = field(body, field::MESSAGE).unwrap_or_default();
+    let mut error = Error::new(kind_of(&code), message).with_code(code);
+    let detail = field(body, field::DETAIL);
+    let context = field(body, field::CONTEXT).map(without_options);
+    let notes: Vec<String> = [detail, context].into_iter().flatten().collect();
     if !notes.is_empty() {
         error = error.with_note(notes.join("\n"));
     }
-    match field(body, 'H') {
-        Some(hint) => error.with_help(hint),
-        None => error,
+    if let Some(hint) = field(body, field::HINT) {
+        error = error.with_help(hint);
+    }
+    error
+}
+
+/// Whether an error with this SQLSTATE is worth another try.
+fn kind_of(code: &str) -> ErrorKind {
+    match code {
+        // A malformed binary value gives this code too, and would give it again.
+        sqlstate::PROTOCOL_VIOLATION => ErrorKind::Failed,
+        sqlstate::ADMIN_SHUTDOWN
+        | sqlstate::CRASH_SHUTDOWN
+        | sqlstate::CANNOT_CONNECT_NOW
+        | sqlstate::IDLE_SESSION_TIMEOUT
+        | sqlstate::IDLE_IN_TRANSACTION_SESSION_TIMEOUT
+        | sqlstate::TOO_MANY_CONNECTIONS
+        | sqlstate::SERIALIZATION_FAILURE
+        | sqlstate::DEADLOCK_DETECTED => ErrorKind::Transient,
+        _ if code.starts_with(sqlstate::CLASS_CONNECTION_EXCEPTION) => ErrorKind::Transient,
+        _ => ErrorKind::Failed,
+    }
+}
+
+/// An error's context quotes the statement that a block ran, and the options of a user mapping or a
+/// server hold passwords.
+fn without_options(context: String) -> String {
+    match context.split_once(" OPTIONS (") {
+        Some((head, _)) => format!("{head} OPTIONS (…)"),
+        None => context,
     }
 }
 
 /// The number of rows in a CommandComplete, or 0 if it names none.
 pub(crate) fn row_count(body: &[u8]) -> u64 {
-    strings(body)
-        .next()
-        .and_then(|tag| tag.rsplit(' ').next()?.parse().ok())
-        .unwrap_or(0)
+    let tag = strings(body).next().unwrap_or_default();
+    let last_word = tag.rsplit(' ').next().unwrap_or_default();
+    last_word.parse().unwrap_or(0)
 }

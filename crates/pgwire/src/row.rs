@@ -4,22 +4,28 @@ use std::str::FromStr;
 
 use txferry_core::{Error, Result};
 
+use crate::encoding::decode;
 use crate::message::Fields;
 
+/// The values of one row. Columns are counted from 0.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Row(Vec<Option<String>>);
 
 impl Row {
+    /// Reads the body of a DataRow.
     pub(crate) fn decode(body: &[u8]) -> Result<Row> {
         let mut fields = Fields(body);
         let columns = u16::from_be_bytes(fields.array()?);
-        let values = (0..columns).map(|_| {
-            let Ok(length) = usize::try_from(fields.i32()?) else {
-                return Ok(None);
+        let mut values = Vec::with_capacity(columns.into());
+        for _ in 0..columns {
+            // A negative length stands for a null.
+            let value = match usize::try_from(fields.i32()?) {
+                Ok(length) => Some(decode(fields.take(length)?)),
+                Err(_) => None,
             };
-            fields.take(length).map(|bytes| Some(crate::decode(bytes)))
-        });
-        values.collect::<Result<_>>().map(Row)
+            values.push(value);
+        }
+        Ok(Row(values))
     }
 
     /// `None` for a null, or past the last column.
@@ -27,6 +33,7 @@ impl Row {
         self.0.get(column)?.as_deref()
     }
 
+    /// As [`Row::opt`], where a null is an error.
     pub fn text(&self, column: usize) -> Result<&str> {
         self.opt(column).ok_or_else(|| {
             Error::failed(format!(

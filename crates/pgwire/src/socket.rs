@@ -40,7 +40,7 @@ impl Patience {
         }
     }
 
-    /// Whether the socket became ready before `until`.
+    /// Waits for one of `events`, and says whether it came before `until`.
     pub fn wait(&self, socket: &Socket, events: PollFlags, until: Option<Instant>) -> Result<bool> {
         loop {
             self.check()?;
@@ -65,6 +65,7 @@ fn network_error(error: io::Error) -> Error {
     Error::transient(error.to_string())
 }
 
+/// The addresses to try for a host.
 pub(crate) fn resolve(host: &Host, patience: &Patience) -> Result<Vec<SockAddr>> {
     if let Some(path) = host.socket_path() {
         let address = SockAddr::unix(path).map_err(|error| Error::failed(error.to_string()))?;
@@ -90,6 +91,7 @@ pub(crate) fn resolve(host: &Host, patience: &Patience) -> Result<Vec<SockAddr>>
     }
 }
 
+/// Opens a nonblocking socket.
 pub(crate) fn connect(address: &SockAddr, tcp: &Tcp, patience: &Patience) -> Result<Socket> {
     let socket = Socket::new(address.domain(), Type::STREAM, None).map_err(network_error)?;
     socket.set_nonblocking(true).map_err(network_error)?;
@@ -104,15 +106,16 @@ pub(crate) fn connect(address: &SockAddr, tcp: &Tcp, patience: &Patience) -> Res
         Ok(()) => Ok(socket),
         Err(error) if Errno::from_io_error(&error) == Some(Errno::INPROGRESS) => {
             patience.wait(&socket, PollFlags::OUT, None)?;
-            socket
-                .take_error()
-                .map_err(network_error)?
-                .map_or(Ok(socket), |error| Err(network_error(error)))
+            match socket.take_error().map_err(network_error)? {
+                Some(error) => Err(network_error(error)),
+                None => Ok(socket),
+            }
         }
         Err(error) => Err(network_error(error)),
     }
 }
 
+/// Makes a TCP socket send at once, and notice a dead peer.
 fn tune(socket: &Socket, tcp: &Tcp) -> io::Result<()> {
     socket.set_tcp_nodelay(true)?;
     if tcp.keepalives {

@@ -17,10 +17,12 @@ pub fn literal(value: &str) -> String {
     }
 }
 
+/// A WAL position as PostgreSQL writes it, such as `16/B374D848`.
 pub fn format_lsn(lsn: u64) -> String {
     format!("{:X}/{:X}", lsn >> 32, lsn as u32)
 }
 
+/// The reverse of [`format_lsn`].
 pub fn parse_lsn(text: &str) -> Result<u64> {
     let half = |digits: &str| u32::from_str_radix(digits, 16).ok().map(u64::from);
     let lsn = text

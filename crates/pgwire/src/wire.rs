@@ -12,8 +12,10 @@ use rustls::ClientConnection;
 use socket2::Socket;
 use txferry_core::{Error, Result};
 
+use crate::error::lost;
+use crate::message::server_error;
 use crate::socket::Patience;
-use crate::{message, tls};
+use crate::tag::backend;
 
 const HEADER_BYTES: usize = 5;
 const SMALLEST_READ_BUFFER: usize = 16 << 10;
@@ -25,16 +27,18 @@ const FLUSH_BYTES: usize = 256 << 10;
 const UNCOPIED_BYTES: usize = 64 << 10;
 
 /// A message in the read buffer.
-pub(crate) struct Frame {
+pub(crate) struct Message {
     pub tag: u8,
     body: Range<usize>,
 }
 
+/// A socket, with a buffer for each direction.
 pub(crate) struct Wire {
     pub socket: Socket,
     pub tls: Option<Box<ClientConnection>>,
     pub patience: Patience,
     input: Vec<u8>,
+    /// The part of `input` that has been read from the socket, and not yet taken.
     unread: Range<usize>,
     output: Vec<u8>,
 }
@@ -54,7 +58,10 @@ impl Wire {
     /// Buffers a message made of these parts.
     pub fn send(&mut self, tag: u8, parts: &[&[u8]]) -> Result<()> {
         self.begin(tag, parts.iter().map(|part| part.len()).sum())?;
-        parts.iter().try_for_each(|part| self.put(part))
+        for part in parts {
+            self.put(part)?;
+        }
+        Ok(())
     }
 
     /// Buffers the header of a message whose body follows through `put`.
@@ -65,6 +72,7 @@ impl Wire {
         self.put(&length.to_be_bytes())
     }
 
+    /// Buffers bytes, and writes the buffer out if it has grown large.
     pub fn put(&mut self, bytes: &[u8]) -> Result<()> {
         if bytes.len() >= UNCOPIED_BYTES {
             self.flush()?;
@@ -72,12 +80,12 @@ impl Wire {
         }
         self.output.extend_from_slice(bytes);
         if self.output.len() >= FLUSH_BYTES {
-            self.flush()
-        } else {
-            Ok(())
+            self.flush()?;
         }
+        Ok(())
     }
 
+    /// Writes all that is buffered.
     pub fn flush(&mut self) -> Result<()> {
         let mut output = std::mem::take(&mut self.output);
         let written = self.write_all(&output);
@@ -99,21 +107,22 @@ impl Wire {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {
                     self.patience
                         .wait(&self.socket, PollFlags::IN | PollFlags::OUT, None)?;
-                    self.read()
-                        .map_err(|error| self.last_words().unwrap_or(error))?;
+                    if let Err(error) = self.read() {
+                        return Err(self.closing_error().unwrap_or(error));
+                    }
                 }
-                Err(error) => return Err(self.last_words().unwrap_or_else(|| lost(&error))),
+                Err(error) => return Err(self.closing_error().unwrap_or_else(|| lost(&error))),
             }
         }
         Ok(())
     }
 
     /// The reason that the server gave before it closed the connection.
-    fn last_words(&mut self) -> Option<Error> {
+    fn closing_error(&mut self) -> Option<Error> {
         loop {
             match self.take().ok()? {
-                Some(frame) if frame.tag == b'E' => {
-                    return Some(message::server_error(self.body(&frame)));
+                Some(message) if message.tag == backend::ERROR_RESPONSE => {
+                    return Some(server_error(self.body(&message)));
                 }
                 Some(_) => {}
                 None if self.read().ok()? == 0 => return None,
@@ -124,7 +133,7 @@ impl Wire {
 
     /// The next message, if all of it has been read.
     #[inline]
-    pub fn take(&mut self) -> Result<Option<Frame>> {
+    pub fn take(&mut self) -> Result<Option<Message>> {
         let Some((tag, length)) = self.header() else {
             return Ok(None);
         };
@@ -138,7 +147,7 @@ impl Wire {
         }
         let start = self.unread.start;
         self.unread.start += length;
-        Ok(Some(Frame {
+        Ok(Some(Message {
             tag,
             body: start + HEADER_BYTES..start + length,
         }))
@@ -152,15 +161,16 @@ impl Wire {
     }
 
     #[inline]
-    pub fn body(&self, frame: &Frame) -> &[u8] {
-        &self.input[frame.body.clone()]
+    pub fn body(&self, message: &Message) -> &[u8] {
+        &self.input[message.body.clone()]
     }
 
+    /// Waits for the next message.
     #[inline]
-    pub fn next(&mut self) -> Result<Frame> {
+    pub fn next(&mut self) -> Result<Message> {
         loop {
-            if let Some(frame) = self.take()? {
-                return Ok(frame);
+            if let Some(message) = self.take()? {
+                return Ok(message);
             }
             self.fill(None)?;
         }
@@ -177,7 +187,7 @@ impl Wire {
         }
     }
 
-    /// Reads without waiting.
+    /// Reads without waiting, and says how many bytes came.
     pub fn read(&mut self) -> Result<usize> {
         self.make_room()?;
         let room = &mut self.input[self.unread.end..];
@@ -200,9 +210,11 @@ impl Wire {
         }
     }
 
-    /// The buffer grows when a read fills it, and shrinks once a giant message has gone.
+    /// Moves the unread bytes to the front of the buffer. The buffer grows when a read has filled
+    /// it, and shrinks once a giant message has gone.
     fn make_room(&mut self) -> Result<()> {
-        let (size, held) = (self.input.len(), self.unread.len());
+        let size = self.input.len();
+        let held = self.unread.len();
         let was_filled = self.unread.end == size;
         if self.unread.start > 0 {
             self.input.copy_within(self.unread.clone(), 0);
@@ -243,11 +255,7 @@ fn read_tls(tls: &mut ClientConnection, socket: &mut Socket, room: &mut [u8]) ->
         let step = match tls.reader().read(&mut room[filled..]) {
             Ok(0) => break,
             Err(error) if error.kind() == ErrorKind::WouldBlock => {
-                tls.read_tls(socket).and_then(|_| {
-                    tls.process_new_packets()
-                        .map(|_| 0)
-                        .map_err(|error| io::Error::new(ErrorKind::InvalidData, error))
-                })
+                receive_records(tls, socket).map(|()| 0)
             }
             other => other,
         };
@@ -261,18 +269,10 @@ fn read_tls(tls: &mut ClientConnection, socket: &mut Socket, room: &mut [u8]) ->
     Ok(filled)
 }
 
-pub(crate) fn lost(error: &io::Error) -> Error {
-    use rustls::AlertDescription::{BadRecordMac, InternalError};
-    match tls::cause(error) {
-        // In TLS 1.3 this is how a client learns that its certificate was refused.
-        Some(alert @ rustls::Error::AlertReceived(why))
-            if !matches!(why, BadRecordMac | InternalError) =>
-        {
-            tls::explain(alert)
-        }
-        _ if error.kind() == ErrorKind::UnexpectedEof => {
-            Error::transient("the server closed the connection")
-        }
-        _ => Error::transient(format!("the connection was lost: {error}")),
-    }
+/// Reads what the socket holds, and decrypts it into TLS's own buffer.
+fn receive_records(tls: &mut ClientConnection, socket: &mut Socket) -> io::Result<()> {
+    tls.read_tls(socket)?;
+    tls.process_new_packets()
+        .map_err(|error| io::Error::new(ErrorKind::InvalidData, error))?;
+    Ok(())
 }

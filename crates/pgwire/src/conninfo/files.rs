@@ -30,18 +30,23 @@ pub(super) fn password(path: &Path, wanted: [&[&str]; 4]) -> Option<Vec<u8>> {
     }
     lines(&std::fs::read(path).ok()?)
         .filter(|line| !line.starts_with(b"#"))
-        .find_map(|mut line| {
-            for names in wanted {
-                let any = line.starts_with(b"*:");
-                let field = take_field(&mut line);
-                if !any && !names.iter().any(|name| name.as_bytes() == field) {
-                    return None;
-                }
-            }
-            Some(take_field(&mut line)).filter(|password| !password.is_empty())
-        })
+        .find_map(|line| password_on(line, wanted))
 }
 
+/// The password on one line, if each field before it is `*` or one of the names wanted for it.
+fn password_on(mut line: &[u8], wanted: [&[&str]; 4]) -> Option<Vec<u8>> {
+    for names in wanted {
+        let is_wildcard = line.starts_with(b"*:");
+        let field = take_field(&mut line);
+        if !is_wildcard && !names.iter().any(|name| name.as_bytes() == field) {
+            return None;
+        }
+    }
+    let password = take_field(&mut line);
+    (!password.is_empty()).then_some(password)
+}
+
+/// Takes the text up to the next `:` off the line. A backslash escapes the byte after it.
 fn take_field(line: &mut &[u8]) -> Vec<u8> {
     let mut field = Vec::new();
     while let Some(&byte) = line.split_off_first() {
@@ -66,17 +71,14 @@ pub(super) fn service(name: &str, paths: &[PathBuf]) -> Result<Pairs> {
         let Some(header) = text.iter().position(|line| *line == format!("[{name}]")) else {
             continue;
         };
-        let section = text[header + 1..]
+        let section: Vec<&String> = text[header + 1..]
             .iter()
-            .take_while(|line| !line.starts_with('['));
-        let mut pairs = Pairs::new();
-        // Of two values for one key the first stands.
-        for line in section
+            .take_while(|line| !line.starts_with('['))
             .filter(|line| !line.is_empty() && !line.starts_with('#'))
-            .collect::<Vec<_>>()
-            .iter()
-            .rev()
-        {
+            .collect();
+        let mut pairs = Pairs::new();
+        // Of two values for one key the first stands, so it is set last.
+        for line in section.into_iter().rev() {
             let (key, value) = line.split_once('=').unwrap_or(("", ""));
             syntax::set(&mut pairs, key.trim(), value.trim().to_owned())
                 .map_err(|error| error.context(format!("in {}", path.display())))?;
@@ -92,14 +94,14 @@ pub(super) fn service(name: &str, paths: &[PathBuf]) -> Result<Pairs> {
 /// The name of the account that runs this process.
 pub(super) fn account_name() -> Option<String> {
     let uid = rustix::process::geteuid().as_raw().to_string();
-    std::fs::read_to_string("/etc/passwd")
-        .ok()?
-        .lines()
-        .find_map(|line| {
-            let mut fields = line.split(':');
-            fields
-                .next()
-                .filter(|_| fields.nth(1) == Some(&uid))
-                .map(str::to_owned)
-        })
+    let accounts = std::fs::read_to_string("/etc/passwd").ok()?;
+    for line in accounts.lines() {
+        let fields: Vec<&str> = line.split(':').collect();
+        if let [name, _password, id, ..] = fields[..]
+            && id == uid
+        {
+            return Some(name.to_owned());
+        }
+    }
+    None
 }

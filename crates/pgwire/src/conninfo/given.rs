@@ -16,35 +16,30 @@ pub(super) struct Given {
 }
 
 impl Given {
+    /// Reads the variables, then the service, then the string. Each overrides those before it.
     pub(super) fn gather(text: &str, variable: &dyn Fn(&str) -> Option<String>) -> Result<Given> {
         let home = variable("HOME").map(PathBuf::from);
         let mut stated = syntax::parse(text)?;
         let mut pairs = Pairs::new();
-        for (key, name) in KEYWORDS
-            .iter()
-            .filter(|(key, name)| !name.is_empty() && !stated.contains_key(key))
-        {
-            if let Some(value) = variable(name) {
+        for (key, name) in KEYWORDS {
+            if !name.is_empty()
+                && !stated.contains_key(key)
+                && let Some(value) = variable(name)
+            {
                 syntax::set(&mut pairs, key, value).map_err(|error| error.context(name))?;
             }
         }
-        if let Some(service) = stated
-            .get("service")
-            .or(pairs.get("service"))
-            .filter(|name| !name.is_empty())
+        if let Some(service) = stated.get("service").or(pairs.get("service"))
+            && !service.is_empty()
         {
-            let own = variable("PGSERVICEFILE").map(PathBuf::from);
-            let shared =
-                variable("PGSYSCONFDIR").unwrap_or_else(|| "/etc/postgresql-common".to_owned());
-            let mut paths =
-                Vec::from_iter(own.or_else(|| Some(home.as_ref()?.join(".pg_service.conf"))));
-            paths.push(Path::new(&shared).join("pg_service.conf"));
+            let paths = service_files(home.as_deref(), variable);
             pairs.append(&mut files::service(service, &paths)?);
         }
         pairs.append(&mut stated);
         Ok(Given { pairs, home })
     }
 
+    /// A parameter's value. An empty one counts as not given.
     pub(super) fn text(&self, key: &str) -> Option<String> {
         self.pairs
             .get(key)
@@ -53,16 +48,43 @@ impl Given {
     }
 
     pub(super) fn number<T: FromStr>(&self, key: &str) -> Result<Option<T>> {
-        self.text(key)
-            .map(|text| {
-                text.trim()
-                    .parse()
-                    .map_err(|_| malformed(format!("{key} is not a number")))
-            })
-            .transpose()
+        let Some(text) = self.text(key) else {
+            return Ok(None);
+        };
+        match text.trim().parse() {
+            Ok(number) => Ok(Some(number)),
+            Err(_) => Err(malformed(format!("{key} is not a number"))),
+        }
     }
 
-    /// The first choice is the default.
+    /// A number, where 0 counts as not given.
+    fn positive(&self, key: &str) -> Result<Option<u32>> {
+        Ok(self.number(key)?.filter(|number| *number > 0))
+    }
+
+    fn seconds(&self, key: &str) -> Result<Option<Duration>> {
+        let seconds = self.positive(key)?;
+        Ok(seconds.map(|seconds| Duration::from_secs(seconds.into())))
+    }
+
+    /// A list with commas between its items.
+    fn list(&self, key: &str) -> Vec<&str> {
+        match self.pairs.get(key) {
+            Some(text) => text.split(',').map(str::trim).collect(),
+            None => Vec::new(),
+        }
+    }
+
+    /// The file that a parameter names, or else the usual one in `~/.postgresql`, if that exists.
+    fn file(&self, key: &str, usual_name: &str) -> Option<PathBuf> {
+        if let Some(path) = self.text(key) {
+            return Some(PathBuf::from(path));
+        }
+        let path = self.home.as_ref()?.join(".postgresql").join(usual_name);
+        path.exists().then_some(path)
+    }
+
+    /// The value of the word that was given. The first choice is the default.
     pub(super) fn choice<T: Copy>(&self, key: &str, choices: &[(&str, T)]) -> Result<T> {
         let given = self.text(key);
         let chosen = choices
@@ -85,71 +107,44 @@ impl Given {
         let given = ["requirepeer", "sslcrldir"]
             .into_iter()
             .filter(|key| self.text(key).is_some());
-        required.chain(given).next().map_or(Ok(()), |key| {
-            Err(Error::usage(format!(
-                "txferry does not support this use of the connection parameter {key}"
-            ))
-            .with_help(
-                "leave it out; sslmode=verify-full with sslrootcert and sslcrl checks the server",
-            ))
-        })
+        let Some(key) = required.chain(given).next() else {
+            return Ok(());
+        };
+        let message =
+            format!("txferry does not support this use of the connection parameter {key}");
+        Err(Error::usage(message).with_help(
+            "leave it out; sslmode=verify-full with sslrootcert and sslcrl checks the server",
+        ))
     }
 
+    /// The lists `host`, `hostaddr` and `port`, item by item. A single port serves every host.
     pub(super) fn hosts(&self) -> Result<Vec<Host>> {
-        let list = |key| {
-            self.pairs
-                .get(key)
-                .map_or(Vec::new(), |text| text.split(',').map(str::trim).collect())
-        };
-        let (names, addresses, ports): (Vec<&str>, _, _) =
-            (list("host"), list("hostaddr"), list("port"));
+        let names = self.list("host");
+        let addresses = self.list("hostaddr");
+        let ports = self.list("port");
         let count = names.len().max(addresses.len()).max(1);
         if ports.len() > 1 && ports.len() != count {
             return Err(malformed("the numbers of hosts and ports differ"));
         }
-        let host = |index: usize| {
-            let port = match ports
-                .get(index)
-                .or(ports.first())
-                .filter(|port| !port.is_empty())
-            {
-                Some(port) => port.parse().ok().filter(|port| *port > 0),
-                None => Some(5432),
-            };
-            let port = port.ok_or_else(|| malformed("the port is not a number from 1 to 65535"))?;
-            let address = addresses.get(index).filter(|address| !address.is_empty());
-            let name = names
-                .get(index)
-                .filter(|name| !name.is_empty())
-                .or(address)
-                .copied();
-            let address = address.map(|address| address.parse()).transpose();
-            let address = address.map_err(|_| malformed("hostaddr is not an IP address"))?;
-            Ok(Host {
-                name: name
-                    .unwrap_or_else(|| default_socket_folder(port))
-                    .to_owned(),
-                address,
-                port,
-            })
-        };
-        (0..count).map(host).collect()
+        let mut hosts = Vec::new();
+        for index in 0..count {
+            let name = names.get(index).unwrap_or(&"");
+            let address = addresses.get(index).unwrap_or(&"");
+            let port = ports.get(index).or(ports.first()).unwrap_or(&"");
+            hosts.push(host(name, address, port)?);
+        }
+        Ok(hosts)
     }
 
     pub(super) fn tcp(&self) -> Result<Tcp> {
         let usual = Tcp::default();
-        let positive = |key| {
-            self.number::<u32>(key)
-                .map(|number| number.filter(|number| *number > 0))
-        };
-        let seconds = |key, usual| {
-            positive(key).map(|given| given.map_or(usual, |s| Duration::from_secs(s.into())))
-        };
         Ok(Tcp {
             keepalives: self.number::<u32>("keepalives")? != Some(0),
-            idle: seconds("keepalives_idle", usual.idle)?,
-            interval: seconds("keepalives_interval", usual.interval)?,
-            count: positive("keepalives_count")?.unwrap_or(usual.count),
+            idle: self.seconds("keepalives_idle")?.unwrap_or(usual.idle),
+            interval: self
+                .seconds("keepalives_interval")?
+                .unwrap_or(usual.interval),
+            count: self.positive("keepalives_count")?.unwrap_or(usual.count),
             user_timeout: self
                 .number("tcp_user_timeout")?
                 .map_or(usual.user_timeout, Duration::from_millis),
@@ -167,20 +162,23 @@ impl Given {
         ];
         let direct = self.choice("sslnegotiation", &[("postgres", false), ("direct", true)])?;
         let system_roots = self.text("sslrootcert").as_deref() == Some("system");
-        // Anyone can get a certificate from a public authority, so with those only the name proves
-        // anything.
-        let mode = self.choice("sslmode", if system_roots { &modes[5..] } else { &modes })?;
+        // Anyone can get a certificate from a public authority, so with the system's roots only
+        // the name in it proves anything.
+        let verify_full_only = [("verify-full", SslMode::VerifyFull)];
+        let allowed: &[_] = if system_roots {
+            &verify_full_only
+        } else {
+            &modes
+        };
+        let mode = self.choice("sslmode", allowed)?;
         if direct && mode < SslMode::Require {
             return Err(malformed(
                 "sslnegotiation=direct needs sslmode=require or stronger",
             ));
         }
-        let file = |key, usual: &str| {
-            let usual = || {
-                Some(self.home.as_ref()?.join(".postgresql").join(usual))
-                    .filter(|path| path.exists())
-            };
-            self.text(key).map(PathBuf::from).or_else(usual)
+        let cert = match self.text("sslcertmode").as_deref() {
+            Some("disable") => None,
+            _ => self.file("sslcert", "postgresql.crt"),
         };
         let minimum = [
             ("TLSv1.2", true),
@@ -190,11 +188,10 @@ impl Given {
         ];
         Ok(Ssl {
             mode,
-            root_cert: file("sslrootcert", "root.crt"),
-            crl: file("sslcrl", "root.crl"),
-            cert: file("sslcert", "postgresql.crt")
-                .filter(|_| self.text("sslcertmode").as_deref() != Some("disable")),
-            key: file("sslkey", "postgresql.key"),
+            root_cert: self.file("sslrootcert", "root.crt"),
+            crl: self.file("sslcrl", "root.crl"),
+            cert,
+            key: self.file("sslkey", "postgresql.key"),
             sni: self.number::<u32>("sslsni")? != Some(0),
             direct,
             allows_1_2: self.choice("ssl_min_protocol_version", &minimum)?,
@@ -215,4 +212,42 @@ fn default_socket_folder(port: u16) -> &'static str {
     } else {
         usual
     }
+}
+
+/// One host, from its three parameters. Each of them may be empty.
+fn host(name: &str, address: &str, port: &str) -> Result<Host> {
+    const DEFAULT_PORT: u16 = 5432;
+    let port = match port.parse() {
+        _ if port.is_empty() => DEFAULT_PORT,
+        Ok(port) if port > 0 => port,
+        _ => return Err(malformed("the port is not a number from 1 to 65535")),
+    };
+    let name = match (name, address) {
+        ("", "") => default_socket_folder(port),
+        ("", address) => address,
+        (name, _) => name,
+    };
+    let address = match address.parse() {
+        _ if address.is_empty() => None,
+        Ok(address) => Some(address),
+        Err(_) => return Err(malformed("hostaddr is not an IP address")),
+    };
+    Ok(Host {
+        name: name.to_owned(),
+        address,
+        port,
+    })
+}
+
+/// Where services are defined: the user's own file, then the system's.
+fn service_files(home: Option<&Path>, variable: &dyn Fn(&str) -> Option<String>) -> Vec<PathBuf> {
+    let mut paths = Vec::new();
+    if let Some(path) = variable("PGSERVICEFILE") {
+        paths.push(PathBuf::from(path));
+    } else if let Some(home) = home {
+        paths.push(home.join(".pg_service.conf"));
+    }
+    let shared = variable("PGSYSCONFDIR").unwrap_or_else(|| "/etc/postgresql-common".to_owned());
+    paths.push(Path::new(&shared).join("pg_service.conf"));
+    paths
 }

@@ -14,11 +14,11 @@ use txferry_core::Result;
 
 use self::given::Given;
 use self::syntax::malformed;
-use crate::Conn;
 
 const SOCKET_FOLDERS: [&str; 2] = ["/var/run/postgresql", "/tmp"];
 
-/// Shows as `user@host:port/database`, never with a password.
+/// Everything that it takes to connect. It shows as `user@host:port/database`, never with a
+/// password.
 #[derive(Clone)]
 pub struct ConnInfo {
     pub(crate) hosts: Vec<Host>,
@@ -29,21 +29,24 @@ pub struct ConnInfo {
     pub(crate) connect_timeout: Option<Duration>,
     pub(crate) tcp: Tcp,
     pub(crate) ssl: Ssl,
-    pub(crate) channel_binding: Wish,
+    pub(crate) channel_binding: BindingMode,
     pub(crate) session_attrs: SessionAttrs,
     require_auth: Option<String>,
     password: Option<String>,
     passfile: Option<PathBuf>,
 }
 
+/// One of the servers that a connection string lists.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Host {
     /// A host name, an address, or the folder of a Unix socket.
     pub name: String,
+    /// The `hostaddr`, which spares the look-up of the name.
     pub address: Option<IpAddr>,
     pub port: u16,
 }
 
+/// The `keepalives*` parameters and `tcp_user_timeout`.
 #[derive(Clone)]
 pub(crate) struct Tcp {
     pub keepalives: bool,
@@ -53,6 +56,7 @@ pub(crate) struct Tcp {
     pub user_timeout: Duration,
 }
 
+/// The `ssl*` parameters.
 #[derive(Clone)]
 pub(crate) struct Ssl {
     pub mode: SslMode,
@@ -62,11 +66,13 @@ pub(crate) struct Ssl {
     pub cert: Option<PathBuf>,
     pub key: Option<PathBuf>,
     pub sni: bool,
+    /// Start TLS at once, without asking the server whether it offers it.
     pub direct: bool,
     pub allows_1_2: bool,
     pub allows_1_3: bool,
 }
 
+/// The `sslmode`, from the weakest to the strictest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum SslMode {
     Disable,
@@ -77,13 +83,15 @@ pub(crate) enum SslMode {
     VerifyFull,
 }
 
+/// The `channel_binding`: whether SCRAM is bound to the server's certificate.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Wish {
+pub(crate) enum BindingMode {
     Disable,
     Prefer,
     Require,
 }
 
+/// The `target_session_attrs`: which kind of server will do.
 #[derive(Clone, Copy)]
 pub(crate) enum SessionAttrs {
     Any,
@@ -108,10 +116,10 @@ impl ConnInfo {
             .or_else(files::account_name)
             .or_else(|| variable("USER"));
         let user = user.ok_or_else(|| malformed("it names no user"))?;
-        let wishes = [
-            ("prefer", Wish::Prefer),
-            ("disable", Wish::Disable),
-            ("require", Wish::Require),
+        let binding_modes = [
+            ("prefer", BindingMode::Prefer),
+            ("disable", BindingMode::Disable),
+            ("require", BindingMode::Require),
         ];
         let session_attrs = [
             ("any", SessionAttrs::Any),
@@ -121,8 +129,9 @@ impl ConnInfo {
             ("standby", SessionAttrs::Standby),
             ("prefer-standby", SessionAttrs::PreferStandby),
         ];
-        let timeout =
-            u64::try_from(given.number::<i64>("connect_timeout")?.unwrap_or(5)).unwrap_or(0);
+        // Zero, or a negative number, means no timeout.
+        let timeout_seconds = given.number::<i64>("connect_timeout")?.unwrap_or(5);
+        let timeout = u64::try_from(timeout_seconds).unwrap_or(0);
         let application_name = given
             .text("application_name")
             .or_else(|| given.text("fallback_application_name"));
@@ -135,7 +144,7 @@ impl ConnInfo {
             connect_timeout: (timeout > 0).then(|| Duration::from_secs(timeout)),
             tcp: given.tcp()?,
             ssl: given.ssl()?,
-            channel_binding: given.choice("channel_binding", &wishes)?,
+            channel_binding: given.choice("channel_binding", &binding_modes)?,
             session_attrs: given.choice("target_session_attrs", &session_attrs)?,
             require_auth: given.text("require_auth"),
             password: given.text("password"),
@@ -150,35 +159,46 @@ impl ConnInfo {
         &self.user
     }
 
-    /// The pgpass file is read for each connection, so a changed password needs no restart.
+    /// The password that was given, or else the pgpass file's. That file is read for each
+    /// connection, so a changed password needs no restart.
     pub(crate) fn password_for(&self, host: &Host) -> Option<Vec<u8>> {
-        self.password.clone().map(String::into_bytes).or_else(|| {
-            let alias = if SOCKET_FOLDERS.contains(&host.name.as_str()) {
-                "localhost"
-            } else {
-                &host.name
-            };
-            let wanted: [&[&str]; 4] = [
-                &[&host.name, alias],
-                &[&host.port.to_string()],
-                &[&self.dbname],
-                &[&self.user],
-            ];
-            files::password(self.passfile.as_ref()?, wanted)
-        })
+        if let Some(password) = &self.password {
+            return Some(password.clone().into_bytes());
+        }
+        // In a pgpass file, `localhost` also stands for the usual socket.
+        let alias = if SOCKET_FOLDERS.contains(&host.name.as_str()) {
+            "localhost"
+        } else {
+            &host.name
+        };
+        let wanted: [&[&str]; 4] = [
+            &[&host.name, alias],
+            &[&host.port.to_string()],
+            &[&self.dbname],
+            &[&self.user],
+        ];
+        files::password(self.passfile.as_ref()?, wanted)
     }
 
+    /// Whether `require_auth` allows a method. It lists those that are allowed, or else those that
+    /// are not, each behind a `!`.
     pub(crate) fn allows_auth(&self, method: &str) -> bool {
-        self.require_auth.as_ref().is_none_or(|list| {
-            let listed = list
-                .split(',')
-                .any(|entry| entry.trim_start_matches('!') == method);
-            listed != list.starts_with('!')
-        })
+        let Some(list) = &self.require_auth else {
+            return true;
+        };
+        let is_listed = list
+            .split(',')
+            .any(|entry| entry.trim_start_matches('!') == method);
+        if list.starts_with('!') {
+            !is_listed
+        } else {
+            is_listed
+        }
     }
 }
 
 impl Host {
+    /// The path of the Unix socket, if that is how this host is reached.
     pub fn socket_path(&self) -> Option<String> {
         (self.address.is_none() && self.name.starts_with('/'))
             .then(|| format!("{}/.s.PGSQL.{}", self.name, self.port))
@@ -196,20 +216,6 @@ impl Default for Tcp {
             interval: seconds(5),
             count: 9,
             user_timeout: seconds(120),
-        }
-    }
-}
-
-impl SessionAttrs {
-    pub fn accepts(self, conn: &Conn) -> bool {
-        let standby = conn.parameter("in_hot_standby") == Some("on");
-        let read_only = standby || conn.parameter("default_transaction_read_only") == Some("on");
-        match self {
-            SessionAttrs::Any | SessionAttrs::PreferStandby => true,
-            SessionAttrs::ReadWrite => !read_only,
-            SessionAttrs::ReadOnly => read_only,
-            SessionAttrs::Primary => !standby,
-            SessionAttrs::Standby => standby,
         }
     }
 }

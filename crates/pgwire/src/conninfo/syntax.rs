@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 use percent_encoding::percent_decode_str;
 use txferry_core::{Error, Result};
 
+/// Values by their keywords.
 pub(super) type Pairs = BTreeMap<&'static str, String>;
 
 /// libpq's keywords, each with its environment variable.
@@ -57,32 +58,27 @@ pub(super) const KEYWORDS: &[(&str, &str)] = &[
 
 pub(super) fn malformed(why: impl std::fmt::Display) -> Error {
     Error::usage(format!("invalid connection string: {why}")).with_help(
-        "write a URL like postgres://USER:PASSWORD@HOST:PORT/DATABASE, with special characters percent-encoded, \
-         or pairs like \"host=HOST dbname=DATABASE\"",
+        "write a URL like postgres://USER:PASSWORD@HOST:PORT/DATABASE, with special characters \
+         percent-encoded, or pairs like \"host=HOST dbname=DATABASE\"",
     )
 }
 
+/// Reads a URL, `key=value` pairs or a database's name.
 pub(super) fn parse(text: &str) -> Result<Pairs> {
     let text = text.trim_start();
+    let after_scheme = text
+        .strip_prefix("postgres://")
+        .or(text.strip_prefix("postgresql://"));
+    let before_any_value = text.split('=').next().unwrap_or_default();
+    let fits_name = |c: char| c.is_alphanumeric() || "_-.".contains(c);
     let mut pairs = Pairs::new();
-    if let Some(rest) = ["postgres://", "postgresql://"]
-        .iter()
-        .find_map(|scheme| text.strip_prefix(scheme))
-    {
+    if let Some(rest) = after_scheme {
         parse_url(rest.trim_end(), &mut pairs)?;
-    } else if text
-        .split('=')
-        .next()
-        .is_some_and(|start| start.contains([':', '/', '@']))
-    {
+    } else if before_any_value.contains([':', '/', '@']) {
         return Err(malformed(
             "a URL must start with postgres:// or postgresql://",
         ));
-    } else if !text.is_empty()
-        && text
-            .chars()
-            .all(|c| c.is_alphanumeric() || "_-.".contains(c))
-    {
+    } else if !text.is_empty() && text.chars().all(fits_name) {
         set(&mut pairs, "dbname", text.to_owned())?;
     } else {
         parse_pairs(text, &mut pairs)?;
@@ -97,20 +93,11 @@ fn keyword(name: &str) -> Option<&'static str> {
         .find(|keyword| *keyword == name)
 }
 
+/// Checks one parameter, and stores it over any earlier value.
 pub(super) fn set(pairs: &mut Pairs, name: &str, value: String) -> Result<()> {
-    let Some(key) = keyword(name) else {
-        let near = KEYWORDS
-            .iter()
-            .map(|(key, _)| (strsim::damerau_levenshtein(key, name), key))
-            .min();
-        return Err(match near {
-            Some((..=2, key)) => {
-                malformed(format!("it has an unknown parameter; did you mean {key}?"))
-            }
-            _ => malformed("it has an unknown parameter"),
-        });
-    };
-    // These values appear in messages, the server's too.
+    let key = keyword(name).ok_or_else(|| unknown_parameter(name))?;
+    // A mistyped string can leave a password inside another value, and other values appear in
+    // messages, the server's too.
     let swallowed = value.contains("password=")
         || value.contains("://")
         || (key == "host" && value.contains('@'));
@@ -123,59 +110,71 @@ pub(super) fn set(pairs: &mut Pairs, name: &str, value: String) -> Result<()> {
     Ok(())
 }
 
+fn unknown_parameter(name: &str) -> Error {
+    const MAX_TYPOS: usize = 2;
+    let nearest = KEYWORDS
+        .iter()
+        .map(|(key, _)| (strsim::damerau_levenshtein(key, name), key))
+        .min();
+    match nearest {
+        Some((typos, key)) if typos <= MAX_TYPOS => {
+            malformed(format!("it has an unknown parameter; did you mean {key}?"))
+        }
+        _ => malformed("it has an unknown parameter"),
+    }
+}
+
 fn parse_pairs(mut text: &str, pairs: &mut Pairs) -> Result<()> {
     while !text.is_empty() {
         let (name, rest) = text
             .split_once('=')
             .ok_or_else(|| malformed("a word lacks its \"=\""))?;
-        let rest = rest.trim_start();
-        let quoted = rest.starts_with('\'');
-        let mut chars = rest[usize::from(quoted)..].chars();
-        let mut value = String::new();
-        loop {
-            match chars.next() {
-                None if quoted => return Err(malformed("a quote is not closed")),
-                None => break,
-                Some('\\') => value.extend(chars.next()),
-                Some('\'') if quoted => break,
-                Some(c) if !quoted && c.is_ascii_whitespace() => break,
-                Some(c) => value.push(c),
-            }
-        }
+        let (value, rest) = take_value(rest.trim_start())?;
         set(pairs, name.trim_end(), value)?;
-        text = chars.as_str().trim_start();
+        text = rest.trim_start();
     }
     Ok(())
 }
 
+/// Splits `text` into the value at its front and the rest. A value is a word, or is in single
+/// quotes. A backslash escapes the character after it.
+fn take_value(text: &str) -> Result<(String, &str)> {
+    let quoted = text.starts_with('\'');
+    let mut chars = text.strip_prefix('\'').unwrap_or(text).chars();
+    let mut value = String::new();
+    loop {
+        match chars.next() {
+            None if quoted => return Err(malformed("a quote is not closed")),
+            None => break,
+            Some('\\') => {
+                if let Some(escaped) = chars.next() {
+                    value.push(escaped);
+                }
+            }
+            Some('\'') if quoted => break,
+            Some(c) if !quoted && c.is_ascii_whitespace() => break,
+            Some(c) => value.push(c),
+        }
+    }
+    Ok((value, chars.as_str()))
+}
+
+/// Reads what follows the scheme: `user:password@host:port,host:port/dbname?key=value&key=value`.
 fn parse_url(text: &str, pairs: &mut Pairs) -> Result<()> {
-    // A "?" may be part of the password, unless a parameter follows it.
-    let starts_query = |at: usize| {
-        text[at + 1..]
-            .split_once('=')
-            .is_some_and(|(name, _)| keyword(name).is_some())
-    };
-    let end = text
-        .match_indices(['/', '?'])
-        .find(|(at, mark)| *mark == "/" || starts_query(*at));
-    let (userinfo, rest) = match text[..end.map_or(text.len(), |(at, _)| at)].rfind('@') {
-        Some(at) => (&text[..at], &text[at + 1..]),
-        None => ("", text),
-    };
+    let (login, rest) = split_login(text);
     let (rest, query) = rest.split_once('?').unwrap_or((rest, ""));
     let (hosts, dbname) = rest.split_once('/').unwrap_or((rest, ""));
     if dbname.contains('@') {
         return Err(malformed("the URL has an \"@\" after a \"/\""));
     }
-    let (user, password) = userinfo.split_once(':').unwrap_or((userinfo, ""));
+    let (user, password) = login.split_once(':').unwrap_or((login, ""));
     let (names, ports): (Vec<_>, Vec<_>) =
         hosts.split(',').map(split_host).collect::<Result<_>>()?;
-    let (names, ports) = (names.join(","), ports.join(","));
     for (key, value) in [
         ("user", user),
         ("password", password),
-        ("host", &names),
-        ("port", &ports),
+        ("host", &names.join(",")),
+        ("port", &ports.join(",")),
         ("dbname", dbname),
     ] {
         if !value.is_empty() {
@@ -183,17 +182,34 @@ fn parse_url(text: &str, pairs: &mut Pairs) -> Result<()> {
         }
     }
     for parameter in query.split('&').filter(|parameter| !parameter.is_empty()) {
-        match parameter
-            .split_once('=')
-            .ok_or_else(|| malformed("a parameter of the URL lacks its \"=\""))?
-        {
-            ("ssl", "true") => set(pairs, "sslmode", "require".to_owned())?,
-            (name, value) => set(pairs, &decode(name)?, decode(value)?)?,
+        match parameter.split_once('=') {
+            Some(("ssl", "true")) => set(pairs, "sslmode", "require".to_owned())?,
+            Some((name, value)) => set(pairs, &decode(name)?, decode(value)?)?,
+            None => return Err(malformed("a parameter of the URL lacks its \"=\"")),
         }
     }
     Ok(())
 }
 
+/// Splits a URL at the `@` that ends its user and password.
+fn split_login(text: &str) -> (&str, &str) {
+    // A "?" may be part of the password, unless a parameter follows it.
+    let starts_query = |at: usize| {
+        text[at + 1..]
+            .split_once('=')
+            .is_some_and(|(name, _)| keyword(name).is_some())
+    };
+    let end_of_hosts = text
+        .match_indices(['/', '?'])
+        .find(|(at, sign)| *sign == "/" || starts_query(*at))
+        .map_or(text.len(), |(at, _)| at);
+    match text[..end_of_hosts].rfind('@') {
+        Some(at) => (&text[..at], &text[at + 1..]),
+        None => ("", text),
+    }
+}
+
+/// Splits `host:port` or `[address]:port`. The port may be missing.
 fn split_host(text: &str) -> Result<(&str, &str)> {
     let Some(bracketed) = text.strip_prefix('[') else {
         return Ok(text.split_once(':').unwrap_or((text, "")));
@@ -206,6 +222,7 @@ fn split_host(text: &str) -> Result<(&str, &str)> {
     }
 }
 
+/// Undoes percent-encoding.
 fn decode(text: &str) -> Result<String> {
     let is_escape = |after: &str| {
         after
@@ -213,11 +230,10 @@ fn decode(text: &str) -> Result<String> {
             .get(..2)
             .is_some_and(|two| two.iter().all(u8::is_ascii_hexdigit))
     };
-    let decoded = percent_decode_str(text)
-        .decode_utf8()
-        .ok()
-        .filter(|_| text.split('%').skip(1).all(is_escape));
-    decoded
-        .map(String::from)
-        .ok_or_else(|| malformed("the URL has a \"%\" that does not encode a character"))
+    match percent_decode_str(text).decode_utf8() {
+        Ok(decoded) if text.split('%').skip(1).all(is_escape) => Ok(decoded.into_owned()),
+        _ => Err(malformed(
+            "the URL has a \"%\" that does not encode a character",
+        )),
+    }
 }

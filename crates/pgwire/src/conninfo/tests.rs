@@ -54,7 +54,8 @@ fn every_spelling_names_the_same_place() {
 #[test]
 fn the_string_beats_the_service_which_beats_the_variables() {
     let home = tempfile::tempdir().unwrap();
-    let services = "\u{feff}[shop]\r\n# note\r\nhost=served\r\nport=2\r\ndbname=served\r\n[other]\r\nuser=other\r\n";
+    let services = "\u{feff}[shop]\r\n# note\r\nhost=served\r\nport=2\r\ndbname=served\r\n\
+                    [other]\r\nuser=other\r\n";
     fs::write(home.path().join(".pg_service.conf"), services).unwrap();
     let variables = [
         ("HOME", home.path().to_str().unwrap()),
@@ -84,7 +85,8 @@ fn the_string_beats_the_service_which_beats_the_variables() {
 fn pgpass_gives_the_first_match_however_it_was_saved() {
     let home = tempfile::tempdir().unwrap();
     let path = home.path().join(".pgpass");
-    let lines = "h:1:d:u:a\\:b\\\\ \n#*:*:*:*:comment\n\n\\*:*:*:*:star\nlocalhost:*:*:u:socket\n*:*:*:u:other";
+    let lines = "h:1:d:u:a\\:b\\\\ \n#*:*:*:*:comment\n\n\\*:*:*:*:star\n\
+                 localhost:*:*:u:socket\n*:*:*:u:other";
     let password = |text| {
         let info = parse(text, &[("HOME", home.path().to_str().unwrap())]).unwrap();
         info.password_for(&info.hosts[0])
@@ -136,7 +138,10 @@ fn a_mistyped_string_is_refused_without_its_password() {
 
 proptest! {
     #[test]
-    fn a_raw_password_is_never_shown(before in "[a1:@/%&=#,' é?\\[]{0,4}", after in "[a1:@/%&=#,' é?\\[]{0,4}") {
+    fn a_raw_password_is_never_shown(
+        before in "[a1:@/%&=#,' é?\\[]{0,4}",
+        after in "[a1:@/%&=#,' é?\\[]{0,4}",
+    ) {
         let outcome = parse(&format!("postgres://u:{before}SECRET{after}@h:1/d"), &[]);
         let shown = format!("{outcome:?}");
         prop_assert!(!shown.contains("SECRET"), "{}", shown);

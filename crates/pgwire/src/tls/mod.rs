@@ -1,6 +1,7 @@
 //! Turning a new socket into a TLS connection. The files are read each time, so a renewed
 //! certificate needs no restart.
 
+mod pem;
 mod trust;
 
 use std::io::{ErrorKind, Read};
@@ -12,17 +13,17 @@ use aws_lc_rs::digest;
 use rustix::event::PollFlags;
 use rustls::client::Resumption;
 use rustls::crypto::CryptoProvider;
-use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::version::{TLS12, TLS13};
-use rustls::{CertificateError, ClientConfig, ClientConnection};
+use rustls::{ClientConfig, ClientConnection};
 use txferry_core::{Error, Result};
 
+use self::pem::read_pem;
 use self::trust::Trust;
 use crate::conninfo::Ssl;
-use crate::startup::not_postgres;
-use crate::wire::{Wire, lost};
+use crate::error::{lost, not_postgres, tls_cause, tls_failure};
+use crate::wire::Wire;
 
 const SSL_REQUEST: [u8; 8] = [0, 0, 0, 8, 4, 210, 22, 47];
 
@@ -31,7 +32,8 @@ pub(crate) fn is_offered(wire: &mut Wire) -> Result<bool> {
     wire.put(&SSL_REQUEST)?;
     wire.flush()?;
     wire.patience.wait(&wire.socket, PollFlags::IN, None)?;
-    // One byte, past the buffer: nothing that came in the clear may pass for encrypted.
+    // The answer is read without the buffer, so that nothing which came in the clear after it can
+    // pass for encrypted.
     let mut answer = [0];
     wire.socket
         .read_exact(&mut answer)
@@ -44,101 +46,82 @@ pub(crate) fn is_offered(wire: &mut Wire) -> Result<bool> {
     }
 }
 
+/// Sets up TLS, and checks the server's certificate.
 pub(crate) fn handshake(wire: &mut Wire, ssl: &Ssl, host: &str) -> Result<()> {
     let name = ServerName::try_from(host.to_owned())
         .map_err(|_| Error::failed("TLS does not take this host name"))?;
     let mut tls =
-        ClientConnection::new(Arc::new(config(ssl)?), name).map_err(|error| explain(&error))?;
+        ClientConnection::new(Arc::new(config(ssl)?), name).map_err(|error| tls_failure(&error))?;
     while tls.is_handshaking() {
         match tls.complete_io(&mut wire.socket) {
             Ok(_) => {}
             Err(error) if error.kind() == ErrorKind::WouldBlock => {
-                wire.patience.wait(
-                    &wire.socket,
-                    if tls.wants_write() {
-                        PollFlags::OUT
-                    } else {
-                        PollFlags::IN
-                    },
-                    None,
-                )?;
+                let events = if tls.wants_write() {
+                    PollFlags::OUT
+                } else {
+                    PollFlags::IN
+                };
+                wire.patience.wait(&wire.socket, events, None)?;
             }
-            Err(error) => return Err(cause(&error).map_or_else(|| lost(&error), explain)),
+            Err(error) => {
+                return Err(match tls_cause(&error) {
+                    Some(cause) => tls_failure(cause),
+                    None => lost(&error),
+                });
+            }
         }
     }
     wire.tls = Some(Box::new(tls));
     Ok(())
 }
 
-pub(crate) fn cause(error: &std::io::Error) -> Option<&rustls::Error> {
-    error.get_ref()?.downcast_ref()
-}
-
-pub(crate) fn explain(error: &rustls::Error) -> Error {
-    let (problem, help) = match error {
-        rustls::Error::InvalidCertificate(
-            CertificateError::UnknownIssuer | CertificateError::BadSignature,
-        ) => (
-            "the server's certificate is not signed by an authority in sslrootcert".to_owned(),
-            "point sslrootcert at the certificate of the authority that signed the server's",
-        ),
-        rustls::Error::InvalidCertificate(CertificateError::NotValidForName) => (
-            "the server's certificate is not for this host name".to_owned(),
-            "connect by a name that the certificate holds, or use sslmode=verify-ca",
-        ),
-        rustls::Error::InvalidCertificate(why) => (
-            format!("the server's certificate is refused: {why}"),
-            "check it with openssl verify, and check the clock",
-        ),
-        other => (
-            format!("TLS failed: {other}"),
-            "check sslcert and sslkey, and see the server's log",
-        ),
-    };
-    Error::failed(problem).with_help(help)
-}
-
 /// The hash of the server's certificate that SCRAM binds to (RFC 5929), if its signature names a
 /// hash.
 pub(crate) fn channel_binding(wire: &Wire) -> Option<Vec<u8>> {
     let certificate = wire.tls.as_ref()?.peer_certificates()?.first()?;
-    let oid = trust::decode(certificate)
-        .ok()?
-        .signature_algorithm()
-        .oid
-        .to_string();
-    let (rsa, ecdsa) = (
-        oid.strip_prefix("1.2.840.113549.1.1."),
-        oid.strip_prefix("1.2.840.10045.4."),
-    );
-    let algorithm = match (rsa, ecdsa) {
-        (Some("4" | "5" | "11"), _) | (_, Some("1" | "3.2")) => &digest::SHA256,
-        (Some("12"), _) | (_, Some("3.3")) => &digest::SHA384,
-        (Some("13"), _) | (_, Some("3.4")) => &digest::SHA512,
-        _ => return None,
-    };
+    let decoded = trust::decode(certificate).ok()?;
+    let algorithm = binding_hash(&decoded.signature_algorithm().oid.to_string())?;
     Some(digest::digest(algorithm, certificate).as_ref().to_vec())
+}
+
+/// The hash to bind with, for the OID of a signature algorithm. SHA-256 replaces the weaker ones.
+fn binding_hash(oid: &str) -> Option<&'static digest::Algorithm> {
+    const RSA_MD5: &str = "1.2.840.113549.1.1.4";
+    const RSA_SHA1: &str = "1.2.840.113549.1.1.5";
+    const RSA_SHA256: &str = "1.2.840.113549.1.1.11";
+    const RSA_SHA384: &str = "1.2.840.113549.1.1.12";
+    const RSA_SHA512: &str = "1.2.840.113549.1.1.13";
+    const ECDSA_SHA1: &str = "1.2.840.10045.4.1";
+    const ECDSA_SHA256: &str = "1.2.840.10045.4.3.2";
+    const ECDSA_SHA384: &str = "1.2.840.10045.4.3.3";
+    const ECDSA_SHA512: &str = "1.2.840.10045.4.3.4";
+    match oid {
+        RSA_MD5 | RSA_SHA1 | RSA_SHA256 | ECDSA_SHA1 | ECDSA_SHA256 => Some(&digest::SHA256),
+        RSA_SHA384 | ECDSA_SHA384 => Some(&digest::SHA384),
+        RSA_SHA512 | ECDSA_SHA512 => Some(&digest::SHA512),
+        _ => None,
+    }
 }
 
 fn config(ssl: &Ssl) -> Result<ClientConfig> {
     let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
-    let versions: Vec<_> = [
-        ssl.allows_1_3.then_some(&TLS13),
-        ssl.allows_1_2.then_some(&TLS12),
-    ]
-    .into_iter()
-    .flatten()
-    .collect();
-    let builder =
-        ClientConfig::builder_with_provider(provider.clone()).with_protocol_versions(&versions);
-    let builder = builder.map_err(|error| explain(&error))?.dangerous();
-    let builder = builder.with_custom_certificate_verifier(Arc::new(Trust::new(ssl, &provider)?));
+    let mut versions = Vec::new();
+    if ssl.allows_1_3 {
+        versions.push(&TLS13);
+    }
+    if ssl.allows_1_2 {
+        versions.push(&TLS12);
+    }
+    let builder = ClientConfig::builder_with_provider(provider.clone())
+        .with_protocol_versions(&versions)
+        .map_err(|error| tls_failure(&error))?
+        .dangerous()
+        .with_custom_certificate_verifier(Arc::new(Trust::new(ssl, &provider)?));
     let mut config = match &ssl.cert {
-        Some(cert) => builder.with_client_cert_resolver(Arc::new(identity(
-            cert,
-            ssl.key.as_deref(),
-            &provider,
-        )?)),
+        Some(cert) => {
+            let identity = identity(cert, ssl.key.as_deref(), &provider)?;
+            builder.with_client_cert_resolver(Arc::new(identity))
+        }
         None => builder.with_no_client_auth(),
     };
     config.enable_sni = ssl.sni;
@@ -147,6 +130,7 @@ fn config(ssl: &Ssl) -> Result<ClientConfig> {
     Ok(config)
 }
 
+/// The client's own certificate and key.
 fn identity(
     cert: &Path,
     key: Option<&Path>,
@@ -156,10 +140,7 @@ fn identity(
     let key = key.ok_or_else(|| {
         Error::failed("there is a client certificate but no key").with_help("set sslkey")
     })?;
-    if key
-        .metadata()
-        .is_ok_and(|file| file.mode() & if file.uid() == 0 { 0o037 } else { 0o077 } != 0)
-    {
+    if is_open_to_others(key) {
         return Err(
             Error::failed(format!("others may read the private key {}", key.display()))
                 .with_help("run chmod 600 on it"),
@@ -173,23 +154,15 @@ fn identity(
     let key = provider
         .key_provider
         .load_private_key(key)
-        .map_err(|error| explain(&error).with_help(help))?;
+        .map_err(|error| tls_failure(&error).with_help(help))?;
     Ok(CertifiedKey::new(chain, key).into())
 }
 
-/// At least one item.
-fn read_pem<T: PemObject>(parameter: &str, path: &Path) -> Result<Vec<T>> {
-    let failed = |why: String| {
-        Error::failed(format!(
-            "cannot read the {parameter} file {}: {why}",
-            path.display()
-        ))
+/// As in libpq, a key that belongs to root may also be read by its group.
+fn is_open_to_others(key: &Path) -> bool {
+    let Ok(file) = key.metadata() else {
+        return false;
     };
-    let bytes = std::fs::read(path).map_err(|error| failed(error.to_string()))?;
-    let items = T::pem_slice_iter(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes))
-        .collect::<Result<Vec<T>, _>>();
-    items
-        .ok()
-        .filter(|items| !items.is_empty())
-        .ok_or_else(|| failed("it holds no such certificate or key in PEM form".to_owned()))
+    let forbidden = if file.uid() == 0 { 0o037 } else { 0o077 };
+    file.mode() & forbidden != 0
 }

@@ -5,6 +5,7 @@
 //! make, so those are checked here: a self-signed certificate that is its own root, a version 1
 //! certificate signed by a root, and a name that is only a common name.
 
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use rustls::client::WebPkiServerVerifier;
@@ -20,14 +21,15 @@ use x509_cert::ext::pkix::SubjectAltName;
 use x509_cert::ext::pkix::name::GeneralName;
 use x509_cert::{Certificate, Version};
 
-use super::read_pem;
+use super::pem::read_pem;
 use crate::conninfo::{Ssl, SslMode};
 
+/// The checker of a server's certificate, for one connection string.
 #[derive(Debug)]
 pub(super) struct Trust {
-    /// `None` accepts any certificate.
+    /// Checks a chain by the web's rules. With `None`, any certificate is accepted.
     web: Option<Arc<WebPkiServerVerifier>>,
-    /// The roots that the two older forms may rest on.
+    /// The roots that a self-signed or a version 1 certificate may rest on.
     own_roots: Vec<CertificateDer<'static>>,
     checks_name: bool,
     algorithms: WebPkiSupportedAlgorithms,
@@ -49,55 +51,59 @@ impl Trust {
             Some(path) if ssl.mode >= SslMode::VerifyCa || path.exists() => {
                 let roots = read_pem("sslrootcert", path)?;
                 // Revocation is only checked by the web's rules.
-                trust.own_roots = if ssl.crl.is_none() {
-                    roots.clone()
-                } else {
-                    Vec::new()
-                };
+                if ssl.crl.is_none() {
+                    trust.own_roots = roots.clone();
+                }
                 roots
             }
             None if ssl.mode >= SslMode::VerifyCa => {
-                return Err(Error::failed("there is no root certificate to check the server's against")
-                    .with_help("set sslrootcert to a file or to system, or put the file at ~/.postgresql/root.crt"));
+                let message = "there is no root certificate to check the server's against";
+                return Err(Error::failed(message).with_help(
+                    "set sslrootcert to a file or to system, or put the file at \
+                     ~/.postgresql/root.crt",
+                ));
             }
             _ => return Ok(trust),
         };
         let mut store = RootCertStore::empty();
         store.add_parsable_certificates(roots);
-        let revoked = ssl
-            .crl
-            .as_ref()
-            .map(|path| read_pem("sslcrl", path))
-            .transpose()?
-            .unwrap_or_default();
+        let revoked = match &ssl.crl {
+            Some(path) => read_pem("sslcrl", path)?,
+            None => Vec::new(),
+        };
         let web = WebPkiServerVerifier::builder_with_provider(store.into(), provider.clone())
             .with_crls(revoked)
-            .build();
-        trust.web = Some(web.map_err(|error| {
-            Error::failed(format!("cannot use the root certificates: {error}"))
-        })?);
+            .build()
+            .map_err(|error| Error::failed(format!("cannot use the root certificates: {error}")))?;
+        trust.web = Some(web);
         Ok(trust)
     }
 
     /// Whether the certificate is one of the user's roots, or is of version 1 and signed by one.
     fn rests_on_own_root(&self, bytes: &CertificateDer<'_>, leaf: &Certificate) -> bool {
-        let signed_by = |root: Certificate| {
-            let named = leaf.signature_algorithm();
-            let mut named_bytes = Vec::new();
-            named.encode_value(&mut named_bytes).ok()?;
-            let algorithms = self
-                .algorithms
-                .all
-                .iter()
-                .filter(|algorithm| *algorithm.signature_alg_id() == *named_bytes);
-            let signed = leaf.tbs_certificate().to_der().ok()?;
-            let is_issuer = leaf.tbs_certificate().issuer() == root.tbs_certificate().subject();
-            Some(is_issuer && verifies(&root, algorithms, &signed, leaf.signature().raw_bytes()))
+        let is_version_1 = leaf.tbs_certificate().version() == Version::V1;
+        let has_signed = |root: &CertificateDer<'_>| {
+            decode(root).is_ok_and(|root| self.is_signed_by(leaf, &root))
         };
-        let is_old = leaf.tbs_certificate().version() == Version::V1;
-        self.own_roots.iter().any(|root| {
-            root == bytes || (is_old && decode(root).ok().and_then(signed_by) == Some(true))
-        })
+        self.own_roots
+            .iter()
+            .any(|root| root == bytes || (is_version_1 && has_signed(root)))
+    }
+
+    fn is_signed_by(&self, leaf: &Certificate, root: &Certificate) -> bool {
+        if leaf.tbs_certificate().issuer() != root.tbs_certificate().subject() {
+            return false;
+        }
+        let mut algorithm_id = Vec::new();
+        let Ok(()) = leaf.signature_algorithm().encode_value(&mut algorithm_id) else {
+            return false;
+        };
+        let Ok(signed) = leaf.tbs_certificate().to_der() else {
+            return false;
+        };
+        let known = self.algorithms.all.iter();
+        let algorithms = known.filter(|algorithm| *algorithm.signature_alg_id() == *algorithm_id);
+        verifies(root, algorithms, &signed, leaf.signature().raw_bytes())
     }
 }
 
@@ -105,6 +111,7 @@ pub(super) fn decode(bytes: &[u8]) -> Result<Certificate, CertificateError> {
     Certificate::from_der(bytes).map_err(|_| CertificateError::BadEncoding)
 }
 
+/// Whether the signer's key made this signature, by one of the algorithms that fit the key.
 fn verifies<'a>(
     signer: &Certificate,
     algorithms: impl Iterator<Item = &'a &'static dyn SignatureVerificationAlgorithm>,
@@ -125,49 +132,53 @@ fn verifies<'a>(
 
 fn check_dates(leaf: &Certificate, now: UnixTime) -> Result<(), CertificateError> {
     let validity = leaf.tbs_certificate().validity();
-    match now.as_secs() {
-        now if now < validity.not_before.to_unix_duration().as_secs() => {
-            Err(CertificateError::NotValidYet)
-        }
-        now if now > validity.not_after.to_unix_duration().as_secs() => {
-            Err(CertificateError::Expired)
-        }
-        _ => Ok(()),
+    if now.as_secs() < validity.not_before.to_unix_duration().as_secs() {
+        return Err(CertificateError::NotValidYet);
     }
+    if now.as_secs() > validity.not_after.to_unix_duration().as_secs() {
+        return Err(CertificateError::Expired);
+    }
+    Ok(())
 }
 
-/// The common name counts only if there is no alternative name of the host's own kind.
+/// Whether the certificate names the host. Its common name counts only if it has no alternative
+/// name of the host's own kind: a DNS name or an IP address.
 fn is_for(leaf: &Certificate, host: &str) -> bool {
-    let address = host
-        .parse::<std::net::IpAddr>()
-        .ok()
-        .map(|address| match address {
-            std::net::IpAddr::V4(address) => address.octets().to_vec(),
-            std::net::IpAddr::V6(address) => address.octets().to_vec(),
-        });
-    let matches = |name: &str| match (name.strip_prefix("*."), host.split_once('.')) {
+    let address = match host.parse() {
+        Ok(IpAddr::V4(address)) => Some(address.octets().to_vec()),
+        Ok(IpAddr::V6(address)) => Some(address.octets().to_vec()),
+        Err(_) => None,
+    };
+    let names_host = |name: &str| match (name.strip_prefix("*."), host.split_once('.')) {
         (Some(domain), Some((_, host_domain))) => {
             address.is_none() && domain.eq_ignore_ascii_case(host_domain)
         }
         _ => name.eq_ignore_ascii_case(host),
     };
-    let Ok(extension) = leaf.tbs_certificate().get_extension::<SubjectAltName>() else {
-        return false;
+    let alternatives = match leaf.tbs_certificate().get_extension::<SubjectAltName>() {
+        Ok(Some((_critical, names))) => names.0,
+        Ok(None) => Vec::new(),
+        Err(_) => return false,
     };
-    let mut common_name_counts = true;
-    for name in extension.iter().flat_map(|(_, names)| &names.0) {
+    let mut has_name_of_hosts_kind = false;
+    for name in &alternatives {
         match name {
-            GeneralName::DnsName(name) if matches(name.as_str()) => return true,
+            GeneralName::DnsName(name) if names_host(name.as_str()) => return true,
             GeneralName::IpAddress(bytes) if Some(bytes.as_bytes()) == address.as_deref() => {
                 return true;
             }
-            GeneralName::DnsName(_) => common_name_counts &= address.is_some(),
-            GeneralName::IpAddress(_) => common_name_counts &= address.is_none(),
+            GeneralName::DnsName(_) if address.is_none() => has_name_of_hosts_kind = true,
+            GeneralName::IpAddress(_) if address.is_some() => has_name_of_hosts_kind = true,
             _ => {}
         }
     }
-    common_name_counts
-        && matches!(leaf.tbs_certificate().subject().common_name(), Ok(Some(name)) if matches(&name.value()))
+    if has_name_of_hosts_kind {
+        return false;
+    }
+    match leaf.tbs_certificate().subject().common_name() {
+        Ok(Some(name)) => names_host(&name.value()),
+        _ => false,
+    }
 }
 
 impl ServerCertVerifier for Trust {

@@ -30,7 +30,8 @@ const CERTIFICATES: &str = "
     openssl req -x509 -nodes -newkey rsa:2048 -subj /CN=localhost -keyout own.key -out own.crt
     sign() {
         name=$1; openssl req -new $key -subj /CN=$2 -keyout $name.key -out $name.csr; shift 2
-        openssl x509 -req -in $name.csr -CA ca.crt -CAkey ca.key -CAcreateserial -out $name.crt \"$@\"
+        openssl x509 -req -in $name.csr -CA ca.crt -CAkey ca.key -CAcreateserial \
+            -out $name.crt \"$@\"
     }
     echo subjectAltName=DNS:localhost > names
     sign modern elsewhere.invalid -extfile names -sha384

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use txferry_core::{Error, ErrorKind, Stop};
 use txferry_pgserver::Server;
-use txferry_pgwire::{Conn, ConnInfo, Options, Replication, ident, literal, parse_lsn};
+use txferry_pgwire::{Conn, ConnInfo, Options, Replication, ident, literal, parse_lsn, sqlstate};
 
 static SERVER: LazyLock<Server> = LazyLock::new(|| Server::start(&[]).unwrap());
 
@@ -103,7 +103,8 @@ fn settings_override_the_connection_string() {
         settings: vec![("TimeZone".into(), "UTC".into())],
         ..Default::default()
     };
-    let sql = "select concat_ws(' ', current_setting('work_mem'), current_setting('timezone'), current_setting('application_name'))";
+    let sql = "select concat_ws(' ', current_setting('work_mem'), current_setting('timezone'), \
+               current_setting('application_name'))";
     assert_eq!(
         value(&mut Conn::connect(&info, &options).unwrap(), sql),
         "5MB UTC txferry"
@@ -113,7 +114,8 @@ fn settings_override_the_connection_string() {
 #[test]
 fn copy_out_hands_over_rows_of_any_size_and_can_be_broken_off() {
     let mut conn = plain();
-    let sql = "copy (select repeat('x', case when g % 20000 = 0 then 9000000 else g % 7 end) from generate_series(1, 50000) g) to stdout";
+    let sql = "copy (select repeat('x', case when g % 20000 = 0 then 9000000 else g % 7 end) \
+               from generate_series(1, 50000) g) to stdout";
     let mut lengths = Vec::new();
     let rows = conn.copy_out(sql, |row| {
         lengths.push(row.len() - 1);
@@ -194,7 +196,9 @@ fn prepared_statements_stay_right_after_a_failure_and_are_bounded() {
     }
     let held = "select count(*) from pg_prepared_statements";
     assert_eq!(value(&mut conn, held), "3");
-    (0..2000).for_each(|n| conn.queue_prepared(&format!("select {n}"), &[]).unwrap());
+    for n in 0..2000 {
+        conn.queue_prepared(&format!("select {n}"), &[]).unwrap();
+    }
     assert_eq!(conn.finish().unwrap()[1999].rows[0].opt(0), Some("1999"));
     assert!(value(&mut conn, held).parse::<u32>().unwrap() <= 512);
     conn.forget_prepared();
@@ -203,7 +207,8 @@ fn prepared_statements_stay_right_after_a_failure_and_are_bounded() {
 
 #[test]
 fn a_stop_ends_a_wait_and_the_statement_with_it() {
-    let (mut holder, stop) = (plain(), Stop::default());
+    let mut holder = plain();
+    let stop = Stop::default();
     holder.execute("select pg_advisory_lock(1)").unwrap();
     let mut conn = connect(&Options {
         stop: stop.clone(),
@@ -278,10 +283,11 @@ fn a_stream_delivers_changes_and_takes_confirmations() {
         replication: true,
         ..Default::default()
     });
-    let start = "START_REPLICATION SLOT s LOGICAL 0/0 (proto_version '1', publication_names 'nothing', messages 'true')";
+    let start = "START_REPLICATION SLOT s LOGICAL 0/0 \
+                 (proto_version '1', publication_names 'nothing', messages 'true')";
     assert_eq!(
         sender.start_copy_both(start).unwrap_err().code(),
-        Some("42704")
+        Some(sqlstate::UNDEFINED_OBJECT)
     );
     sender
         .simple("CREATE_REPLICATION_SLOT s LOGICAL pgoutput")

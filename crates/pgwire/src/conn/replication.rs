@@ -4,25 +4,27 @@ use std::time::{Duration, Instant, SystemTime};
 
 use txferry_core::{Error, Result};
 
-use crate::Conn;
+use super::{Addressee, Conn};
 use crate::message::{self, Fields, unexpected};
+use crate::tag::{backend, frontend, stream};
+use crate::wire::Message;
 
 /// One call of `receive` reads about this much at most.
 const RECEIVE_BYTES: usize = 4 << 20;
 /// From 1970 to 2000, where the server's clock starts.
 const SERVER_EPOCH: Duration = Duration::from_secs(946_684_800);
 
+/// One message of a replication stream. `wal_end` is how far the server says that its WAL goes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Replication<'a> {
+    /// A message of the output plugin.
     Data {
         lsn: u64,
         wal_end: u64,
         bytes: &'a [u8],
     },
-    Keepalive {
-        wal_end: u64,
-        reply: bool,
-    },
+    /// With `reply`, the server wants a status soon, and may otherwise end the stream.
+    Keepalive { wal_end: u64, reply: bool },
 }
 
 impl<'a> Replication<'a> {
@@ -30,16 +32,19 @@ impl<'a> Replication<'a> {
     fn decode(body: &'a [u8]) -> Result<Self> {
         let mut fields = Fields(body);
         match fields.array()? {
-            [b'w'] => {
-                let (lsn, wal_end, _sent_at) = (fields.u64()?, fields.u64()?, fields.u64()?);
+            [stream::XLOG_DATA] => {
+                let lsn = fields.u64()?;
+                let wal_end = fields.u64()?;
+                let _sent_at = fields.u64()?;
                 Ok(Replication::Data {
                     lsn,
                     wal_end,
                     bytes: fields.0,
                 })
             }
-            [b'k'] => {
-                let (wal_end, _sent_at) = (fields.u64()?, fields.u64()?);
+            [stream::PRIMARY_KEEPALIVE] => {
+                let wal_end = fields.u64()?;
+                let _sent_at = fields.u64()?;
                 Ok(Replication::Keepalive {
                     wal_end,
                     reply: fields.array()? != [0],
@@ -54,18 +59,15 @@ impl Conn {
     /// Runs `START_REPLICATION`.
     pub fn start_copy_both(&mut self, sql: &str) -> Result<()> {
         self.send_query(sql)?;
-        self.exchange(|conn| {
-            let frame = conn.next()?;
-            match frame.tag {
-                b'W' => Ok(Ok(())),
-                b'E' => Ok(Err(
-                    conn.end_with(message::server_error(conn.wire.body(&frame)))
-                )),
-                tag => Err(unexpected(tag)),
+        let answer = self.exchange(Conn::next)?;
+        match answer.tag {
+            backend::COPY_BOTH_RESPONSE => {
+                self.streaming = true;
+                Ok(())
             }
-        })??;
-        self.streaming = true;
-        Ok(())
+            backend::ERROR_RESPONSE => Err(self.end_with_error(&answer)),
+            tag => self.exchange(|_| Err(unexpected(tag))),
+        }
     }
 
     /// Waits up to `timeout` for data, hands over each complete message that the socket holds, and
@@ -84,41 +86,47 @@ impl Conn {
         // Some may have been read along with the start of the stream, or during a write.
         let mut total = self.hand_over(&mut each)?;
         while total < RECEIVE_BYTES {
-            let read = if total == 0 {
-                self.wire.fill(Instant::now().checked_add(timeout))
+            let count = if total == 0 {
+                self.wire.fill(Instant::now().checked_add(timeout))?
             } else {
-                self.wire.read()
+                self.wire.read()?
             };
-            match read? {
-                0 => break,
-                count => total += count,
+            if count == 0 {
+                break;
             }
+            total += count;
             self.hand_over(&mut each)?;
         }
         Ok(total)
     }
 
+    /// Hands over the messages that are in the buffer whole, and returns their size in bytes.
     fn hand_over(&mut self, each: &mut impl FnMut(Replication<'_>) -> Result<()>) -> Result<usize> {
         let mut bytes = 0;
-        while let Some(frame) = self.wire.take()? {
-            let body = self.wire.body(&frame);
-            if frame.tag == b'd' {
+        while let Some(message) = self.wire.take()? {
+            if message.tag == backend::COPY_DATA {
+                let body = self.wire.body(&message);
                 bytes += body.len();
                 each(Replication::decode(body)?)?;
-            } else if self.exchange(|conn| conn.note(&frame))? {
-                return match frame.tag {
-                    b'E' => Err(self.end_with(message::server_error(self.wire.body(&frame)))),
-                    _ => self.exchange(|_| {
-                        Err(Error::transient("the server ended the replication stream"))
-                    }),
-                };
+                continue;
             }
+            if self.exchange(|conn| conn.route(&message))? == Addressee::Connection {
+                continue;
+            }
+            if message.tag == backend::ERROR_RESPONSE {
+                return Err(self.end_with_error(&message));
+            }
+            let ended = Error::transient("the server ended the replication stream");
+            return self.exchange(|_| Err(ended));
         }
         Ok(bytes)
     }
 
-    fn end_with(&mut self, error: Error) -> Error {
+    /// Leaves the stream after an ErrorResponse, and returns the error in it.
+    fn end_with_error(&mut self, response: &Message) -> Error {
+        let error = message::server_error(self.wire.body(response));
         self.streaming = false;
+        // If this fails the connection is broken, which the next call will report.
         self.exchange(Conn::drain).ok();
         error
     }
@@ -129,19 +137,17 @@ impl Conn {
             .elapsed()
             .unwrap_or_default()
             .as_micros() as u64;
-        let [received, flushed, now] = [received, flushed, now].map(u64::to_be_bytes);
+        let applied = flushed;
+        let update: [&[u8]; 6] = [
+            &[stream::STANDBY_STATUS_UPDATE],
+            &received.to_be_bytes(),
+            &flushed.to_be_bytes(),
+            &applied.to_be_bytes(),
+            &now.to_be_bytes(),
+            &[u8::from(ask_reply)],
+        ];
         self.exchange(|conn| {
-            conn.wire.send(
-                b'd',
-                &[
-                    b"r",
-                    &received,
-                    &flushed,
-                    &flushed,
-                    &now,
-                    &[u8::from(ask_reply)],
-                ],
-            )?;
+            conn.wire.send(frontend::COPY_DATA, &update)?;
             conn.wire.flush()
         })
     }
@@ -149,10 +155,14 @@ impl Conn {
     /// Ends the stream and discards what was on its way. On success the server has released the
     /// slot.
     pub fn end_copy_both(&mut self) -> Result<()> {
-        if !std::mem::take(&mut self.streaming) {
+        if !self.streaming {
             return Ok(());
         }
-        self.exchange(|conn| conn.wire.send(b'c', &[]).and_then(|()| conn.drain()))
+        self.streaming = false;
+        self.exchange(|conn| {
+            conn.wire.send(frontend::COPY_DONE, &[])?;
+            conn.drain()
+        })
     }
 
     /// Sets `SO_RCVBUF`. The system may grant less.
