@@ -7,10 +7,10 @@ use txferry::{Query, events};
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let mut arguments = std::env::args().skip(1);
     let place = arguments.next().ok_or("usage: tasks PLACE [POLICY...]")?;
-    let mut query = arguments
-        .try_fold(Query::default(), |query, policy| query.policy(&policy))?
-        .at_most(1000)
-        .explained();
+    let mut query = Query::default().at_most(1000).explained();
+    for policy in arguments {
+        query = query.policy(&policy)?;
+    }
     loop {
         let batch = events(&place, &query)?;
         let Some(last) = batch.last() else {
@@ -19,12 +19,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         // The next batch starts after the last event that was read, whether or not it survived.
         query = query.after(last.id.0);
         for event in batch.iter().filter(|event| event.rule.is_none()) {
-            println!(
-                "{}\t{}\t{}",
-                event.id,
-                event.kind,
-                event.object.as_deref().unwrap_or_default()
-            );
+            let object = event.object.as_deref().unwrap_or_default();
+            println!("{}\t{}\t{object}", event.id, event.kind);
         }
     }
 }

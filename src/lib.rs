@@ -22,18 +22,19 @@ pub struct Query {
 }
 
 impl Query {
+    /// Starts after the event with this id.
     pub fn after(mut self, id: u64) -> Self {
         self.batch.after = EventId(id);
         self
     }
 
-    /// Counted before any is removed.
+    /// Takes at most so many events, counted before any is removed.
     pub fn at_most(mut self, events: u64) -> Self {
         self.batch.max = Some(events);
         self
     }
 
-    /// Adds `db.*` or `db.table`.
+    /// Takes only the events of `db.*` or `db.table`. Each call adds one such policy.
     pub fn policy(mut self, policy: &str) -> Result<Self> {
         self.batch.scope.include.push(policy.parse()?);
         Ok(self)
@@ -41,13 +42,15 @@ impl Query {
 
     /// Leaves out the events that later ones in the batch make pointless.
     pub fn nullified(mut self) -> Self {
-        (self.batch.nullify, self.keeps_removed) = (true, false);
+        self.batch.nullify = true;
+        self.keeps_removed = false;
         self
     }
 
     /// Keeps those events, each with its [`Event::rule`] and [`Event::nullified_by`].
     pub fn explained(mut self) -> Self {
-        (self.batch.nullify, self.keeps_removed) = (true, true);
+        self.batch.nullify = true;
+        self.keeps_removed = true;
         self
     }
 }
@@ -63,7 +66,9 @@ pub fn events(place: &str, query: &Query) -> Result<Vec<Event>> {
     };
     let mut events = Vec::new();
     backend.events(place, &query.batch, &mut |event| {
-        events.extend((query.keeps_removed || event.rule.is_none()).then_some(event));
+        if query.keeps_removed || event.rule.is_none() {
+            events.push(event);
+        }
         Ok(())
     })?;
     Ok(events)

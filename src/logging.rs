@@ -8,12 +8,13 @@ use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 use txferry_core::Error;
 
+use crate::bar;
 use crate::cli::{LogFormat, LogLevel};
 use crate::output::printable;
-use crate::progress;
 
 static FORMAT: OnceLock<LogFormat> = OnceLock::new();
 
+/// Sets up the log. Call it once.
 pub fn start(format: LogFormat, level: LogLevel) {
     FORMAT.get_or_init(|| format);
     let level = match level {
@@ -41,37 +42,43 @@ pub fn start(format: LogFormat, level: LogLevel) {
         .init();
 }
 
+/// Whether standard error is a terminal, and the log is text.
 pub fn is_for_a_person() -> bool {
     FORMAT.get() != Some(&LogFormat::Json) && io::stderr().is_terminal()
 }
 
+/// Prints the error that ends the process. It works before [`start`] too.
 pub fn report(error: &Error) {
     if FORMAT.get() == Some(&LogFormat::Json) {
-        return tracing::error!(
+        tracing::error!(
             code = error.code(),
             note = error.note(),
             help = error.help(),
             "{error}"
         );
+        return;
     }
-    let message = error.to_string();
-    for (label, text) in [
-        ("error", Some(message.as_str())),
-        (" note", error.note()),
-        (" help", error.help()),
-    ] {
-        if let Some(text) = text {
-            let lines: Vec<String> = text.lines().map(printable).collect();
-            writeln!(io::stderr(), "{label}: {}", lines.join("\n       ")).ok();
-        }
+    print_labelled("error", &error.to_string());
+    if let Some(note) = error.note() {
+        print_labelled(" note", note);
+    }
+    if let Some(help) = error.help() {
+        print_labelled(" help", help);
     }
 }
 
+fn print_labelled(label: &str, text: &str) {
+    let lines: Vec<String> = text.lines().map(printable).collect();
+    writeln!(io::stderr(), "{label}: {}", lines.join("\n       ")).ok();
+}
+
+/// Writes to standard error without garbling the progress bar.
 struct AboveTheBar;
 
 impl Write for AboveTheBar {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        progress::suspend(|| io::stderr().write_all(bytes)).map(|()| bytes.len())
+        bar::suspend(|| io::stderr().write_all(bytes))?;
+        Ok(bytes.len())
     }
 
     fn flush(&mut self) -> io::Result<()> {

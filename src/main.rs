@@ -2,6 +2,7 @@
 //! into an exit code.
 
 mod backends;
+mod bar;
 mod cli;
 mod commands;
 mod demo;
@@ -16,38 +17,37 @@ mod watch;
 
 use std::process::ExitCode;
 
-use txferry_core::ErrorKind;
+use txferry_core::{ErrorKind, Result};
 
 use crate::cli::{Command, LogLevel};
+use crate::commands::Verdict;
+
+const BAD_USAGE: u8 = 2;
 
 fn main() -> ExitCode {
     panics::exit_on_panic();
-    let outcome = cli::parse(std::env::args_os().collect()).and_then(|cli| {
-        // The demo tells its own story.
-        let is_hushed = matches!(
-            (&cli.command, cli.log_level),
-            (Command::Demo, LogLevel::Info)
-        );
-        logging::start(
-            cli.log_format,
-            if is_hushed {
-                LogLevel::Warn
-            } else {
-                cli.log_level
-            },
-        );
-        commands::perform(cli.command, &signals::stop_on_signal()?)
-    });
-    match outcome {
-        Ok(code) => code,
+    match run() {
+        Ok(Verdict::Passed) => ExitCode::SUCCESS,
+        Ok(Verdict::Failed) => ExitCode::FAILURE,
         Err(error) if output::is_closed_pipe(&error) => ExitCode::SUCCESS,
         Err(error) => {
             logging::report(&error);
-            ExitCode::from(if error.kind() == ErrorKind::Usage {
-                2
-            } else {
-                1
-            })
+            match error.kind() {
+                ErrorKind::Usage => ExitCode::from(BAD_USAGE),
+                _ => ExitCode::FAILURE,
+            }
         }
     }
+}
+
+fn run() -> Result<Verdict> {
+    let cli = cli::parse(std::env::args_os().collect())?;
+    let log_level = match (&cli.command, cli.log_level) {
+        // The demo prints its own account, which the usual log lines would interrupt.
+        (Command::Demo, LogLevel::Info) => LogLevel::Warn,
+        (_, level) => level,
+    };
+    logging::start(cli.log_format, log_level);
+    let stop = signals::stop_on_signal()?;
+    commands::perform(cli.command, &stop)
 }

@@ -5,12 +5,13 @@ use std::io::{self, BufWriter, StdoutLock, Write};
 
 use serde::Serialize;
 use txferry_core::{Error, Result};
-use txferry_job::{Difference, Finding, ListedEvent, Severity, Status};
+use txferry_job::{Difference, Finding, ListedEvent, Severity, Status, TableProgress};
 
 const CLOSED_PIPE: &str = "EPIPE";
 /// `status --json` has them all.
 const TABLES_SHOWN: usize = 20;
 
+/// Whether the reader of the output has gone, as `head` does.
 pub fn is_closed_pipe(error: &Error) -> bool {
     error.code() == Some(CLOSED_PIPE)
 }
@@ -24,16 +25,28 @@ pub fn write_error(error: io::Error) -> Error {
     }
 }
 
+/// The text with its control characters escaped.
 pub fn printable(text: &str) -> String {
-    text.chars()
-        .map(|c| {
-            if c.is_control() {
-                c.escape_default().to_string()
-            } else {
-                c.to_string()
-            }
-        })
-        .collect()
+    let mut escaped = String::with_capacity(text.len());
+    for c in text.chars() {
+        if c.is_control() {
+            escaped.extend(c.escape_default());
+        } else {
+            escaped.push(c);
+        }
+    }
+    escaped
+}
+
+/// `1 table`, `2 tables`.
+pub fn counted(count: usize, noun: &str) -> String {
+    let ending = if count == 1 { "" } else { "s" };
+    format!("{count} {noun}{ending}")
+}
+
+/// A key that sorts the tables being copied first, and then the others by how much they change.
+pub fn busiest_first(table: &TableProgress) -> impl Ord + use<> {
+    std::cmp::Reverse((table.is_copying(), table.changes_applied))
 }
 
 pub fn bytes(count: u64) -> String {
@@ -53,30 +66,36 @@ pub trait Readable: Serialize {
     fn lines(&self) -> Vec<String>;
 }
 
+/// Whom the output is for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Form {
+    Text,
+    /// One object a line.
+    Json,
+}
+
+impl Form {
+    pub fn from_json_flag(json: bool) -> Self {
+        if json { Form::Json } else { Form::Text }
+    }
+}
+
+/// Buffered standard output.
 pub struct Output {
     writer: BufWriter<StdoutLock<'static>>,
-    json: bool,
+    form: Form,
 }
 
 impl Output {
-    pub fn new(json: bool) -> Self {
+    pub fn new(form: Form) -> Self {
         Output {
             writer: BufWriter::new(io::stdout().lock()),
-            json,
+            form,
         }
     }
 
     pub fn item(&mut self, item: &impl Readable) -> Result<()> {
-        let written = if self.json {
-            serde_json::to_writer(&mut self.writer, item)
-                .map_err(io::Error::from)
-                .and_then(|()| writeln!(self.writer))
-        } else {
-            item.lines()
-                .iter()
-                .try_for_each(|line| writeln!(self.writer, "{}", printable(line)))
-        };
-        written.map_err(write_error)
+        self.write_item(item).map_err(write_error)
     }
 
     pub fn finish(mut self) -> Result<()> {
@@ -85,17 +104,38 @@ impl Output {
 
     /// Prints the items, and for people a closing line. A closed pipe is no error, so the exit code
     /// stays the verdict.
-    pub fn all(mut self, items: &[impl Readable], closing: Option<String>) -> Result<()> {
-        let closing = closing.filter(|_| !self.json);
-        let written = items.iter().try_for_each(|item| self.item(item));
-        let written = written.and_then(|()| closing.iter().try_for_each(|line| self.item(line)));
-        written.and_then(|()| self.finish()).or_else(|error| {
-            if is_closed_pipe(&error) {
-                Ok(())
-            } else {
-                Err(error)
-            }
-        })
+    pub fn all(mut self, items: &[impl Readable], closing: Option<&str>) -> Result<()> {
+        match self.write_all(items, closing) {
+            Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(write_error(error)),
+            _ => Ok(()),
+        }
+    }
+
+    fn write_all(&mut self, items: &[impl Readable], closing: Option<&str>) -> io::Result<()> {
+        for item in items {
+            self.write_item(item)?;
+        }
+        if self.form == Form::Text
+            && let Some(line) = closing
+        {
+            self.write_line(line)?;
+        }
+        self.writer.flush()
+    }
+
+    fn write_item(&mut self, item: &impl Readable) -> io::Result<()> {
+        if self.form == Form::Json {
+            serde_json::to_writer(&mut self.writer, item)?;
+            return writeln!(self.writer);
+        }
+        for line in item.lines() {
+            self.write_line(&line)?;
+        }
+        Ok(())
+    }
+
+    fn write_line(&mut self, line: &str) -> io::Result<()> {
+        writeln!(self.writer, "{}", printable(line))
     }
 }
 
@@ -108,23 +148,21 @@ impl Readable for String {
 impl Readable for ListedEvent {
     fn lines(&self) -> Vec<String> {
         let txn = self.txn.map_or(String::new(), |txn| format!("txn {txn}"));
-        let objects: Vec<&str> = self
-            .object
-            .iter()
-            .chain(self.objects.iter().flatten())
-            .map(String::as_str)
-            .collect();
+        let objects = [
+            self.object.as_slice(),
+            self.objects.as_deref().unwrap_or_default(),
+        ];
         let cause = self
             .nullified_by
             .map_or(String::new(), |id| format!(" by {id}"));
-        let fate = self.rule.map_or(String::new(), |rule| {
+        let removal = self.rule.map_or(String::new(), |rule| {
             format!("  [nullified{cause}: {}]", rule.name())
         });
         let line = format!(
-            "{:>8}  {:<11}  {txn:<12}  {}{fate}",
+            "{:>8}  {:<11}  {txn:<12}  {}{removal}",
             self.id.0,
             self.kind,
-            objects.join(", ")
+            objects.concat().join(", ")
         );
         vec![line.trim_end().to_owned()]
     }
@@ -153,60 +191,56 @@ impl Readable for Finding {
 
 impl Readable for Status {
     fn lines(&self) -> Vec<String> {
-        let lag_bytes = self
-            .lag_bytes
-            .map_or(String::new(), |count| format!(", {}", bytes(count)));
+        let mut lines = Vec::new();
+        let mut add = |label: &str, value: &str| lines.push(format!("{label:<13}{value}"));
+        add("name", &self.name);
+        add("state", &self.state.to_string());
+        if let Some(blocker) = &self.blocked_by {
+            add("blocked by", blocker);
+        }
+        if let Some(error) = &self.last_error {
+            add("last error", error);
+        }
+        let mut lag = seconds(self.lag_seconds);
+        if let Some(count) = self.lag_bytes {
+            lag += &format!(", {}", bytes(count));
+        }
+        add("lag", &lag);
+        if let Some(count) = self.wal_retained_bytes {
+            add("WAL retained", &bytes(count));
+        }
         let events = format!(
             "{} read, {} nullified, last id {}",
             self.events_read, self.events_nullified, self.last_event_id
         );
-        let fields = [
-            ("name", Some(self.name.clone())),
-            ("state", Some(self.state.to_string())),
-            ("blocked by", self.blocked_by.clone()),
-            ("last error", self.last_error.clone()),
-            ("lag", Some(seconds(self.lag_seconds) + &lag_bytes)),
-            ("WAL retained", self.wal_retained_bytes.map(bytes)),
-            ("events", Some(events)),
-        ];
-        let mut fields: Vec<(&str, String)> = fields
-            .into_iter()
-            .filter_map(|(label, value)| Some((label, value?)))
-            .collect();
-        fields.extend(self.txn_map.iter().map(|txn| {
-            (
-                "transaction",
-                format!(
-                    "{} is {} on the target as {} ({})",
-                    txn.source_txn, txn.state, txn.target_txn, txn.policy
-                ),
-            )
-        }));
-        let mut tables = Vec::from_iter(&self.tables);
-        tables.sort_by_key(|table| std::cmp::Reverse((table.is_copying(), table.changes_applied)));
-        fields.extend(tables.iter().take(TABLES_SHOWN).map(|table| {
-            let progress = match table.is_copying() {
-                true => format!(
-                    "{} of about {} copied",
-                    bytes(table.bytes_copied),
-                    bytes(table.bytes_total)
-                ),
-                false => format!("{} changes applied", table.changes_applied),
-            };
-            ("table", format!("{}: {progress}", table.name))
-        }));
-        if tables.len() > TABLES_SHOWN {
-            fields.push((
-                "",
-                format!(
-                    "and {} more, which --json lists",
-                    tables.len() - TABLES_SHOWN
-                ),
-            ));
+        add("events", &events);
+        for entry in &self.txn_map {
+            let transaction = format!(
+                "{} is {} on the target as {} ({})",
+                entry.source_txn, entry.state, entry.target_txn, entry.policy
+            );
+            add("transaction", &transaction);
         }
-        fields
-            .into_iter()
-            .map(|(label, value)| format!("{label:<13}{value}"))
-            .collect()
+        let mut tables = Vec::from_iter(&self.tables);
+        tables.sort_by_key(|table| busiest_first(table));
+        for table in tables.iter().take(TABLES_SHOWN) {
+            add("table", &table_progress(table));
+        }
+        if tables.len() > TABLES_SHOWN {
+            let hidden = tables.len() - TABLES_SHOWN;
+            add("", &format!("and {hidden} more, which --json lists"));
+        }
+        lines
+    }
+}
+
+fn table_progress(table: &TableProgress) -> String {
+    let name = &table.name;
+    if table.is_copying() {
+        let copied = bytes(table.bytes_copied);
+        let total = bytes(table.bytes_total);
+        format!("{name}: {copied} of about {total} copied")
+    } else {
+        format!("{name}: {} changes applied", table.changes_applied)
     }
 }

@@ -1,5 +1,5 @@
-//! A panic on any thread ends the process, which is as safe as any crash. The other threads would
-//! wait for that one for good.
+//! A panic on any thread ends the process, which is as safe as any crash. Otherwise the other
+//! threads would wait for that one for ever.
 
 pub fn exit_on_panic() {
     let report = std::panic::take_hook();
@@ -20,7 +20,8 @@ mod tests {
         if std::env::var_os(CHILD).is_some() {
             super::exit_on_panic();
             std::thread::spawn(|| panic!("planted"));
-            return std::thread::sleep(Duration::from_secs(30));
+            std::thread::sleep(Duration::from_secs(30));
+            return;
         }
         let mut child = Command::new(std::env::current_exe().unwrap());
         let output = child

@@ -1,27 +1,16 @@
 //! Progress: a bar on a terminal, and a plain line now and then elsewhere.
 
-use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
-use indicatif::{ProgressBar, ProgressStyle};
 use txferry_job::{Activity, State};
 
-use crate::logging;
 use crate::output::{bytes, printable, seconds};
+use crate::{bar, logging};
 
 const WORKING_LINE_INTERVAL: Duration = Duration::from_secs(10);
 const FOLLOWING_LINE_INTERVAL: Duration = Duration::from_secs(300);
 
-static BAR: OnceLock<ProgressBar> = OnceLock::new();
-
-/// Takes the bar off the screen while something else is written.
-pub fn suspend<T>(write: impl FnOnce() -> T) -> T {
-    match BAR.get() {
-        Some(bar) => bar.suspend(write),
-        None => write(),
-    }
-}
-
+/// Shows a job's progress until it is dropped.
 pub struct Progress {
     last_line: Instant,
     last_state: State,
@@ -40,51 +29,41 @@ impl Progress {
             return;
         }
         if logging::is_for_a_person() {
-            return draw(now);
+            bar::draw(now.state.to_string(), share_done(now), details(now));
+        } else if self.is_line_due(now.state) {
+            self.log_line(now);
         }
-        let settled =
-            now.state == self.last_state && matches!(now.state, State::Following | State::Blocked);
-        if self.last_line.elapsed()
-            >= if settled {
+    }
+
+    /// A job that stays in a state which can last for days logs less often.
+    fn is_line_due(&self, state: State) -> bool {
+        let interval = match state {
+            State::Following | State::Blocked if state == self.last_state => {
                 FOLLOWING_LINE_INTERVAL
-            } else {
-                WORKING_LINE_INTERVAL
             }
-        {
-            let share =
-                share_done(now).map_or(String::new(), |share| format!(" {:.0}%", share * 100.0));
-            tracing::info!("{}{share}: {}", now.state, details(now));
-            *self = Progress {
-                last_line: Instant::now(),
-                last_state: now.state,
-            };
-        }
+            _ => WORKING_LINE_INTERVAL,
+        };
+        self.last_line.elapsed() >= interval
+    }
+
+    fn log_line(&mut self, now: &Activity) {
+        let percent = match share_done(now) {
+            Some(share) => format!(" {:.0}%", share * 100.0),
+            None => String::new(),
+        };
+        tracing::info!("{}{percent}: {}", now.state, details(now));
+        self.last_line = Instant::now();
+        self.last_state = now.state;
     }
 }
 
 impl Drop for Progress {
     fn drop(&mut self) {
-        BAR.get().inspect(|bar| bar.finish_and_clear());
+        bar::clear();
     }
 }
 
-fn draw(now: &Activity) {
-    const STEPS: u64 = 1000;
-    let bar = BAR.get_or_init(|| ProgressBar::new(STEPS));
-    let share = share_done(now);
-    let template = if share.is_some() {
-        "{prefix} [{bar:24}] {percent}% {wide_msg}"
-    } else {
-        "{prefix}: {wide_msg}"
-    };
-    if let Ok(style) = ProgressStyle::with_template(template) {
-        bar.set_style(style.progress_chars("=> "));
-    }
-    bar.set_message(details(now));
-    bar.set_prefix(now.state.to_string());
-    bar.set_position((share.unwrap_or(0.0) * STEPS as f64) as u64);
-}
-
+/// How much of the work in hand is done, from 0 to 1, if there is such work.
 fn share_done(now: &Activity) -> Option<f64> {
     let working = matches!(
         now.state,

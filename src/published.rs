@@ -4,19 +4,19 @@
 //! depends on the file: it is not synced, and a failure to write or read it only makes `status` say
 //! less.
 
-use std::fs::{self, File, TryLockError};
+use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use txferry_core::{Error, ErrorKind};
-use txferry_job::{Activity, State, Status};
+use txferry_job::{Activity, FolderLock, State, Status};
 
 const FILE_NAME: &str = "status.json";
 const VERSION: u32 = 1;
 /// A live process that has written nothing for this long is suspended, or its disk is full.
-const SILENCE: Duration = Duration::from_secs(60);
+const LONGEST_SILENCE: Duration = Duration::from_secs(60);
 
 #[derive(Serialize, Deserialize)]
 struct Contents<T> {
@@ -24,18 +24,24 @@ struct Contents<T> {
     snapshot: T,
 }
 
+/// The writer of the file.
+///
+/// Each version is a new file, which is locked before it is renamed into place. So it cannot use a
+/// [`FolderLock`], which stays with one file, but the lock is of the same kind.
 pub struct Publisher {
     folder: PathBuf,
-    /// The last two files, still locked: a reader may have opened the older just before it was
-    /// replaced.
-    held: [Option<File>; 2],
+    /// The file that was written last, which is kept open for its lock.
+    current: Option<File>,
+    /// The one before stays locked too: a reader may have opened it just before it was replaced.
+    _previous: Option<File>,
 }
 
 impl Publisher {
     pub fn new(folder: &Path) -> Self {
         Publisher {
             folder: folder.to_owned(),
-            held: [None, None],
+            current: None,
+            _previous: None,
         }
     }
 
@@ -48,6 +54,7 @@ impl Publisher {
         }
     }
 
+    /// Publishes that the job has ended, and with which error.
     pub fn finish(mut self, snapshot: Activity, error: Option<&Error>) {
         let last_error = error
             .filter(|error| error.kind() != ErrorKind::Stopped)
@@ -62,37 +69,48 @@ impl Publisher {
 
     fn write(&mut self, snapshot: Activity) -> io::Result<()> {
         let path = self.folder.join(FILE_NAME);
-        if self.held[1].is_none() && File::open(&path).is_ok_and(|file| is_locked(&file)) {
+        if self.current.is_none() && FolderLock::is_held(&path) {
             return Err(io::Error::other("another process is writing it"));
         }
         fs::create_dir_all(&self.folder)?;
         let draft = self.folder.join(format!("{FILE_NAME}.new"));
         let mut file = File::create(&draft)?;
         file.try_lock()?;
-        file.write_all(&serde_json::to_vec(&Contents {
+        let contents = Contents {
             version: VERSION,
             snapshot,
-        })?)?;
+        };
+        file.write_all(&serde_json::to_vec(&contents)?)?;
         fs::rename(draft, path)?;
-        self.held = [self.held[1].take(), Some(file)];
+        self._previous = self.current.take();
+        self.current = Some(file);
         Ok(())
     }
 }
 
-fn is_locked(file: &File) -> bool {
-    matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock))
-}
-
-/// The last word of a `run` with this state folder. If that process is gone, its state is
-/// `Stopped`.
+/// What a `run` with this state folder said last. If that process is gone, its state is `Stopped`.
 pub fn read(folder: &Path) -> Option<Activity> {
     let path = folder.join(FILE_NAME);
     let mut file = File::open(&path).ok()?;
-    let alive = is_locked(&file);
+    let is_alive = FolderLock::is_held_on(&file);
     let mut bytes = Vec::new();
     file.read_to_end(&mut bytes).ok()?;
-    let Contents::<serde_json::Value> { version, snapshot } =
-        serde_json::from_slice(&bytes).ok()?;
+    let mut activity = decode(&bytes, &path)?;
+    let written_at = file.metadata().ok()?.modified().ok()?;
+    let age = written_at.elapsed().unwrap_or_default();
+    if !is_alive {
+        activity.state = State::Stopped;
+        activity.blocked_by = None;
+    } else if age >= LONGEST_SILENCE {
+        let seconds = age.as_secs();
+        activity.state = State::Blocked;
+        activity.blocked_by = Some(format!("the process has reported nothing for {seconds} s"));
+    }
+    Some(activity)
+}
+
+fn decode(bytes: &[u8], path: &Path) -> Option<Activity> {
+    let Contents::<serde_json::Value> { version, snapshot } = serde_json::from_slice(bytes).ok()?;
     if version > VERSION {
         tracing::warn!(
             "ignoring {}: it has version {version}, and this txferry reads up to {VERSION}",
@@ -100,33 +118,7 @@ pub fn read(folder: &Path) -> Option<Activity> {
         );
         return None;
     }
-    let snapshot: Activity = serde_json::from_value(snapshot).ok()?;
-    let age = file
-        .metadata()
-        .ok()?
-        .modified()
-        .ok()?
-        .elapsed()
-        .unwrap_or_default();
-    Some(match alive {
-        false => Activity {
-            state: State::Stopped,
-            blocked_by: None,
-            ..snapshot
-        },
-        true if age < SILENCE => snapshot,
-        true => {
-            let blocked_by = Some(format!(
-                "the process has reported nothing for {} s",
-                age.as_secs()
-            ));
-            Activity {
-                state: State::Blocked,
-                blocked_by,
-                ..snapshot
-            }
-        }
-    })
+    serde_json::from_value(snapshot).ok()
 }
 
 /// Removes the file, and the folder if that empties it.
@@ -142,13 +134,15 @@ pub fn merge(status: &mut Status, process: Activity) {
         return;
     }
     status.state = process.state;
-    status.lag_seconds = if process.state == State::Stopped {
-        status.lag_seconds
-    } else {
-        status.lag_seconds.max(process.lag_seconds)
-    };
-    status.last_error = process.last_error.or(status.last_error.take());
-    status.blocked_by = process.blocked_by.or(status.blocked_by.take());
+    if process.state != State::Stopped {
+        status.lag_seconds = status.lag_seconds.max(process.lag_seconds);
+    }
+    if process.last_error.is_some() {
+        status.last_error = process.last_error;
+    }
+    if process.blocked_by.is_some() {
+        status.blocked_by = process.blocked_by;
+    }
     if !process.tables.is_empty() {
         status
             .tables
@@ -186,9 +180,11 @@ mod tests {
 
     #[test]
     fn version_1_is_read_and_a_newer_one_is_not() {
-        let sample = r#"{"version":1,"snapshot":{"state":"stopped","events_read":9,"events_nullified":{"insert-update":4},
-            "decodes_cut_short":0,"lag_seconds":0.5,"done":0,"total":0,"last_error":"drifted","blocked_by":null,"open_txns":[],
-            "tables":{"a.t":{"name":"a.t","bytes_copied":1,"bytes_total":2,"copied":false,"changes_applied":3}}}}"#;
+        let sample = r#"{"version":1,"snapshot":{"state":"stopped","events_read":9,
+            "events_nullified":{"insert-update":4},"decodes_cut_short":0,"lag_seconds":0.5,
+            "done":0,"total":0,"last_error":"drifted","blocked_by":null,"open_txns":[],
+            "tables":{"a.t":{"name":"a.t","bytes_copied":1,"bytes_total":2,"copied":false,
+            "changes_applied":3}}}}"#;
         let folder = tempfile::tempdir().unwrap();
         fs::write(folder.path().join(FILE_NAME), sample).unwrap();
         let mut status = Status::default();

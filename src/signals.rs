@@ -5,6 +5,7 @@ use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 use txferry_core::{Error, Result, Stop};
 
+/// The stop that the first signal requests.
 pub fn stop_on_signal() -> Result<Stop> {
     let failed = |error| Error::failed(format!("cannot listen for signals: {error}"));
     let stop = Stop::default();

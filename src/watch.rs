@@ -34,6 +34,7 @@ pub fn published(job: &Job, work: impl FnOnce() -> Result<()>) -> Result<()> {
     outcome
 }
 
+/// Runs `work` on this thread, while another shows and publishes what the job's monitor says.
 fn watch<T>(
     job: &Job,
     mut publisher: Option<&mut Publisher>,

@@ -1,5 +1,5 @@
 //! Every command and flag. Help, the man page, completions, variables and the file's keys all come
-//! from here.
+//! from here. The doc comments on commands and flags are the help that users read.
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -20,7 +20,8 @@ Examples:
     txferry cutover --from postgres://old/shop --to postgres://new/shop --yes
     txferry drop    --from postgres://old/shop --to postgres://new/shop --yes
 
-A flag that is left out is read from its variable (--from from TXFERRY_FROM), then from the --config file.
+A flag that is left out is read from its variable (--from from TXFERRY_FROM), then from the \
+--config file.
 Exit codes: 0 done, 1 failed or differs, 2 bad usage.";
 
 /// Exact, transactional replication for PostgreSQL and Hive
@@ -71,78 +72,73 @@ pub enum Command {
     /// Copy a database, then follow its changes
     #[command(after_help = "Examples:
   txferry run --from postgres://old/shop --to postgres://new/shop --listen 9187
-  txferry run --from postgres://old/shop --to postgres://new/shop --policy 'sales.*' --until-caught-up
+  txferry run --from postgres://old/shop --to postgres://new/shop --policy 'sales.*' \
+    --until-caught-up
   txferry run --from thrift://old:9083 --to thrift://new:9083 --policy 'sales.*'")]
-    Run(Run),
+    Run(RunArgs),
     /// Write a bootstrap, or the events since the last dump, to a folder or S3
-    #[command(
-        after_help = "Example:\n  txferry dump --from postgres://old/shop --out s3://backups/shop"
-    )]
-    Dump(Dump),
+    #[command(after_help = "Example:
+  txferry dump --from postgres://old/shop --out s3://backups/shop")]
+    Dump(DumpArgs),
     /// Apply what a target lacks from a dump
-    #[command(
-        after_help = "Example:\n  txferry load --in s3://backups/shop --to postgres://new/shop"
-    )]
-    Load(Load),
+    #[command(after_help = "Example:
+  txferry load --in s3://backups/shop --to postgres://new/shop")]
+    Load(LoadArgs),
     /// List the events of a dump or a metastore
     #[command(after_help = "Examples:
   txferry events --in ./dumps --after 100 --max 50
   txferry events --from thrift://old:9083 --policy 'sales.*' --explain --json")]
-    Events(Events),
+    Events(EventsArgs),
     /// Show where a replication stands, running or not
-    #[command(
-        after_help = "Example:\n  txferry status --from postgres://old/shop --to postgres://new/shop --max-lag 30s"
-    )]
-    Status(Status),
+    #[command(after_help = "Example:
+  txferry status --from postgres://old/shop --to postgres://new/shop --max-lag 30s")]
+    Status(StatusArgs),
     /// Compare schema and data, and name what differs
-    #[command(
-        after_help = "Example:\n  txferry verify --from postgres://old/shop --to postgres://new/shop"
-    )]
-    Verify(Inspect),
+    #[command(after_help = "Example:
+  txferry verify --from postgres://old/shop --to postgres://new/shop")]
+    Verify(InspectArgs),
     /// List what would stop a replication, be altered or be left behind; change nothing
-    #[command(
-        after_help = "Example:\n  txferry doctor --from postgres://old/shop --to postgres://new/shop"
-    )]
-    Doctor(Inspect),
+    #[command(after_help = "Example:
+  txferry doctor --from postgres://old/shop --to postgres://new/shop")]
+    Doctor(InspectArgs),
     /// Copy one table again (PostgreSQL)
-    #[command(
-        after_help = "Example:\n  txferry resync public.orders --from postgres://old/shop --to postgres://new/shop"
-    )]
-    Resync(Resync),
+    #[command(after_help = "Example:
+  txferry resync public.orders --from postgres://old/shop --to postgres://new/shop")]
+    Resync(ResyncArgs),
     /// Block writes on the source, and make the target exact and ready (PostgreSQL)
     #[command(after_help = "Examples:
   txferry cutover --from postgres://old/shop --to postgres://new/shop --timeout 10s --yes
   txferry cutover --from postgres://old/shop --undo")]
-    Cutover(Cutover),
+    Cutover(CutoverArgs),
     /// Remove what txferry installed; the copied data stays
-    #[command(
-        after_help = "Example:\n  txferry drop --from postgres://old/shop --to postgres://new/shop --yes"
-    )]
-    Drop(Remove),
+    #[command(after_help = "Example:
+  txferry drop --from postgres://old/shop --to postgres://new/shop --yes")]
+    Drop(DropArgs),
     /// Show a replication at work between two throwaway PostgreSQL servers
-    #[command(
-        after_help = "Examples:\n  txferry demo\n  PG_BIN=/usr/lib/postgresql/18/bin txferry demo"
-    )]
+    #[command(after_help = "Examples:
+  txferry demo
+  PG_BIN=/usr/lib/postgresql/18/bin txferry demo")]
     Demo,
     /// Print a completion script for a shell
-    #[command(after_help = "Example:\n  txferry completions bash > /etc/bash_completion.d/txferry")]
+    #[command(after_help = "Example:
+  txferry completions bash > /etc/bash_completion.d/txferry")]
     Completions { shell: clap_complete::Shell },
     /// Print the man page, or write a page for each command to a folder
-    #[command(
-        after_help = "Examples:\n  txferry man | man -l -\n  txferry man /usr/local/share/man/man1"
-    )]
+    #[command(after_help = "Examples:
+  txferry man | man -l -
+  txferry man /usr/local/share/man/man1")]
     Man { folder: Option<PathBuf> },
 }
 
 #[derive(Args)]
-pub struct Source {
+pub struct SourceArg {
     /// The source: postgres://…, key=value pairs as libpq takes them, or thrift://HOST:PORT
     #[arg(long, value_name = "URL")]
     pub from: String,
 }
 
 #[derive(Args)]
-pub struct Target {
+pub struct TargetArg {
     /// The target: postgres://…, key=value pairs as libpq takes them, or thrift://HOST:PORT
     #[arg(long, value_name = "URL")]
     pub to: String,
@@ -160,7 +156,7 @@ pub struct Identity {
 }
 
 #[derive(Args)]
-pub struct Selection {
+pub struct ScopeArgs {
     /// Only db.* or db.table (in PostgreSQL, db is a schema); can be repeated
     #[arg(long, value_parser = values::policy)]
     pub policy: Vec<Policy>,
@@ -169,11 +165,11 @@ pub struct Selection {
     pub exclude: Vec<Policy>,
 }
 
-impl From<Selection> for Scope {
-    fn from(selection: Selection) -> Scope {
+impl From<ScopeArgs> for Scope {
+    fn from(args: ScopeArgs) -> Scope {
         Scope {
-            include: selection.policy,
-            exclude: selection.exclude,
+            include: args.policy,
+            exclude: args.exclude,
         }
     }
 }
@@ -185,7 +181,8 @@ pub struct Mapping {
     #[arg(long, help_heading = "PostgreSQL")]
     pub no_owner: bool,
     /// Give what role OLD owns or is granted to role NEW; can be repeated
-    #[arg(long, value_name = "OLD=NEW", value_parser = values::role_pair, help_heading = "PostgreSQL")]
+    #[arg(long, value_name = "OLD=NEW", help_heading = "PostgreSQL")]
+    #[arg(value_parser = values::role_pair)]
     pub map_role: Vec<(String, String)>,
     /// The database's name on the target, if not the source's
     #[arg(long, value_name = "NAME", help_heading = "Hive")]
@@ -196,21 +193,28 @@ pub struct Mapping {
 #[derive(Args)]
 pub struct Ends {
     #[command(flatten)]
-    pub source: Source,
+    pub source: SourceArg,
     #[command(flatten)]
-    pub target: Target,
+    pub target: TargetArg,
     #[command(flatten)]
     pub identity: Identity,
     #[command(flatten)]
     pub mapping: Mapping,
 }
 
+impl Ends {
+    /// The connection strings of the source and of the target.
+    pub fn urls(&self) -> (&str, &str) {
+        (&self.source.from, &self.target.to)
+    }
+}
+
 #[derive(Args)]
-pub struct Run {
+pub struct RunArgs {
     #[command(flatten)]
     pub ends: Ends,
     #[command(flatten)]
-    pub selection: Selection,
+    pub scope: ScopeArgs,
     /// Exit once the target holds all that was committed when the command started
     #[arg(long)]
     pub until_caught_up: bool,
@@ -225,16 +229,16 @@ pub struct Run {
 }
 
 #[derive(Args)]
-pub struct Dump {
+pub struct DumpArgs {
     #[command(flatten)]
-    pub source: Source,
+    pub source: SourceArg,
     /// A folder, or s3://BUCKET/PREFIX
     #[arg(long, value_name = "PLACE", value_parser = values::place)]
     pub out: String,
     #[command(flatten)]
     pub identity: Identity,
     #[command(flatten)]
-    pub selection: Selection,
+    pub scope: ScopeArgs,
     /// Leave out what later events undo: within the new increment, or for Hive by merging all
     /// increments
     #[arg(long)]
@@ -244,12 +248,12 @@ pub struct Dump {
 }
 
 #[derive(Args)]
-pub struct Load {
+pub struct LoadArgs {
     /// A folder, or s3://BUCKET/PREFIX
     #[arg(long = "in", value_name = "PLACE", value_parser = values::place)]
     pub place: String,
     #[command(flatten)]
-    pub target: Target,
+    pub target: TargetArg,
     #[command(flatten)]
     pub identity: Identity,
     #[command(flatten)]
@@ -265,9 +269,10 @@ pub struct Load {
 }
 
 #[derive(Args)]
-pub struct Events {
+pub struct EventsArgs {
     /// A dump: a folder, or s3://BUCKET/PREFIX
-    #[arg(long = "in", value_name = "PLACE", value_parser = values::place, required_unless_present = "from")]
+    #[arg(long = "in", value_name = "PLACE", value_parser = values::place)]
+    #[arg(required_unless_present = "from")]
     pub place: Option<String>,
     /// Read a metastore instead: thrift://HOST:PORT
     #[arg(long, value_name = "URL")]
@@ -279,7 +284,7 @@ pub struct Events {
     #[arg(long, value_name = "N")]
     pub max: Option<u64>,
     #[command(flatten)]
-    pub selection: Selection,
+    pub scope: ScopeArgs,
     /// Print only what survives the nullifier
     #[arg(long)]
     pub nullify: bool,
@@ -292,7 +297,7 @@ pub struct Events {
 }
 
 #[derive(Args)]
-pub struct Status {
+pub struct StatusArgs {
     #[command(flatten)]
     pub ends: Ends,
     /// Exit 1 if the target is further behind than this (30s, 5m), is blocked, or is still being
@@ -305,18 +310,18 @@ pub struct Status {
 }
 
 #[derive(Args)]
-pub struct Inspect {
+pub struct InspectArgs {
     #[command(flatten)]
     pub ends: Ends,
     #[command(flatten)]
-    pub selection: Selection,
+    pub scope: ScopeArgs,
     /// Print one JSON object a line
     #[arg(long)]
     pub json: bool,
 }
 
 #[derive(Args)]
-pub struct Resync {
+pub struct ResyncArgs {
     /// The table, as schema.table
     pub table: String,
     #[command(flatten)]
@@ -324,9 +329,9 @@ pub struct Resync {
 }
 
 #[derive(Args)]
-pub struct Cutover {
+pub struct CutoverArgs {
     #[command(flatten)]
-    pub source: Source,
+    pub source: SourceArg,
     /// The target, which --undo does not need
     #[arg(long, value_name = "URL", required_unless_present = "undo")]
     pub to: Option<String>,
@@ -346,7 +351,7 @@ pub struct Cutover {
 }
 
 #[derive(Args)]
-pub struct Remove {
+pub struct DropArgs {
     /// The source; leave it out to tidy the target alone
     #[arg(long, value_name = "URL", required_unless_present = "to")]
     pub from: Option<String>,

@@ -4,16 +4,19 @@ use clap::Args;
 use txferry_core::{Error, Result};
 use txferry_hive::Hive;
 
+use super::values;
+
 #[derive(Args, Clone, Default, PartialEq)]
 pub struct HiveCopy {
     /// Start again from a bootstrap, which replaces every table that was copied
     #[arg(long, help_heading = "Hive")]
     bootstrap: bool,
     /// How many files to copy at once [default: 8]
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=256), help_heading = "Hive")]
+    #[arg(long, value_name = "N", help_heading = "Hive")]
+    #[arg(value_parser = clap::value_parser!(u16).range(1..=256))]
     copy_threads: Option<u16>,
     /// Copy at most so much a second (500kB, 20MB, 1GiB)
-    #[arg(long, value_name = "SIZE", value_parser = rate, help_heading = "Hive")]
+    #[arg(long, value_name = "SIZE", value_parser = values::rate, help_heading = "Hive")]
     max_bandwidth: Option<u64>,
 }
 
@@ -22,7 +25,7 @@ pub struct HiveRun {
     #[command(flatten)]
     copy: HiveCopy,
     /// Hand a table's files to Hadoop's DistCp when they come to more than this (10GB)
-    #[arg(long, value_name = "SIZE", value_parser = size, help_heading = "Hive")]
+    #[arg(long, value_name = "SIZE", value_parser = values::size, help_heading = "Hive")]
     distcp_above: Option<u64>,
     /// DistCp's program and first arguments, split at spaces [default: hadoop distcp]
     #[arg(
@@ -36,14 +39,16 @@ pub struct HiveRun {
 
 /// The Hive flags of one command.
 pub trait HiveFlags: Default + PartialEq {
+    /// Gives the back end the settings that these flags hold.
     fn apply(&self, hive: &mut Hive);
 
+    /// Fails if any of the flags was given.
     fn expect_none(&self) -> Result<()> {
-        let refusal = || {
-            Error::usage("a flag that is only for Hive was given")
-                .with_help("--help lists them under Hive")
-        };
-        (*self == Self::default()).then_some(()).ok_or_else(refusal)
+        if *self != Self::default() {
+            return Err(Error::usage("a flag that is only for Hive was given")
+                .with_help("--help lists them under Hive"));
+        }
+        Ok(())
     }
 }
 
@@ -53,8 +58,11 @@ impl HiveFlags for () {
 
 impl HiveFlags for HiveCopy {
     fn apply(&self, hive: &mut Hive) {
-        (hive.bootstrap, hive.copy.max_bytes_per_second) = (self.bootstrap, self.max_bandwidth);
-        hive.copy.threads = self.copy_threads.map_or(hive.copy.threads, usize::from);
+        hive.bootstrap = self.bootstrap;
+        hive.copy.max_bytes_per_second = self.max_bandwidth;
+        if let Some(threads) = self.copy_threads {
+            hive.copy.threads = threads.into();
+        }
     }
 }
 
@@ -65,53 +73,5 @@ impl HiveFlags for HiveRun {
         if let Some(words) = &self.distcp_command {
             hive.copy.distcp_command = words.split_whitespace().map(str::to_owned).collect();
         }
-    }
-}
-
-fn size(text: &str) -> Result<u64, &'static str> {
-    let text = text.to_ascii_lowercase();
-    let (number, unit) =
-        text.split_at(text.find(|c: char| c.is_alphabetic()).unwrap_or(text.len()));
-    let unit = unit.strip_suffix('b').unwrap_or(unit);
-    let (prefix, base) = unit
-        .strip_suffix('i')
-        .map_or((unit, 1000f64), |prefix| (prefix, 1024.0));
-    let power = ["", "k", "m", "g", "t"]
-        .iter()
-        .position(|other| *other == prefix);
-    let bytes = number
-        .trim()
-        .parse::<f64>()
-        .ok()
-        .zip(power)
-        .map(|(number, power)| number * base.powi(power as i32));
-    bytes
-        .filter(|bytes| (0.0..1e18).contains(bytes))
-        .map(|bytes| bytes as u64)
-        .ok_or("write a size such as 500kB, 20MB or 1GiB")
-}
-
-fn rate(text: &str) -> Result<u64, &'static str> {
-    size(text.strip_suffix("/s").unwrap_or(text))
-        .and_then(|bytes| (bytes > 0).then_some(bytes).ok_or("write more than 0"))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn sizes_take_decimal_and_binary_units() {
-        assert_eq!(
-            ["7", "1.5kB", "2 MiB", "1g"].map(size),
-            [7, 1500, 2 << 20, 1_000_000_000].map(Ok)
-        );
-        assert_eq!(rate("3MB/s"), Ok(3_000_000));
-        assert!(
-            ["", "-1", "0", "5 parsecs", "inf", "1e30"]
-                .map(rate)
-                .iter()
-                .all(Result::is_err)
-        );
     }
 }

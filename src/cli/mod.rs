@@ -16,41 +16,41 @@ use txferry_core::{Error, Result};
 
 pub use self::args::*;
 pub use self::hive::HiveFlags;
+use self::layers::Setting;
 
 /// Prints help or the version, and exits, if that is what was asked for.
 pub fn parse(mut words: Vec<OsString>) -> Result<Cli> {
-    let filled = layers::fill_in(Cli::command(), &words, &|name| std::env::var(name).ok())?;
-    let end = words
-        .iter()
-        .position(|word| word == "--")
-        .unwrap_or(words.len());
-    words.splice(
-        end..end,
-        filled
-            .iter()
-            .flat_map(|setting| &setting.words)
-            .map(OsString::from),
-    );
-    Cli::try_parse_from(words).map_err(|error| {
-        if !error.use_stderr()
-            || error.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand
-        {
-            error.exit();
-        }
-        let flag = context(&error, ContextKind::InvalidArg)
-            .split(' ')
-            .next()
-            .unwrap_or_default();
-        match filled
-            .iter()
-            .find(|setting| flag.strip_prefix("--") == Some(&setting.name))
-        {
-            Some(setting) => discreet(&error).context(&setting.origin),
-            None => discreet(&error),
-        }
-    })
+    let settings = layers::fill_in(Cli::command(), &words, &|name| std::env::var(name).ok())?;
+    // After `--`, the added flags would be taken for plain arguments.
+    let dashes = words.iter().position(|word| word == "--");
+    let end = dashes.unwrap_or(words.len());
+    let added = settings.iter().flat_map(|setting| &setting.words);
+    words.splice(end..end, added.map(OsString::from));
+    match Cli::try_parse_from(words) {
+        Ok(cli) => Ok(cli),
+        Err(error) if is_help_or_version(&error) => error.exit(),
+        Err(error) => Err(usage_error(&error, &settings)),
+    }
 }
 
+fn is_help_or_version(error: &clap::Error) -> bool {
+    !error.use_stderr() || error.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand
+}
+
+/// If the bad flag came from a variable or from the file, the error says which.
+fn usage_error(error: &clap::Error, settings: &[Setting]) -> Error {
+    let usage = Error::usage(message_without_secrets(error))
+        .with_help("see txferry --help, or txferry COMMAND --help");
+    let argument = context(error, ContextKind::InvalidArg);
+    let flag = argument.split(' ').next().unwrap_or_default();
+    let is_at_fault = |setting: &&Setting| flag.strip_prefix("--") == Some(&setting.name);
+    match settings.iter().find(is_at_fault) {
+        Some(setting) => usage.context(&setting.origin),
+        None => usage,
+    }
+}
+
+/// One of the words that an error is about, or `""`.
 fn context(error: &clap::Error, kind: ContextKind) -> &str {
     match error.get(kind) {
         Some(ContextValue::String(text)) => text,
@@ -58,26 +58,28 @@ fn context(error: &clap::Error, kind: ContextKind) -> &str {
     }
 }
 
-fn discreet(error: &clap::Error) -> Error {
+/// The parser's own message, unless that would repeat a word which may be a connection string.
+fn message_without_secrets(error: &clap::Error) -> String {
     let argument = context(error, ContextKind::InvalidArg);
     let may_be_secret = |kind| {
-        context(error, kind).contains([':', '@']) || context(error, kind).contains("password")
+        let word = context(error, kind);
+        word.contains([':', '@']) || word.contains("password")
     };
     let is_flag =
         argument.starts_with('-') && argument.chars().all(|c| c == '-' || c.is_ascii_lowercase());
-    let message = if (error.kind() == ErrorKind::UnknownArgument && !is_flag)
-        || may_be_secret(ContextKind::InvalidSubcommand)
-    {
-        "unexpected argument: a connection string goes after --from or --to, in quotes".to_owned()
-    } else if may_be_secret(ContextKind::InvalidValue) {
-        format!("invalid value for '{argument}'")
-    } else {
-        let text = error.to_string();
-        let parts = text.trim_start_matches("error: ").split("\n\n");
-        parts
-            .take_while(|part| !part.starts_with("Usage:") && !part.starts_with("For more"))
-            .collect::<Vec<_>>()
-            .join("\n")
-    };
-    Error::usage(message).with_help("see txferry --help, or txferry COMMAND --help")
+    let is_stray_word = error.kind() == ErrorKind::UnknownArgument && !is_flag;
+    if is_stray_word || may_be_secret(ContextKind::InvalidSubcommand) {
+        return "unexpected argument: a connection string goes after --from or --to, in quotes"
+            .to_owned();
+    }
+    if may_be_secret(ContextKind::InvalidValue) {
+        return format!("invalid value for '{argument}'");
+    }
+    let text = error.to_string();
+    let paragraphs: Vec<&str> = text
+        .trim_start_matches("error: ")
+        .split("\n\n")
+        .take_while(|part| !part.starts_with("Usage:") && !part.starts_with("For more"))
+        .collect();
+    paragraphs.join("\n")
 }

@@ -11,9 +11,12 @@ const LONGEST_NAME: usize = 40;
 pub fn name(text: &str) -> Result<String, String> {
     let fits = (1..=LONGEST_NAME).contains(&text.len())
         && text.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
-    fits.then(|| text.to_ascii_lowercase()).ok_or(format!(
-        "a name is up to {LONGEST_NAME} letters, digits and _"
-    ))
+    if !fits {
+        return Err(format!(
+            "a name is up to {LONGEST_NAME} letters, digits and _"
+        ));
+    }
+    Ok(text.to_ascii_lowercase())
 }
 
 pub fn policy(text: &str) -> Result<Policy, String> {
@@ -22,13 +25,16 @@ pub fn policy(text: &str) -> Result<Policy, String> {
 }
 
 pub fn role_pair(text: &str) -> Result<(String, String), &'static str> {
-    let pair = text
-        .split_once('=')
-        .filter(|(old, new)| !old.is_empty() && !new.is_empty());
-    pair.map(|(old, new)| (old.to_owned(), new.to_owned()))
-        .ok_or("write OLD=NEW")
+    match text.split_once('=') {
+        Some((old, new)) if !old.is_empty() && !new.is_empty() => {
+            Ok((old.to_owned(), new.to_owned()))
+        }
+        _ => Err("write OLD=NEW"),
+    }
 }
 
+/// The place of a dump. What looks like a connection string is refused, because a place appears in
+/// messages.
 pub fn place(text: &str) -> Result<String, &'static str> {
     let has_login = text
         .split_once("://")
@@ -43,6 +49,7 @@ pub fn place(text: &str) -> Result<String, &'static str> {
     }
 }
 
+/// A number with a unit of time, or a number of seconds.
 pub fn duration(text: &str) -> Result<Duration, &'static str> {
     let units = [
         ("ms", 0.001),
@@ -62,17 +69,37 @@ pub fn duration(text: &str) -> Result<Duration, &'static str> {
     duration.ok_or("write a time such as 30, 500ms, 30s, 5m or 2h")
 }
 
+/// A number of bytes, with a decimal (`kB`) or a binary (`KiB`) unit or none.
+pub fn size(text: &str) -> Result<u64, &'static str> {
+    parse_size(&text.to_ascii_lowercase()).ok_or("write a size such as 500kB, 20MB or 1GiB")
+}
+
+fn parse_size(text: &str) -> Option<u64> {
+    const PREFIXES: [&str; 5] = ["", "k", "m", "g", "t"];
+    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+    let unit = unit.strip_suffix('b').unwrap_or(unit);
+    let base: f64 = if unit.ends_with('i') { 1024.0 } else { 1000.0 };
+    let prefix = unit.strip_suffix('i').unwrap_or(unit);
+    let power = PREFIXES.iter().position(|known| *known == prefix)?;
+    let bytes = number.trim().parse::<f64>().ok()? * base.powi(power as i32);
+    (0.0..1e18).contains(&bytes).then_some(bytes as u64)
+}
+
+/// A [`size`] a second, with or without `/s`.
+pub fn rate(text: &str) -> Result<u64, &'static str> {
+    match size(text.strip_suffix("/s").unwrap_or(text))? {
+        0 => Err("write more than 0"),
+        bytes => Ok(bytes),
+    }
+}
+
 /// A port alone means loopback.
 pub fn address(text: &str) -> Result<SocketAddr, &'static str> {
-    let on_loopback = text
-        .strip_prefix(':')
-        .unwrap_or(text)
-        .parse()
-        .ok()
-        .map(|port: u16| (Ipv4Addr::LOCALHOST, port).into());
-    on_loopback
-        .or_else(|| text.to_socket_addrs().ok()?.next())
-        .ok_or("write PORT or ADDRESS:PORT")
+    if let Ok(port) = text.strip_prefix(':').unwrap_or(text).parse::<u16>() {
+        return Ok((Ipv4Addr::LOCALHOST, port).into());
+    }
+    let address = text.to_socket_addrs().ok().and_then(|mut all| all.next());
+    address.ok_or("write PORT or ADDRESS:PORT")
 }
 
 #[cfg(test)]
@@ -93,6 +120,18 @@ mod tests {
         }
         for text in ["", "-1", "soon", "nan", "inf", "1e30", "5 weeks"] {
             assert!(duration(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn sizes_take_decimal_and_binary_units() {
+        assert_eq!(
+            ["7", "1.5kB", "2 MiB", "1g"].map(size),
+            [7, 1500, 2 << 20, 1_000_000_000].map(Ok)
+        );
+        assert_eq!(rate("3MB/s"), Ok(3_000_000));
+        for text in ["", "-1", "0", "5 parsecs", "inf", "1e30"] {
+            assert!(rate(text).is_err(), "{text}");
         }
     }
 

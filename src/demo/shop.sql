@@ -1,13 +1,18 @@
 create table customers (id int primary key, name text not null);
 create table stock (item int primary key, on_hand int not null);
-create table orders (id bigserial primary key, customer int references customers, item int references stock, note text);
+create table orders (
+    id bigserial primary key,
+    customer int references customers,
+    item int references stock,
+    note text
+);
 create table carts (customer int primary key, item int not null);
 
 insert into customers select n, 'customer ' || n from generate_series(1, 10000) as n;
 insert into stock select n, 1000 from generate_series(1, 50) as n;
 
--- One transaction for each shopper: a cart that comes and goes, an order, and a count that keeps changing.
--- Every tenth shopper backs out.
+-- One transaction for each shopper: a cart that comes and goes, an order, and a count that keeps
+-- changing. Every tenth shopper backs out.
 create procedure shop(shoppers int) language plpgsql as $$
 begin
     for n in 1..shoppers loop

@@ -12,7 +12,11 @@ const MAX_HEADERS: usize = 100;
 const TIMEOUT: Duration = Duration::from_secs(5);
 const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(100);
 /// The page can load nothing from elsewhere, and run no script that a name might smuggle in.
-const HEADERS: &str = "Connection: close\r\nCache-Control: no-store\r\nAllow: GET, HEAD\r\nX-Content-Type-Options: nosniff\r\n\
+const HEADERS: &str = "\
+    Connection: close\r\n\
+    Cache-Control: no-store\r\n\
+    Allow: GET, HEAD\r\n\
+    X-Content-Type-Options: nosniff\r\n\
     Content-Security-Policy: default-src 'self'; img-src data:; frame-ancestors 'none'\r\n";
 
 pub struct Response {
@@ -30,6 +34,7 @@ impl Response {
         }
     }
 
+    /// One line of text.
     pub fn plain(status: &'static str, line: &str) -> Self {
         Response {
             status,
@@ -37,14 +42,25 @@ impl Response {
             body: format!("{line}\n"),
         }
     }
+
+    /// The status line and the headers.
+    fn head(&self) -> String {
+        format!(
+            "HTTP/1.1 {}\r\n{HEADERS}Content-Type: {}; charset=utf-8\r\nContent-Length: {}\r\n\r\n",
+            self.status,
+            self.media_type,
+            self.body.len()
+        )
+    }
 }
 
-type Answer<'a> = &'a (dyn Fn(&str) -> Response + Sync);
-
-pub fn serve(listener: &TcpListener, answer: Answer<'_>) {
-    let is_private = listener
-        .local_addr()
-        .is_ok_and(|address| address.ip().is_loopback());
+/// Answers each request, on a thread of its own, with what `answer` gives for its path.
+pub fn serve(listener: &TcpListener, answer: &(dyn Fn(&str) -> Response + Sync)) {
+    let address = listener.local_addr();
+    let site = &Site {
+        is_on_loopback: address.is_ok_and(|address| address.ip().is_loopback()),
+        answer,
+    };
     let open = &AtomicUsize::new(0);
     std::thread::scope(|scope| {
         for stream in listener.incoming() {
@@ -52,82 +68,75 @@ pub fn serve(listener: &TcpListener, answer: Answer<'_>) {
                 std::thread::sleep(PAUSE_AFTER_ERROR);
                 continue;
             };
-            let work = move || {
-                converse(stream, is_private, answer).ok();
+            // Only this thread raises the count, so it cannot pass the limit.
+            if open.load(Ordering::SeqCst) >= MAX_CONNECTIONS {
+                continue;
+            }
+            open.fetch_add(1, Ordering::SeqCst);
+            let spawned = std::thread::Builder::new().spawn_scoped(scope, move || {
+                site.converse(stream).ok();
                 open.fetch_sub(1, Ordering::SeqCst);
-            };
-            let has_room = open.fetch_add(1, Ordering::SeqCst) < MAX_CONNECTIONS;
-            if !has_room
-                || std::thread::Builder::new()
-                    .spawn_scoped(scope, work)
-                    .is_err()
-            {
+            });
+            if spawned.is_err() {
                 open.fetch_sub(1, Ordering::SeqCst);
             }
         }
     });
 }
 
-fn converse(mut stream: TcpStream, is_private: bool, answer: Answer<'_>) -> io::Result<()> {
-    let deadline = Instant::now() + TIMEOUT;
-    let (mut buffer, mut filled) = (vec![0; MAX_REQUEST_BYTES], 0);
-    let Response {
-        status,
-        media_type,
-        body,
-    } = loop {
-        // A timeout of zero is an error, which ends a request that takes too long.
-        stream.set_read_timeout(Some(deadline.saturating_duration_since(Instant::now())))?;
-        let count = stream.read(&mut buffer[filled..])?;
-        filled += count;
-        let mut headers = [httparse::EMPTY_HEADER; MAX_HEADERS];
-        let mut request = httparse::Request::new(&mut headers);
-        match request.parse(&buffer[..filled]) {
-            Ok(httparse::Status::Partial) if count > 0 => {}
-            Ok(httparse::Status::Complete(_)) => break respond(&request, is_private, answer),
-            _ => break Response::plain("400 Bad Request", "this port speaks plain HTTP"),
-        }
-    };
-    let length = body.len();
-    let head = format!(
-        "HTTP/1.1 {status}\r\n{HEADERS}Content-Type: {media_type}; charset=utf-8\r\nContent-Length: {length}\r\n\r\n"
-    );
-    stream.set_write_timeout(Some(TIMEOUT))?;
-    stream.write_all(
-        if buffer.starts_with(b"HEAD ") {
-            head
-        } else {
-            head + &body
-        }
-        .as_bytes(),
-    )
+/// What is served, and where.
+struct Site<'a> {
+    is_on_loopback: bool,
+    answer: &'a (dyn Fn(&str) -> Response + Sync),
 }
 
-fn respond(request: &httparse::Request<'_, '_>, is_private: bool, answer: Answer<'_>) -> Response {
-    let host = request
-        .headers
-        .iter()
-        .find(|header| header.name.eq_ignore_ascii_case("host"));
-    if !matches!(request.method, Some("GET" | "HEAD")) {
-        Response::plain("405 Method Not Allowed", "everything here is read-only")
-    } else if is_private
-        && host.is_some_and(|host| !is_direct(&String::from_utf8_lossy(host.value)))
-    {
-        Response::plain(
-            "403 Forbidden",
-            "on loopback, ask for localhost or an IP address",
-        )
-    } else {
-        answer(
-            request
-                .path
-                .and_then(|path| path.split('?').next())
-                .unwrap_or("/"),
-        )
+impl Site<'_> {
+    /// Reads one request, and writes its response.
+    fn converse(&self, mut stream: TcpStream) -> io::Result<()> {
+        let deadline = Instant::now() + TIMEOUT;
+        let mut buffer = vec![0; MAX_REQUEST_BYTES];
+        let mut filled = 0;
+        let response = loop {
+            // A timeout of zero is an error, which ends a request that takes too long.
+            stream.set_read_timeout(Some(deadline.saturating_duration_since(Instant::now())))?;
+            let count = stream.read(&mut buffer[filled..])?;
+            filled += count;
+            let mut headers = [httparse::EMPTY_HEADER; MAX_HEADERS];
+            let mut request = httparse::Request::new(&mut headers);
+            match request.parse(&buffer[..filled]) {
+                Ok(httparse::Status::Partial) if count > 0 => {}
+                Ok(httparse::Status::Complete(_)) => break self.respond(&request),
+                _ => break Response::plain("400 Bad Request", "this port speaks plain HTTP"),
+            }
+        };
+        let mut text = response.head();
+        if !buffer.starts_with(b"HEAD ") {
+            text += &response.body;
+        }
+        stream.set_write_timeout(Some(TIMEOUT))?;
+        stream.write_all(text.as_bytes())
+    }
+
+    fn respond(&self, request: &httparse::Request<'_, '_>) -> Response {
+        if !matches!(request.method, Some("GET" | "HEAD")) {
+            return Response::plain("405 Method Not Allowed", "everything here is read-only");
+        }
+        let mut headers = request.headers.iter();
+        let host = headers.find(|header| header.name.eq_ignore_ascii_case("host"));
+        if self.is_on_loopback
+            && let Some(host) = host
+            && !is_direct(&String::from_utf8_lossy(host.value))
+        {
+            let line = "on loopback, ask for localhost or an IP address";
+            return Response::plain("403 Forbidden", line);
+        }
+        let path = request.path.and_then(|path| path.split('?').next());
+        (self.answer)(path.unwrap_or("/"))
     }
 }
 
-/// A web site can point its own name at loopback, and so read this port through a visitor's
+/// Whether a `Host` header is an IP address or `localhost`. Other names are refused on loopback,
+/// because a web site can point its own name there, and so read this port through a visitor's
 /// browser.
 fn is_direct(host: &str) -> bool {
     let name = host.split(':').next().unwrap_or(host);

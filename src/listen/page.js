@@ -1,13 +1,18 @@
-// Draws page.json once a second. Whatever comes from a server enters the page as text, never as markup.
+// Draws page.json once a second. Whatever comes from a server enters the page as text, never as
+// markup.
 
 /**
- * @typedef {{ seconds: number, lag_seconds: number, events_read: number, events_nullified: number }} Sample
- * @typedef {{ name: string, bytes_copied: number, bytes_total: number, copied: boolean, changes_applied: number }} Table
- * @typedef {{ source_txn: number, target_txn: number, state: string, age_seconds: ?number, bytes: ?number }} Txn
- * @typedef {{ state: string, events_read: number, events_nullified: Record<string, number>, lag_seconds: number,
- *   done: number, total: number, last_error: ?string, blocked_by: ?string, open_txns: Txn[] }} Snapshot
- * @typedef {{ name: string, ends: string[], now: Snapshot, history: Sample[], tables: Table[], table_count: number,
- *   remote: { lag_bytes: ?number, wal_retained_bytes: ?number } }} Data
+ * @typedef {{ seconds: number, lag_seconds: number, events_read: number,
+ *   events_nullified: number }} Sample
+ * @typedef {{ name: string, bytes_copied: number, bytes_total: number, copied: boolean,
+ *   changes_applied: number }} Table
+ * @typedef {{ source_txn: number, target_txn: number, state: string, age_seconds: ?number,
+ *   bytes: ?number }} Txn
+ * @typedef {{ state: string, events_read: number, events_nullified: Record<string, number>,
+ *   lag_seconds: number, done: number, total: number, last_error: ?string, blocked_by: ?string,
+ *   open_txns: Txn[] }} Activity
+ * @typedef {{ name: string, ends: string[], now: Activity, history: Sample[], tables: Table[],
+ *   table_count: number, remote: { lag_bytes: ?number, wal_retained_bytes: ?number } }} Data
  * @typedef {{ kind: string, points: [number, number][] }} Series
  */
 
@@ -16,7 +21,8 @@ const TIMEOUT_MS = 5000;
 const UNKNOWN = "–";
 
 const whole = new Intl.NumberFormat("en").format;
-const compact = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 }).format;
+const compact = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 })
+  .format;
 
 /** @param {?number} count */
 function bytes(count) {
@@ -62,13 +68,20 @@ function bar(share, kind) {
   return made;
 }
 
-/** Leaves unchanged content alone, so that it can be selected. @param {string} id @param {...(Node | string)} content */
+/**
+ * Fills an element. Content that has not changed is left alone, so that it can be selected.
+ * @param {string} id @param {...(Node | string)} content
+ */
 function show(id, ...content) {
-  const [place, draft] = [byId(id), element("div", ...content)];
+  const place = byId(id);
+  const draft = element("div", ...content);
   if (place.innerHTML !== draft.innerHTML) place.replaceChildren(...draft.childNodes);
 }
 
-/** @param {string} id @param {string[]} headings @param {(Node | string)[][]} rows @param {string} ifEmpty */
+/**
+ * @param {string} id @param {string[]} headings @param {(Node | string)[][]} rows
+ * @param {string} ifEmpty
+ */
 function showTable(id, headings, rows, ifEmpty) {
   /** @param {string} tag @param {(Node | string)[]} cells */
   const row = (tag, cells) => element("tr", ...cells.map((cell) => element(tag, cell)));
@@ -76,12 +89,20 @@ function showTable(id, headings, rows, ifEmpty) {
   show(id, rows.length ? table : Object.assign(element("span", ifEmpty), { className: "muted" }));
 }
 
-/** The points' first coordinate is their age in seconds. @param {string} id @param {Series[]} series @param {number} least */
+/**
+ * Draws series over time. A point is an age in seconds and a value.
+ * @param {string} id @param {Series[]} series
+ * @param {number} least The vertical axis goes at least this high.
+ */
 function chart(id, series, least) {
   const svg = byId(id);
-  const [left, right, top, bottom] = [40, svg.clientWidth, 6, svg.clientHeight - 20];
+  const left = 40;
+  const right = svg.clientWidth;
+  const top = 6;
+  const bottom = svg.clientHeight - 20;
   const all = series.flatMap(({ points }) => points);
-  const span = 60 * Math.min(10, Math.max(1, Math.round(Math.max(0, ...all.map(([age]) => age)) / 60)));
+  const oldest = Math.max(0, ...all.map(([age]) => age));
+  const span = 60 * Math.min(10, Math.max(1, Math.round(oldest / 60)));
   const highest = Math.max(least, ...all.map(([, value]) => value));
   const unit = 10 ** Math.floor(Math.log10(highest));
   const ceiling = unit * ([1, 2, 3, 4, 6, 8].find((step) => step * unit >= highest) ?? 10);
@@ -89,11 +110,16 @@ function chart(id, series, least) {
   const y = (/** @type {number} */ value) => bottom - (value / ceiling) * (bottom - top);
   svg.replaceChildren();
   for (const [index, anchor] of ["end", "middle", "start"].entries()) {
-    const [value, age] = [(ceiling * index) / 2, (span * index) / 2];
+    const value = (ceiling * index) / 2;
+    const age = (span * index) / 2;
     svg.append(
       shape("line", { x1: left, x2: right, y1: y(value), y2: y(value) }),
       shape("text", { x: left - 6, y: y(value) + 4, "text-anchor": "end" }, compact(value)),
-      shape("text", { x: x(age), y: bottom + 17, "text-anchor": anchor }, age ? `${duration(age)} ago` : "now"),
+      shape(
+        "text",
+        { x: x(age), y: bottom + 17, "text-anchor": anchor },
+        age ? `${duration(age)} ago` : "now",
+      ),
     );
   }
   for (const { kind, points } of series) {
@@ -101,7 +127,10 @@ function chart(id, series, least) {
     if (!shown.length) continue;
     const line = shown.map(([age, value]) => `${x(age)},${y(value)}`).join(" ");
     svg.append(
-      shape("polygon", { class: kind, points: `${x(shown[0][0])},${bottom} ${line} ${right},${bottom}` }),
+      shape("polygon", {
+        class: kind,
+        points: `${x(shown[0][0])},${bottom} ${line} ${right},${bottom}`,
+      }),
       shape("polyline", { class: kind, points: line }),
     );
   }
@@ -119,7 +148,16 @@ function drawCharts(history) {
       return [latest - sample.seconds, events / (sample.seconds - before.seconds)];
     }),
   });
-  chart("lag", [{ kind: "read", points: history.map((sample) => [latest - sample.seconds, sample.lag_seconds]) }], 0.1);
+  chart(
+    "lag",
+    [
+      {
+        kind: "read",
+        points: history.map((sample) => [latest - sample.seconds, sample.lag_seconds]),
+      },
+    ],
+    0.1,
+  );
   chart("throughput", [rate("read"), rate("nullified")], 10);
 }
 
@@ -143,7 +181,11 @@ function draw({ name, ends, now, remote, history, tables, table_count }) {
   document.title = `${name}: ${state} · txferry`;
   show("name", name);
   show("ends", ends.join(" → "));
-  drawState(now.state, state, now.blocked_by ?? (now.last_error && `Last error: ${now.last_error}`));
+  drawState(
+    now.state,
+    state,
+    now.blocked_by ?? (now.last_error && `Last error: ${now.last_error}`),
+  );
   const working = now.total > 0 && ["copying", "catching_up"].includes(now.state);
   Object.assign(byId("work"), { hidden: !working, max: now.total || 1, value: now.done });
 
@@ -158,11 +200,17 @@ function draw({ name, ends, now, remote, history, tables, table_count }) {
   };
   show(
     "figures",
-    ...Object.entries(figures).map(([label, value]) => element("div", element("dt", label), element("dd", value))),
+    ...Object.entries(figures).map(([label, value]) =>
+      element("div", element("dt", label), element("dd", value)),
+    ),
   );
   drawCharts(history);
 
-  const ruleRows = rules.map(([rule, events]) => [rule, bar(events / nullified, "nullified"), whole(events)]);
+  const ruleRows = rules.map(([rule, events]) => [
+    rule,
+    bar(events / nullified, "nullified"),
+    whole(events),
+  ]);
   showTable("rules", ["Rule", "Share", "Events"], ruleRows, "Nothing has been nullified yet.");
   const txnRows = now.open_txns.map((txn) => [
     `${txn.source_txn}`,
@@ -171,10 +219,27 @@ function draw({ name, ends, now, remote, history, tables, table_count }) {
     duration(txn.age_seconds),
     bytes(txn.bytes),
   ]);
-  showTable("transactions", ["Source", "Target", "State", "Age", "Size"], txnRows, "None is open on the target.");
-  show("table-count", table_count > tables.length ? `the busiest ${tables.length} of ${whole(table_count)}` : "");
-  const tableRows = tables.map((table) => [table.name, firstCopy(table), whole(table.changes_applied)]);
-  showTable("tables", ["Table", "First copy", "Changes applied"], tableRows, "No table has been written to yet.");
+  showTable(
+    "transactions",
+    ["Source", "Target", "State", "Age", "Size"],
+    txnRows,
+    "None is open on the target.",
+  );
+  show(
+    "table-count",
+    table_count > tables.length ? `the busiest ${tables.length} of ${whole(table_count)}` : "",
+  );
+  const tableRows = tables.map((table) => [
+    table.name,
+    firstCopy(table),
+    whole(table.changes_applied),
+  ]);
+  showTable(
+    "tables",
+    ["Table", "First copy", "Changes applied"],
+    tableRows,
+    "No table has been written to yet.",
+  );
 }
 
 async function refresh() {
@@ -183,7 +248,11 @@ async function refresh() {
     draw(await response.json());
   } catch {
     document.title = "no answer · txferry";
-    drawState("stopped", "no answer", "txferry does not answer. These figures are the last that it gave.");
+    drawState(
+      "stopped",
+      "no answer",
+      "txferry does not answer. These figures are the last that it gave.",
+    );
   }
   setTimeout(refresh, REFRESH_MS);
 }
