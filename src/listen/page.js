@@ -28,7 +28,8 @@ const compact = new Intl.NumberFormat("en", { notation: "compact", maximumSignif
 function bytes(count) {
   if (count === null) return UNKNOWN;
   const power = Math.min(4, Math.floor(Math.log10(Math.max(count, 1)) / 3));
-  return `${(count / 1000 ** power).toFixed(power ? 1 : 0)} ${["B", "kB", "MB", "GB", "TB"][power]}`;
+  const unit = ["B", "kB", "MB", "GB", "TB"][power];
+  return `${(count / 1000 ** power).toFixed(power ? 1 : 0)} ${unit}`;
 }
 
 /** @param {?number} seconds */
