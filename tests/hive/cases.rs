@@ -8,7 +8,7 @@ use std::fs;
 use std::panic::catch_unwind;
 use std::path::{Path, PathBuf};
 
-use crate::compare::Snapshot;
+use crate::compare::DatabaseFacts;
 use crate::kit::{FIRST, HIVE4, SECOND};
 use crate::trial::{Database, Trial, take_turn};
 
@@ -26,23 +26,33 @@ enum Mode {
 
 const MODES: [Mode; 4] = [Mode::Batch, Mode::Live, Mode::Dump, Mode::Plain];
 
+/// Brings the target up to date in a mode's way.
 fn carry(trial: &Trial, mode: Mode) {
-    for verb in if mode == Mode::Dump {
-        &["dump", "load", "load"][..]
-    } else {
-        &["run"]
-    } {
-        trial.ferry.succeeds(
-            verb,
-            if mode == Mode::Plain {
-                &["--no-nullify"]
-            } else {
-                &[]
-            },
-        );
+    match mode {
+        Mode::Batch | Mode::Live => {
+            trial.ferry.succeeds("run", &[]);
+        }
+        Mode::Plain => {
+            trial.ferry.succeeds("run", &["--no-nullify"]);
+        }
+        Mode::Dump => {
+            trial.dump_and_load();
+            trial.ferry.succeeds("load", &[]);
+        }
     }
 }
 
+/// `drop` has left neither its database nor a stamp on the target.
+fn assert_nothing_is_left(trial: &Trial) {
+    let name = &trial.source.name;
+    let databases = format!("SELECT NAME FROM DBS WHERE NAME LIKE '%{name}%' AND NAME <> '{name}'");
+    let stamps = format!("SELECT TBL_ID FROM TABLE_PARAMS WHERE PARAM_VALUE LIKE '{name}:%'");
+    for query in [databases, stamps] {
+        assert_eq!(trial.target.warehouse.metastore(&query), [""; 0]);
+    }
+}
+
+/// Runs a case against Hive 3 in the first mode, and against Hive 4 in the second.
 fn replicate(case: &Path, modes: [Mode; 2]) {
     let source = Database::create(&FIRST, "");
     source.sql(&fs::read_to_string(case.join("setup.hql")).unwrap());
@@ -54,34 +64,23 @@ fn replicate(case: &Path, modes: [Mode; 2]) {
     for (trial, mode) in &trials {
         carry(trial, *mode);
         trial.ferry.succeeds("verify", &[]);
-        runners.push((*mode == Mode::Live).then(|| trial.ferry.follow()));
+        runners.push(match mode {
+            Mode::Live => Some(trial.ferry.follow()),
+            _ => None,
+        });
     }
     source.sql(&fs::read_to_string(case.join("work.hql")).unwrap());
-    let wanted = Snapshot::of(&source).unwrap();
+    let wanted = DatabaseFacts::of(&source).unwrap();
     for ((trial, mode), runner) in trials.iter().zip(runners) {
         if let Some(mut runner) = runner {
             trial.settle(&mut runner, &wanted);
         }
         carry(trial, *mode);
-        assert_eq!((trial.pairs(), trial.ferry.txn_map()), (vec![], vec![]));
+        trial.assert_map_is_empty();
         trial.ferry.succeeds("verify", &[]);
         trial.ferry.succeeds("drop", &["--yes"]);
         trial.assert_matches(&wanted);
-        let left = format!(
-            "SELECT NAME FROM DBS WHERE NAME LIKE '%{0}%' AND NAME <> '{0}'",
-            source.name
-        );
-        let stamps = format!(
-            "SELECT TBL_ID FROM TABLE_PARAMS WHERE PARAM_VALUE LIKE '{}:%'",
-            source.name
-        );
-        assert_eq!(
-            trial
-                .target
-                .warehouse
-                .sql(&format!("!metastore {left}; !metastore {stamps}")),
-            [""; 0]
-        );
+        assert_nothing_is_left(trial);
     }
 }
 
@@ -93,32 +92,24 @@ fn every_case_ends_equal() {
         .map(|entry| entry.unwrap().path())
         .collect();
     cases.sort();
-    let (chosen, rounds) = (
-        std::env::var("TEST_CASES").ok(),
-        if std::env::var("TEST_HIVE").is_ok() {
-            MODES.len()
-        } else {
-            1
-        },
-    );
+    assert!(!cases.is_empty());
+    let chosen = std::env::var("TEST_CASES").ok();
+    let is_thorough = std::env::var("TEST_HIVE").is_ok();
+    let rounds = if is_thorough { MODES.len() } else { 1 };
     let mut failed = Vec::new();
-    // A case takes half a minute, so by default one in three is run.
-    let step = if chosen.is_none() && rounds == 1 {
-        3
-    } else {
-        1
-    };
-    for (place, case) in cases.iter().enumerate().step_by(step) {
+    for (index, case) in cases.iter().enumerate() {
         let name = case.file_name().unwrap().to_str().unwrap();
-        for turn in (place..place + rounds).filter(|_| {
-            chosen
-                .as_ref()
-                .is_none_or(|it| it.split(',').any(|it| it == name))
-        }) {
-            let (_turn, modes) = (
-                take_turn(),
-                [turn, turn + 1].map(|turn| MODES[turn % MODES.len()]),
-            );
+        let is_due = match &chosen {
+            Some(chosen) => chosen.split(',').any(|other| other == name),
+            // A case takes half a minute, so by default one in three is run.
+            None => is_thorough || index % 3 == 0,
+        };
+        if !is_due {
+            continue;
+        }
+        for round in index..index + rounds {
+            let _turn = take_turn();
+            let modes = [round, round + 1].map(|at| MODES[at % MODES.len()]);
             if catch_unwind(|| replicate(case, modes)).is_err() {
                 eprintln!("that was {name}, in the modes {modes:?}\n");
                 failed.push(name);
@@ -126,7 +117,7 @@ fn every_case_ends_equal() {
         }
     }
     assert!(
-        !cases.is_empty() && failed.is_empty(),
+        failed.is_empty(),
         "these cases failed: {}",
         failed.join(",")
     );

@@ -8,15 +8,17 @@ use serde_json::Value;
 use crate::kit::Session;
 use crate::trial::Database;
 
-/// Statistics, times, each version's defaults, an Avro schema's home, and replicators' own
-/// properties.
-const UNCOMPARED: &str = "numFiles numPartitions numRows rawDataSize totalSize COLUMN_STATS_ACCURATE transient_lastDdlTime \
-    last_modified_ EXTERNAL TRANSLATED_TO_EXTERNAL external.table.purge discover.partitions avro.schema. \
-    serialization.format bucketing_version repl. txferry";
+/// The prefixes of the properties that may differ: statistics, times, each version's defaults,
+/// where an Avro schema is kept, and replicators' own properties.
+const UNCOMPARED: &str = "numFiles numPartitions numRows rawDataSize totalSize \
+    COLUMN_STATS_ACCURATE transient_lastDdlTime last_modified_ EXTERNAL TRANSLATED_TO_EXTERNAL \
+    external.table.purge discover.partitions avro.schema. serialization.format bucketing_version \
+    repl. txferry";
 
+/// All that a database held at one moment.
 #[derive(Debug, Default)]
-pub struct Snapshot {
-    /// The same at both ends.
+pub struct DatabaseFacts {
+    /// Lines that must be the same at both ends.
     pub facts: BTreeSet<String>,
     /// Every definition whole, with its locations and properties.
     pub definitions: String,
@@ -31,45 +33,47 @@ fn items(list: &Value) -> impl Iterator<Item = &Value> {
     list.as_array().into_iter().flatten()
 }
 
-impl Snapshot {
+impl DatabaseFacts {
     pub fn of(db: &Database) -> Result<Self, String> {
-        let (mut session, mut snapshot, name) = (db.warehouse.session(), Self::default(), &db.name);
-        if !items(&json(&mut session, "SHOW DATABASES")?["databases"]).any(|other| other == name) {
-            return Ok(snapshot);
+        let name = &db.name;
+        let mut session = db.warehouse.session();
+        let mut all = Self::default();
+        let databases = json(&mut session, "SHOW DATABASES")?;
+        if !items(&databases["databases"]).any(|other| other == name) {
+            return Ok(all);
         }
         session.try_sql("SET mapreduce.input.fileinputformat.input.dir.recursive=true")?;
-        let info = json(
-            &mut session,
-            &format!("USE {name}; DESCRIBE DATABASE EXTENDED {name}"),
-        )?;
-        snapshot.definitions += &info.to_string();
-        snapshot.facts.insert(format!(
-            "comment {:?}",
-            info["comment"].as_str().unwrap_or_default()
-        ));
-        snapshot.properties("database", &info["params"]);
-        for table in items(&json(&mut session, "SHOW TABLES")?["tables"]).filter_map(Value::as_str)
-        {
-            snapshot.table(&mut session, table)?;
+        let describe = format!("USE {name}; DESCRIBE DATABASE EXTENDED {name}");
+        let info = json(&mut session, &describe)?;
+        all.definitions += &info.to_string();
+        let comment = info["comment"].as_str().unwrap_or_default();
+        all.facts.insert(format!("comment {comment:?}"));
+        all.properties("database", &info["params"]);
+        let tables = json(&mut session, "SHOW TABLES")?;
+        for table in items(&tables["tables"]).filter_map(Value::as_str) {
+            all.table(&mut session, table)?;
         }
         let of_db = format!("JOIN DBS d ON d.DB_ID = x.DB_ID WHERE d.NAME = '{name}'");
         let functions = format!("SELECT FUNC_NAME, CLASS_NAME FROM FUNCS x {of_db}");
         let constraints = format!(
-            "SELECT TBL_NAME, CONSTRAINT_NAME, CONSTRAINT_TYPE, PARENT_INTEGER_IDX, ENABLE_VALIDATE_RELY, DEFAULT_VALUE \
+            "SELECT TBL_NAME, CONSTRAINT_NAME, CONSTRAINT_TYPE, PARENT_INTEGER_IDX, \
+             ENABLE_VALIDATE_RELY, DEFAULT_VALUE \
              FROM KEY_CONSTRAINTS JOIN TBLS x ON x.TBL_ID = PARENT_TBL_ID {of_db}"
         );
-        snapshot
-            .facts
-            .extend(session.try_sql(&format!("!metastore {functions}; !metastore {constraints}"))?);
-        Ok(snapshot)
+        let rows = session.try_sql(&format!("!metastore {functions}; !metastore {constraints}"))?;
+        all.facts.extend(rows);
+        Ok(all)
     }
 
     fn properties(&mut self, owner: &str, properties: &Value) {
-        let all = properties.as_object().into_iter().flatten();
-        let compared =
-            all.filter(|(key, _)| !UNCOMPARED.split(' ').any(|prefix| key.starts_with(prefix)));
-        self.facts
-            .extend(compared.map(|(key, value)| format!("{owner}: {key}={value}")));
+        let Some(properties) = properties.as_object() else {
+            return;
+        };
+        for (key, value) in properties {
+            if !UNCOMPARED.split(' ').any(|prefix| key.starts_with(prefix)) {
+                self.facts.insert(format!("{owner}: {key}={value}"));
+            }
+        }
     }
 
     fn table(&mut self, session: &mut Session, name: &str) -> Result<(), String> {
@@ -128,10 +132,8 @@ impl Snapshot {
         let columns = columns.map(|it| {
             ["name", "type", "comment"].map(|part| it[part].as_str().unwrap_or_default())
         });
-        let (serde, buckets) = (
-            &storage["serdeInfo"],
-            (&storage["numBuckets"], &storage["bucketCols"]),
-        );
+        let serde = &storage["serdeInfo"];
+        let buckets = (&storage["numBuckets"], &storage["bucketCols"]);
         self.facts.insert(format!(
             "{owner}: columns {:?}",
             columns.collect::<Vec<_>>()
@@ -144,25 +146,25 @@ impl Snapshot {
         self.properties(owner, &info["parameters"]);
     }
 
-    /// With this as the source's. Beside being equal, a target may neither point into it nor count
-    /// from statistics.
+    /// How a target differs from these facts of the source. Its definitions may also name no file
+    /// of the source, and may not let queries be answered from statistics.
     pub fn differences(&self, source: &Database, target: &Database) -> Vec<String> {
-        let theirs = match Snapshot::of(target) {
-            Ok(theirs) => theirs,
+        let on_target = match DatabaseFacts::of(target) {
+            Ok(on_target) => on_target,
             Err(error) => return vec![error],
         };
         let missing = self
             .facts
-            .difference(&theirs.facts)
+            .difference(&on_target.facts)
             .map(|fact| format!("- {fact}"));
-        let extra = theirs
+        let extra = on_target
             .facts
             .difference(&self.facts)
             .map(|fact| format!("+ {fact}"));
         let source_files = source.warehouse.files.trim_start_matches("file://");
         let forbidden = [source_files, "BASIC_STATS"]
             .into_iter()
-            .filter(|text| theirs.definitions.contains(text));
+            .filter(|text| on_target.definitions.contains(text));
         missing
             .chain(extra)
             .chain(forbidden.map(|text| format!("the target's definitions hold {text}")))

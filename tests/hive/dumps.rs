@@ -27,10 +27,8 @@ fn a_dump_travels_through_s3_without_the_sources_files() {
     trial.ferry.succeeds("dump", &[]);
     trial.source.sql("INSERT INTO ledger VALUES (1)");
     trial.ferry.succeeds("dump", &[]);
-    let (folder, away) = (
-        trial.source.folder(),
-        trial.source.folder().with_extension("away"),
-    );
+    let folder = trial.source.folder();
+    let away = folder.with_extension("away");
     fs::rename(&folder, &away).unwrap();
     trial.ferry.succeeds("load", &[]);
     fs::rename(&away, &folder).unwrap();
@@ -43,10 +41,11 @@ fn a_dump_is_checked_first_and_can_be_compacted_and_pruned() {
     let behind = Trial::new(&format!(
         "{LEDGER}; CREATE TABLE old (id INT) PARTITIONED BY (k INT)"
     ));
-    let (source, ferry) = (&behind.source, &behind.ferry);
+    let Trial { source, ferry, .. } = &behind;
     behind.dump_and_load();
     source.sql(
-        "CREATE TABLE brief AS SELECT 'never loaded' AS word; ALTER TABLE old ADD PARTITION (k = 1) PARTITION (k = 2)",
+        "CREATE TABLE brief AS SELECT 'never loaded' AS word; \
+         ALTER TABLE old ADD PARTITION (k = 1) PARTITION (k = 2)",
     );
     let (mut session, _) = source.begin("INSERT INTO ledger VALUES (1)");
     ferry.succeeds("dump", &[]);
@@ -56,13 +55,12 @@ fn a_dump_is_checked_first_and_can_be_compacted_and_pruned() {
     );
     ferry.succeeds("dump", &[]);
 
-    let (file, before) = (increments(&ferry.place)[2].join("1"), SECOND.latest_event());
+    let before = SECOND.latest_event();
+    let file = increments(&ferry.place)[2].join("1");
     let sound = fs::read(&file).unwrap();
-    fs::write(
-        &file,
-        [&sound[..sound.len() - 1], &[!sound[sound.len() - 1]]].concat(),
-    )
-    .unwrap();
+    let mut damaged = sound.clone();
+    *damaged.last_mut().unwrap() ^= 0xff;
+    fs::write(&file, damaged).unwrap();
     assert_eq!(ferry.call("load", &[]).names("damaged").code, Some(1));
     assert_eq!(SECOND.latest_event(), before);
     fs::write(&file, sound).unwrap();

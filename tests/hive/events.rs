@@ -37,7 +37,8 @@ fn every_transaction_has_its_open_and_its_end_and_a_commit_lists_what_it_changed
     let trial = Trial::new(&format!(
         "{LEDGER}; CREATE TABLE daily (id INT) PARTITIONED BY (day STRING) ${{acid}}"
     ));
-    let (source, start) = (&trial.source, FIRST.latest_event());
+    let source = &trial.source;
+    let start = FIRST.latest_event();
     trial.ferry.succeeds("dump", &[]);
     source.sql("INSERT INTO ledger VALUES (1)");
     let auto = FIRST.numbers("SELECT max(T2W_TXNID) FROM TXN_TO_WRITE_ID")[0];
@@ -69,19 +70,16 @@ fn every_transaction_has_its_open_and_its_end_and_a_commit_lists_what_it_changed
     ] {
         assert!(listed.is_sorted_by(|a, b| a["id"].as_u64() < b["id"].as_u64()));
         for (txn, objects) in &ends {
-            let (own, end) = (
-                of_txn(&listed, *txn),
-                if objects.is_null() {
-                    "ABORT_TXN"
-                } else {
-                    "COMMIT_TXN"
-                },
-            );
+            let own = of_txn(&listed, *txn);
             let last = own[own.len() - 1];
-            assert_eq!(
-                (&own[0]["type"], &last["type"], &last["objects"]),
-                (&json!("OPEN_TXN"), &json!(end), objects)
-            );
+            let end = if objects.is_null() {
+                "ABORT_TXN"
+            } else {
+                "COMMIT_TXN"
+            };
+            assert_eq!(own[0]["type"], "OPEN_TXN");
+            assert_eq!(last["type"], end);
+            assert_eq!(last["objects"], *objects);
         }
         for (txn, rule) in [
             (auto, Value::Null),
@@ -119,12 +117,17 @@ fn every_transaction_has_its_open_and_its_end_and_a_commit_lists_what_it_changed
 #[test]
 fn a_commit_of_hive_4_lists_the_partitions_of_its_write_events() {
     let _turn = take_turn();
-    let setup = "CREATE TABLE daily (id INT) PARTITIONED BY (k INT) ${acid}; ALTER TABLE daily ADD PARTITION (k = 1) PARTITION (k = 2)";
-    let (trial, start) = (Trial::between(&HIVE4, &SECOND, setup), HIVE4.latest_event());
+    let setup = "CREATE TABLE daily (id INT) PARTITIONED BY (k INT) ${acid}; \
+        ALTER TABLE daily ADD PARTITION (k = 1) PARTITION (k = 2)";
+    let trial = Trial::between(&HIVE4, &SECOND, setup);
+    let start = HIVE4.latest_event();
     trial
         .source
         .sql("INSERT INTO daily PARTITION (k = 2) VALUES (1)");
-    HIVE4.metastore(&format!("UPDATE NOTIFICATION_LOG SET EVENT_TYPE = 'UPDATE_PART_COL_STAT_EVENT' WHERE EVENT_ID > {start} AND EVENT_TYPE = 'ALTER_PARTITION'"));
+    HIVE4.metastore(&format!(
+        "UPDATE NOTIFICATION_LOG SET EVENT_TYPE = 'UPDATE_PART_COL_STAT_EVENT' \
+         WHERE EVENT_ID > {start} AND EVENT_TYPE = 'ALTER_PARTITION'"
+    ));
     let commits = from_metastore(&trial, start, &["--nullify"]);
     let written = ["daily", "daily/k=2"].map(|name| format!("{}.{name}", trial.source.name));
     assert_eq!(
@@ -140,12 +143,16 @@ fn pointless_work_costs_the_target_nothing() {
     let trial =
         Trial::new("CREATE TABLE hot (id INT) PARTITIONED BY (k INT); CREATE TABLE first (id INT)")
             .started();
-    let (start, target_start) = (FIRST.latest_event(), SECOND.latest_event());
+    let start = FIRST.latest_event();
+    let target_start = SECOND.latest_event();
     trial.source.sql(
-        "CREATE TABLE stage (id INT) ${acid}; INSERT INTO stage VALUES (1); ALTER TABLE stage RENAME TO staged; DROP TABLE staged;
-        ALTER TABLE hot ADD PARTITION (k = 1) PARTITION (k = 2); ALTER TABLE hot DROP PARTITION (k = 2);
-        INSERT INTO hot PARTITION (k = 1) VALUES (1); INSERT INTO hot PARTITION (k = 1) VALUES (2);
-        ALTER TABLE first RENAME TO second; ALTER TABLE second RENAME TO third",
+        "CREATE TABLE stage (id INT) ${acid}; INSERT INTO stage VALUES (1); \
+         ALTER TABLE stage RENAME TO staged; DROP TABLE staged; \
+         ALTER TABLE hot ADD PARTITION (k = 1) PARTITION (k = 2); \
+         ALTER TABLE hot DROP PARTITION (k = 2); \
+         INSERT INTO hot PARTITION (k = 1) VALUES (1); \
+         INSERT INTO hot PARTITION (k = 1) VALUES (2); \
+         ALTER TABLE first RENAME TO second; ALTER TABLE second RENAME TO third",
     );
     let listed = from_metastore(&trial, start, &["--explain"]);
     let rules: Vec<&str> = listed
@@ -170,7 +177,7 @@ fn pointless_work_costs_the_target_nothing() {
     let done = SECOND.metastore(&format!(
         "SELECT EVENT_TYPE FROM NOTIFICATION_LOG WHERE EVENT_ID > {target_start} ORDER BY EVENT_ID"
     ));
-    // One rename, the time of that change, one partition, and the position.
+    // The target gets one rename, the time of that change, one partition, and the checkpoint.
     assert_eq!(
         done,
         [

@@ -29,6 +29,7 @@ pub static HIVE4: LazyLock<Warehouse> = LazyLock::new(|| {
     warehouse
 });
 
+/// Adds to a warehouse's flags the settings for the tests' S3 server.
 fn with_s3(flags: &[&str]) -> Vec<String> {
     let settings = [
         "--s3".to_owned(),
@@ -46,8 +47,8 @@ fn with_s3(flags: &[&str]) -> Vec<String> {
         .collect()
 }
 
-/// Runs a shell script, with `$1` and so on, once the test process has ended or the child is
-/// dropped.
+/// Starts a shell script, with `$1` and so on, in a process group of its own. Its input ends when
+/// the test process does or the child is dropped, so it can clean up after a `read`.
 pub fn at_exit(script: &str, arguments: &[&Path]) -> Child {
     let mut keeper = Command::new("/bin/sh");
     keeper
@@ -62,6 +63,7 @@ pub fn at_exit(script: &str, arguments: &[&Path]) -> Child {
         .unwrap()
 }
 
+/// A metastore, with a server that runs HiveQL on it.
 pub struct Warehouse {
     pub url: String,
     /// The URL that its files are under.
@@ -107,10 +109,8 @@ impl Warehouse {
             .parse()
             .unwrap();
         let socket = TcpStream::connect(("127.0.0.1", port)).unwrap();
-        socket
-            .set_read_timeout(Some(PATIENCE))
-            .and_then(|()| socket.set_nodelay(true))
-            .unwrap();
+        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        socket.set_nodelay(true).unwrap();
         Session(BufReader::new(socket))
     }
 
@@ -125,6 +125,7 @@ impl Warehouse {
         self.sql(&format!("!metastore {query}"))
     }
 
+    /// All values that a query on the metastore's own database returns, row after row.
     #[track_caller]
     pub fn numbers(&self, query: &str) -> Vec<u64> {
         self.metastore(query)
@@ -146,13 +147,13 @@ impl Warehouse {
             .is_empty()
     }
 
-    /// Pairs of source and target transaction, from the metastore's own table.
+    /// A policy's rows in `REPL_TXN_MAP`, each as its source and its target transaction.
     pub fn txn_map(&self, policy: &str) -> Vec<(u64, u64)> {
         let query =
             "SELECT RTM_SRC_TXN_ID, RTM_TARGET_TXN_ID FROM REPL_TXN_MAP WHERE RTM_REPL_POLICY";
         self.numbers(&format!("{query} = '{policy}' ORDER BY 1"))
             .chunks(2)
-            .map(|pair| (pair[0], pair[1]))
+            .map(|row| (row[0], row[1]))
             .collect()
     }
 
@@ -172,27 +173,29 @@ impl Session {
             .lines()
             .filter(|line| !line.starts_with("--"))
             .collect();
-        let (script, mut rows) = (lines.join(" ") + " ", Vec::new());
-        for statement in script
-            .split("; ")
-            .map(str::trim)
-            .filter(|statement| !statement.is_empty())
-        {
-            let line = base64::engine::general_purpose::STANDARD.encode(statement) + "\n";
-            self.0.get_mut().write_all(line.as_bytes()).unwrap();
-            for line in (&mut self.0)
-                .lines()
-                .map(Result::unwrap)
-                .chain(["the connection was lost".to_owned()])
-            {
-                match line.strip_prefix("R ") {
-                    Some(row) => rows.push(row.to_owned()),
-                    None if line == "K" => break,
-                    None => return Err(format!("{line}\n  in: {statement}")),
-                }
+        let script = lines.join(" ") + " ";
+        let mut rows = Vec::new();
+        for statement in script.split("; ").map(str::trim) {
+            if !statement.is_empty() {
+                rows.extend(self.execute(statement)?);
             }
         }
         Ok(rows)
+    }
+
+    /// The server answers with a line `R ROW` for each row, and then with `K` or an error.
+    fn execute(&mut self, statement: &str) -> Result<Vec<String>, String> {
+        let request = base64::engine::general_purpose::STANDARD.encode(statement) + "\n";
+        self.0.get_mut().write_all(request.as_bytes()).unwrap();
+        let mut rows = Vec::new();
+        for line in (&mut self.0).lines().map(Result::unwrap) {
+            match line.strip_prefix("R ") {
+                Some(row) => rows.push(row.to_owned()),
+                None if line == "K" => return Ok(rows),
+                None => return Err(format!("{line}\n  in: {statement}")),
+            }
+        }
+        Err(format!("the connection was lost\n  in: {statement}"))
     }
 
     #[track_caller]

@@ -68,10 +68,8 @@ fn a_reply_of_absurd_size_or_depth_is_a_clear_error() {
 #[test]
 fn a_second_load_with_the_same_state_folder_is_refused() {
     let silent = TcpListener::bind("127.0.0.1:0").unwrap();
-    let (url, state) = (
-        format!("thrift://{}", silent.local_addr().unwrap()),
-        tempfile::tempdir().unwrap(),
-    );
+    let url = format!("thrift://{}", silent.local_addr().unwrap());
+    let state = tempfile::tempdir().unwrap();
     let mut load = txferry();
     load.args([
         "load",
@@ -101,7 +99,12 @@ fn what_is_not_ours_is_neither_read_nor_changed() {
     let trial = Trial::new(
         "CREATE TABLE t (id INT) PARTITIONED BY (k INT); ALTER TABLE t ADD PARTITION (k = 1)",
     );
-    let (source, target, ferry) = (&trial.source, &trial.target, &trial.ferry);
+    let Trial {
+        source,
+        target,
+        ferry,
+        ..
+    } = &trial;
     refused(
         ferry.with(|it| it.to.clone_from(&it.from)).call("run", &[]),
         "already has the table",
@@ -152,7 +155,8 @@ fn what_is_not_ours_is_neither_read_nor_changed() {
         ))
     };
     source.sql(
-        "ALTER TABLE t SET TBLPROPERTIES ('a' = 'b'); ALTER TABLE t PARTITION (k = 2) SET SERDEPROPERTIES ('a' = 'b')",
+        "ALTER TABLE t SET TBLPROPERTIES ('a' = 'b'); \
+         ALTER TABLE t PARTITION (k = 2) SET SERDEPROPERTIES ('a' = 'b')",
     );
     relocate(&format!("file:{moved}/k=2"), &format!("file:{moved}/../.."));
     refused(ferry.call("run", &[]), "lead out of");
@@ -164,16 +168,16 @@ fn no_local_file_is_read_for_a_database_in_hdfs() {
     let trial = Trial::between(&SECOND, &SECOND, "");
     let file = trial.ferry.folder().join("private");
     fs::write(&file, "of txferry's machine").unwrap();
-    let (url, class) = (
-        format!("file://{}", file.display()),
-        "org.apache.hadoop.hive.ql.udf.generic.GenericUDFUpper",
-    );
+    let url = format!("file://{}", file.display());
+    let class = "org.apache.hadoop.hive.ql.udf.generic.GenericUDFUpper";
     trial.source.sql(&format!(
-        "CREATE TABLE t (id INT) TBLPROPERTIES ('avro.schema.url' = '{url}'); CREATE FUNCTION ${{db}}.f AS '{class}'"
+        "CREATE TABLE t (id INT) TBLPROPERTIES ('avro.schema.url' = '{url}'); \
+         CREATE FUNCTION ${{db}}.f AS '{class}'"
     ));
     // Hive itself gives a function no local resource while its warehouse is in HDFS.
     SECOND.metastore(&format!(
-        "INSERT INTO FUNC_RU (FUNC_ID, RESOURCE_TYPE, RESOURCE_URI, INTEGER_IDX) SELECT max(FUNC_ID), 2, '{url}', 0 FROM FUNCS"
+        "INSERT INTO FUNC_RU (FUNC_ID, RESOURCE_TYPE, RESOURCE_URI, INTEGER_IDX) \
+         SELECT max(FUNC_ID), 2, '{url}', 0 FROM FUNCS"
     ));
     let warnings = trial
         .ferry

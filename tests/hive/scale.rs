@@ -38,9 +38,8 @@ fn many_partitions_are_bootstrapped_in_batches() {
     );
     for k in 0..count {
         let folder = trial.source.folder().join(format!("t/k={k}"));
-        std::fs::create_dir_all(&folder)
-            .and_then(|()| std::fs::write(folder.join("0"), "1\n"))
-            .unwrap();
+        std::fs::create_dir_all(&folder).unwrap();
+        std::fs::write(folder.join("0"), "1\n").unwrap();
     }
     for first in (0..count).step_by(500) {
         let partitions: String = (first..first + 500)

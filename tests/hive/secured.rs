@@ -39,7 +39,8 @@ openssl pkcs12 -export -in cert.pem -inkey key.pem -out store.p12 -passout pass:
   -keypbe PBE-SHA1-3DES -certpbe PBE-SHA1-3DES -macalg sha1"#;
 
 fn shell(folder: &Path, script: &str, argument: &str) {
-    let (mut command, settings) = (Command::new("/bin/sh"), folder.join("krb5.conf"));
+    let settings = folder.join("krb5.conf");
+    let mut command = Command::new("/bin/sh");
     command
         .current_dir(folder)
         .env("KRB5_CONFIG", &settings)
@@ -59,21 +60,27 @@ fn shell(folder: &Path, script: &str, argument: &str) {
 #[test]
 fn a_metastore_is_reached_through_kerberos_and_tls_with_a_keytab_or_a_ticket() {
     let _turn = take_turn();
-    let (realm, port) = (tempfile::tempdir().unwrap(), free_port().unwrap());
+    let realm = tempfile::tempdir().unwrap();
+    let port = free_port().unwrap();
     let path = |name: &str| realm.path().join(name).display().to_string();
     shell(realm.path(), SET_UP, &port.to_string());
-    let serve = r#"KRB5_CONFIG=$1 KRB5_KDC_PROFILE=$1 PATH=$PATH:/usr/sbin krb5kdc -n </dev/null & read -r _; kill $!"#;
+    let serve = "KRB5_CONFIG=$1 KRB5_KDC_PROFILE=$1 PATH=$PATH:/usr/sbin krb5kdc -n </dev/null & \
+        read -r _; kill $!";
     let mut kdc = at_exit(serve, &[Path::new(&path("krb5.conf"))]);
     wait_for("the KDC listens", || {
         TcpStream::connect(("127.0.0.1", port)).is_ok()
     });
     let settings = format!(
-        "--hive4 hadoop.security.authentication=kerberos hadoop.rpc.protection=privacy hive.metastore.sasl.enabled=true \
+        "--hive4 hadoop.security.authentication=kerberos hadoop.rpc.protection=privacy \
+         hive.metastore.sasl.enabled=true \
          yarn.resourcemanager.principal=hive/127.0.0.1@KIT.TEST \
-         hive.metastore.kerberos.principal=hive/127.0.0.1@KIT.TEST hive.metastore.kerberos.keytab.file={} \
+         hive.metastore.kerberos.principal=hive/127.0.0.1@KIT.TEST \
+         hive.metastore.kerberos.keytab.file={} \
          hive.metastore.thrift.compact.protocol.enabled=true hive.metastore.use.SSL=true \
-         hive.metastore.keystore.path={store} hive.metastore.keystore.password=made-up hive.metastore.keystore.type=PKCS12 \
-         hive.metastore.truststore.path={store} hive.metastore.truststore.password=made-up hive.metastore.truststore.type=PKCS12",
+         hive.metastore.keystore.path={store} hive.metastore.keystore.password=made-up \
+         hive.metastore.keystore.type=PKCS12 \
+         hive.metastore.truststore.path={store} hive.metastore.truststore.password=made-up \
+         hive.metastore.truststore.type=PKCS12",
         path("hive.keytab"),
         store = path("store.p12"),
     );

@@ -11,7 +11,8 @@ use crate::trial::{Database, LEDGER, Trial, take_turn};
 #[test]
 fn a_warehouse_in_s3_is_a_target_and_then_a_source() {
     let _turn = take_turn();
-    let plain = "CREATE TABLE plain (word STRING) PARTITIONED BY (k STRING); INSERT INTO plain PARTITION (k = 'a/b c') VALUES ('old')";
+    let plain = "CREATE TABLE plain (word STRING) PARTITIONED BY (k STRING); \
+        INSERT INTO plain PARTITION (k = 'a/b c') VALUES ('old')";
     let trial = Trial::new(&format!("{LEDGER}; {plain}"));
     let bucket = S3Server::shared()
         .bucket("warehouse")
@@ -21,9 +22,10 @@ fn a_warehouse_in_s3_is_a_target_and_then_a_source() {
         trial.target.name
     ));
     trial.ferry.catch_up();
-    trial
-        .source
-        .sql("INSERT INTO ledger VALUES (1); INSERT OVERWRITE TABLE plain PARTITION (k = 'a/b c') VALUES ('new')");
+    trial.source.sql(
+        "INSERT INTO ledger VALUES (1); \
+        INSERT OVERWRITE TABLE plain PARTITION (k = 'a/b c') VALUES ('new')",
+    );
     trial.ferry.catch_up();
     trial.assert_settled();
     assert!(
@@ -76,12 +78,12 @@ fn hdfs_is_found_through_a_name_service_whose_first_name_node_is_down() {
     assert_eq!(trial.target.rows("t"), ["1"]);
 }
 
-fn with_files(source: &Database, folder: &str, files: &[(&str, usize)]) {
+/// Writes files into a folder of a database, each with so many lines.
+fn write_files(source: &Database, folder: &str, files: &[(&str, usize)]) {
     for (name, lines) in files {
         let path = source.folder().join(folder).join(name);
-        fs::create_dir_all(path.parent().unwrap())
-            .and_then(|()| fs::write(path, "1234567\n".repeat(*lines)))
-            .unwrap();
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, "1234567\n".repeat(*lines)).unwrap();
     }
 }
 
@@ -89,21 +91,15 @@ fn with_files(source: &Database, folder: &str, files: &[(&str, usize)]) {
 fn a_throttled_copy_that_is_killed_leaves_no_half_file_and_resumes() {
     let _turn = take_turn();
     let trial = Trial::between(&FIRST, &HIVE4, "CREATE TABLE t (id INT)");
-    with_files(&trial.source, "t", &[("a", 1), ("b", 1 << 20)]);
+    write_files(&trial.source, "t", &[("a", 1), ("b", 1 << 20)]);
     let folder = HIVE4
         .folder
         .join(format!("external/{}.db/t", trial.target.name));
-    let names = || {
-        fs::read_dir(&folder)
-            .into_iter()
-            .flatten()
-            .map(|entry| entry.unwrap().file_name())
-            .collect::<Vec<_>>()
-    };
+    let count_files = || fs::read_dir(&folder).unwrap().count();
     // At this rate the second file would take hours.
     let runner = Background::start(&mut trial.ferry.command("run", &["--max-bandwidth", "1kB"]));
     wait_for("one file has arrived and the other is on its way", || {
-        folder.join("a").exists() && names().len() == 2
+        folder.join("a").exists() && count_files() == 2
     });
     drop(runner);
     assert!(!folder.join("b").exists());
@@ -117,10 +113,8 @@ fn a_throttled_copy_that_is_killed_leaves_no_half_file_and_resumes() {
     );
     let first = folder.join("a").metadata().unwrap().ino();
     trial.ferry.catch_up();
-    assert_eq!(
-        (folder.join("a").metadata().unwrap().ino(), names().len()),
-        (first, 2)
-    );
+    assert_eq!(folder.join("a").metadata().unwrap().ino(), first);
+    assert_eq!(count_files(), 2);
     trial.ferry.succeeds("verify", &[]);
 }
 
@@ -136,15 +130,13 @@ fn distcp_copies_what_is_large_and_nothing_is_committed_when_it_fails() {
         .ferry
         .call("run", &["--distcp-above", "0", "--distcp-command", "false"])
         .names("tried 3 times");
-    assert_eq!(
-        (failed.code, trial.target.rows("ledger")),
-        (Some(1), vec![])
-    );
+    assert_eq!(failed.code, Some(1));
+    assert_eq!(trial.target.rows("ledger"), [""; 0]);
 
     trial
         .source
         .sql("ALTER TABLE t ADD PARTITION (k = 'a $(b) `c`') PARTITION (k = 'd/e')");
-    with_files(
+    write_files(
         &trial.source,
         "t",
         &[
@@ -198,5 +190,5 @@ fn hive_4_is_read_as_a_source() {
     trial.ferry.catch_up();
     assert_eq!(trial.target.rows("book"), ["0", "1", "2"]);
     assert_eq!(trial.target.rows("daily"), ["1\t1"]);
-    assert_eq!(trial.pairs(), []);
+    assert_eq!(trial.mapped_txns(), []);
 }

@@ -11,11 +11,12 @@ use crate::trial::{Database, LEDGER, Trial, take_turn};
 fn an_open_transaction_is_mapped_and_unseen_until_it_commits_aborts_or_times_out() {
     let _turn = take_turn();
     let trial = Trial::new(LEDGER).started();
-    let (source, target, _runner) = (&trial.source, &trial.target, trial.ferry.follow());
+    let Trial { source, target, .. } = &trial;
+    let _runner = trial.ferry.follow();
     let work = ["(1); DELETE FROM ledger WHERE id = 0", "(-1)", "(-2)"];
     let [(mut kept, first), (mut undone, second), (_forgotten, third)] =
         work.map(|values| source.begin(&format!("INSERT INTO ledger VALUES {values}")));
-    let theirs = [first, second, third].map(|txn| trial.target_txn(txn));
+    let on_target = [first, second, third].map(|txn| trial.target_txn(txn));
     source.sql("INSERT INTO ledger VALUES (2)");
     wait_for("an auto-commit write overtakes the open ones", || {
         target.rows("ledger") != ["0"]
@@ -23,8 +24,8 @@ fn an_open_transaction_is_mapped_and_unseen_until_it_commits_aborts_or_times_out
     assert_eq!(target.rows("ledger"), ["0", "2"]);
     kept.sql("COMMIT");
     undone.sql("ROLLBACK");
-    wait_for("two pairs are removed", || {
-        trial.pairs() == [(third, theirs[2])]
+    wait_for("two entries are removed", || {
+        trial.mapped_txns() == [(third, on_target[2])]
     });
     assert_eq!(target.rows("ledger"), ["1", "2"]);
     // The source logs nothing for this abort.
@@ -32,9 +33,11 @@ fn an_open_transaction_is_mapped_and_unseen_until_it_commits_aborts_or_times_out
         "UPDATE TXNS SET TXN_LAST_HEARTBEAT = 0 WHERE TXN_ID = {third}"
     ));
     source.sql("!run timeouts");
-    wait_for("the silent abort is carried", || trial.pairs().is_empty());
+    wait_for("the silent abort is carried", || {
+        trial.mapped_txns().is_empty()
+    });
     assert_eq!(
-        theirs.map(|txn| target.warehouse.has_aborted(txn)),
+        on_target.map(|txn| target.warehouse.has_aborted(txn)),
         [false, true, true]
     );
     // The target now forgets its aborts, so a file of theirs would show.
@@ -43,10 +46,11 @@ fn an_open_transaction_is_mapped_and_unseen_until_it_commits_aborts_or_times_out
 }
 
 #[test]
-fn a_pair_outlives_its_load_and_nothing_loaded_twice_has_any_effect() {
+fn a_map_entry_outlives_its_load_and_nothing_loaded_twice_has_any_effect() {
     let _turn = take_turn();
     let trial = Trial::between(&FIRST, &HIVE4, LEDGER);
-    let (target, before) = (trial.target.warehouse, HIVE4.open_txns());
+    let target = trial.target.warehouse;
+    let before = target.open_txns();
     trial.dump_and_load();
     let [(mut kept, first), (mut undone, second)] = [1, -1].map(|id| {
         trial
@@ -62,23 +66,21 @@ fn a_pair_outlives_its_load_and_nothing_loaded_twice_has_any_effect() {
             .unwrap()
             .success()
     );
-    let pairs = [first, second].map(|txn| (txn, trial.target_txn(txn)));
-    // As if the load had died just before it stored its position: every open, commit and abort
-    // comes again.
-    let bookmark = format!(
+    let entries = [first, second].map(|txn| (txn, trial.target_txn(txn)));
+    // The checkpoint is put back later, as if a load had died just before it saved its own. Every
+    // open, commit and abort then comes again.
+    let checkpoint = format!(
         "FROM DATABASE_PARAMS WHERE DB_ID = (SELECT DB_ID FROM DBS WHERE NAME = 'txferry_{}')",
         trial.ferry.name
     );
     let stored = target
         .metastore(&format!(
-            "SELECT PARAM_VALUE {bookmark} AND PARAM_KEY = 'txferry.state.0'"
+            "SELECT PARAM_VALUE {checkpoint} AND PARAM_KEY = 'txferry.state.0'"
         ))
         .remove(0);
     trial.ferry.succeeds("load", &[]);
-    assert_eq!(
-        (trial.pairs(), trial.target.rows("ledger")),
-        (pairs.to_vec(), vec!["0".to_owned()])
-    );
+    assert_eq!(trial.mapped_txns(), entries);
+    assert_eq!(trial.target.rows("ledger"), ["0"]);
     kept.sql("COMMIT");
     undone.sql("ROLLBACK");
     trial
@@ -98,8 +100,12 @@ fn a_pair_outlives_its_load_and_nothing_loaded_twice_has_any_effect() {
     ));
     trial.ferry.succeeds("load", &[]).names("loaded 1 of");
     early.succeeds("load", &[]).names("loaded 0 of");
-    assert_eq!((allocated(), target.open_txns()), (once, before));
-    assert_eq!(pairs.map(|(_, txn)| target.has_aborted(txn)), [false, true]);
+    assert_eq!(allocated(), once);
+    assert_eq!(target.open_txns(), before);
+    assert_eq!(
+        entries.map(|(_, txn)| target.has_aborted(txn)),
+        [false, true]
+    );
     trial.assert_settled();
 }
 
@@ -142,7 +148,8 @@ fn hive_4_keeps_the_open_writes_of_a_table_that_has_had_no_commit_there() {
 #[test]
 fn each_policy_has_a_map_of_its_own() {
     let _turn = take_turn();
-    let (whole, other) = (Trial::new(LEDGER), Database::create(&FIRST, ""));
+    let whole = Trial::new(LEDGER);
+    let other = Database::create(&FIRST, "");
     other.sql("CREATE TABLE people (id INT) ${acid}; CREATE TABLE people_secret (id INT)");
     let single = Trial::of(&other, &SECOND, "people");
     let both = whole.ferry.with_flags(&["--policy", &single.policy]);
@@ -152,31 +159,33 @@ fn each_policy_has_a_map_of_its_own() {
         other.name
     ));
     both.catch_up();
-    let ([(first, a)], [(second, b)]) = (
-        <[_; 1]>::try_from(whole.pairs()).unwrap(),
-        <[_; 1]>::try_from(single.pairs()).unwrap(),
-    );
-    assert!(first == txn && second == txn && a != b);
+    let [for_whole, for_single] = [&whole, &single].map(|trial| match trial.mapped_txns()[..] {
+        [(source, target)] if source == txn => target,
+        ref entries => panic!("the map of {} holds {entries:?}", trial.policy),
+    });
+    assert_ne!(for_whole, for_single);
     assert_eq!(both.txn_map().len(), 2);
     session.sql("COMMIT");
     both.catch_up();
     whole.assert_settled();
-    assert_eq!(
-        (
-            single.target.sql("SHOW TABLES; SELECT * FROM people"),
-            single.pairs()
-        ),
-        (vec!["people".into(), "1".into()], vec![])
-    );
+    assert_eq!(single.target.sql("SHOW TABLES"), ["people"]);
+    assert_eq!(single.target.rows("people"), ["1"]);
+    assert_eq!(single.mapped_txns(), []);
 }
 
 #[test]
 fn a_write_whose_target_transaction_is_gone_is_loaded_all_the_same() {
     let _turn = take_turn();
     let source = Database::create(&FIRST, "");
-    source.sql("CREATE TABLE daily (id INT) PARTITIONED BY (day INT) ${acid}; INSERT INTO daily PARTITION (day = 1) VALUES (1)");
+    source.sql(
+        "CREATE TABLE daily (id INT) PARTITIONED BY (day INT) ${acid}; \
+        INSERT INTO daily PARTITION (day = 1) VALUES (1)",
+    );
     let [run, load] = [&*SECOND, &*HIVE4].map(|to: &'static Warehouse| Trial::of(&source, to, "*"));
-    let carry = || (run.ferry.catch_up(), load.dump_and_load());
+    let carry = || {
+        run.ferry.catch_up();
+        load.dump_and_load();
+    };
     carry();
     let (mut session, txn) = source.begin("INSERT INTO daily PARTITION (day = 2) VALUES (2)");
     carry();
@@ -248,7 +257,8 @@ fn the_target_is_asked_to_compact_and_the_sources_compactions_still_fit() {
 #[test]
 fn books_balance_and_names_swap_whenever_txferry_is_killed() {
     let _turn = take_turn();
-    let tables = "CREATE TABLE debits (id INT) PARTITIONED BY (k INT) ${acid}; CREATE TABLE a (x INT); CREATE TABLE b (y INT)";
+    let tables = "CREATE TABLE debits (id INT) PARTITIONED BY (k INT) ${acid}; \
+        CREATE TABLE a (x INT); CREATE TABLE b (y INT)";
     let trial = Trial::new(&format!("{LEDGER}; {tables}")).started();
     let before = SECOND.open_txns();
     for (n, end) in [(1, "COMMIT"), (2, "ROLLBACK"), (3, "COMMIT")] {
@@ -261,7 +271,8 @@ fn books_balance_and_names_swap_whenever_txferry_is_killed() {
         .source
         .sql("ALTER TABLE a RENAME TO c; ALTER TABLE b RENAME TO a; ALTER TABLE c RENAME TO b");
     // Each run is killed after a few more calls than the last had made.
-    let (mut dice, mut calls) = (Dice(4), 12);
+    let mut dice = Dice(4);
+    let mut calls = 12;
     loop {
         let mut runner = Background::start(
             &mut trial

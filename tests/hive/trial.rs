@@ -1,11 +1,11 @@
 //! One database, replicated from one warehouse to another.
 
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use parking_lot::{Mutex, MutexGuard};
 use txferry_test_support::{Background, Ferry, S3Server, wait_for};
 
-use crate::compare::Snapshot;
+use crate::compare::DatabaseFacts;
 use crate::kit::{FIRST, SECOND, Session, Warehouse};
 
 pub const ACID: &str = "STORED AS ORC TBLPROPERTIES ('transactional' = 'true')";
@@ -15,11 +15,11 @@ pub const LEDGER: &str = "CREATE TABLE ledger (id INT) ${acid}; INSERT INTO ledg
 /// runs at a time.
 pub fn take_turn() -> MutexGuard<'static, ()> {
     static TURN: Mutex<()> = Mutex::new(());
-    TURN.lock().unwrap_or_else(PoisonError::into_inner)
+    TURN.lock()
 }
 
-/// It need not exist. In its HiveQL, `${db}` is its name, `${dir}` a folder outside it, and
-/// `${acid}` is [`ACID`].
+/// A database of a warehouse, which need not exist yet. In its HiveQL, `${db}` is its name,
+/// `${dir}` a folder outside it, and `${acid}` is [`ACID`].
 #[derive(Clone)]
 pub struct Database {
     pub warehouse: &'static Warehouse,
@@ -57,7 +57,7 @@ impl Database {
         rows
     }
 
-    /// Opens a transaction, and gives its id too.
+    /// Opens a transaction and does some work in it. Returns its session and its id.
     #[track_caller]
     pub fn begin(&self, work: &str) -> (Session, u64) {
         let mut session = self.warehouse.session();
@@ -67,20 +67,23 @@ impl Database {
         (session, txn)
     }
 
-    /// Runs every queued compaction after one more, and the cleaner.
+    /// Queues a compaction of a table, runs all queued ones, and then runs the cleaner.
     #[track_caller]
     pub fn compact(&self, table: &str, kind: &str) {
+        const QUEUED: &str = "SELECT CQ_ID FROM COMPACTION_QUEUE WHERE CQ_STATE = 'i'";
         self.sql(&format!(
             "!run initiator; ALTER TABLE {table} COMPACT '{kind}'"
         ));
-        while !self
-            .sql("!run worker; !metastore SELECT CQ_ID FROM COMPACTION_QUEUE WHERE CQ_STATE = 'i'")
-            .is_empty()
-        {}
+        loop {
+            self.sql("!run worker");
+            if self.warehouse.metastore(QUEUED).is_empty() {
+                break;
+            }
+        }
         self.sql("!run cleaner; !run initiator");
     }
 
-    /// The path of its folder, in a warehouse whose files are in one.
+    /// The path of its folder. Its warehouse must keep its files on the local disk.
     pub fn folder(&self) -> std::path::PathBuf {
         self.warehouse
             .folder
@@ -88,6 +91,7 @@ impl Database {
     }
 }
 
+/// A replication of one database, or of one of its tables.
 #[derive(Clone)]
 pub struct Trial {
     pub source: Database,
@@ -109,10 +113,12 @@ impl Trial {
     }
 
     pub fn of(source: &Database, to: &'static Warehouse, tables: &str) -> Self {
-        let (policy, name) = (format!("{}.{tables}", source.name), source.name.clone());
+        let name = source.name.clone();
+        let policy = format!("{name}.{tables}");
         let mut ferry =
             Ferry::new(&source.warehouse.url, &to.url).with_flags(&["--policy", &policy]);
-        (ferry.name, ferry.environment) = (name.clone(), S3Server::shared().environment());
+        ferry.name = name.clone();
+        ferry.environment = S3Server::shared().environment();
         Self {
             source: source.clone(),
             target: Database {
@@ -137,7 +143,8 @@ impl Trial {
         self.ferry.succeeds("load", &[]);
     }
 
-    pub fn pairs(&self) -> Vec<(u64, u64)> {
+    /// The txn map as the target's metastore has it: each source and target transaction.
+    pub fn mapped_txns(&self) -> Vec<(u64, u64)> {
         self.target.warehouse.txn_map(&self.policy)
     }
 
@@ -153,20 +160,16 @@ impl Trial {
         };
         wait_for("the transaction is in the map", || find().is_some());
         let entry = find().unwrap();
-        let theirs = entry["target_txn"].as_u64().unwrap();
-        assert_eq!(
-            (&entry["policy"], &entry["state"]),
-            (&self.policy.as_str().into(), &"open".into())
-        );
-        assert!(
-            self.pairs().contains(&(txn, theirs))
-                && self.target.warehouse.open_txns().contains(&theirs)
-        );
-        theirs
+        let target_txn = entry["target_txn"].as_u64().unwrap();
+        assert_eq!(entry["policy"], self.policy);
+        assert_eq!(entry["state"], "open");
+        assert!(self.mapped_txns().contains(&(txn, target_txn)));
+        assert!(self.target.warehouse.open_txns().contains(&target_txn));
+        target_txn
     }
 
     #[track_caller]
-    pub fn assert_matches(&self, source: &Snapshot) {
+    pub fn assert_matches(&self, source: &DatabaseFacts) {
         let differences = source.differences(&self.source, &self.target);
         assert!(
             differences.is_empty(),
@@ -177,18 +180,27 @@ impl Trial {
 
     #[track_caller]
     pub fn assert_equal(&self) {
-        self.assert_matches(&Snapshot::of(&self.source).unwrap());
+        self.assert_matches(&DatabaseFacts::of(&self.source).unwrap());
     }
 
-    /// Equal, with nothing left in the map.
+    /// Both the metastore and `status` have nothing left in the txn map.
+    #[track_caller]
+    pub fn assert_map_is_empty(&self) {
+        assert_eq!(self.mapped_txns(), []);
+        let listed = self.ferry.txn_map();
+        assert!(listed.is_empty(), "{listed:?}");
+    }
+
+    /// The target equals the source, with nothing left in the txn map.
     #[track_caller]
     pub fn assert_settled(&self) {
         self.assert_equal();
-        assert_eq!((self.pairs(), self.ferry.txn_map()), (vec![], vec![]));
+        self.assert_map_is_empty();
     }
 
+    /// Waits until a running txferry has made the target equal to the source.
     #[track_caller]
-    pub fn settle(&self, runner: &mut Background, source: &Snapshot) {
+    pub fn settle(&self, runner: &mut Background, source: &DatabaseFacts) {
         wait_for("the target equals the source", || {
             assert!(runner.is_running(), "txferry ended:\n{}", runner.text());
             source.differences(&self.source, &self.target).is_empty()

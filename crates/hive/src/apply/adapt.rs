@@ -1,61 +1,73 @@
-//! What a definition from the source must look like on the target: its names, its locations, and
-//! Hive 4's ways.
+//! What a definition from the source must look like on the target: with the target's names and
+//! locations, and in the form that its version of Hive takes.
 
 use super::view_text::rename_database;
 use crate::files::location;
 use crate::image::FunctionImage;
-use crate::model::names::{TableName, TableSelection};
-use crate::model::{self, CATALOG, CONSTRAINT_KINDS, Constraint, Layout, PARTITION, TABLE};
-use crate::model::{EXTERNAL, MANAGED, function, partition, storage, table};
-use crate::thrift::{Struct, Type, Value};
+use crate::model::{self, CATALOG, CONSTRAINT_KINDS, Constraint, HiveVersion, Layout};
+use crate::model::{EXTERNAL, MANAGED, PARTITION, TABLE, TableName, TableSelection};
+use crate::model::{built_from, function, partition, storage, table};
+use crate::thrift::{Struct, Type, Value, fields};
 
-/// Without a folder, the target chooses one.
+/// The folder, in a database's, that holds the resources of its functions.
+pub const FUNCTIONS_FOLDER: &str = "_functions";
+
+/// A table's definition for the target. Without a `folder`, the target chooses one.
 pub fn table(
     mut table: Struct,
     selection: &TableSelection,
     folder: Option<&str>,
-    is_hive4: bool,
+    version: HiveVersion,
 ) -> Struct {
     let source = model::name_of(&table);
     let name = selection.on_target(&source);
     relocate(TABLE, &mut table, folder);
-    if let Some(query) = table
-        .text(table::EXPANDED_QUERY)
-        .filter(|_| source.db != name.db)
+    if source.db != name.db
+        && let Some(query) = table.text(table::EXPANDED_QUERY)
     {
-        table.set(
-            table::EXPANDED_QUERY,
-            rename_database(query, &source.db, &name.db),
-        );
+        let query = rename_database(query, &source.db, &name.db);
+        table.set(table::EXPANDED_QUERY, query);
     }
-    if let Some(built_from) = table.child_mut(table::BUILT_FROM) {
-        let used = built_from
-            .texts(4)
-            .filter_map(|used| used.split_once('.'))
-            .map(|(db, it)| TableName::new(db, it));
-        let used = used
-            .filter(|used| selection.contains(used))
-            .map(|used| selection.on_target(&used).to_string().into());
-        let used = Value::Set(Type::Bytes, used.collect());
-        *built_from =
-            crate::thrift::fields!(1 => CATALOG, 2 => &name.db, 3 => &name.table, 4 => used);
-        // The target cannot tell when a materialized view has gone stale, so it must not answer
+    if let Some(on_source) = table.child(table::BUILT_FROM) {
+        table.set(table::BUILT_FROM, built_from(on_source, &name, selection));
+        // The target cannot tell when a materialized view is out of date, so it must not answer
         // queries from it.
         table.set(table::REWRITE_ENABLED, false);
     }
-    // Hive 4 has no managed tables but transactional ones, and this is what it would make of
-    // another.
-    if is_hive4 && model::is_type(&table, MANAGED) && !model::is_transactional(&table) {
+    // All managed tables of Hive 4 are transactional. This is what it would make of any other.
+    let is_plain_managed = model::is_type(&table, MANAGED) && !model::is_transactional(&table);
+    if version == HiveVersion::Hive4 && is_plain_managed {
         let mut properties = table.properties(table::PROPERTIES);
-        let marks = ["EXTERNAL", "external.table.purge", "TRANSLATED_TO_EXTERNAL"];
-        properties.extend(marks.map(|key| (key.to_owned(), "TRUE".to_owned())));
-        table = table
-            .with(table::TYPE, EXTERNAL)
-            .with(table::PROPERTIES, properties);
+        for key in ["EXTERNAL", "external.table.purge", "TRANSLATED_TO_EXTERNAL"] {
+            properties.insert(key.to_owned(), "TRUE".to_owned());
+        }
+        table.set(table::TYPE, EXTERNAL);
+        table.set(table::PROPERTIES, properties);
     }
     table.with(table::DB, name.db).with(table::CATALOG, CATALOG)
 }
 
+/// What a materialized view was built from, as far as that is replicated.
+fn built_from(on_source: &Struct, view: &TableName, selection: &TableSelection) -> Struct {
+    let mut tables = Vec::new();
+    for name in on_source.texts(built_from::TABLES) {
+        let Some((db, table)) = name.split_once('.') else {
+            continue;
+        };
+        let name = TableName::new(db, table);
+        if selection.contains(&name) {
+            tables.push(selection.on_target(&name).to_string().into());
+        }
+    }
+    fields!(
+        built_from::CATALOG => CATALOG,
+        built_from::DB => &view.db,
+        built_from::VIEW => &view.table,
+        built_from::TABLES => Value::Set(Type::Bytes, tables),
+    )
+}
+
+/// A partition's definition for the target. `table` is the name there.
 pub fn partition(mut partition: Struct, table: &TableName, folder: Option<&str>) -> Struct {
     relocate(PARTITION, &mut partition, folder);
     partition
@@ -64,112 +76,100 @@ pub fn partition(mut partition: Struct, table: &TableName, folder: Option<&str>)
         .with(partition::CATALOG, CATALOG)
 }
 
-/// Also moves the paths into its folder that an object keeps elsewhere: Spark's `path`, and those
-/// of skewed values.
+/// Gives an object another folder. The URLs into its folder that it keeps elsewhere move along:
+/// Spark's `path` property, and the folders of skewed values.
 fn relocate(layout: Layout, object: &mut Struct, folder: Option<&str>) {
-    let Some(old) = layout.location(object).map(str::to_owned) else {
+    let Some(old_folder) = layout.location(object).map(str::to_owned) else {
         return;
     };
-    let moved = |path: &str| {
-        let rest = location::within(path, &old).filter(|_| path.contains(":/"))?;
-        folder.map(|folder| {
-            location::join(folder, &rest)
-                .trim_end_matches('/')
-                .to_owned()
-        })
+    let moved = |url: &str| {
+        if !url.contains(":/") {
+            return None;
+        }
+        let path = location::within(url, &old_folder)?;
+        Some(location::descend(folder?, &path))
     };
     layout.edit_properties(object, |properties| {
-        properties
-            .values_mut()
-            .for_each(|value| *value = moved(value).unwrap_or_else(|| std::mem::take(value)));
+        for value in properties.values_mut() {
+            if let Some(url) = moved(value) {
+                *value = url;
+            }
+        }
     });
     let Some(storage) = object.child_mut(layout.storage) else {
         return;
     };
     storage.take(storage::LOCATION);
-    folder
-        .into_iter()
-        .for_each(|folder| storage.set(storage::LOCATION, folder));
+    if let Some(folder) = folder {
+        storage.set(storage::LOCATION, folder);
+    }
     if let Some(skew) = storage.child_mut(storage::SKEW) {
-        let entries = skew.entries(storage::SKEW_LOCATIONS).iter();
-        let entries = entries
-            .filter_map(|(values, path)| Some((values.clone(), moved(path.as_text()?)?.into())));
-        skew.set(
-            storage::SKEW_LOCATIONS,
-            Value::Map(Type::List, Type::Bytes, entries.collect()),
-        );
+        let mut entries = Vec::new();
+        for (values, url) in skew.entries(storage::SKEW_LOCATIONS) {
+            if let Some(url) = url.as_text().and_then(moved) {
+                entries.push((values.clone(), url.into()));
+            }
+        }
+        let locations = Value::Map(Type::List, Type::Bytes, entries);
+        skew.set(storage::SKEW_LOCATIONS, locations);
     }
 }
 
-pub fn function_folder(db_folder: &str, name: &str) -> String {
-    location::join(
-        db_folder,
-        &format!("_functions/{}", TableName::new("", name).folder()),
-    )
+/// Copies the replicators' properties from the definition that the target has to the one that will
+/// replace it. Both keep their properties in `field`.
+pub(super) fn keep_replicator_properties(wanted: &mut Struct, found: &Struct, field: i16) {
+    let mut properties = wanted.properties(field);
+    for (key, value) in found.properties(field) {
+        if model::is_replicator_property(&key) {
+            properties.insert(key, value);
+        }
+    }
+    wanted.set(field, properties);
 }
 
+/// The folder for the resources of a function. It is named as a table's would be.
+pub(super) fn function_folder(db_folder: &str, name: &str) -> String {
+    let name = TableName::new("", name).folder();
+    location::join(db_folder, &format!("{FUNCTIONS_FOLDER}/{name}"))
+}
+
+/// A function's definition for the target, which points at the copies of its resources.
 pub fn function(image: &FunctionImage, db: &str, db_folder: &str) -> Struct {
     let mut definition = image.definition.clone();
-    let home = function_folder(
-        db_folder,
-        definition.text(function::NAME).unwrap_or_default(),
-    );
-    let (mut resources, mut files) = (
-        definition.take_children(function::RESOURCES),
-        image.resources.iter().enumerate(),
-    );
-    for resource in resources.iter_mut().filter(|it| {
-        it.text(function::RESOURCE_URI)
-            .is_some_and(location::is_file)
-    }) {
-        let copy = files.next().and_then(|(index, folder)| {
-            Some(format!("{home}/{index}/{}", folder.files.first()?.name))
-        });
-        resource.set(function::RESOURCE_URI, copy.unwrap_or_default());
+    let home = function_folder(db_folder, model::name_of_function(&definition));
+    let mut resources = definition.take_children(function::RESOURCES);
+    let files = resources.iter_mut().filter(|resource| {
+        let url = resource.text(function::RESOURCE_URI);
+        url.is_some_and(location::is_file)
+    });
+    for (index, resource) in files.enumerate() {
+        let url = match image.resources.get(index).and_then(|it| it.files.first()) {
+            Some(file) => format!("{home}/{index}/{}", file.name),
+            None => String::new(),
+        };
+        resource.set(function::RESOURCE_URI, url);
     }
     definition
         .with(function::DB, db)
         .with(function::RESOURCES, Value::structs(resources))
 }
 
-pub fn is_carried(constraint: &Constraint, selection: &TableSelection) -> bool {
-    constraint
-        .parent
-        .iter()
-        .chain([&constraint.table])
-        .all(|table| selection.contains(table))
-}
-
-/// Takes a name on the target.
-pub fn is_replicated(table: &TableName, selection: &TableSelection) -> bool {
-    let mut sources = selection
-        .databases()
-        .into_iter()
-        .filter(|db| selection.db_on_target(db) == table.db);
-    sources.any(|db| selection.contains(&TableName::new(db, &table.table)))
-}
-
+/// A constraint for the target. Returns `None` for a foreign key that leads out of the policies.
 pub fn constraint(source: &Constraint, selection: &TableSelection) -> Option<Constraint> {
-    let kind = CONSTRAINT_KINDS
-        .get(source.kind)
-        .filter(|_| is_carried(source, selection))?;
-    let (table, parent) = (
-        selection.on_target(&source.table),
-        source.parent.as_ref().map(|it| selection.on_target(it)),
-    );
-    let mut rows = source.rows.clone();
-    for row in &mut rows {
-        row.set(kind.db, &table.db);
-        kind.parent_db
-            .into_iter()
-            .zip(&parent)
-            .for_each(|(id, parent)| row.set(id, &parent.db));
+    let kind = CONSTRAINT_KINDS.get(source.kind)?;
+    if !source.all_tables(|table| selection.contains(table)) {
+        return None;
     }
-    Some(Constraint {
-        kind: source.kind,
-        name: source.name.clone(),
-        table,
-        parent,
-        rows,
-    })
+    let mut adapted = Constraint {
+        table: selection.on_target(&source.table),
+        parent: source.parent.as_ref().map(|it| selection.on_target(it)),
+        ..source.clone()
+    };
+    for row in &mut adapted.rows {
+        row.set(kind.db, &adapted.table.db);
+        if let (Some(field), Some(parent)) = (kind.parent_db, &adapted.parent) {
+            row.set(field, &parent.db);
+        }
+    }
+    Some(adapted)
 }

@@ -1,32 +1,34 @@
 //! Where a replication stands, kept on the target in the properties of an empty database,
 //! `txferry_NAME`.
 //!
-//! One call replaces all of them, so a checkpoint is never half written. It has a database of its own
-//! because it must outlive the replicated one, and because two replications may not share one
+//! One call replaces all of them, so a checkpoint is never half written. It has a database of its
+//! own because it must outlive the replicated one, and because two replications could not share one
 //! without losing each other's writes.
-
-use std::fmt::Write;
 
 use serde::{Deserialize, Serialize};
 use txferry_core::{Error, Result};
 
 use crate::image::Cursor;
-use crate::model::names::TableSelection;
-use crate::thrift::Properties;
+use crate::metastore::Metastore;
+use crate::model::{CATALOG, TableSelection, database};
+use crate::thrift::{Properties, Struct, fields};
 
 const FORMAT: &str = "txferry.format";
 const VERSION: u32 = 1;
-/// A metastore's own database takes 4,000 characters for each.
+/// A metastore's own database takes 4,000 characters for each property.
 const CHUNK_BYTES: usize = 3900;
 
+/// All that a target remembers of a replication. It is stored as JSON, so its serde names may not
+/// change.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Checkpoint {
     /// The identity of the source's metastore.
     pub source: String,
     pub selection: TableSelection,
     /// The position at which the bootstrap began.
-    pub since: u64,
-    /// Counts the bootstraps, whose tables are told apart by it.
+    #[serde(rename = "since")]
+    pub bootstrap_position: u64,
+    /// Counts the bootstraps. The stamps of tables hold it, so a bootstrap knows the older ones.
     pub generation: u64,
     pub cursor: Cursor,
     /// The number and the token of the increment that was loaded last.
@@ -35,80 +37,67 @@ pub struct Checkpoint {
     pub events_nullified: u64,
 }
 
-pub fn database_of(name: &str) -> String {
-    format!("txferry_{name}")
-}
-
 impl Checkpoint {
-    /// For a bootstrap, which takes the place of all that was copied `before`.
-    pub fn new(
+    /// The checkpoint at the start of a bootstrap, which replaces all that was copied `before`.
+    pub fn for_bootstrap(
         source: String,
         selection: TableSelection,
-        since: u64,
+        position: u64,
         before: Option<&Checkpoint>,
     ) -> Self {
-        let cursor = Cursor::before_bootstrap(since);
-        let (generation, events_read, events_nullified) = before.map_or((1, 0, 0), |it| {
-            (it.generation + 1, it.events_read, it.events_nullified)
-        });
         Self {
             source,
             selection,
-            since,
-            generation,
-            cursor,
+            bootstrap_position: position,
+            generation: before.map_or(1, |before| before.generation + 1),
+            cursor: Cursor::before_bootstrap(position),
             increment: None,
-            events_read,
-            events_nullified,
+            events_read: before.map_or(0, |before| before.events_read),
+            events_nullified: before.map_or(0, |before| before.events_nullified),
         }
     }
 
+    /// Fails unless the replication was started from the metastore with this identity.
     pub fn expect_source(&self, source: &str) -> Result<()> {
-        (self.source == source).then_some(()).ok_or_else(|| {
-            Error::failed("this replication was started from another source")
-                .with_note("nothing was changed")
-                .with_help("check --from or --in, or give this replication another --name")
-        })
-    }
-
-    pub fn encode(&self) -> Properties {
-        // In ASCII, since many a metastore's database has no other characters.
-        let mut text = String::new();
-        for unit in serde_json::json!(self).to_string().encode_utf16() {
-            let _ = if (33..127).contains(&unit) {
-                text.write_char(char::from(unit as u8))
-            } else {
-                write!(text, "\\u{unit:04x}")
-            };
+        if self.source != source {
+            return Err(
+                Error::failed("this replication was started from another source")
+                    .with_note("nothing was changed")
+                    .with_help("check --from or --in, or give this replication another --name"),
+            );
         }
-        let chunks = text
-            .as_bytes()
-            .chunks(CHUNK_BYTES)
-            .map(|chunk| String::from_utf8_lossy(chunk).into_owned());
-        (0..)
-            .map(chunk_key)
-            .zip(chunks)
-            .chain([(FORMAT.to_owned(), VERSION.to_string())])
-            .collect()
+        Ok(())
     }
 
-    pub fn decode(database: &str, properties: &Properties) -> Result<Self> {
-        match properties.get(FORMAT).and_then(|version| version.parse::<u32>().ok()) {
-            None => Err(Error::failed(format!("the target has a database {database} that txferry did not make"))
-                .with_help("give this replication another --name")),
-            Some(version) if version > VERSION => Err(Error::failed(format!(
-                "{database} on the target has format version {version}, and this txferry reads up to version {VERSION}"
+    fn encode(&self) -> Properties {
+        let text = escape_to_ascii(&serde_json::json!(self).to_string());
+        let mut properties = Properties::from([(FORMAT.to_owned(), VERSION.to_string())]);
+        for (index, chunk) in text.as_bytes().chunks(CHUNK_BYTES).enumerate() {
+            let chunk = String::from_utf8_lossy(chunk).into_owned();
+            properties.insert(chunk_key(index), chunk);
+        }
+        properties
+    }
+
+    fn decode(database: &str, properties: &Properties) -> Result<Self> {
+        let Some(version) = properties.get(FORMAT).and_then(|it| it.parse().ok()) else {
+            return Err(Error::failed(format!(
+                "the target has a database {database} that txferry did not make"
             ))
-            .with_help("use the newer txferry that wrote it")),
-            Some(_) => {
-                let text: String =
-                    (0..).map_while(|index| properties.get(&chunk_key(index)).map(String::as_str)).collect();
-                serde_json::from_str(&text).map_err(|error| {
-                    Error::failed(format!("the properties of {database} on the target are damaged: {error}"))
-                        .with_help("drop that database and the copied tables, and start again")
-                })
-            }
+            .with_help("give this replication another --name"));
+        };
+        if version > VERSION {
+            let what = format!("{database} on the target");
+            return Err(Error::newer_format(what, version, VERSION));
         }
+        let chunks = (0..).map_while(|index| properties.get(&chunk_key(index)));
+        let text: String = chunks.map(String::as_str).collect();
+        serde_json::from_str(&text).map_err(|error| {
+            Error::failed(format!(
+                "the properties of {database} on the target are damaged: {error}"
+            ))
+            .with_help("drop that database and the copied tables, and start again")
+        })
     }
 }
 
@@ -116,54 +105,137 @@ fn chunk_key(index: usize) -> String {
     format!("txferry.state.{index}")
 }
 
+/// The same JSON in visible ASCII, since many a metastore's database has no other characters.
+fn escape_to_ascii(json: &str) -> String {
+    let mut text = String::new();
+    for unit in json.encode_utf16() {
+        match u8::try_from(unit) {
+            Ok(byte) if byte.is_ascii_graphic() => text.push(byte.into()),
+            _ => text += &format!("\\u{unit:04x}"),
+        }
+    }
+    text
+}
+
+/// The database that holds one replication's checkpoint.
+pub(super) struct CheckpointStore {
+    name: String,
+    /// The checkpoint and the database's definition, as they were last read or saved.
+    stored: Option<(Checkpoint, Struct)>,
+}
+
+impl CheckpointStore {
+    pub fn new(replication: &str) -> Self {
+        Self {
+            name: format!("txferry_{replication}"),
+            stored: None,
+        }
+    }
+
+    pub fn database_name(&self) -> &str {
+        &self.name
+    }
+
+    pub fn checkpoint(&self) -> Option<&Checkpoint> {
+        let (checkpoint, _) = self.stored.as_ref()?;
+        Some(checkpoint)
+    }
+
+    /// The database's folder, once it has been read.
+    pub fn folder(&self) -> Option<&str> {
+        let (_, db) = self.stored.as_ref()?;
+        db.text(database::LOCATION)
+    }
+
+    pub fn read(&mut self, target: &mut Metastore) -> Result<()> {
+        self.stored = match target.database(&self.name)? {
+            Some(db) => {
+                let properties = db.properties(database::PROPERTIES);
+                Some((Checkpoint::decode(&self.name, &properties)?, db))
+            }
+            None => None,
+        };
+        Ok(())
+    }
+
+    pub fn save(&mut self, target: &mut Metastore, checkpoint: &Checkpoint) -> Result<()> {
+        const COMMENT: &str = "Where a replication by txferry stands. `txferry drop` removes it.";
+        let mut db = match &self.stored {
+            Some((_, db)) => db.clone(),
+            None => fields!(
+                database::NAME => &self.name,
+                database::COMMENT => COMMENT,
+                database::CATALOG => CATALOG,
+            ),
+        };
+        db.set(database::PROPERTIES, checkpoint.encode());
+        if self.stored.is_some() {
+            target.alter_database(&self.name, db.clone())?;
+        } else {
+            target.create_database(db.clone())?;
+        }
+        self.stored = Some((checkpoint.clone(), db));
+        Ok(())
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::image::{SyncExtent, SyncLevel};
-    use crate::model::names::TableName;
+    use crate::model::TableName;
 
-    const VERSION_1: &str = r#"{"source":"u","selection":{"scope":{"include":[{"db":"d","table":null}],"exclude":[]},
-        "target_db":null},"since":3,"generation":1,"increment":[2,"ab"],"events_read":5,"events_nullified":4,
-        "cursor":{"position":9,"open":{"7":[[{"db":"d","table":"t"},2]]},"owes_everything":false,
-        "owed":[[{"db":"d","table":"p"},{"all":"keep","partitions":{"k=1":"replace"},"constraints":false}]]}}"#;
+    const VERSION_1: &str = r#"{
+        "source": "u",
+        "selection": {
+            "scope": {"include": [{"db": "d", "table": null}], "exclude": []},
+            "target_db": null
+        },
+        "since": 3, "generation": 1, "increment": [2, "ab"],
+        "events_read": 5, "events_nullified": 4,
+        "cursor": {
+            "position": 9,
+            "open": {"7": [[{"db": "d", "table": "t"}, 2]]},
+            "owes_everything": false,
+            "owed": [[
+                {"db": "d", "table": "p"},
+                {"all": "keep", "partitions": {"k=1": "replace"}, "constraints": false}
+            ]]
+        }
+    }"#;
 
     fn sample(version: &str) -> Result<Checkpoint> {
-        Checkpoint::decode(
-            "b",
-            &[
-                (FORMAT.to_owned(), version.to_owned()),
-                (chunk_key(0), VERSION_1.to_owned()),
-            ]
-            .into(),
-        )
+        let properties = Properties::from([
+            (FORMAT.to_owned(), version.to_owned()),
+            (chunk_key(0), VERSION_1.to_owned()),
+        ]);
+        Checkpoint::decode("b", &properties)
     }
 
     #[test]
     fn version_1_is_read_and_a_newer_one_is_refused() {
-        assert_eq!(
-            sample("1").unwrap().cursor.open[&7],
-            [(TableName::new("d", "t"), 2)]
-        );
+        let checkpoint = sample("1").unwrap();
+        assert_eq!(checkpoint.cursor.open[&7], [(TableName::new("d", "t"), 2)]);
         assert!(sample("2").unwrap_err().to_string().contains("version 2"));
+    }
+
+    #[test]
+    fn version_1_is_written_with_its_own_names() {
+        let stored: serde_json::Value = serde_json::from_str(VERSION_1).unwrap();
+        assert_eq!(serde_json::json!(sample("1").unwrap()), stored);
     }
 
     #[test]
     fn a_large_checkpoint_reads_back_from_short_ascii_properties() {
         let mut checkpoint = sample("1").unwrap();
-        let partitions = [("k=é 😀".repeat(900), SyncLevel::Add)].into();
-        checkpoint.cursor.owe(
-            &TableName::new("d", "t"),
-            &SyncExtent {
-                partitions,
-                ..SyncExtent::default()
-            },
-        );
+        let extent = SyncExtent::of(Some(&"k=é 😀".repeat(900)), SyncLevel::Add);
+        checkpoint
+            .cursor
+            .add_pending(&TableName::new("d", "t"), &extent);
         let properties = checkpoint.encode();
-        assert!(
-            properties
-                .values()
-                .all(|value| value.len() < 4000 && value.is_ascii())
-        );
+        for value in properties.values() {
+            assert!(value.len() < 4000 && value.is_ascii());
+        }
         assert_eq!(Checkpoint::decode("b", &properties).unwrap(), checkpoint);
     }
 }

@@ -5,169 +5,155 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use txferry_core::Result;
 
-use super::placement::moved;
-use super::tables::Defined;
+use super::ownership::moved;
+use super::tables::DefinedTable;
 use super::{Applier, adapt};
-use crate::files::location;
-use crate::files::sync::{Outcome, Task};
+use crate::files::{FolderSync, SyncOutcome, location};
 use crate::image::{SyncLevel, TablePart};
 use crate::metastore::BATCH;
-use crate::model::{self, PARTITION, table};
+use crate::model::{self, CompactionKind, PARTITION};
 use crate::thrift::Struct;
 
+/// The compactions that a table needs, each with the name of its partition.
+pub type Compactions<'a> = Vec<(Option<&'a str>, CompactionKind)>;
+
+/// What the target's metastore must be told of a part.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Step {
+enum PartitionStep {
     Nothing,
     Add,
     Alter,
 }
 
-pub(super) struct Planned<'a> {
-    pub image: &'a TablePart,
+/// A part that may have changed.
+struct PlannedPart<'a> {
+    image: &'a TablePart,
+    /// Its folder on the target.
     folder: Option<String>,
-    step: Step,
-    /// Its index among the batch's tasks, if it has files.
-    task: Option<usize>,
+    step: PartitionStep,
+    /// The index of its sync among those of the batch, if it has files.
+    sync: Option<usize>,
 }
 
-impl Planned<'_> {
-    pub fn is_whole(&self, outcomes: &[Outcome]) -> bool {
-        self.task.is_none_or(|task| outcomes[task].is_whole)
+impl PlannedPart<'_> {
+    /// The definition that the partition must have on the target.
+    fn wanted(&self, table: &DefinedTable<'_>) -> Option<Struct> {
+        let (_, definition) = self.image.partition.as_ref()?;
+        let folder = self.folder.as_deref();
+        Some(adapt::partition(definition.unpack(), &table.name, folder))
     }
 
-    fn wanted(&self, table: &Defined<'_>) -> Option<Struct> {
-        let (_, definition) = self.image.partition.as_ref()?;
-        Some(adapt::partition(
-            definition.unpack(),
-            &table.name,
-            self.folder.as_deref(),
-        ))
+    /// Finds the step for a partition that the target has already, and takes over its folder.
+    fn compare_with(&mut self, found: &Struct, table: &DefinedTable<'_>) -> Result<()> {
+        if let (Some(folder), Some(table_folder)) = (PARTITION.location(found), &table.folder) {
+            if !location::is_below(folder, table_folder) {
+                return Err(moved(&table.name.show(self.image.name()), folder));
+            }
+            self.folder = Some(folder.to_owned());
+        }
+        let found = PARTITION.attributes(found);
+        self.step = match self.wanted(table) {
+            Some(wanted) if PARTITION.attributes(&wanted).are_met_by(&found) => {
+                PartitionStep::Nothing
+            }
+            _ => PartitionStep::Alter,
+        };
+        Ok(())
     }
 }
 
 impl<'a> Applier<'a> {
-    /// Drops the partitions that have ended, and adds a task for each folder that may have changed.
-    pub(super) fn plan_parts(
+    /// Drops partitions, copies the files of all tables together, and then adds and alters
+    /// partitions. Returns the compactions that each table now needs.
+    pub(super) fn sync_parts(
         &mut self,
-        table: &Defined<'a>,
-        tasks: &mut Vec<Task<'a>>,
-    ) -> Result<Vec<Planned<'a>>> {
-        let (content, home) = (table.content, table.folder.as_deref());
-        let plan = |image: &'a TablePart| {
-            let folder = home.map(|home| {
-                image
-                    .name()
-                    .map_or(home.to_owned(), |name| location::join(home, name))
-            });
-            Planned {
-                image,
-                folder,
-                step: if image.name().is_some() {
-                    Step::Add
-                } else {
-                    Step::Nothing
-                },
-                task: None,
+        tables: &[DefinedTable<'a>],
+    ) -> Result<Vec<Compactions<'a>>> {
+        let mut syncs = Vec::new();
+        let mut plans = Vec::new();
+        for table in tables {
+            let mut parts = changed_parts(table);
+            self.compare_partitions(table, &mut parts)?;
+            self.add_syncs(table, &mut parts, &mut syncs)?;
+            plans.push(parts);
+        }
+        let outcomes = self.files.sync(self.origin, &syncs)?;
+        let mut all_compactions = Vec::new();
+        for (table, parts) in tables.iter().zip(plans) {
+            let mut synced = Vec::new();
+            let mut compactions = Vec::new();
+            for part in parts {
+                match part.sync.map(|index| outcomes[index]) {
+                    Some(SyncOutcome::SourceChanged) => {
+                        let extent = part.image.extent_of_retry();
+                        self.next.add_pending(&table.image.name, &extent);
+                    }
+                    Some(SyncOutcome::NeedsCompaction(kind)) => {
+                        compactions.push((part.image.name(), kind));
+                        synced.push(part);
+                    }
+                    Some(SyncOutcome::Synced) | None => synced.push(part),
+                }
             }
-        };
-        let is_due = |part: &&TablePart| {
-            part.level.max(table.floor) > SyncLevel::Keep && part.folder.is_some() == home.is_some()
-        };
-        let mut parts: Vec<_> = content.parts.iter().filter(is_due).map(plan).collect();
-        let definition = content.definition.unpack();
-        if model::is_partitioned(&definition) && !table.is_new {
-            self.compare_partitions(table, &definition, &mut parts)?;
+            self.define_partitions(table, &synced)?;
+            all_compactions.push(compactions);
         }
-        for part in &mut parts {
-            let (Some(source), Some(folder), Some(home)) = (&part.image.folder, &part.folder, home)
-            else {
-                continue;
-            };
-            let level = part.image.level.max(if part.step == Step::Add {
-                SyncLevel::Mirror
-            } else {
-                table.floor
-            });
-            part.task = Some(tasks.len());
-            let (target, home) = (self.files.open(folder)?, home.to_owned());
-            tasks.push(Task {
-                source,
-                target,
-                home,
-                level,
-                writes: content.writes.as_ref(),
-            });
-        }
-        Ok(parts)
+        Ok(all_compactions)
     }
 
+    /// Finds the step for each of the parts that the target has, and drops the partitions that the
+    /// source no longer has.
     fn compare_partitions(
         &mut self,
-        table: &Defined<'_>,
-        definition: &Struct,
-        parts: &mut [Planned<'_>],
+        table: &DefinedTable<'_>,
+        parts: &mut [PlannedPart<'_>],
     ) -> Result<()> {
         let content = table.content;
-        let indexes: BTreeMap<&str, usize> = parts
-            .iter()
-            .zip(0..)
-            .filter_map(|(it, at)| Some((it.image.name()?, at)))
-            .collect();
-        let mut asked: Vec<&str> = indexes
-            .keys()
-            .copied()
-            .chain(content.vacated.iter().map(String::as_str))
-            .collect();
-        let mut ended = Vec::new();
+        let definition = content.definition.unpack();
+        if table.is_new || !model::is_partitioned(&definition) {
+            return Ok(());
+        }
+        let mut by_name = BTreeMap::new();
+        for part in parts {
+            if let Some(name) = part.image.name() {
+                by_name.insert(name, part);
+            }
+        }
+        let mut asked: Vec<&str> = by_name.keys().copied().collect();
+        let mut dropped = Vec::new();
         if content.is_complete {
             let present: BTreeSet<&str> =
                 content.parts.iter().filter_map(TablePart::name).collect();
-            ended = self.metastore.partition_names(&table.name)?;
-            ended.retain(|name| !present.contains(name.as_str()));
-            asked.truncate(indexes.len());
+            dropped = self.metastore.partition_names(&table.name)?;
+            dropped.retain(|name| !present.contains(name.as_str()));
+        } else {
+            asked.extend(content.vacated.iter().map(String::as_str));
         }
         for names in asked.chunks(BATCH) {
             for found in self.metastore.partitions(&table.name, names)? {
-                let name = model::partition_of(definition, &found);
-                let Some(part) = indexes.get(name.as_str()).map(|index| &mut parts[*index]) else {
-                    ended.push(name);
-                    continue;
-                };
-                if let Some((folder, home)) =
-                    PARTITION.location(&found).zip(table.folder.as_deref())
-                {
-                    let is_inside =
-                        location::within(folder, home).is_some_and(|rest| !rest.is_empty());
-                    is_inside
-                        .then_some(())
-                        .ok_or_else(|| moved(&table.name.show(Some(&name)), folder))?;
-                    part.folder = Some(folder.to_owned());
+                let name = model::name_of_partition(&definition, &found);
+                match by_name.get_mut(name.as_str()) {
+                    Some(part) => part.compare_with(&found, table)?,
+                    None => dropped.push(name),
                 }
-                let is_met = part.wanted(table).is_some_and(|it| {
-                    PARTITION
-                        .attributes(&it)
-                        .are_met_by(&PARTITION.attributes(&found))
-                });
-                part.step = if is_met { Step::Nothing } else { Step::Alter };
             }
         }
-        self.metastore.drop_partitions(&table.name, &ended)?;
-        let Some(home) = &table.folder else {
-            return Ok(());
-        };
-        // A load that was cut off may have left the files of a partition that it never added.
-        let names: Vec<&String> = ended
-            .iter()
-            .chain(&content.vacated)
-            .collect::<BTreeSet<_>>()
-            .into_iter()
-            .collect();
-        let store = self.files.open(home)?;
-        self.files.in_parallel(&names, |name| store.delete(name))?;
-        let parents: BTreeSet<&str> = names
-            .iter()
-            .flat_map(|name| name.match_indices('/').map(|it| &name[..it.0]))
-            .collect();
+        self.metastore.drop_partitions(&table.name, &dropped)?;
+        if let Some(folder) = &table.folder {
+            // A load that was cut off may have left the files of a partition that it never added.
+            dropped.extend(content.vacated.iter().cloned());
+            dropped.sort();
+            dropped.dedup();
+            self.delete_partition_folders(folder, &dropped)?;
+        }
+        Ok(())
+    }
+
+    /// Deletes the folders of partitions, and those above them that this leaves empty.
+    fn delete_partition_folders(&self, table_folder: &str, names: &[String]) -> Result<()> {
+        let store = self.files.open(table_folder)?;
+        self.files.in_parallel(names, |name| store.delete(name))?;
+        let parents: BTreeSet<&str> = names.iter().flat_map(|it| location::parents(it)).collect();
         for parent in parents.into_iter().rev() {
             if store.list(parent)?.is_empty() {
                 store.delete(parent)?;
@@ -176,49 +162,104 @@ impl<'a> Applier<'a> {
         Ok(())
     }
 
-    pub(super) fn define_partitions(
-        &mut self,
-        table: &Defined<'_>,
-        parts: &[Planned<'_>],
-        outcomes: &[Outcome],
+    /// Adds a sync for each part that has files.
+    fn add_syncs(
+        &self,
+        table: &DefinedTable<'a>,
+        parts: &mut [PlannedPart<'a>],
+        syncs: &mut Vec<FolderSync<'a>>,
     ) -> Result<()> {
-        for step in [Step::Add, Step::Alter] {
-            let due: Vec<_> = parts
-                .iter()
-                .filter(|part| part.step == step && part.is_whole(outcomes))
-                .collect();
-            for due in due.chunks(BATCH) {
-                let wanted = due.iter().filter_map(|part| part.wanted(table)).collect();
-                match step {
-                    Step::Add => self.metastore.add_partitions(&table.name, wanted)?,
-                    _ => self.metastore.alter_partitions(&table.name, wanted)?,
-                }
-            }
+        let Some(home) = &table.folder else {
+            return Ok(());
+        };
+        for part in parts {
+            let (Some(source), Some(folder)) = (&part.image.folder, &part.folder) else {
+                continue;
+            };
+            let min_level = match part.step {
+                PartitionStep::Add => SyncLevel::Mirror,
+                _ => table.min_level,
+            };
+            part.sync = Some(syncs.len());
+            syncs.push(FolderSync {
+                source,
+                target: self.files.open(folder)?,
+                home: home.clone(),
+                level: part.image.level.max(min_level),
+                writes: table.content.writes.as_ref(),
+            });
         }
         Ok(())
     }
 
-    /// A replicated commit does not tell the target's initiator what it changed, so no compaction
-    /// would ever start.
-    pub(super) fn ask_for_compactions(
+    fn define_partitions(
         &mut self,
-        table: &Defined<'_>,
-        parts: &[Planned<'_>],
-        outcomes: &[Outcome],
+        table: &DefinedTable<'_>,
+        parts: &[PlannedPart<'_>],
     ) -> Result<()> {
-        for (part, major) in parts
-            .iter()
-            .filter_map(|part| Some((part, outcomes[part.task?].compaction?)))
-        {
-            let definition = table.content.definition.unpack();
-            if !model::is_true(&definition, "no_auto_compaction") {
-                let kind = definition.property(table::PROPERTIES, "transactional_properties");
-                let is_insert_only =
-                    kind.is_some_and(|kind| kind.eq_ignore_ascii_case("insert_only"));
-                self.metastore
-                    .compact(&table.name, part.image.name(), major || is_insert_only)?;
-            }
+        let with_step = |step| {
+            parts
+                .iter()
+                .filter(|it| it.step == step)
+                .collect::<Vec<_>>()
+        };
+        let definitions =
+            |parts: &[&PlannedPart<'_>]| parts.iter().filter_map(|it| it.wanted(table)).collect();
+        for parts in with_step(PartitionStep::Add).chunks(BATCH) {
+            self.metastore
+                .add_partitions(&table.name, definitions(parts))?;
+        }
+        for parts in with_step(PartitionStep::Alter).chunks(BATCH) {
+            self.metastore
+                .alter_partitions(&table.name, definitions(parts))?;
         }
         Ok(())
     }
+
+    /// A replicated commit does not tell the target's initiator what it changed, so without this no
+    /// compaction would ever start there.
+    pub(super) fn ask_for_compactions(
+        &mut self,
+        table: &DefinedTable<'_>,
+        compactions: &Compactions<'_>,
+    ) -> Result<()> {
+        if compactions.is_empty() {
+            return Ok(());
+        }
+        let definition = table.content.definition.unpack();
+        if model::is_true(&definition, "no_auto_compaction") {
+            return Ok(());
+        }
+        for &(partition, mut kind) in compactions {
+            if model::is_insert_only(&definition) {
+                kind = CompactionKind::Major;
+            }
+            self.metastore.compact(&table.name, partition, kind)?;
+        }
+        Ok(())
+    }
+}
+
+/// The parts that must be synced, planned as if the target had no partitions yet.
+fn changed_parts<'a>(table: &DefinedTable<'a>) -> Vec<PlannedPart<'a>> {
+    let mut parts = Vec::new();
+    for image in &table.content.parts {
+        let is_unchanged = image.level.max(table.min_level) == SyncLevel::Keep;
+        // In a table that has files, a part without a folder is pending.
+        if is_unchanged || image.folder.is_some() != table.folder.is_some() {
+            continue;
+        }
+        let mut part = PlannedPart {
+            image,
+            folder: table.folder.clone(),
+            step: PartitionStep::Nothing,
+            sync: None,
+        };
+        if let Some(name) = image.name() {
+            part.folder = table.folder.as_ref().map(|it| location::join(it, name));
+            part.step = PartitionStep::Add;
+        }
+        parts.push(part);
+    }
+    parts
 }

@@ -1,89 +1,116 @@
-//! The source's notification log, a page at a time. Ids must follow one another, so no loss goes
-//! unnoticed.
-
-use std::time::SystemTime;
+//! The source's notification log, a page at a time. Its ids must follow one another, so that no
+//! loss of events goes unnoticed.
 
 use txferry_core::{Error, Result, Scope};
 
-use super::change::{Change, changes};
+use super::change::Record;
+use super::message::changes_in;
 use crate::metastore::{Metastore, Notification};
 use crate::thrift::wire::TOO_LARGE;
 
-const PAGE: u16 = 1000;
+const PAGE_SIZE: u16 = 1000;
 
-/// One change, and the id of the notification that it came in.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Record {
-    pub position: u64,
-    pub change: Change,
+/// The notifications of one call, as the source sent them.
+pub struct RawPage {
+    pub notifications: Vec<Notification>,
+    /// It has as many as were asked for, so the log may have more.
+    is_full: bool,
 }
 
-/// Up to a page of notifications, and whether the log may have more.
-pub fn page(source: &mut Metastore, after: u64) -> Result<(Vec<Notification>, bool)> {
-    let mut most = PAGE;
+/// Fetches the notifications after a position. If they are too large for one reply, it asks for
+/// fewer.
+pub fn fetch(source: &mut Metastore, after: u64) -> Result<RawPage> {
+    let mut most = PAGE_SIZE;
     loop {
         match source.notifications(after, most) {
-            Err(error) if error.code() == Some(TOO_LARGE) && most > 1 => most /= 10,
-            outcome => {
-                let events = outcome?;
-                let is_full = events.len() >= most.into();
-                return Ok((events, is_full));
+            Ok(notifications) => {
+                return Ok(RawPage {
+                    is_full: notifications.len() >= most.into(),
+                    notifications,
+                });
             }
+            Err(error) if error.code() == Some(TOO_LARGE) && most > 1 => most /= 10,
+            Err(error) => return Err(error),
         }
     }
 }
 
-/// Reads to the log's end, or until `each` has had enough. It is given each page's records and last
-/// position.
-pub fn read(
-    source: &mut Metastore,
-    scope: &Scope,
-    mut position: u64,
-    mut each: impl FnMut(Vec<Record>, &Notification) -> Result<bool>,
-) -> Result<()> {
-    loop {
-        let (events, may_have_more) = page(source, position)?;
+/// What the notifications of one call say of a scope.
+pub struct Page {
+    pub records: Vec<Record>,
+    /// The id of the last notification, whether or not that is in the scope.
+    pub last_id: u64,
+    /// The age of that notification.
+    pub age_seconds: f64,
+}
+
+/// Reads the log from a position to its end.
+pub struct Pages<'a> {
+    scope: &'a Scope,
+    position: u64,
+    has_ended: bool,
+}
+
+impl<'a> Pages<'a> {
+    pub fn after(position: u64, scope: &'a Scope) -> Self {
+        Self {
+            scope,
+            position,
+            has_ended: false,
+        }
+    }
+
+    pub fn next(&mut self, source: &mut Metastore) -> Result<Option<Page>> {
+        if self.has_ended {
+            return Ok(None);
+        }
+        let page = fetch(source, self.position)?;
+        self.has_ended = !page.is_full;
         let mut records = Vec::new();
-        for event in &events {
-            if event.id <= position {
-                return Err(Error::failed(format!(
-                    "two events of the source have the id {}",
-                    event.id
-                ))
-                .with_note(
-                    "a metastore on Derby does this under load, and events may have been missed",
-                )
-                .with_help("run again with --bootstrap"));
+        for notification in &page.notifications {
+            let position = notification.id;
+            self.advance_to(position)?;
+            for change in changes_in(notification, self.scope)? {
+                records.push(Record { position, change });
             }
-            if event.id > position + 1 {
-                return Err(expired(position + 1, event.id - 1));
-            }
-            position = event.id;
-            records.extend(
-                changes(event, scope)?
-                    .into_iter()
-                    .map(|change| Record { position, change }),
+        }
+        Ok(page.notifications.last().map(|last| Page {
+            records,
+            last_id: last.id,
+            age_seconds: last.age_seconds(),
+        }))
+    }
+
+    fn advance_to(&mut self, id: u64) -> Result<()> {
+        if id <= self.position {
+            let note = "a metastore on Derby does this under load, and events may have been missed";
+            return Err(
+                Error::failed(format!("two events of the source have the id {id}"))
+                    .with_note(note)
+                    .with_help("run again with --bootstrap"),
             );
         }
-        let Some(last) = events.last() else {
-            return Ok(());
-        };
-        if !each(records, last)? || !may_have_more {
-            return Ok(());
-        }
+        expect_no_gap(self.position, id)?;
+        self.position = id;
+        Ok(())
     }
 }
 
-pub fn age_seconds(event: &Notification) -> f64 {
-    SystemTime::UNIX_EPOCH
-        .elapsed()
-        .unwrap_or_default()
-        .as_secs()
-        .saturating_sub(event.time) as f64
+/// Fails if events have expired between a position and the next id that the log has.
+pub fn expect_no_gap(position: u64, next_id: u64) -> Result<()> {
+    if next_id > position + 1 {
+        return Err(expired(position + 1, next_id - 1));
+    }
+    Ok(())
 }
 
 pub fn expired(first: u64, last: u64) -> Error {
-    Error::failed(format!("events {first} to {last} of the source have expired, so a new bootstrap is needed"))
-        .with_note("nothing was changed")
-        .with_help("run again with --bootstrap, and raise hive.metastore.event.db.listener.timetolive on the source")
+    Error::failed(format!(
+        "events {first} to {last} of the source have expired, so a new bootstrap is needed"
+    ))
+    .with_note("nothing was changed")
+    .with_help(
+        "run again with --bootstrap, \
+         and raise hive.metastore.event.db.listener.timetolive on the source",
+    )
 }

@@ -1,168 +1,173 @@
-//! `load`: applies the increments of a dump that a target lacks. All are checked before the target
-//! is touched.
+//! `load`: applies the increments of a dump that a target lacks. All of them are checked before the
+//! target is changed.
 
 use txferry_core::{Error, Result};
-use txferry_dump::{Dump, Manifest};
+use txferry_dump::Dump;
 use txferry_job::{Job, State, outlive};
 
+use super::lock;
 use crate::Hive;
-use crate::apply::Target;
-use crate::apply::checkpoint::Checkpoint;
-use crate::commands::lock::Lock;
-use crate::dump::{IncrementKind, IncrementMeta, read_image};
-use crate::files::Files;
-use crate::files::sync::FileOrigin;
-use crate::image::merge;
-use crate::model::names::TableSelection;
+use crate::apply::{Checkpoint, Target};
+use crate::dump::{self, Increment, IncrementKind};
+use crate::files::{FileOrigin, Files};
 
-pub fn load(hive: &Hive, job: &Job, place: &str, to: &str, prune: bool) -> Result<()> {
-    let (dump, files) = (Dump::open_existing(place)?, Files::new(job, &hive.copy));
-    let increments = dump
-        .increments()
-        .iter()
-        .map(|it| Ok((it, IncrementMeta::of(it)?)))
-        .collect::<Result<Vec<_>>>()?;
-    let _lock = Lock::take(job)?;
+/// What becomes of a dump's increments once they have been loaded.
+pub enum AfterLoad {
+    KeepIncrements,
+    Prune,
+}
+
+/// Where a load starts, as an index among the dump's increments.
+#[derive(Clone, Copy)]
+enum Start {
+    /// It goes on from the target's checkpoint.
+    Resume(usize),
+    /// It replaces all that the target has.
+    Bootstrap(usize),
+}
+
+pub fn load(hive: &Hive, job: &Job, place: &str, to: &str, after: AfterLoad) -> Result<()> {
+    let dump = Dump::open_existing(place)?;
+    let files = Files::new(job, &hive.copy);
+    let increments = dump::increments(&dump)?;
+    let _lock = lock::take(job)?;
     let mut target = Target::new(job, &files, to)?;
     target.metastore.connect()?;
     let mut wants_bootstrap = hive.bootstrap;
     let loaded = outlive(job, || {
-        let found = target.checkpoint()?;
+        let found = target.read_checkpoint()?;
         target.expect_reachable()?;
-        let (last, meta) = &increments[increments.len() - 1];
-        let selection = match &found {
-            Some(found) => found
-                .selection
-                .clone()
-                .confirm(&meta.selection.scope, hive.target_db.as_deref())?,
-            None => TableSelection::new(&meta.selection.scope, hive.target_db.as_deref())?,
+        let last = &increments[increments.len() - 1];
+        let identity = &last.manifest.origin;
+        let selection = super::selection(hive, &last.meta.selection.scope, found.as_ref())?;
+        let start = match &found {
+            Some(found) if !wants_bootstrap => {
+                found.expect_source(identity)?;
+                start_after(found, &increments)?
+            }
+            _ => Start::Bootstrap(dump::last_full(&increments)),
         };
-        let resumed = found.as_ref().filter(|_| !wants_bootstrap);
-        resumed
-            .into_iter()
-            .try_for_each(|found| found.expect_source(&last.origin))?;
-        let (first, is_afresh) = first_to_load(&increments, resumed)?;
-        let pending = &increments[first..];
-        files.in_parallel(pending, |(increment, _)| dump.check(increment))?;
-        let mut checkpoint = match found {
-            Some(found) if !is_afresh => found,
-            found => {
-                let checkpoint = Checkpoint::new(
-                    last.origin.clone(),
+        let (Start::Resume(first) | Start::Bootstrap(first)) = start;
+        let due = &increments[first..];
+        files.in_parallel(due, |increment| dump.check(increment.manifest))?;
+        let mut checkpoint = match (start, found) {
+            (Start::Resume(_), Some(found)) => found,
+            (_, found) => {
+                let position = due[0].meta.from;
+                let fresh = Checkpoint::for_bootstrap(
+                    identity.clone(),
                     selection,
-                    pending[0].1.from,
+                    position,
                     found.as_ref(),
                 );
-                target.begin(&checkpoint)?;
+                target.begin_bootstrap(&fresh)?;
                 wants_bootstrap = false;
-                checkpoint
+                fresh
             }
         };
-        for batch in pending.chunks(if job.nullify { usize::MAX } else { 1 }) {
+        // Merging increments is what nullifies their changes.
+        let batch_size = if job.nullify { usize::MAX } else { 1 };
+        for batch in due.chunks(batch_size) {
             checkpoint = apply(job, &dump, &mut target, &checkpoint, batch)?;
         }
         tracing::info!(
             "loaded {} of {} increments, up to event {}",
-            pending.len(),
+            due.len(),
             increments.len(),
             checkpoint.cursor.position
         );
         Ok(checkpoint)
     })?;
-    match loaded_number(&increments, &loaded) {
+    match (after, last_loaded(&loaded, &increments)) {
         // The last one stays, since the next dump starts from it.
-        Some(number) if prune => dump.prune(number as u64 - 1),
+        (AfterLoad::Prune, Some(index)) => dump.prune(index as u64),
         _ => Ok(()),
     }
 }
 
-/// The number of the increment that the target loaded last, if it was one of this dump's.
-fn loaded_number(
-    increments: &[(&Manifest, IncrementMeta)],
-    checkpoint: &Checkpoint,
-) -> Option<usize> {
+/// The index of the increment that the target loaded last, if that was one of this dump's.
+fn last_loaded(checkpoint: &Checkpoint, increments: &[Increment<'_>]) -> Option<usize> {
     let (number, token) = checkpoint.increment.as_ref()?;
-    increments
-        .iter()
-        .position(|(it, _)| it.number == *number && it.token == *token)
-        .map(|index| index + 1)
+    let mut manifests = increments.iter().map(|increment| increment.manifest);
+    manifests.position(|manifest| manifest.number == *number && manifest.token == *token)
 }
 
-/// Its index, and whether it takes the place of all that the target has.
-fn first_to_load(
-    increments: &[(&Manifest, IncrementMeta)],
-    checkpoint: Option<&Checkpoint>,
-) -> Result<(usize, bool)> {
-    let whole = increments
-        .iter()
-        .rposition(|(_, meta)| meta.kind != IncrementKind::Changes)
-        .unwrap_or(0);
-    let Some(checkpoint) = checkpoint else {
-        return Ok((whole, true));
+/// Where to start for a target that has a checkpoint.
+fn start_after(checkpoint: &Checkpoint, increments: &[Increment<'_>]) -> Result<Start> {
+    let position = checkpoint.cursor.position;
+    let full = dump::last_full(increments);
+    let full_kind = increments[full].meta.kind;
+    let from_full = if increments[full].meta.from == checkpoint.bootstrap_position {
+        Start::Resume(full)
+    } else {
+        Start::Bootstrap(full)
     };
-    let (position, is_same_bootstrap) = (
-        checkpoint.cursor.position,
-        increments[whole].1.from == checkpoint.since,
-    );
-    if checkpoint.cursor.owes_everything {
-        return Ok((whole, !is_same_bootstrap));
+    if checkpoint.cursor.needs_bootstrap {
+        return Ok(from_full);
     }
-    let ours = loaded_number(increments, checkpoint)
-        .filter(|number| increments[number - 1].1.next.position == position);
-    let next = ours
-        .unwrap_or_else(|| increments.partition_point(|(_, meta)| meta.next.position <= position));
-    match increments.get(next) {
-        None => Ok((next, false)),
-        // A target that has all that a compaction stands for can skip it.
-        Some((_, meta)) if next == whole && meta.kind == IncrementKind::Compaction && ours.is_some() => {
-            Ok((next + 1, false))
-        }
-        Some(_) if next <= whole && ours.is_some() => {
-            Ok((whole, !is_same_bootstrap || increments[whole].1.kind == IncrementKind::Bootstrap))
-        }
-        Some((_, meta)) if next > whole && meta.from == position => Ok((next, false)),
-        Some((increment, meta)) => Err(Error::failed(format!(
-            "there is a gap: the target is at event {position}, and increment {} of this dump follows event {}",
-            increment.number, meta.from
-        ))
-        .with_note("nothing was changed")
-        .with_help("load the dump that the target came from, or replace its tables from this one with --bootstrap")),
+
+    // A target may also have come to its position by `run`, or through another dump.
+    let loaded = last_loaded(checkpoint, increments)
+        .filter(|index| increments[*index].meta.next.position == position);
+    let next = match loaded {
+        Some(index) => index + 1,
+        None => increments.partition_point(|it| it.meta.next.position <= position),
+    };
+    let Some(Increment { manifest, meta }) = increments.get(next) else {
+        return Ok(Start::Resume(next));
+    };
+    if loaded.is_some() && next <= full {
+        return Ok(match full_kind {
+            // A target that has all that a compaction stands for can skip it.
+            IncrementKind::Compaction if next == full => Start::Resume(next + 1),
+            IncrementKind::Bootstrap => Start::Bootstrap(full),
+            _ => from_full,
+        });
     }
+    if next > full && meta.from == position {
+        return Ok(Start::Resume(next));
+    }
+    Err(Error::failed(format!(
+        "there is a gap: the target is at event {position}, \
+         and increment {} of this dump follows event {}",
+        manifest.number, meta.from
+    ))
+    .with_note("nothing was changed")
+    .with_help(
+        "load the dump that the target came from, \
+         or replace its tables from this one with --bootstrap",
+    ))
 }
 
+/// Applies increments as one image, and saves the checkpoint after them.
 fn apply(
     job: &Job,
     dump: &Dump,
     target: &mut Target<'_>,
     before: &Checkpoint,
-    batch: &[(&Manifest, IncrementMeta)],
+    batch: &[Increment<'_>],
 ) -> Result<Checkpoint> {
-    let mut image = read_image(dump, batch[0].0)?;
-    for (increment, _) in &batch[1..] {
-        merge::merge(&mut image, read_image(dump, increment)?);
+    let mut image = dump::read_merged(dump, batch)?;
+    if !job.nullify {
+        image.events_nullified = 0;
     }
-    image.events_nullified *= u64::from(job.nullify);
-    job.monitor.update(|now| {
-        now.state = if image.is_bootstrap {
-            State::Copying
-        } else {
-            State::CatchingUp
-        }
-    });
+    let state = if image.is_bootstrap {
+        State::Copying
+    } else {
+        State::CatchingUp
+    };
+    job.monitor.update(|now| now.state = state);
     let mut after = target.apply(before, &image, FileOrigin::Dump(dump))?;
-    if let Some((name, _)) = after
-        .cursor
-        .owed
-        .iter()
-        .find(|owed| !image.next.owed.contains(owed))
-    {
+    // Later increments bring what the dump has left pending, but not what the target has.
+    let mut pending = after.cursor.pending.iter();
+    if let Some((name, _)) = pending.find(|table| !image.next.pending.contains(table)) {
         return Err(Error::failed(format!(
             "the target lacks {name}, and these increments hold only its changes"
         ))
         .with_help("to copy every table again, load with --bootstrap"));
     }
-    after.increment = batch
-        .last()
-        .map(|(increment, _)| (increment.number, increment.token.clone()));
-    target.save(&after).map(|()| after)
+    let last = batch[batch.len() - 1].manifest;
+    after.increment = Some((last.number, last.token.clone()));
+    target.save_checkpoint(&after)?;
+    Ok(after)
 }

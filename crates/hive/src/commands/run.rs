@@ -1,215 +1,236 @@
 //! `run`: batch after batch, from the source straight to the target.
 //!
-//! The source's notification log is the log, and the target holds the position, so no local file
+//! The source keeps the notification log, and the target holds the checkpoint, so no local file
 //! matters.
 
+use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use txferry_core::{Error, Result};
-use txferry_job::{Job, State, outlive};
+use txferry_job::{Job, State, outlive, workers};
 
+use super::{MAX_BATCHES, lock, never_settles};
 use crate::Hive;
-use crate::apply::checkpoint::Checkpoint;
-use crate::apply::{self, Target};
-use crate::capture::{Request, Source};
-use crate::commands::lock::Lock;
-use crate::files::Files;
-use crate::files::sync::FileOrigin;
-use crate::image::{Cursor, SyncExtent};
+use crate::apply::{Checkpoint, Target};
+use crate::capture::{BatchOptions, Source};
+use crate::files::{FileOrigin, Files};
+use crate::image::SyncExtent;
 use crate::metastore::Metastore;
+use crate::model::TableName;
 
+/// How often an idle run asks the source for its latest event.
 const POLL: Duration = Duration::from_millis(100);
-/// How soon an abort that the source did not log is found.
-const OPEN_TXNS_EVERY: Duration = Duration::from_secs(1);
-/// A position that only other databases have moved is stored this often.
+/// While transactions are open or tables are pending, a batch is read this often even without
+/// events. That finds the aborts that the source does not log.
+const UNSETTLED_BATCH_EVERY: Duration = Duration::from_secs(1);
+/// A position that only the events of other databases have moved is saved this often.
 const IDLE_SAVE_EVERY: Duration = Duration::from_secs(5);
 /// External tables are listed this often, or more rarely if that would take over a tenth of the
 /// time.
 const RESCAN_EVERY: Duration = Duration::from_secs(10);
-/// A command that ends by itself goes back so often for what changed while it was being copied.
-pub const MAX_PASSES: u32 = 20;
 
 pub fn run(hive: &Hive, job: &Job, from: &str, to: &str) -> Result<()> {
-    let (_lock, files) = (Lock::take(job)?, Files::new(job, &hive.copy));
-    let (mut source, mut target) = (
-        Metastore::new("source", from, &job.stop)?,
-        Target::new(job, &files, to)?,
-    );
+    let _lock = lock::take(job)?;
+    let files = Files::new(job, &hive.copy);
+    let mut metastore = Metastore::new("source", from, &job.stop)?;
+    let mut target = Target::new(job, &files, to)?;
     if job.until_caught_up {
-        both(|| source.connect(), || target.metastore.connect())?;
+        // A run that is meant to end does not wait for a metastore that is down at its start.
+        concurrently(|| metastore.connect(), || target.metastore.connect())?;
     }
     let mut wants_bootstrap = hive.bootstrap;
     outlive(job, || {
-        let (identity, found) = both(|| source.identity(), || target.checkpoint())?;
-        let selection = hive.selection(job, found.as_ref())?;
+        let (identity, found) = concurrently(|| metastore.identity(), || target.read_checkpoint())?;
+        let selection = super::selection(hive, &job.scope, found.as_ref())?;
         let mut source = Source {
-            metastore: &mut source,
+            metastore: &mut metastore,
             job,
             files: &files,
             selection: selection.clone(),
         };
         target.expect_reachable()?;
         let checkpoint = match found {
-            Some(found) if !wants_bootstrap => found.expect_source(&identity).map(|()| found)?,
+            Some(found) if !wants_bootstrap => {
+                found.expect_source(&identity)?;
+                found
+            }
             found => {
-                let checkpoint =
-                    Checkpoint::new(identity, selection, source.start()?, found.as_ref());
-                target.begin(&checkpoint)?;
+                let position = source.bootstrap_position()?;
+                let fresh =
+                    Checkpoint::for_bootstrap(identity, selection, position, found.as_ref());
+                target.begin_bootstrap(&fresh)?;
                 wants_bootstrap = false;
-                checkpoint
+                fresh
             }
         };
-        Runner {
+        let mut runner = Runner {
             job,
             source,
             target: &mut target,
-            stored: checkpoint.clone(),
+            saved: checkpoint.clone(),
+            saved_at: Instant::now(),
             checkpoint,
-            stored_at: Instant::now(),
-        }
-        .run()
+            batches: 0,
+            rescan_at: Instant::now(),
+        };
+        runner.run()
     })
 }
 
-/// One call at each end, at the same time.
-fn both<A: Send, B>(
+/// Makes one call at each end, at the same time.
+fn concurrently<A: Send, B>(
     first: impl FnOnce() -> Result<A> + Send,
     second: impl FnOnce() -> Result<B>,
 ) -> Result<(A, B)> {
     std::thread::scope(|scope| {
-        let (first, second) = (scope.spawn(first), second());
-        Ok((
-            first
-                .join()
-                .unwrap_or_else(|panic| std::panic::resume_unwind(panic))?,
-            second?,
-        ))
+        let thread = scope.spawn(first);
+        let second = second();
+        let first = workers::joined(thread.join());
+        Ok((first?, second?))
     })
 }
 
+/// A run, from its start or from its last transient error.
 struct Runner<'a, 'b> {
     job: &'a Job,
     source: Source<'a>,
     target: &'a mut Target<'b>,
     checkpoint: Checkpoint,
-    /// What the target has, which may be older.
-    stored: Checkpoint,
-    stored_at: Instant,
+    /// The checkpoint that the target has, which may be older.
+    saved: Checkpoint,
+    saved_at: Instant,
+    /// How many batches have been applied.
+    batches: u32,
+    /// When the external tables are to be listed next.
+    rescan_at: Instant,
 }
 
 impl Runner<'_, '_> {
     fn run(&mut self) -> Result<()> {
-        self.owe_missing_tables()?;
-        let (mut passes, mut rescan_at) = (0, Instant::now());
+        if !self.checkpoint.cursor.needs_bootstrap {
+            self.mark_missing_tables_pending()?;
+        }
         loop {
-            let (started, was_bootstrap) = (Instant::now(), self.checkpoint.cursor.owes_everything);
-            let rescan_external =
-                started >= rescan_at && (passes == 0 || !self.job.until_caught_up);
-            if was_bootstrap {
-                tracing::info!("copying {}", self.checkpoint.selection.scope.label());
-                self.job.monitor.update(|now| now.state = State::Copying);
-            }
-            self.pass(
-                Request {
-                    rescan_external,
-                    keep_events: false,
-                },
-                passes == 0,
-            )?;
-            passes += 1;
-            if rescan_external {
-                rescan_at = Instant::now()
-                    + RESCAN_EVERY.max(started.elapsed() * if was_bootstrap { 1 } else { 10 });
-            }
+            self.next_batch()?;
             let cursor = &self.checkpoint.cursor;
-            if cursor.owes_nothing() && (self.job.until_caught_up || passes == 1) {
+            if cursor.is_settled() && (self.job.until_caught_up || self.batches == 1) {
                 tracing::info!("caught up at event {}", cursor.position);
             }
-            match self.job.until_caught_up {
-                true if cursor.owes_nothing() => return Ok(()),
-                true if passes >= MAX_PASSES => return Err(never_settles(cursor)),
-                true => {}
-                false => self.wait(rescan_at)?,
+            if !self.job.until_caught_up {
+                self.wait_for_work()?;
+            } else if cursor.is_settled() {
+                return Ok(());
+            } else if self.batches >= MAX_BATCHES {
+                return Err(never_settles(cursor));
             }
         }
     }
 
-    /// A table that someone has dropped on the target is copied again.
-    fn owe_missing_tables(&mut self) -> Result<()> {
-        if self.checkpoint.cursor.owes_everything {
-            return Ok(());
-        }
+    /// A table or a database that someone has dropped on the target is copied again.
+    fn mark_missing_tables_pending(&mut self) -> Result<()> {
         let selection = &self.checkpoint.selection;
-        let list = || {
-            selection
-                .databases()
-                .iter()
-                .map(|db| self.source.metastore.table_names(db))
-                .collect()
+        let cursor = &mut self.checkpoint.cursor;
+        let list_source = || {
+            let mut names = Vec::new();
+            for db in selection.databases() {
+                names.extend(self.source.metastore.table_names(db)?);
+            }
+            Ok(names)
         };
-        let (wanted, found): (Vec<_>, _) = both(list, || {
-            apply::tables_in(&mut self.target.metastore, selection)
-        })?;
-        let found: std::collections::BTreeSet<_> = found.into_iter().collect();
-        for db in selection
-            .databases()
-            .into_iter()
-            .map(|db| selection.db_on_target(db))
-        {
-            if found.iter().all(|table| table.db != db)
-                && self.target.metastore.database(db)?.is_none()
-            {
-                self.checkpoint.cursor.owes_everything = true;
+        let (on_source, on_target) =
+            concurrently(list_source, || self.target.selected_tables(selection))?;
+        let on_target: BTreeSet<TableName> = on_target.into_iter().collect();
+        for db in selection.databases() {
+            let db = selection.db_on_target(db);
+            let has_tables = on_target.iter().any(|table| table.db == db);
+            if !has_tables && self.target.metastore.database(db)?.is_none() {
+                cursor.needs_bootstrap = true;
             }
         }
-        for name in wanted
-            .iter()
-            .flatten()
-            .filter(|it| selection.contains(it) && !found.contains(&selection.on_target(it)))
-        {
-            self.checkpoint.cursor.owe(name, &SyncExtent::whole());
+        for name in &on_source {
+            if selection.contains(name) && !on_target.contains(&selection.on_target(name)) {
+                cursor.add_pending(name, &SyncExtent::whole());
+            }
         }
         Ok(())
     }
 
-    fn pass(&mut self, request: Request, is_first: bool) -> Result<()> {
-        let batch = self.source.batch(&self.checkpoint.cursor, request)?;
-        let is_due = !batch.image.is_empty()
+    /// Carries one batch, with a listing of the external tables if one is due.
+    fn next_batch(&mut self) -> Result<()> {
+        let started = Instant::now();
+        let is_bootstrap = self.checkpoint.cursor.needs_bootstrap;
+        let may_rescan = self.batches == 0 || !self.job.until_caught_up;
+        let rescan_external = may_rescan && started >= self.rescan_at;
+        if is_bootstrap {
+            tracing::info!("copying {}", self.checkpoint.selection.scope.label());
+            self.job.monitor.update(|now| now.state = State::Copying);
+        }
+        self.carry(BatchOptions {
+            rescan_external,
+            keep_events: false,
+        })?;
+        self.batches += 1;
+        if rescan_external {
+            // A bootstrap takes far longer than a listing of its external tables will.
+            let factor = if is_bootstrap { 1 } else { 10 };
+            self.rescan_at = Instant::now() + RESCAN_EVERY.max(started.elapsed() * factor);
+        }
+        Ok(())
+    }
+
+    /// Reads a batch, applies it, and saves the checkpoint if that is due.
+    fn carry(&mut self, options: BatchOptions) -> Result<()> {
+        let batch = self.source.batch(&self.checkpoint.cursor, options)?;
+        let image = &batch.image;
+        let must_save = !image.is_empty()
             || self.job.until_caught_up
-            || self.stored_at.elapsed() >= IDLE_SAVE_EVERY;
-        if is_due && !is_first && self.target.checkpoint()?.as_ref() != Some(&self.stored) {
+            || self.saved_at.elapsed() >= IDLE_SAVE_EVERY;
+        if must_save && self.batches > 0 {
+            self.expect_no_other_writer()?;
+        }
+        self.checkpoint = self
+            .target
+            .apply(&self.checkpoint, image, FileOrigin::Source)?;
+        if must_save {
+            if self.target.stored_checkpoint() != Some(&self.checkpoint) {
+                self.target.save_checkpoint(&self.checkpoint)?;
+            }
+            self.saved = self.checkpoint.clone();
+            self.saved_at = Instant::now();
+        }
+        self.job.monitor.update(|now| {
+            now.count(image.events_read, &batch.tally);
+            now.state = State::Following;
+            now.lag_seconds = 0.0;
+            now.blocked_by = None;
+            if let Some(open_txns) = self.target.open_txns() {
+                now.open_txns = open_txns.to_vec();
+            }
+        });
+        Ok(())
+    }
+
+    /// The lock does not keep out a process that has another state folder. Its work shows in the
+    /// checkpoint.
+    fn expect_no_other_writer(&mut self) -> Result<()> {
+        if self.target.read_checkpoint()?.as_ref() != Some(&self.saved) {
             return Err(Error::failed(
                 "another txferry has loaded into this replication, or has dropped it",
             )
             .with_help("let only one run or load work under each --name"));
         }
-        self.checkpoint = self
-            .target
-            .apply(&self.checkpoint, &batch.image, FileOrigin::Source)?;
-        if is_due {
-            if self.target.stored() != Some(&self.checkpoint) {
-                self.target.save(&self.checkpoint)?;
-            }
-            (self.stored, self.stored_at) = (self.checkpoint.clone(), Instant::now());
-        }
-        let open_txns = self.target.open_pairs().map(<[_]>::to_vec);
-        self.job.monitor.update(|now| {
-            now.count(batch.image.events_read, &batch.tally);
-            (now.state, now.lag_seconds, now.blocked_by) = (State::Following, 0.0, None);
-            open_txns.into_iter().for_each(|txns| now.open_txns = txns);
-        });
         Ok(())
     }
 
-    /// Until there may be something to do.
-    fn wait(&mut self, rescan_at: Instant) -> Result<()> {
-        let (cursor, now) = (&self.checkpoint.cursor, Instant::now());
-        let mut deadline = rescan_at;
-        if !cursor.open.is_empty() || !cursor.owes_nothing() {
-            deadline = deadline.min(now + OPEN_TXNS_EVERY);
+    /// Waits until the source has a new event, or something else is due.
+    fn wait_for_work(&mut self) -> Result<()> {
+        let cursor = &self.checkpoint.cursor;
+        let mut deadline = self.rescan_at;
+        if !cursor.open.is_empty() || !cursor.is_settled() {
+            deadline = deadline.min(Instant::now() + UNSETTLED_BATCH_EVERY);
         }
-        if self.stored != self.checkpoint {
-            deadline = deadline.min(self.stored_at + IDLE_SAVE_EVERY);
+        if self.saved != self.checkpoint {
+            deadline = deadline.min(self.saved_at + IDLE_SAVE_EVERY);
         }
         loop {
             self.job.stop.sleep(POLL)?;
@@ -220,19 +241,4 @@ impl Runner<'_, '_> {
             }
         }
     }
-}
-
-pub fn never_settles(cursor: &Cursor) -> Error {
-    let names: Vec<String> = cursor
-        .owed
-        .iter()
-        .take(5)
-        .map(|(name, _)| name.to_string())
-        .collect();
-    Error::failed(format!(
-        "{} changed on the source each time that it was being copied",
-        names.join(", ")
-    ))
-    .with_note("everything else has been carried")
-    .with_help("run this again when it is quieter")
 }

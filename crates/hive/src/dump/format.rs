@@ -5,25 +5,40 @@ use std::io::{BufWriter, Write};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use txferry_core::{Error, Result};
-use txferry_dump::{BlobReader, Dump, IncrementWriter, Manifest};
+use txferry_dump::{Dump, IncrementWriter, Manifest};
 use txferry_store::failure;
 
-use crate::BACKEND;
-use crate::image::{Cursor, File, Image};
-use crate::model::names::TableSelection;
+use crate::image::{Cursor, Image};
+use crate::model::TableSelection;
 
-pub(super) const VERSION: u32 = 1;
+/// What a dump's manifests call this back end.
+pub const BACKEND: &str = "hive";
+const VERSION: u32 = 1;
+/// The name of the blob that holds an increment's image.
 pub(super) const IMAGE: &str = "image";
-pub(super) const INVENTORY: &str = "inventory";
 
-/// The back end's part of a manifest.
+/// Hive's part of a manifest. Its serde names may not change.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct IncrementMeta {
-    pub(super) version: u32,
+    version: u32,
     pub selection: TableSelection,
+    /// The position that the increment follows.
     pub from: u64,
+    /// Where the next increment starts.
     pub next: Cursor,
     pub kind: IncrementKind,
+}
+
+impl IncrementMeta {
+    pub(super) fn new(image: &Image, selection: &TableSelection, kind: IncrementKind) -> Self {
+        Self {
+            version: VERSION,
+            selection: selection.clone(),
+            from: image.from,
+            next: image.next.clone(),
+            kind,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -31,48 +46,66 @@ pub struct IncrementMeta {
 pub enum IncrementKind {
     Bootstrap,
     Changes,
-    /// All increments since the last bootstrap, in one.
+    /// All increments since the last bootstrap, and that bootstrap, in one.
     Compaction,
 }
 
-impl IncrementMeta {
-    pub fn of(increment: &Manifest) -> Result<Self> {
-        if increment.backend != BACKEND {
+/// An increment that is known to be Hive's, in a format that can be read.
+pub struct Increment<'a> {
+    pub manifest: &'a Manifest,
+    pub meta: IncrementMeta,
+}
+
+impl<'a> Increment<'a> {
+    pub fn of(manifest: &'a Manifest) -> Result<Self> {
+        if manifest.backend != BACKEND {
             return Err(Error::failed(format!(
                 "the dump is of {}, and not of Hive",
-                increment.backend
+                manifest.backend
             )));
         }
-        if let Some(version) = increment.meta["version"]
-            .as_u64()
-            .filter(|version| *version > VERSION.into())
+        if let Some(version) = manifest.meta["version"].as_u64()
+            && version > VERSION.into()
         {
-            let message = format!(
-                "the dump has Hive format version {version}, and this txferry reads up to version {VERSION}"
-            );
-            return Err(Error::failed(message).with_help("use the newer txferry that wrote it"));
+            return Err(Error::failed(format!(
+                "the dump has Hive format version {version}, \
+                 and this txferry reads up to version {VERSION}"
+            ))
+            .with_help("use the newer txferry that wrote it"));
         }
-        Self::deserialize(&increment.meta).map_err(|error| corrupt("manifest", increment, error))
+        let meta = IncrementMeta::deserialize(&manifest.meta)
+            .map_err(|error| corrupt("manifest", manifest, error))?;
+        Ok(Self { manifest, meta })
     }
 }
 
-fn corrupt(what: &str, increment: &Manifest, error: serde_json::Error) -> Error {
-    match error.is_io() {
-        true => failure(error.into()),
-        false => Error::failed(format!(
-            "the dump is damaged: the {what} of increment {} is corrupt: {error}",
-            increment.number
-        )),
+/// All increments of a dump, from the first.
+pub fn increments(dump: &Dump) -> Result<Vec<Increment<'_>>> {
+    dump.increments().iter().map(Increment::of).collect()
+}
+
+/// The index of the last increment that needs none before it: a bootstrap or a compaction.
+pub fn last_full(increments: &[Increment<'_>]) -> usize {
+    let is_full = |increment: &Increment<'_>| increment.meta.kind != IncrementKind::Changes;
+    increments.iter().rposition(is_full).unwrap_or(0)
+}
+
+/// The images of one or more increments that follow one another, as one image.
+pub fn read_merged(dump: &Dump, increments: &[Increment<'_>]) -> Result<Image> {
+    let mut image: Image = read_json(dump, increments[0].manifest, IMAGE)?;
+    for increment in &increments[1..] {
+        image.merge(read_json(dump, increment.manifest, IMAGE)?);
     }
+    Ok(image)
 }
 
 pub(super) fn read_json<T: DeserializeOwned>(
     dump: &Dump,
-    increment: &Manifest,
+    manifest: &Manifest,
     name: &str,
 ) -> Result<T> {
-    serde_json::from_reader(dump.blob(increment, name)?)
-        .map_err(|error| corrupt(name, increment, error))
+    let blob = dump.blob(manifest, name)?;
+    serde_json::from_reader(blob).map_err(|error| corrupt(name, manifest, error))
 }
 
 pub(super) fn write_json(
@@ -82,26 +115,19 @@ pub(super) fn write_json(
 ) -> Result<()> {
     let mut blob = writer.blob(name)?;
     let mut out = BufWriter::new(&mut blob);
-    serde_json::to_writer(&mut out, value)
-        .map_err(Into::into)
-        .and_then(|()| out.flush())
-        .map_err(failure)?;
+    serde_json::to_writer(&mut out, value).map_err(|error| failure(error.into()))?;
+    out.flush().map_err(failure)?;
     drop(out);
-    blob.finish().map(drop)
+    blob.finish()?;
+    Ok(())
 }
 
-pub fn read_image(dump: &Dump, increment: &Manifest) -> Result<Image> {
-    read_json(dump, increment, IMAGE)
-}
-
-pub fn open_file(dump: &Dump, file: &File) -> Result<BlobReader> {
-    let found = file.blob.and_then(|(number, blob)| {
-        Some((
-            dump.increments().get(number.checked_sub(1)? as usize)?,
-            blob,
-        ))
-    });
-    let (increment, blob) = found
-        .ok_or_else(|| Error::failed(format!("the dump is damaged: it lacks {}", file.name)))?;
-    dump.blob(increment, &blob.to_string())
+fn corrupt(what: &str, manifest: &Manifest, error: serde_json::Error) -> Error {
+    if error.is_io() {
+        return failure(error.into());
+    }
+    Error::failed(format!(
+        "the dump is damaged: the {what} of increment {} is corrupt: {error}",
+        manifest.number
+    ))
 }

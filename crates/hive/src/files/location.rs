@@ -1,7 +1,8 @@
 //! Locations as a metastore writes them: `file:/path` or `scheme://authority/path`, with nothing
 //! escaped.
 
-/// `("hdfs", "host:8020", "/path")`. A bare path has no scheme.
+/// The scheme, the authority and the path, such as `("hdfs", "host:8020", "/path")`. What a
+/// location lacks is empty.
 fn split(location: &str) -> (&str, &str, &str) {
     let is_scheme = |word: &str| {
         !word.is_empty() && word.chars().all(|c| c.is_ascii_alphanumeric() || c == '+')
@@ -16,17 +17,27 @@ fn split(location: &str) -> (&str, &str, &str) {
     (scheme, authority, path)
 }
 
-/// The URL of its file system's root.
+/// The URL of the root of a location's file system.
 pub fn root(location: &str) -> String {
     let (scheme, authority, _) = split(location);
-    format!(
-        "{}://{authority}/",
-        if scheme.is_empty() { "file" } else { scheme }
-    )
+    let scheme = if scheme.is_empty() { "file" } else { scheme };
+    format!("{scheme}://{authority}/")
 }
 
+/// The names in a location's path.
 pub fn parts(location: &str) -> impl Iterator<Item = &str> {
-    split(location).2.split('/').filter(|part| !part.is_empty())
+    let (_, _, path) = split(location);
+    path.split('/').filter(|part| !part.is_empty())
+}
+
+/// A location's path from its [`root`].
+pub fn path(location: &str) -> String {
+    parts(location).collect::<Vec<_>>().join("/")
+}
+
+/// The folders that a relative path lies in, from the top: `a` and `a/b` for `a/b/c`.
+pub fn parents(path: &str) -> impl Iterator<Item = &str> {
+    path.match_indices('/').map(|(end, _)| &path[..end])
 }
 
 /// Whether it is in a file system, and not on the web or in a Maven repository.
@@ -40,22 +51,26 @@ pub fn is_local(location: &str) -> bool {
     !location.is_empty() && (scheme.is_empty() || scheme.eq_ignore_ascii_case("file"))
 }
 
-/// A path without a host is taken to be in the file system of `beside`.
+/// The full URL of a location. One without a host is taken to be in the file system of `beside`.
 pub fn resolve(location: &str, beside: &str) -> String {
-    let ((scheme, authority, _), (usual, ..)) = (split(location), split(beside));
-    let base = if scheme.is_empty() || (authority.is_empty() && scheme == usual) {
-        beside
-    } else {
-        location
-    };
-    root(base) + &parts(location).collect::<Vec<_>>().join("/")
+    let (scheme, authority, _) = split(location);
+    let (scheme_beside, _, _) = split(beside);
+    let lacks_host = scheme.is_empty() || (authority.is_empty() && scheme == scheme_beside);
+    let base = if lacks_host { beside } else { location };
+    root(base) + &path(location)
 }
 
 pub fn join(folder: &str, name: &str) -> String {
     format!("{}/{name}", folder.trim_end_matches('/'))
 }
 
-/// The path from `folder` to what is in it. It is empty for the folder itself.
+/// As [`join`], for a path that may be empty. The result never ends in `/`.
+pub fn descend(folder: &str, path: &str) -> String {
+    join(folder, path).trim_end_matches('/').to_owned()
+}
+
+/// The path from `folder` to a location in it, which is empty for the folder itself. Returns `None`
+/// for a location elsewhere.
 pub fn within(location: &str, folder: &str) -> Option<String> {
     let mut rest = parts(location);
     let is_inside =
@@ -64,8 +79,18 @@ pub fn within(location: &str, folder: &str) -> Option<String> {
     (is_inside && !rest.contains(&"..")).then(|| rest.join("/"))
 }
 
+pub fn is_same(a: &str, b: &str) -> bool {
+    within(a, b).is_some_and(|path| path.is_empty())
+}
+
+/// Whether a location is in a folder, and is not that folder itself.
+pub fn is_below(location: &str, folder: &str) -> bool {
+    within(location, folder).is_some_and(|path| !path.is_empty())
+}
+
+/// Whether either location is in the other.
 pub fn overlap(a: &str, b: &str) -> bool {
-    within(a, b).or(within(b, a)).is_some()
+    within(a, b).is_some() || within(b, a).is_some()
 }
 
 #[cfg(test)]

@@ -1,83 +1,85 @@
 //! The folders of a transactional table: which of them a reader uses, and which of those a target
 //! needs.
 //!
-//! A write leaves `delta_W_W_S`, `delete_delta_W_W_S` or `base_W`. A compaction leaves `delta_L_H`
-//! or a `base_H` that stands for all before it, and the cleaner later removes what it covers.
-//! Neither is logged.
+//! A write leaves `delta_W_W_S`, `delete_delta_W_W_S` or `base_W`, where `W` is its write id and
+//! `S` numbers its statements. A compaction leaves `delta_L_H` for the write ids `L` to `H`, or a
+//! `base_H` that stands for all up to `H`. Hive's cleaner later removes what the compaction covers.
+//! Neither the compaction nor the cleaner logs an event.
 
 use std::borrow::Cow;
 use std::collections::BTreeSet;
 
-use crate::image::File;
-use crate::metastore::{TxnSnapshot, WriteIds};
+use super::file::File;
+use crate::model::{CompactionKind, TxnSnapshot, WriteIds};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
+enum FolderKind {
     Base,
     Delta,
     DeleteDelta,
 }
 
+/// What the name of a base or delta folder says.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct AcidFolder {
-    pub kind: Kind,
-    /// A base starts at 0.
-    pub low: u64,
+    kind: FolderKind,
+    /// Its lowest write id, which is 0 for a base.
+    low: u64,
+    /// Its highest write id.
     pub high: u64,
     /// In Hive 4, the transaction of the compaction that wrote it.
-    pub written_by: Option<u64>,
+    written_by: Option<u64>,
 }
 
 impl AcidFolder {
+    /// Returns `None` for any other name.
     pub fn parse(name: &str) -> Option<Self> {
         let (name, written_by) = match name.rsplit_once("_v") {
             Some((name, txn)) => (name, Some(txn.parse().ok()?)),
             None => (name, None),
         };
         let kinds = [
-            ("base_", Kind::Base),
-            ("delta_", Kind::Delta),
-            ("delete_delta_", Kind::DeleteDelta),
+            ("base_", FolderKind::Base),
+            ("delta_", FolderKind::Delta),
+            ("delete_delta_", FolderKind::DeleteDelta),
         ];
         let (kind, ids) = kinds
             .into_iter()
             .find_map(|(prefix, kind)| Some((kind, name.strip_prefix(prefix)?)))?;
-        let ids: Vec<u64> = ids
-            .split('_')
-            .map(|id| id.parse().ok())
-            .collect::<Option<_>>()?;
-        match (kind, ids.as_slice()) {
-            (Kind::Base, &[high]) => Some(Self {
-                kind,
-                low: 0,
-                high,
-                written_by,
-            }),
-            (Kind::Delta | Kind::DeleteDelta, &[low, high] | &[low, high, _]) if low <= high => {
-                Some(Self {
-                    kind,
-                    low,
-                    high,
-                    written_by,
-                })
-            }
-            _ => None,
-        }
+        let ids: Option<Vec<u64>> = ids.split('_').map(|id| id.parse().ok()).collect();
+        let is_base = kind == FolderKind::Base;
+        let (low, high) = match ids?[..] {
+            [high] if is_base => (0, high),
+            [low, high] | [low, high, _] if !is_base && low <= high => (low, high),
+            _ => return None,
+        };
+        Some(Self {
+            kind,
+            low,
+            high,
+            written_by,
+        })
     }
 
-    /// An `INSERT OVERWRITE` leaves a base too, which is only one write.
+    pub fn is_base(&self) -> bool {
+        self.kind == FolderKind::Base
+    }
+
+    /// Whether it stands for more than one write id, as a base does.
+    pub fn is_range(&self) -> bool {
+        self.low < self.high
+    }
+
+    /// Whether a compaction wrote it. `INSERT OVERWRITE` leaves a base too, but without the marker
+    /// file that is looked for here.
     pub fn is_compacted(&self, name: &str, files: &[File]) -> bool {
-        let has = |marker: String| {
-            files
-                .binary_search_by(|file| file.name.cmp(&marker))
-                .is_ok()
-        };
-        let is_wide = if self.kind == Kind::Base {
-            has(format!("{name}/_metadata_acid"))
+        if self.written_by.is_some() {
+            true
+        } else if self.is_base() {
+            File::find(files, &format!("{name}/_metadata_acid")).is_some()
         } else {
-            self.low < self.high
-        };
-        is_wide || self.written_by.is_some()
+            self.is_range()
+        }
     }
 
     pub fn holds_any(&self, ids: &BTreeSet<u64>) -> bool {
@@ -88,160 +90,195 @@ impl AcidFolder {
         self.low <= other.low && other.high <= self.high
     }
 
+    fn overlaps(&self, other: &Self) -> bool {
+        other.low <= self.high && self.low <= other.high
+    }
+
     /// Whether it makes the other obsolete.
     fn replaces(&self, other: &Self) -> bool {
         self.covers(other) && !other.covers(self)
     }
 }
 
-/// The first part of a file's name.
+/// The first part of a path.
 pub fn top(name: &str) -> &str {
     name.split('/').next().unwrap_or(name)
 }
 
-/// A file's name without Hive 4's suffixes: a folder's `_v`, whose number means another transaction
-/// on the target, and the attempt in `bucket_00000_0`, which Hive 3 cannot read.
+/// A path without Hive 4's two suffixes. One is a folder's `_v`, whose number would mean another
+/// transaction on the target. The other is the attempt in `bucket_00000_0`, which Hive 3 cannot
+/// read.
 pub fn portable(name: &str) -> Cow<'_, str> {
-    let (folder, rest) = name.split_at(top(name).len());
+    let (mut folder, mut rest) = name.split_at(top(name).len());
     if AcidFolder::parse(folder).is_none() {
         return name.into();
     }
-    let is_bucket = |it: &str| {
-        it.strip_prefix("/bucket_")
-            .is_some_and(|number| number.parse::<u32>().is_ok())
-    };
-    let attempt = rest
-        .rsplit_once('_')
-        .filter(|(bucket, attempt)| is_bucket(bucket) && attempt.parse::<u32>().is_ok());
-    let folder = folder.rsplit_once("_v").map_or(folder, |(kept, _)| kept);
-    format!("{folder}{}", attempt.map_or(rest, |(bucket, _)| bucket)).into()
+    if let Some((without_txn, _)) = folder.rsplit_once("_v") {
+        folder = without_txn;
+    }
+    let is_number = |text: &str| text.parse::<u32>().is_ok();
+    if let Some((bucket, attempt)) = rest.rsplit_once('_')
+        && bucket.strip_prefix("/bucket_").is_some_and(is_number)
+        && is_number(attempt)
+    {
+        rest = bucket;
+    }
+    format!("{folder}{rest}").into()
 }
 
+/// The bases and deltas in a listing, each with its name.
 pub fn folders(files: &[File]) -> Vec<(&str, AcidFolder)> {
-    let tops = files
+    files
         .iter()
-        .filter(|file| file.size.is_none() && !file.name.contains('/'));
-    tops.filter_map(|file| Some((file.name.as_str(), AcidFolder::parse(&file.name)?)))
+        .filter(|file| file.is_folder() && !file.name.contains('/'))
+        .filter_map(|file| Some((file.name.as_str(), AcidFolder::parse(&file.name)?)))
         .collect()
 }
 
+/// The part of a listing that a reader would use.
 #[derive(Debug, Default)]
 pub struct Visible {
     pub files: Vec<File>,
-    /// A folder was left out that mixes committed writes with later ones.
+    /// A compaction was left out because it mixes committed writes with later ones. The cleaner
+    /// may have removed the folders that it covers, so `files` may lack rows.
     pub is_ahead: bool,
 }
 
 /// What a reader with these write ids would use. No file of an open or aborted write is among it.
 pub fn visible(mut files: Vec<File>, ids: &WriteIds, txns: &TxnSnapshot) -> Visible {
-    let (all, mut is_ahead) = (folders(&files), false);
-    let mut usable = all.clone();
-    usable.retain(|(name, folder)| {
-        if !folder.is_compacted(name, &files) {
-            return ids.is_committed(folder.high);
-        }
-        if folder
+    let all = folders(&files);
+    let mut usable = Vec::new();
+    let mut is_ahead = false;
+    for &(name, folder) in &all {
+        let is_usable = if !folder.is_compacted(name, &files) {
+            ids.is_committed(folder.high)
+        } else if folder
             .written_by
             .is_some_and(|txn| txns.aborted.contains(&txn))
         {
-            return false;
+            false
+        } else if is_later_than_reader(&folder, ids, txns) {
+            is_ahead |= folder.low <= ids.highest;
+            false
+        } else {
+            !has_only_aborted_writes(&folder, ids) && !is_half_written(&folder, &all)
+        };
+        if is_usable {
+            usable.push((name, folder));
         }
-        let is_closed = folder.high <= ids.highest && !folder.holds_any(&ids.open);
-        let is_early = !is_closed || folder.written_by.is_some_and(|txn| !txns.is_committed(txn));
-        is_ahead |= is_early && folder.low <= ids.highest;
-        let aborted = ids.aborted.range(folder.low..=folder.high).count() as u64;
-        !is_early && aborted <= folder.high - folder.low && !is_half_written(folder, &all)
-    });
-    let is_current = |folder: &AcidFolder| {
-        // A statement's delta may share the write id of the base that its transaction wrote.
-        let is_beside = |base: &AcidFolder| base.kind == Kind::Base && folder.low == base.high;
-        let wide = usable.iter().filter(|(_, other)| other.low < other.high);
-        !wide
-            .into_iter()
-            .any(|(_, other)| other.replaces(folder) && !is_beside(other))
-    };
+    }
     let current: BTreeSet<String> = usable
         .iter()
-        .filter(|it| is_current(&it.1))
-        .map(|it| it.0.to_owned())
+        .filter(|(_, folder)| !is_obsolete(folder, &usable))
+        .map(|(name, _)| (*name).to_owned())
         .collect();
-    let has_base = usable.iter().any(|(_, folder)| folder.kind == Kind::Base);
+    let has_base = usable.iter().any(|(_, folder)| folder.is_base());
     files.retain(|file| match AcidFolder::parse(top(&file.name)) {
         Some(_) => current.contains(top(&file.name)),
-        // The files from before the table became transactional.
+        // The files from before the table became transactional count until there is a base.
         None => !has_base && !file.name.starts_with('_'),
     });
     Visible { files, is_ahead }
 }
 
-/// A minor compaction publishes its two folders one after the other.
-fn is_half_written(folder: &AcidFolder, all: &[(&str, AcidFolder)]) -> bool {
-    let others = || {
-        all.iter()
-            .map(|it| &it.1)
-            .filter(|other| ![Kind::Base, folder.kind].contains(&other.kind))
-    };
-    let is_single = |other: &&AcidFolder| other.low == other.high;
-    folder.kind != Kind::Base
-        && others()
-            .filter(is_single)
-            .any(|other| folder.replaces(other))
-        && !others().any(|other| other.covers(folder))
+/// Whether a compaction, or one of the writes in it, had not ended when the snapshots were taken.
+fn is_later_than_reader(compaction: &AcidFolder, ids: &WriteIds, txns: &TxnSnapshot) -> bool {
+    compaction.high > ids.highest
+        || compaction.holds_any(&ids.open)
+        || compaction
+            .written_by
+            .is_some_and(|txn| !txns.is_committed(txn))
 }
 
-/// The folders to add to a target for the writes that have `ended`. `None` if they do not fit
-/// beside its own compactions, which would hide their rows or show some twice: the target must then
-/// take the source's folders.
+fn has_only_aborted_writes(folder: &AcidFolder, ids: &WriteIds) -> bool {
+    let aborted = ids.aborted.range(folder.low..=folder.high).count() as u64;
+    aborted > folder.high - folder.low
+}
+
+/// A minor compaction publishes its delta and its delete delta one after the other. This says
+/// whether a folder is one of the two, and the other is still missing.
+fn is_half_written(folder: &AcidFolder, all: &[(&str, AcidFolder)]) -> bool {
+    let other_kind = match folder.kind {
+        FolderKind::Base => return false,
+        FolderKind::Delta => FolderKind::DeleteDelta,
+        FolderKind::DeleteDelta => FolderKind::Delta,
+    };
+    let others = || all.iter().filter(|(_, other)| other.kind == other_kind);
+    let needs_other_half = others().any(|(_, other)| !other.is_range() && folder.replaces(other));
+    needs_other_half && !others().any(|(_, other)| other.covers(folder))
+}
+
+fn is_obsolete(folder: &AcidFolder, usable: &[(&str, AcidFolder)]) -> bool {
+    // A later statement of the transaction that wrote a base leaves a delta with the base's write
+    // id, whose rows are not in the base.
+    let follows = |base: &AcidFolder| base.is_base() && folder.low == base.high;
+    usable
+        .iter()
+        .any(|(_, other)| other.replaces(folder) && !follows(other))
+}
+
+/// The source's folders to add to a target for the writes that have `ended`.
+///
+/// Returns `None` if they do not fit beside the target's own compactions, which would hide their
+/// rows or show some twice. The target must then give up its folders for the source's.
 pub fn additions<'a>(
     source: &'a [File],
     target: &[File],
     ended: &BTreeSet<u64>,
 ) -> Option<BTreeSet<&'a str>> {
-    let (ours, mut theirs) = (folders(source), folders(target));
-    let is_there = |name: &str| {
-        target
-            .binary_search_by(|file| file.name.as_str().cmp(&portable(name)))
-            .is_ok()
-    };
-    theirs.retain(|(name, folder)| {
-        folder.low < folder.high && ours.iter().all(|it| portable(it.0) != *name)
+    let on_source = folders(source);
+    let mut own_compactions = folders(target);
+    own_compactions.retain(|(name, folder)| {
+        folder.is_range() && on_source.iter().all(|(other, _)| portable(other) != *name)
     });
-    let wanted: Vec<_> = ours
-        .into_iter()
-        .filter(|(_, folder)| folder.holds_any(ended))
-        .collect();
-    let clashes = |(name, ours): &(&str, AcidFolder)| {
-        theirs.iter().any(|(_, theirs)| match theirs.covers(ours) {
-            true => !is_there(name),
-            false => theirs.low <= ours.high && ours.low <= theirs.high && !ours.covers(theirs),
-        })
-    };
-    (!wanted.iter().any(clashes)).then(|| wanted.into_iter().map(|(name, _)| name).collect())
+    let mut added = BTreeSet::new();
+    for (name, folder) in on_source {
+        if !folder.holds_any(ended) {
+            continue;
+        }
+        for (_, compaction) in &own_compactions {
+            let fits = if compaction.covers(&folder) {
+                File::find(target, &portable(name)).is_some()
+            } else {
+                !compaction.overlaps(&folder) || folder.covers(compaction)
+            };
+            if !fits {
+                return None;
+            }
+        }
+        added.insert(name);
+    }
+    Some(added)
 }
 
-/// Whether a folder should be compacted, and if so whether into a base. The thresholds are Hive's
-/// own defaults.
-pub fn wants_compaction(files: &[File]) -> Option<bool> {
+/// The compaction that a folder needs, if any. The thresholds are Hive's own defaults.
+pub fn needed_compaction(files: &[File]) -> Option<CompactionKind> {
     const MAX_DELTAS: usize = 10;
     let all = folders(files);
-    let wide: Vec<_> = all
-        .iter()
-        .filter(|(_, folder)| folder.low < folder.high)
-        .collect();
-    let current = all
-        .iter()
-        .filter(|(_, folder)| !wide.iter().any(|(_, other)| other.replaces(folder)));
-    let (bases, deltas): (Vec<_>, Vec<_>) =
-        current.partition(|(_, folder)| folder.kind == Kind::Base);
-    let bytes = |among: &[&(&str, AcidFolder)]| -> u64 {
-        let names: BTreeSet<&str> = among.iter().map(|it| it.0).collect();
-        files
-            .iter()
-            .filter(|file| names.contains(top(&file.name)))
-            .filter_map(|file| file.size)
-            .sum()
+    let ranges: Vec<_> = all.iter().filter(|(_, it)| it.is_range()).collect();
+    let mut bases = BTreeSet::new();
+    let mut deltas = BTreeSet::new();
+    for (name, folder) in &all {
+        if ranges.iter().any(|(_, range)| range.replaces(folder)) {
+            continue;
+        }
+        if folder.is_base() {
+            bases.insert(*name);
+        } else {
+            deltas.insert(*name);
+        }
+    }
+    let bytes_in = |names: &BTreeSet<&str>| -> u64 {
+        let inside = files.iter().filter(|file| names.contains(top(&file.name)));
+        inside.filter_map(|file| file.size).sum()
     };
-    (deltas.len() > MAX_DELTAS).then(|| bytes(&deltas) > bytes(&bases) / 10)
+    if deltas.len() <= MAX_DELTAS {
+        None
+    } else if bytes_in(&deltas) > bytes_in(&bases) / 10 {
+        Some(CompactionKind::Major)
+    } else {
+        Some(CompactionKind::Minor)
+    }
 }
 
 #[cfg(test)]
@@ -259,12 +296,13 @@ mod tests {
                 size,
                 ..File::default()
             });
-            let marker = File {
-                name: format!("{folder}/_metadata_acid"),
-                size: Some(1),
-                ..File::default()
-            };
-            files.extend(name.ends_with('!').then_some(marker));
+            if name.ends_with('!') {
+                files.push(File {
+                    name: format!("{folder}/_metadata_acid"),
+                    size: Some(1),
+                    ..File::default()
+                });
+            }
         }
         files.sort_by(|a, b| a.name.cmp(&b.name));
         files

@@ -1,141 +1,155 @@
-//! Makes one image of two that follow one another: the nullifier's rules, for what has already been
-//! read.
+//! Makes one image of two that follow one another. These are the nullifier's rules, applied to what
+//! has already been read.
 //!
-//! A table or partition that the second one ends costs nothing, and one that both have is copied
+//! A table or partition that the second image drops costs nothing, and one that both have is copied
 //! once.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::image::{Image, SyncLevel, TableContent, TableImage, TablePart};
-use crate::model::CONSTRAINT_KINDS;
-use crate::model::names::TableName;
+use super::{DatabaseImage, Image, SyncLevel, TableContent, TableImage, TablePart};
+use crate::model::{CONSTRAINT_KINDS, Constraint, TableName};
 
-pub fn merge(image: &mut Image, later: Image) {
-    let mut earlier: BTreeMap<TableName, TableImage> = image
-        .tables
-        .drain(..)
-        .map(|it| (it.name.clone(), it))
-        .collect();
-    let renames: BTreeMap<_, _> = later
-        .tables
-        .iter()
-        .filter_map(|it| Some((it.origin.clone()?, it.name.clone())))
-        .collect();
-    for content in earlier.values_mut().flat_map(|table| &mut table.content) {
-        rename_in_constraints(content, &renames, &later.vacated);
-        let owners = content.writes.iter_mut().map(|writes| &mut writes.owners);
-        owners.for_each(|owners| owners.retain(|_, txn| !later.aborted.contains(txn)));
-    }
-    for mut table in later.tables {
-        match table.origin.as_ref().and_then(|name| earlier.remove(name)) {
-            Some(before) => {
-                (table.origin, table.namings) =
-                    (before.origin, [before.namings, table.namings].concat());
-                table.content = match (before.content, table.content) {
-                    (Some(before), Some(after)) => Some(merge_content(before, after)),
-                    (before, after) => after.or(before),
-                };
-            }
-            None => table.origin = table.origin.filter(|name| !image.vacated.contains(name)),
+impl Image {
+    /// Extends this image by the one that follows it.
+    pub fn merge(&mut self, later: Image) {
+        self.follow_renames_and_aborts(&later);
+        self.merge_tables(later.tables, &later.vacated);
+        for db in later.databases {
+            self.merge_database(db);
         }
-        image.tables.push(table);
+        self.vacated.extend(later.vacated);
+        self.committed.extend(later.committed);
+        self.aborted.extend(later.aborted);
+        self.events_read += later.events_read;
+        self.events_nullified += later.events_nullified;
+        self.next = later.next;
     }
-    let taken: BTreeSet<TableName> = image
-        .tables
-        .iter()
-        .map(|table| table.name.clone())
-        .collect();
-    image.tables.extend(
-        earlier
-            .into_values()
-            .filter(|it| !later.vacated.contains(&it.name) && !taken.contains(&it.name)),
-    );
-    for mut db in later.databases {
-        let before = image
-            .databases
+
+    /// Updates the references of this image's tables to other tables and to transactions.
+    fn follow_renames_and_aborts(&mut self, later: &Image) {
+        let renames: BTreeMap<TableName, TableName> = later
+            .tables
             .iter()
-            .position(|it| it.name == db.name)
-            .map(|at| image.databases.remove(at));
-        db.functions = db.functions.or(before.and_then(|before| before.functions));
-        image.databases.push(db);
+            .filter_map(|table| Some((table.name_before.clone()?, table.name.clone())))
+            .collect();
+        for content in self.tables.iter_mut().filter_map(|it| it.content.as_mut()) {
+            if let Some(constraints) = &mut content.constraints {
+                rename_in_constraints(constraints, &renames, &later.vacated);
+            }
+            if let Some(writes) = &mut content.writes {
+                writes.owners.retain(|_, txn| !later.aborted.contains(txn));
+            }
+        }
     }
-    image.vacated.extend(later.vacated);
-    image.committed.extend(later.committed);
-    image.aborted.extend(later.aborted);
-    image.events_read += later.events_read;
-    image.events_nullified += later.events_nullified;
-    image.next = later.next;
+
+    fn merge_tables(&mut self, later: Vec<TableImage>, later_vacated: &BTreeSet<TableName>) {
+        let mut earlier: BTreeMap<TableName, TableImage> = self
+            .tables
+            .drain(..)
+            .map(|table| (table.name.clone(), table))
+            .collect();
+        for mut table in later {
+            if let Some(name) = &table.name_before {
+                if let Some(before) = earlier.remove(name) {
+                    table = merge_table(before, table);
+                } else if self.vacated.contains(name) {
+                    table.name_before = None;
+                }
+            }
+            self.tables.push(table);
+        }
+        // The other earlier tables stay as they are, unless they have lost their names.
+        for table in &self.tables {
+            earlier.remove(&table.name);
+        }
+        earlier.retain(|name, _| !later_vacated.contains(name));
+        self.tables.extend(earlier.into_values());
+    }
+
+    fn merge_database(&mut self, mut later: DatabaseImage) {
+        if let Some(index) = self.databases.iter().position(|db| db.name == later.name) {
+            let before = self.databases.remove(index);
+            later.functions = later.functions.or(before.functions);
+        }
+        self.databases.push(later);
+    }
+}
+
+fn merge_table(before: TableImage, after: TableImage) -> TableImage {
+    TableImage {
+        name: after.name,
+        name_before: before.name_before,
+        named_at: [before.named_at, after.named_at].concat(),
+        content: match (before.content, after.content) {
+            (Some(before), Some(after)) => Some(merge_content(before, after)),
+            (before, after) => after.or(before),
+        },
+    }
 }
 
 fn merge_content(before: TableContent, mut after: TableContent) -> TableContent {
     let key = |part: &TablePart| part.name().map(str::to_owned);
-    let mut parts: BTreeMap<_, TablePart> = before
+    let mut earlier_parts: BTreeMap<_, TablePart> = before
         .parts
         .into_iter()
         .map(|part| (key(&part), part))
         .collect();
     let mut vacated: BTreeSet<String> = before.vacated.into_iter().collect();
     for part in &mut after.parts {
-        let is_reborn = part.name().is_some_and(|name| vacated.remove(name));
-        match parts.remove(&key(part)) {
-            // Its files are owed, so the earlier ones stand until then.
+        let is_recreated = match part.name() {
+            Some(name) => vacated.remove(name),
+            None => false,
+        };
+        match earlier_parts.remove(&key(part)) {
+            // The part's new files are pending, so the earlier ones stand until they come.
             Some(earlier) if part.folder.is_none() && earlier.folder.is_some() => *part = earlier,
             Some(earlier) => part.level = part.level.max(earlier.level),
-            None if is_reborn => part.level = SyncLevel::Replace,
+            None if is_recreated => part.level = SyncLevel::Replace,
             None => {}
         }
     }
     vacated.extend(after.vacated);
-    let is_kept = |part: &TablePart| {
-        !after.is_complete && part.name().is_none_or(|name| !vacated.contains(name))
-    };
-    after.parts.extend(parts.into_values().filter(is_kept));
-    if let Some((before, after)) = before.writes.zip(after.writes.as_mut()) {
+    if !after.is_complete {
+        earlier_parts.retain(|name, _| name.as_ref().is_none_or(|name| !vacated.contains(name)));
+        after.parts.extend(earlier_parts.into_values());
+    }
+    if let (Some(before), Some(after)) = (before.writes, &mut after.writes) {
         after.highest = after.highest.max(before.highest);
         after.owners.extend(before.owners);
         after.ended.extend(before.ended);
     }
-    let (constraints, is_complete) = (
-        after.constraints.or(before.constraints),
-        after.is_complete || before.is_complete,
-    );
     TableContent {
-        constraints,
-        is_complete,
+        constraints: after.constraints.or(before.constraints),
+        is_complete: after.is_complete || before.is_complete,
         vacated: vacated.into_iter().collect(),
         ..after
     }
 }
 
+/// Gives constraints the new names of their tables, and removes those of tables that were dropped.
 fn rename_in_constraints(
-    content: &mut TableContent,
+    constraints: &mut Vec<Constraint>,
     renames: &BTreeMap<TableName, TableName>,
     vacated: &BTreeSet<TableName>,
 ) {
-    let Some(constraints) = &mut content.constraints else {
-        return;
-    };
-    constraints.retain(|it| {
-        it.parent
-            .iter()
-            .chain([&it.table])
-            .all(|name| renames.contains_key(name) || !vacated.contains(name))
-    });
+    let survives = |name: &TableName| renames.contains_key(name) || !vacated.contains(name);
+    constraints.retain(|constraint| constraint.all_tables(survives));
     for constraint in constraints {
         let Some(kind) = CONSTRAINT_KINDS.get(constraint.kind) else {
             continue;
         };
-        for (name, db) in constraint
-            .parent
-            .iter_mut()
-            .zip(kind.parent_db)
-            .chain([(&mut constraint.table, kind.db)])
-        {
-            *name = renames.get(name).unwrap_or(name).clone();
-            for row in &mut constraint.rows {
-                row.set(db, &name.db);
-                row.set(db + 1, &name.table);
+        let mut rename = |name: &mut TableName, db_field: i16| {
+            if let Some(new_name) = renames.get(name) {
+                *name = new_name.clone();
             }
+            for row in &mut constraint.rows {
+                row.set(db_field, &name.db);
+                row.set(db_field + 1, &name.table);
+            }
+        };
+        if let (Some(parent), Some(db_field)) = (&mut constraint.parent, kind.parent_db) {
+            rename(parent, db_field);
         }
+        rename(&mut constraint.table, kind.db);
     }
 }

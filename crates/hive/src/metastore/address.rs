@@ -9,6 +9,10 @@ use crate::thrift::wire::Protocol;
 
 const DEFAULT_PORT: u16 = 9083;
 
+/// The settings in `hive-site.xml`.
+type Site = BTreeMap<String, String>;
+
+/// One server.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Endpoint {
     pub host: String,
@@ -17,18 +21,18 @@ pub struct Endpoint {
 
 impl std::fmt::Display for Endpoint {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let (open, close) = if self.host.contains(':') {
-            ("[", "]")
+        if self.host.contains(':') {
+            write!(f, "thrift://[{}]:{}", self.host, self.port)
         } else {
-            ("", "")
-        };
-        write!(f, "thrift://{open}{}{close}:{}", self.host, self.port)
+            write!(f, "thrift://{}:{}", self.host, self.port)
+        }
     }
 }
 
+/// The servers of one metastore, and the settings that all of them share.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Address {
-    /// Servers of one metastore, in the order in which they are tried.
+    /// In the order in which they are tried.
     pub endpoints: Vec<Endpoint>,
     pub protocol: Protocol,
     pub framed: bool,
@@ -40,9 +44,9 @@ pub struct Address {
 }
 
 impl Address {
-    /// `thrift://HOST[:PORT][,HOST…][?KEY=VALUE&…]`. Where `site` names one of these servers, or
-    /// the URL names none, it adds its other servers and its settings.
-    pub fn parse(url: &str, site: &BTreeMap<String, String>) -> Result<Self> {
+    /// Parses `thrift://HOST[:PORT][,HOST…][?KEY=VALUE&…]`. If `site` names one of these servers,
+    /// or the URL names none, then `site` adds its other servers and its settings.
+    pub fn parse(url: &str, site: &Site) -> Result<Self> {
         let rest = url
             .strip_prefix("thrift://")
             .ok_or_else(|| refusal("does not start with thrift://"))?;
@@ -51,59 +55,16 @@ impl Address {
             endpoints: endpoints(hosts)?,
             ..Self::default()
         };
-        let setting = |keys: [&str; 2]| {
-            keys.iter()
-                .find_map(|key| site.get(*key))
-                .map_or("", |value| value.trim())
-        };
-        let listed = endpoints(setting(["metastore.thrift.uris", "hive.metastore.uris"]))
-            .unwrap_or_default();
-        if address.endpoints.is_empty()
-            || address
-                .endpoints
-                .iter()
-                .any(|endpoint| listed.contains(endpoint))
-        {
-            let others: Vec<_> = listed
-                .into_iter()
-                .filter(|other| !address.endpoints.contains(other))
-                .collect();
-            let setting = |key: &str| {
-                setting([
-                    &format!("metastore.{key}"),
-                    &format!("hive.metastore.{key}"),
-                ])
-            };
-            let is_on = |key| setting(key).eq_ignore_ascii_case("true");
-            address.endpoints.extend(others);
-            address.protocol = if is_on("thrift.compact.protocol.enabled") {
-                Protocol::Compact
-            } else {
-                Protocol::Binary
-            };
-            (address.framed, address.tls) =
-                (is_on("thrift.framed.transport.enabled"), is_on("use.SSL"));
-            address.principal =
-                is_on("sasl.enabled").then(|| setting("kerberos.principal").to_owned());
+        let uris = first_setting(site, ["metastore.thrift.uris", "hive.metastore.uris"]);
+        let mut listed = endpoints(uris).unwrap_or_default();
+        let is_listed = address.endpoints.iter().any(|it| listed.contains(it));
+        if is_listed || address.endpoints.is_empty() {
+            listed.retain(|other| !address.endpoints.contains(other));
+            address.endpoints.extend(listed);
+            address.apply_site(site);
         }
-        for pair in query.split('&').filter(|pair| !pair.is_empty()) {
-            match pair.split_once('=').unwrap_or((pair, "")) {
-                ("protocol", "binary") => address.protocol = Protocol::Binary,
-                ("protocol", "compact") => address.protocol = Protocol::Compact,
-                ("transport", kind @ ("buffered" | "framed")) => address.framed = kind == "framed",
-                ("tls", truth @ ("true" | "false")) => address.tls = truth == "true",
-                ("ca_file", path) if !path.is_empty() => {
-                    (address.tls, address.ca_file) = (true, Some(path.into()))
-                }
-                ("principal", name) if !name.is_empty() => {
-                    address.principal = Some(name.to_owned())
-                }
-                _ => {
-                    return Err(refusal("has a setting that txferry does not know").with_help(
-                        "it takes protocol=binary|compact, transport=buffered|framed, tls=true|false, ca_file and principal",
-                    ));
-                }
-            }
+        for setting in query.split('&').filter(|setting| !setting.is_empty()) {
+            address.apply_url_setting(setting)?;
         }
         if address.endpoints.is_empty() {
             return Err(refusal(
@@ -112,35 +73,80 @@ impl Address {
         }
         Ok(address)
     }
+
+    fn apply_site(&mut self, site: &Site) {
+        let setting = |key: &str| {
+            let new_key = format!("metastore.{key}");
+            let old_key = format!("hive.metastore.{key}");
+            first_setting(site, [&new_key, &old_key])
+        };
+        let is_on = |key| setting(key).eq_ignore_ascii_case("true");
+        if is_on("thrift.compact.protocol.enabled") {
+            self.protocol = Protocol::Compact;
+        }
+        self.framed = is_on("thrift.framed.transport.enabled");
+        self.tls = is_on("use.SSL");
+        if is_on("sasl.enabled") {
+            self.principal = Some(setting("kerberos.principal").to_owned());
+        }
+    }
+
+    /// Takes one `KEY=VALUE` of the URL.
+    fn apply_url_setting(&mut self, setting: &str) -> Result<()> {
+        match setting.split_once('=').unwrap_or((setting, "")) {
+            ("protocol", "binary") => self.protocol = Protocol::Binary,
+            ("protocol", "compact") => self.protocol = Protocol::Compact,
+            ("transport", "buffered") => self.framed = false,
+            ("transport", "framed") => self.framed = true,
+            ("tls", "true") => self.tls = true,
+            ("tls", "false") => self.tls = false,
+            ("ca_file", path) if !path.is_empty() => {
+                self.tls = true;
+                self.ca_file = Some(path.into());
+            }
+            ("principal", name) if !name.is_empty() => self.principal = Some(name.to_owned()),
+            _ => {
+                let help = "it takes protocol=binary|compact, transport=buffered|framed, \
+                            tls=true|false, ca_file and principal";
+                return Err(refusal("has a setting that txferry does not know").with_help(help));
+            }
+        }
+        Ok(())
+    }
 }
 
+/// The value of the first of the keys that is set. It is empty if neither is.
+fn first_setting<'a>(site: &'a Site, keys: [&str; 2]) -> &'a str {
+    let value = keys.iter().find_map(|key| site.get(*key));
+    value.map_or("", |value| value.trim())
+}
+
+/// Parses a list of servers with commas between them.
 fn endpoints(list: &str) -> Result<Vec<Endpoint>> {
-    let endpoint = |text: &str| {
-        let text = text
-            .strip_prefix("thrift://")
-            .unwrap_or(text)
-            .trim_end_matches('/');
-        let (host, port) = match text.rsplit_once(':').filter(|_| !text.ends_with(']')) {
-            Some((host, port)) => (host, port.parse().ok()?),
-            None => (text, DEFAULT_PORT),
-        };
-        let host = host.trim_matches(['[', ']']).to_lowercase();
-        let is_host = !host.is_empty()
-            && host
-                .chars()
-                .all(|c| c.is_alphanumeric() || ".-_:".contains(c));
-        is_host.then_some(Endpoint { host, port })
-    };
-    let parts = list
-        .split(',')
+    list.split(',')
         .map(str::trim)
-        .filter(|text| !text.is_empty());
-    parts
+        .filter(|text| !text.is_empty())
         .map(|text| endpoint(text).ok_or_else(|| refusal("has a malformed host or port")))
         .collect()
 }
 
-/// The URL is not repeated, lest someone has put a password in it.
+fn endpoint(text: &str) -> Option<Endpoint> {
+    let text = text.strip_prefix("thrift://").unwrap_or(text);
+    let text = text.trim_end_matches('/');
+    let (host, port) = match text.rsplit_once(':') {
+        // The colons in the brackets of an IPv6 address do not start a port.
+        Some((host, port)) if !text.ends_with(']') => (host, port.parse().ok()?),
+        _ => (text, DEFAULT_PORT),
+    };
+    let host = host.trim_matches(['[', ']']).to_lowercase();
+    let is_allowed = |c: char| c.is_alphanumeric() || ".-_:".contains(c);
+    if host.is_empty() || !host.chars().all(is_allowed) {
+        return None;
+    }
+    Some(Endpoint { host, port })
+}
+
+/// The error for a bad URL. It does not repeat the URL, in case someone has put a password in it.
 fn refusal(why: &str) -> Error {
     Error::usage(format!("the URL of a metastore {why}")).with_help("write thrift://HOST:PORT")
 }

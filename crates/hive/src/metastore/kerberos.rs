@@ -14,14 +14,17 @@ use rskrb5::{Config, Principal};
 use txferry_core::{Error, Result};
 
 use super::address::Endpoint;
-use super::link::{connect, read_frame, write_frame};
+use super::socket::{connect, read_frame, write_frame};
 
 const KDC_PORT: u16 = 88;
 const KDC_TIMEOUT: Duration = Duration::from_secs(5);
 
+/// The error for any failure of Kerberos that trying again will not mend.
 pub fn refusal(why: impl std::fmt::Display) -> Error {
-    Error::failed(format!("Kerberos failed: {why}"))
-        .with_help("run kinit with a FILE: cache, or set KRB5_CLIENT_KTNAME to a keytab; and check the URL's principal")
+    Error::failed(format!("Kerberos failed: {why}")).with_help(
+        "run kinit with a FILE: cache, or set KRB5_CLIENT_KTNAME to a keytab; \
+         and check the URL's principal",
+    )
 }
 
 fn explain(error: client::Error) -> Error {
@@ -43,11 +46,12 @@ pub fn ticket_for(principal: &str, host: &str) -> Result<Ticket> {
     };
     let home = ticket.client.realm.clone();
     if service.realm != home {
-        let bridge = Principal {
-            realm: home.clone(),
+        // The KDC of another realm takes only a ticket that the client's own KDC has issued for it.
+        let other_kdc = Principal {
+            realm: home,
             ..Principal::tgt_service(service.realm.clone())
         };
-        ticket = kdc.exchange(&ticket, bridge)?;
+        ticket = kdc.exchange(&ticket, other_kdc)?;
     }
     kdc.exchange(&ticket, service)
 }
@@ -56,6 +60,7 @@ fn nonce() -> u32 {
     (RandomState::new().hash_one(SystemTime::now()) >> 33) as u32
 }
 
+/// Logs in as the keytab's first principal, and returns a ticket-granting ticket.
 fn from_keytab(kdc: &mut Kdc, name: &str) -> Result<Ticket> {
     let keytab = Keytab::load_name(name).map_err(|error| refusal(format!("{name}: {error}")))?;
     let owner = &keytab
@@ -73,15 +78,19 @@ fn from_keytab(kdc: &mut Kdc, name: &str) -> Result<Ticket> {
     .map_err(explain)
 }
 
-fn from_cache(config: &Config) -> Result<Ticket> {
-    let usual = || match config.libdefaults.default_ccache_name.as_str() {
-        "" => "/tmp/krb5cc_%{uid}".to_owned(),
-        name => name.to_owned(),
+fn cache_name(config: &Config) -> String {
+    let default = match config.libdefaults.default_ccache_name.as_str() {
+        "" => "/tmp/krb5cc_%{uid}",
+        name => name,
     };
-    let uid = rustix::process::getuid().as_raw().to_string();
-    let name = std::env::var("KRB5CCNAME")
-        .unwrap_or_else(|_| usual())
-        .replace("%{uid}", &uid);
+    let name = std::env::var("KRB5CCNAME").unwrap_or_else(|_| default.to_owned());
+    let uid = rustix::process::getuid().as_raw();
+    name.replace("%{uid}", &uid.to_string())
+}
+
+/// The ticket-granting ticket that `kinit` has left in the cache.
+fn from_cache(config: &Config) -> Result<Ticket> {
+    let name = cache_name(config);
     let cache = CCache::load_name(&name).map_err(|error| refusal(format!("{name}: {error}")))?;
     let time = |seconds: u32| SystemTime::UNIX_EPOCH + Duration::from_secs(seconds.into());
     let found = cache
@@ -112,11 +121,10 @@ fn from_cache(config: &Config) -> Result<Ticket> {
 struct Kdc(Config);
 
 impl Kdc {
+    /// Gets a ticket for a service with a ticket-granting one.
     fn exchange(&mut self, ticket: &Ticket, service: Principal) -> Result<Ticket> {
-        let (realm, options) = (
-            service.realm.clone(),
-            TgsReqOptions::new(SystemTime::now(), nonce()),
-        );
+        let realm = service.realm.clone();
+        let options = TgsReqOptions::new(SystemTime::now(), nonce());
         let request =
             client::build_tgs_req_for_realm(ticket, &realm, service, options).map_err(explain)?;
         let reply = self.send(&realm, &request.der).map_err(explain)?;
@@ -126,23 +134,28 @@ impl Kdc {
 
 impl KdcTransport for Kdc {
     fn send(&mut self, realm: &str, request: &[u8]) -> Result<Vec<u8>, client::Error> {
-        let ask = |address: &String| {
-            let with_port = address
-                .rsplit_once(':')
-                .and_then(|(host, port)| Some((host, port.parse().ok()?)));
-            let (host, port) = with_port.unwrap_or((address, KDC_PORT));
-            let endpoint = Endpoint {
-                host: host.trim_matches(['[', ']']).to_owned(),
-                port,
-            };
-            let mut socket = connect(&endpoint, KDC_TIMEOUT).map_err(txferry_store::failure)?;
-            write_frame(&mut socket, &[], request).and_then(|()| read_frame(&mut socket))
-        };
-        let mut outcome = Err(format!("krb5.conf lists none for {realm}"));
+        let mut last_error = format!("krb5.conf lists none for {realm}");
         for address in self.0.configured_kdcs(realm).unwrap_or_default() {
-            outcome =
-                outcome.or_else(|_| ask(address).map_err(|error| format!("{address}: {error}")));
+            match ask_kdc(address, request) {
+                Ok(reply) => return Ok(reply),
+                Err(error) => last_error = format!("{address}: {error}"),
+            }
         }
-        outcome.map_err(client::Error::Transport)
+        Err(client::Error::Transport(last_error))
     }
+}
+
+/// Sends a request to the KDC at `HOST` or `HOST:PORT`, and returns its reply.
+fn ask_kdc(address: &str, request: &[u8]) -> Result<Vec<u8>> {
+    let with_port = address
+        .rsplit_once(':')
+        .and_then(|(host, port)| Some((host, port.parse().ok()?)));
+    let (host, port) = with_port.unwrap_or((address, KDC_PORT));
+    let endpoint = Endpoint {
+        host: host.trim_matches(['[', ']']).to_owned(),
+        port,
+    };
+    let mut socket = connect(&endpoint, KDC_TIMEOUT).map_err(txferry_store::failure)?;
+    write_frame(&mut socket, &[], request)?;
+    read_frame(&mut socket)
 }

@@ -3,91 +3,104 @@
 //! No call is ever repeated here. When a connection breaks the call fails as transient, and the
 //! next one connects anew, to the next server if there are several. The caller looks again at what
 //! is there, and goes on from that.
+//!
+//! Requests are built with the field ids of Hive's `hive_metastore.thrift`.
 
 mod address;
 mod catalog;
+mod constraints;
+pub mod exception;
 mod kerberos;
 mod link;
+mod notifications;
 mod sasl;
+mod socket;
 mod txns;
+mod write_ids;
 
 use std::time::Instant;
 
-use address::Address;
-use link::Link;
 use txferry_core::{Error, ErrorKind, Result, Stop};
 
+use self::address::Address;
+pub use self::catalog::TableFiles;
+use self::link::Link;
+pub use self::notifications::{LISTENER_REMEDY, Notification};
+pub use self::txns::TxnInfo;
+use crate::model::{HiveVersion, TableName};
+use crate::thrift::wire::Reply;
 use crate::thrift::{Struct, Value, fields};
 
-pub use catalog::BATCH;
-pub use txns::{Notification, TxnSnapshot, WriteIds};
+/// The most objects that one call takes. Hive's own clients use as many.
+pub const BATCH: usize = 300;
+/// Hive 3 closes the connection when it breaks down over a call. So a call that has lost its
+/// connection this often in a row has failed for good.
+const MAX_DISCONNECTS: u32 = 4;
 
-/// Hive 3 answers a call that it breaks down over by closing the connection, so that is not tried
-/// for ever.
-const MAX_DROPS: u32 = 4;
-
+/// A connection to a metastore, which is made again whenever a call needs it.
 pub struct Metastore {
-    /// `source` or `target`.
+    /// `source` or `target`, for messages.
     role: &'static str,
     address: Address,
-    /// The endpoint in use.
+    /// The index of the endpoint in use.
     current: usize,
     link: Option<Link>,
     stop: Stop,
     sequence: i32,
-    is_hive4: Option<bool>,
-    /// The call that last lost its connection, and how often it has since it last worked.
-    drops: (&'static str, u32),
+    /// The version of the connected server, once it has been asked.
+    version: Option<HiveVersion>,
+    /// The call that last lost its connection, until it works again.
+    failing_call: Option<&'static str>,
+    /// How often that call has lost its connection.
+    disconnects: u32,
 }
 
 impl Metastore {
-    /// Connects at the first call.
+    /// Checks the URL. The first call connects.
     pub fn new(role: &'static str, url: &str, stop: &Stop) -> Result<Self> {
-        let address = Address::parse(
-            url,
-            &txferry_store::site_file("HIVE_CONF_DIR", "hive-site.xml")?,
-        )?;
+        let site = txferry_store::site_file("HIVE_CONF_DIR", "hive-site.xml")?;
         Ok(Self {
             role,
-            address,
+            address: Address::parse(url, &site)?,
             current: 0,
             link: None,
             stop: stop.clone(),
             sequence: 0,
-            is_hive4: None,
-            drops: ("", 0),
+            version: None,
+            failing_call: None,
+            disconnects: 0,
         })
     }
 
+    /// Connects to the first server that answers, unless there is a connection already.
     pub fn connect(&mut self) -> Result<()> {
-        let mut outcome = Ok(());
-        for _ in 0..if self.link.is_none() {
-            self.address.endpoints.len()
-        } else {
-            0
-        } {
-            outcome = self
-                .greet()
-                .map_err(|error| error.context(format!("cannot reach {self}")));
-            match &outcome {
-                Err(error) if error.kind() == ErrorKind::Transient => self.hang_up(),
-                _ => break,
+        let mut untried = self.address.endpoints.len();
+        while self.link.is_none() {
+            let Err(error) = self.greet() else {
+                break;
+            };
+            untried -= 1;
+            let error = error.context(format!("cannot reach {self}"));
+            if error.kind() == ErrorKind::Transient {
+                self.hang_up();
+                if untried > 0 {
+                    continue;
+                }
             }
-        }
-        outcome.map_err(|error| match error.help() {
-            Some(_) => error,
-            None => error.with_help(
+            if error.help().is_some() {
+                return Err(error);
+            }
+            return Err(error.with_help(
                 "check the host and port, and the URL's tls, principal, transport and protocol",
-            ),
-        })
+            ));
+        }
+        Ok(())
     }
 
+    /// Opens a link to the current server, and makes one call to see that it is understood.
     fn greet(&mut self) -> Result<()> {
-        let mut link = Link::open(
-            &self.address,
-            &self.address.endpoints[self.current],
-            &self.stop,
-        )?;
+        let endpoint = &self.address.endpoints[self.current];
+        let mut link = Link::open(&self.address, endpoint, &self.stop)?;
         // Without Kerberos, a metastore takes the client's word for who it is.
         let (call, arguments) = match self.address.principal {
             Some(_) => ("getStatus", fields!()),
@@ -98,67 +111,77 @@ impl Metastore {
         Ok(())
     }
 
+    /// Closes the link, and moves on to the next server.
     fn hang_up(&mut self) {
-        (self.link, self.is_hive4) = (None, None);
+        self.link = None;
+        self.version = None;
         self.current = (self.current + 1) % self.address.endpoints.len();
     }
 
-    /// The call's result is in field 0 of the reply. An exception's field is the error's code.
+    /// Makes a call, whose result is in field 0 of the reply. Any other field holds an exception,
+    /// and its id becomes the error's code.
     fn call(&mut self, name: &'static str, arguments: Struct) -> Result<Struct> {
         self.stop.check()?;
         self.connect()?;
-        let (started, context) = (Instant::now(), format!("{name} failed on {self}"));
-        self.sequence = self.sequence.wrapping_add(1);
-        let call = self
-            .address
-            .protocol
-            .encode_call(name, self.sequence, &arguments);
-        let reply = self
-            .link
-            .as_mut()
-            .expect("it has just connected")
-            .exchange(&call)
-            .and_then(|reply| {
-                let is_ours = reply.sequence == self.sequence;
-                if is_ours {
-                    Ok(reply)
-                } else {
-                    Err(Error::transient("the reply belongs to another call"))
-                }
-            });
+        let context = format!("{name} failed on {self}");
+        let started = Instant::now();
+        let outcome = self.exchange(name, &arguments);
         tracing::debug!("{} {name} took {:.1?}", self.role, started.elapsed());
-        let reply = reply.map_err(|error| self.broke(name, error).context(&context))?;
-        if self.drops.0 == name {
-            self.drops = ("", 0);
-        }
-        match reply.body.fields().iter().find(|(id, _)| *id != 0) {
-            _ if reply.is_exception => Err(refusal(&reply.body).context(context)),
-            Some((id, Value::Struct(thrown))) => {
-                Err(refusal(thrown).with_code(id.to_string()).context(context))
+        let reply = match outcome {
+            Ok(reply) => reply,
+            Err(error) => {
+                self.hang_up();
+                return Err(self.count_disconnect(name, error).context(context));
             }
-            _ => Ok(reply.body),
+        };
+        if self.failing_call == Some(name) {
+            self.failing_call = None;
         }
+        if reply.is_exception {
+            return Err(exception::to_error(&reply.body).context(context));
+        }
+        let not_the_result = reply.body.fields().iter().find(|(id, _)| *id != 0);
+        if let Some((id, Value::Struct(thrown))) = not_the_result {
+            let error = exception::to_error(thrown).with_code(id.to_string());
+            return Err(error.context(context));
+        }
+        Ok(reply.body)
     }
 
-    /// A call that takes one struct and gives another.
+    fn exchange(&mut self, name: &str, arguments: &Struct) -> Result<Reply> {
+        self.sequence = self.sequence.wrapping_add(1);
+        let protocol = self.address.protocol;
+        let link = self.link.as_mut().expect("it has just connected");
+        let reply = link.exchange(&protocol.encode_call(name, self.sequence, arguments))?;
+        if reply.sequence != self.sequence {
+            return Err(Error::transient("the reply belongs to another call"));
+        }
+        Ok(reply)
+    }
+
+    /// Makes a call that takes one struct and returns another.
     fn request(&mut self, name: &'static str, request: Struct) -> Result<Struct> {
         Ok(self.call(name, fields!(1 => request))?.take_child(0))
     }
 
-    fn broke(&mut self, name: &'static str, error: Error) -> Error {
-        self.hang_up();
+    /// Makes a call that returns a string.
+    fn call_for_text(&mut self, name: &'static str, arguments: Struct) -> Result<String> {
+        let reply = self.call(name, arguments)?;
+        Ok(reply.text(0).unwrap_or_default().to_owned())
+    }
+
+    /// Passes on the error of a lost connection. It is no longer transient once the same call has
+    /// lost [`MAX_DISCONNECTS`] of them.
+    fn count_disconnect(&mut self, name: &'static str, error: Error) -> Error {
         if error.kind() != ErrorKind::Transient {
             return error;
         }
-        self.drops = (
-            name,
-            if self.drops.0 == name {
-                self.drops.1 + 1
-            } else {
-                1
-            },
-        );
-        if self.drops.1 < MAX_DROPS {
+        if self.failing_call != Some(name) {
+            self.failing_call = Some(name);
+            self.disconnects = 0;
+        }
+        self.disconnects += 1;
+        if self.disconnects < MAX_DISCONNECTS {
             return error;
         }
         error
@@ -167,69 +190,44 @@ impl Metastore {
             .with_help("the metastore's log says why")
     }
 
-    pub fn is_hive4(&mut self) -> Result<bool> {
-        if self.is_hive4.is_none() {
-            let reply = self.call("getVersion", fields!())?;
-            let major = reply
-                .text(0)
-                .and_then(|version| version.split('.').next()?.parse::<u32>().ok());
-            self.is_hive4 = Some(major.is_some_and(|major| major >= 4));
+    pub fn version(&mut self) -> Result<HiveVersion> {
+        if let Some(version) = self.version {
+            return Ok(version);
         }
-        Ok(self.is_hive4 == Some(true))
+        let text = self.call_for_text("getVersion", fields!())?;
+        let version = match text.split('.').next().map(str::parse::<u32>) {
+            Some(Ok(4..)) => HiveVersion::Hive4,
+            _ => HiveVersion::Hive3,
+        };
+        self.version = Some(version);
+        Ok(version)
+    }
+
+    pub fn is_hive4(&mut self) -> Result<bool> {
+        Ok(self.version()? == HiveVersion::Hive4)
     }
 
     /// What tells this metastore from every other, whichever of its servers answers.
     pub fn identity(&mut self) -> Result<String> {
-        Ok(self
-            .call("get_metastore_db_uuid", fields!())?
-            .text(0)
-            .unwrap_or_default()
-            .to_owned())
+        self.call_for_text("get_metastore_db_uuid", fields!())
     }
 
+    /// The value of one of the server's settings, which is empty if it is not set.
     pub fn setting(&mut self, key: &str) -> Result<String> {
-        Ok(self
-            .call("get_config_value", fields!(1 => key, 2 => ""))?
-            .text(0)
-            .unwrap_or_default()
-            .to_owned())
+        self.call_for_text("get_config_value", fields!(1 => key, 2 => ""))
     }
 }
 
 impl std::fmt::Display for Metastore {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(
-            f,
-            "the {} {}",
-            self.role, self.address.endpoints[self.current]
-        )
+        let endpoint = &self.address.endpoints[self.current];
+        write!(f, "the {} {endpoint}", self.role)
     }
 }
 
-/// A metastore passes on the troubles of its own database in words alone.
-fn refusal(thrown: &Struct) -> Error {
-    const PASSING: [&str; 6] = [
-        "deadlock",
-        "lock wait",
-        "lock could not be obtained",
-        "connection",
-        "communications link",
-        "safe mode",
-    ];
-    let message = thrown
-        .text(1)
-        .and_then(|text| text.lines().next())
-        .unwrap_or("no reason was given");
-    let is_passing = PASSING
-        .iter()
-        .any(|words| message.to_lowercase().contains(words))
-        && message.contains("Exception");
-    let message: String = message.chars().take(600).collect();
-    if is_passing {
-        Error::transient(message)
-    } else {
-        Error::failed(message)
-    }
+/// The start of the many requests whose first two fields are a database and a table.
+fn named(table: &TableName) -> Struct {
+    fields!(1 => &table.db, 2 => &table.table)
 }
 
 fn user() -> String {

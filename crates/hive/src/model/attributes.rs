@@ -1,8 +1,9 @@
-//! What makes two definitions the same.
+//! Compares definitions by what their readers and writers depend on.
 
 use std::collections::BTreeMap;
 
-use super::{Layout, TABLE, database, function, is_replicator_property, storage, table};
+use super::fields::{column, database, function, storage, table};
+use super::layout::{Layout, TABLE};
 use crate::thrift::{Properties, Struct, Value, json};
 
 impl Layout {
@@ -45,7 +46,14 @@ impl Layout {
     }
 }
 
-/// Counts and times, which each metastore also keeps for itself.
+/// Whether a property belongs to a replicator, txferry or Hive's own. Those are never carried.
+pub fn is_replicator_property(key: &str) -> bool {
+    ["txferry", "repl.", "hive.repl."]
+        .iter()
+        .any(|prefix| key.starts_with(prefix))
+}
+
+/// Whether an attribute is one of the counts and times that each metastore also keeps for itself.
 fn is_statistic(name: &str) -> bool {
     const NAMES: [&str; 7] = [
         "numFiles",
@@ -60,6 +68,7 @@ fn is_statistic(name: &str) -> bool {
         .is_some_and(|key| NAMES.contains(&key))
 }
 
+/// The attributes of a definition as text, under the names that `verify` shows.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Attributes(BTreeMap<String, String>);
 
@@ -88,13 +97,14 @@ impl Attributes {
                 .as_text()
                 .map_or_else(|| json::show(value), str::to_owned),
         };
-        self.0
-            .extend((!text.is_empty()).then(|| (name.to_owned(), text)));
+        if !text.is_empty() {
+            self.0.insert(name.to_owned(), text);
+        }
     }
 
     fn add_columns(&mut self, name: &str, columns: &[Value]) {
         let show = |column: &Struct| {
-            [1, 2, 3]
+            [column::NAME, column::TYPE, column::COMMENT]
                 .map(|id| column.text(id).unwrap_or_default())
                 .join(" ")
                 .trim()
@@ -109,46 +119,41 @@ impl Attributes {
     }
 
     fn add_properties(&mut self, kind: &str, properties: Properties) {
-        let carried = properties
-            .into_iter()
-            .filter(|(key, _)| !is_replicator_property(key));
-        self.0
-            .extend(carried.map(|(key, value)| (format!("{kind} {key}"), value)));
+        for (key, value) in properties {
+            if !is_replicator_property(&key) {
+                self.0.insert(format!("{kind} {key}"), value);
+            }
+        }
     }
 
     /// Whether a target with the attributes `found` needs no change to have these.
     pub fn are_met_by(&self, found: &Attributes) -> bool {
-        self.0
-            .iter()
-            .all(|(name, value)| found.0.get(name) == Some(value))
-            && found
-                .0
-                .keys()
-                .all(|name| self.0.contains_key(name) || is_statistic(name))
+        let is_met = |(name, value)| found.0.get(name) == Some(value);
+        let is_allowed = |name: &String| self.0.contains_key(name) || is_statistic(name);
+        self.0.iter().all(is_met) && found.0.keys().all(is_allowed)
     }
 
-    /// In words, with these as the source's. Statistics do not count.
+    /// Says in words how a target differs from these, the source's. Statistics do not count.
     pub fn differences(&self, target: &Attributes) -> Vec<String> {
-        let names = self
-            .0
-            .keys()
-            .chain(target.0.keys().filter(|name| !self.0.contains_key(*name)));
-        let show = |attributes: &Attributes, name| {
-            attributes
-                .0
-                .get(name)
-                .map_or("not set".to_owned(), |value| format!("{value:?}"))
-        };
-        names
-            .filter(|name| !is_statistic(name) && !name.ends_with("COLUMN_STATS_ACCURATE"))
-            .filter(|name| self.0.get(*name) != target.0.get(*name))
-            .map(|name| {
-                format!(
+        let only_on_target = target.0.keys().filter(|name| !self.0.contains_key(*name));
+        let mut differences = Vec::new();
+        for name in self.0.keys().chain(only_on_target) {
+            let is_ignored = is_statistic(name) || name.ends_with("COLUMN_STATS_ACCURATE");
+            if !is_ignored && self.0.get(name) != target.0.get(name) {
+                differences.push(format!(
                     "{name}: {} on the source, {} on the target",
-                    show(self, name),
-                    show(target, name)
-                )
-            })
-            .collect()
+                    self.show(name),
+                    target.show(name)
+                ));
+            }
+        }
+        differences
+    }
+
+    fn show(&self, name: &str) -> String {
+        match self.0.get(name) {
+            Some(value) => format!("{value:?}"),
+            None => "not set".to_owned(),
+        }
     }
 }

@@ -1,63 +1,94 @@
-//! The six kinds of constraint, as one.
+//! Hive's six kinds of constraint, handled as one.
+//!
+//! Each kind has its own calls and its own Thrift struct, of which a constraint has one for each of
+//! its columns. Those structs are called rows here.
 
-use crate::model::names::TableName;
+use super::names::TableName;
 use crate::thrift::Struct;
 
-/// A kind of constraint: its calls, and the fields of the row that each of its columns has.
+/// The calls of one kind of constraint, and the ids of the fields in its rows.
 #[derive(Debug, PartialEq, Eq)]
 pub struct ConstraintKind {
     pub getter: &'static str,
     pub adder: &'static str,
     pub catalog: i16,
-    /// The table's name is in the next field.
+    /// The database of the constraint's table. The table's name is in the next field.
     pub db: i16,
     pub name: i16,
     /// As `db`, for the table that a foreign key refers to.
     pub parent_db: Option<i16>,
 }
 
-/// In the order in which they can be added. An image holds the index of a constraint's kind.
-pub const CONSTRAINT_KINDS: [ConstraintKind; 6] = {
-    const fn kind(
-        getter: &'static str,
-        adder: &'static str,
-        [catalog, db, name]: [i16; 3],
-    ) -> ConstraintKind {
-        ConstraintKind {
-            getter,
-            adder,
-            catalog,
-            db,
-            name,
-            parent_db: None,
-        }
-    }
-    [
-        kind("get_primary_keys", "add_primary_key", [9, 1, 5]),
-        kind("get_unique_constraints", "add_unique_constraint", [1, 2, 6]),
-        kind(
-            "get_not_null_constraints",
-            "add_not_null_constraint",
-            [1, 2, 5],
-        ),
-        kind(
-            "get_default_constraints",
-            "add_default_constraint",
-            [1, 2, 6],
-        ),
-        kind("get_check_constraints", "add_check_constraint", [1, 2, 6]),
-        ConstraintKind {
-            parent_db: Some(1),
-            ..kind("get_foreign_keys", "add_foreign_key", [15, 4, 10])
-        },
-    ]
+pub const FOREIGN_KEY: ConstraintKind = ConstraintKind {
+    getter: "get_foreign_keys",
+    adder: "add_foreign_key",
+    catalog: 15,
+    db: 4,
+    name: 10,
+    parent_db: Some(1),
 };
 
+/// In the order in which they can be added. Dumps store indexes into this list, so it may not be
+/// reordered.
+pub const CONSTRAINT_KINDS: [ConstraintKind; 6] = [
+    ConstraintKind {
+        getter: "get_primary_keys",
+        adder: "add_primary_key",
+        catalog: 9,
+        db: 1,
+        name: 5,
+        parent_db: None,
+    },
+    ConstraintKind {
+        getter: "get_unique_constraints",
+        adder: "add_unique_constraint",
+        catalog: 1,
+        db: 2,
+        name: 6,
+        parent_db: None,
+    },
+    ConstraintKind {
+        getter: "get_not_null_constraints",
+        adder: "add_not_null_constraint",
+        catalog: 1,
+        db: 2,
+        name: 5,
+        parent_db: None,
+    },
+    ConstraintKind {
+        getter: "get_default_constraints",
+        adder: "add_default_constraint",
+        catalog: 1,
+        db: 2,
+        name: 6,
+        parent_db: None,
+    },
+    ConstraintKind {
+        getter: "get_check_constraints",
+        adder: "add_check_constraint",
+        catalog: 1,
+        db: 2,
+        name: 6,
+        parent_db: None,
+    },
+    FOREIGN_KEY,
+];
+
+/// One constraint of any kind.
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Constraint {
+    /// An index into [`CONSTRAINT_KINDS`].
     pub kind: usize,
     pub name: String,
     pub table: TableName,
+    /// The table that a foreign key refers to.
     pub parent: Option<TableName>,
     pub rows: Vec<Struct>,
+}
+
+impl Constraint {
+    /// Whether its table passes a test, and so does the table that it refers to.
+    pub fn all_tables(&self, passes: impl Fn(&TableName) -> bool) -> bool {
+        passes(&self.table) && self.parent.as_ref().is_none_or(passes)
+    }
 }

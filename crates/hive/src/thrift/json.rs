@@ -29,6 +29,7 @@ pub fn encode(fields: &Struct) -> String {
     out
 }
 
+/// One value in this protocol, for a message to the user.
 pub fn show(value: &Value) -> String {
     let mut out = String::new();
     write_value(&mut out, value, "").expect("writing to a string cannot fail");
@@ -46,19 +47,17 @@ fn name(kind: Type) -> &'static str {
 fn write_fields(out: &mut String, fields: &Struct) -> std::fmt::Result {
     out.push('{');
     for (index, (id, value)) in fields.fields().iter().enumerate() {
-        write!(
-            out,
-            "{}\"{id}\":{{\"{}\":",
-            if index > 0 { "," } else { "" },
-            name(value.kind())
-        )?;
+        if index > 0 {
+            out.push(',');
+        }
+        write!(out, "\"{id}\":{{\"{}\":", name(value.kind()))?;
         write_value(out, value, "")?;
         out.push('}');
     }
     out.write_char('}')
 }
 
-/// A number that is the key of a map goes in `quote`s.
+/// `quote` goes around a number. It is empty, unless the number is the key of a map.
 fn write_value(out: &mut String, value: &Value, quote: &str) -> std::fmt::Result {
     match value {
         Value::Bool(truth) => write!(out, "{quote}{}{quote}", u8::from(*truth)),
@@ -75,10 +74,10 @@ fn write_value(out: &mut String, value: &Value, quote: &str) -> std::fmt::Result
         Value::Struct(fields) => write_fields(out, fields),
         Value::List(kind, items) | Value::Set(kind, items) => {
             write!(out, "[\"{}\",{}", name(*kind), items.len())?;
-            items.iter().try_for_each(|item| {
-                out.write_char(',')
-                    .and_then(|()| write_value(out, item, ""))
-            })?;
+            for item in items {
+                out.push(',');
+                write_value(out, item, "")?;
+            }
             out.write_char(']')
         }
         Value::Map(keys, values, entries) => {
@@ -90,7 +89,9 @@ fn write_value(out: &mut String, value: &Value, quote: &str) -> std::fmt::Result
                 entries.len()
             )?;
             for (index, (key, value)) in entries.iter().enumerate() {
-                out.push_str(if index > 0 { "," } else { "" });
+                if index > 0 {
+                    out.push(',');
+                }
                 write_value(out, key, "\"")?;
                 out.push(':');
                 write_value(out, value, "")?;
@@ -100,24 +101,28 @@ fn write_value(out: &mut String, value: &Value, quote: &str) -> std::fmt::Result
     }
 }
 
-/// Every value takes some of the text, so the text's length bounds the memory.
+/// Parses a struct. Every value takes some of the text, so the text's length bounds the memory.
 pub fn decode(text: &str) -> Result<Struct> {
     let mut parser = Parser {
         rest: text,
         too_deep: false,
     };
-    parser
-        .fields(0)
-        .filter(|_| parser.rest.is_empty())
-        .ok_or_else(|| match parser.too_deep {
-            true => Error::failed(format!("a Thrift value is more than {MAX_DEPTH} deep")),
-            false => Error::failed(format!(
-                "a Thrift value is malformed at byte {}",
-                text.len() - parser.rest.len()
-            )),
-        })
+    if let Some(fields) = parser.fields(0)
+        && parser.rest.is_empty()
+    {
+        return Ok(fields);
+    }
+    let message = if parser.too_deep {
+        format!("a Thrift value is more than {MAX_DEPTH} deep")
+    } else {
+        let offset = text.len() - parser.rest.len();
+        format!("a Thrift value is malformed at byte {offset}")
+    };
+    Err(Error::failed(message))
 }
 
+/// Each of its methods takes something from the start of `rest`, or returns `None` if it is not
+/// there.
 struct Parser<'a> {
     rest: &'a str,
     too_deep: bool,
@@ -131,8 +136,11 @@ impl<'a> Parser<'a> {
 
     /// A string, with its quotes and escapes.
     fn quoted(&mut self) -> Option<&'a str> {
-        let (bytes, mut end) = (self.rest.as_bytes(), 1);
-        self.rest.starts_with('"').then_some(())?;
+        if !self.rest.starts_with('"') {
+            return None;
+        }
+        let bytes = self.rest.as_bytes();
+        let mut end = 1;
         while *bytes.get(end)? != b'"' {
             end += if bytes[end] == b'\\' { 2 } else { 1 };
         }
@@ -147,7 +155,7 @@ impl<'a> Parser<'a> {
         token.trim_matches('"').parse().ok()
     }
 
-    /// The name of a type, and what follows it.
+    /// The name of a type, followed by the character `then`.
     fn kind(&mut self, then: char) -> Option<Type> {
         let word = self.quoted()?.trim_matches('"');
         self.skip(then)?;
@@ -162,7 +170,8 @@ impl<'a> Parser<'a> {
                 self.skip(',')?;
             }
             let id = self.number()?;
-            self.skip(':').and(self.skip('{'))?;
+            self.skip(':')?;
+            self.skip('{')?;
             let kind = self.kind(':')?;
             fields.set(id, self.value(kind, depth + 1)?);
             self.skip('}')?;
@@ -171,8 +180,10 @@ impl<'a> Parser<'a> {
     }
 
     fn value(&mut self, kind: Type, depth: usize) -> Option<Value> {
-        self.too_deep = depth > MAX_DEPTH;
-        (!self.too_deep).then_some(())?;
+        if depth > MAX_DEPTH {
+            self.too_deep = true;
+            return None;
+        }
         Some(match kind {
             Type::Bool => Value::Bool(self.number::<u8>()? != 0),
             Type::Byte => Value::Byte(self.number()?),
@@ -182,36 +193,51 @@ impl<'a> Parser<'a> {
             Type::Double => Value::Double(self.number::<f64>()?.to_bits()),
             Type::Bytes => serde_json::from_str::<String>(self.quoted()?).ok()?.into(),
             Type::Struct => Value::Struct(self.fields(depth)?),
-            Type::List | Type::Set => {
-                self.skip('[')?;
-                let (of, count) = (self.kind(',')?, self.number::<usize>()?);
-                let items =
-                    (0..count).map(|_| self.skip(',').and_then(|()| self.value(of, depth + 1)));
-                let items = items.collect::<Option<_>>()?;
-                self.skip(']')?;
-                if kind == Type::List {
-                    Value::List(of, items)
-                } else {
-                    Value::Set(of, items)
-                }
+            Type::List => {
+                let (kind, items) = self.items(depth)?;
+                Value::List(kind, items)
             }
-            Type::Map => {
-                self.skip('[')?;
-                let (keys, values, count) =
-                    (self.kind(',')?, self.kind(',')?, self.number::<usize>()?);
-                self.skip(',').and(self.skip('{'))?;
-                let entries = (0..count).map(|index| {
-                    if index > 0 {
-                        self.skip(',')?;
-                    }
-                    let key = self.value(keys, depth + 1)?;
-                    self.skip(':')?;
-                    Some((key, self.value(values, depth + 1)?))
-                });
-                let entries = entries.collect::<Option<_>>()?;
-                self.skip('}').and(self.skip(']'))?;
-                Value::Map(keys, values, entries)
+            Type::Set => {
+                let (kind, items) = self.items(depth)?;
+                Value::Set(kind, items)
             }
+            Type::Map => self.map(depth)?,
         })
+    }
+
+    /// `["type",count,item,item]`
+    fn items(&mut self, depth: usize) -> Option<(Type, Vec<Value>)> {
+        self.skip('[')?;
+        let kind = self.kind(',')?;
+        let count: usize = self.number()?;
+        let mut items = Vec::new();
+        for _ in 0..count {
+            self.skip(',')?;
+            items.push(self.value(kind, depth + 1)?);
+        }
+        self.skip(']')?;
+        Some((kind, items))
+    }
+
+    /// `["key type","value type",count,{key:value,key:value}]`
+    fn map(&mut self, depth: usize) -> Option<Value> {
+        self.skip('[')?;
+        let keys = self.kind(',')?;
+        let values = self.kind(',')?;
+        let count: usize = self.number()?;
+        self.skip(',')?;
+        self.skip('{')?;
+        let mut entries = Vec::new();
+        for index in 0..count {
+            if index > 0 {
+                self.skip(',')?;
+            }
+            let key = self.value(keys, depth + 1)?;
+            self.skip(':')?;
+            entries.push((key, self.value(values, depth + 1)?));
+        }
+        self.skip('}')?;
+        self.skip(']')?;
+        Some(Value::Map(keys, values, entries))
     }
 }

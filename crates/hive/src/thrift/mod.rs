@@ -5,6 +5,8 @@
 //! one value may take.
 
 pub mod json;
+#[cfg(test)]
+mod tests;
 pub mod wire;
 
 use std::collections::BTreeMap;
@@ -29,6 +31,7 @@ pub enum Type {
     Map,
 }
 
+/// Any Thrift value. A list, a set and a map also name the types of what they hold.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Value {
     Bool(bool),
@@ -36,7 +39,7 @@ pub enum Value {
     I16(i16),
     I32(i32),
     I64(i64),
-    /// Its bits.
+    /// The bits of an `f64`, which can be compared for equality.
     Double(u64),
     Bytes(Vec<u8>),
     Struct(Struct),
@@ -81,7 +84,7 @@ impl Value {
         }
     }
 
-    /// Hive's ids and counts are never negative.
+    /// Returns `None` for a negative number too, since Hive's ids and counts never are.
     pub fn as_number(&self) -> Option<u64> {
         match *self {
             Value::I16(number) => number.try_into().ok(),
@@ -119,9 +122,15 @@ value_from! {
     &String => |text: &String| text.as_str().into(),
     String => |text: String| Value::Bytes(text.into()),
     Struct => Value::Struct,
-    Properties => |map: Properties| {
-        Value::Map(Type::Bytes, Type::Bytes, map.into_iter().map(|(key, value)| (key.into(), value.into())).collect())
-    },
+}
+
+impl From<Properties> for Value {
+    fn from(properties: Properties) -> Self {
+        let entries = properties
+            .into_iter()
+            .map(|(key, value)| (key.into(), value.into()));
+        Value::Map(Type::Bytes, Type::Bytes, entries.collect())
+    }
 }
 
 pub type Properties = BTreeMap<String, String>;
@@ -132,7 +141,9 @@ pub struct Struct(Vec<(i16, Value)>);
 
 /// Builds a struct: `fields!(1 => "db", 2 => true)`.
 macro_rules! fields {
-    ($($id:expr => $value:expr),* $(,)?) => { $crate::thrift::Struct::default()$(.with($id, $value))* };
+    ($($id:expr => $value:expr),* $(,)?) => {
+        $crate::thrift::Struct::default()$(.with($id, $value))*
+    };
 }
 pub(crate) use fields;
 
@@ -155,7 +166,8 @@ impl Struct {
     }
 
     pub fn take(&mut self, id: i16) -> Option<Value> {
-        self.find(id).ok().map(|at| self.0.remove(at).1)
+        let at = self.find(id).ok()?;
+        Some(self.0.remove(at).1)
     }
 
     pub fn retain(&mut self, wanted: impl Fn(i16) -> bool) {
@@ -220,19 +232,15 @@ impl Struct {
     }
 
     pub fn take_children(&mut self, id: i16) -> Vec<Struct> {
-        let Some(Value::List(_, items)) = self.take(id) else {
-            return Vec::new();
-        };
-        items
-            .into_iter()
-            .filter_map(|item| {
-                if let Value::Struct(fields) = item {
-                    Some(fields)
-                } else {
-                    None
+        let mut children = Vec::new();
+        if let Some(Value::List(_, items)) = self.take(id) {
+            for item in items {
+                if let Value::Struct(child) = item {
+                    children.push(child);
                 }
-            })
-            .collect()
+            }
+        }
+        children
     }
 
     pub fn entries(&self, id: i16) -> &[(Value, Value)] {
@@ -250,18 +258,14 @@ impl Struct {
         self.entries(id).iter().filter_map(pair).collect()
     }
 
-    /// Hive reads some keys in any letter case.
+    /// Looks a key up in any letter case, as Hive does with some.
     pub fn property(&self, id: i16, key: &str) -> Option<&str> {
-        let is_key = |other: &Value| {
+        let (_, value) = self.entries(id).iter().find(|(other, _)| {
             other
                 .as_text()
                 .is_some_and(|other| other.eq_ignore_ascii_case(key))
-        };
-        self.entries(id)
-            .iter()
-            .find(|(other, _)| is_key(other))?
-            .1
-            .as_text()
+        })?;
+        value.as_text()
     }
 
     fn find(&self, id: i16) -> Result<usize, usize> {
@@ -303,94 +307,5 @@ impl Packed {
         wire::Protocol::Compact
             .decode(&self.0)
             .expect("only a struct that was decoded within bounds is packed")
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::wire::{Protocol, TOO_LARGE};
-    use super::*;
-    use proptest::prelude::*;
-
-    fn structs() -> impl Strategy<Value = Struct> {
-        let leaf = prop_oneof![
-            any::<bool>().prop_map(Value::Bool),
-            any::<i8>().prop_map(Value::Byte),
-            any::<i16>().prop_map(Value::I16),
-            any::<i32>().prop_map(Value::I32),
-            any::<i64>().prop_map(Value::I64),
-            any::<i32>().prop_map(|number| Value::Double((f64::from(number) / 8.0).to_bits())),
-            "[\\x00-\\x7fé😀]{0,6}".prop_map(Value::from),
-        ];
-        let fields = |value| {
-            prop::collection::btree_map(-2..40i16, value, 0..5)
-                .prop_map(|map| Struct(map.into_iter().collect()))
-        };
-        let value = leaf.prop_recursive(3, 24, 4, move |inner| {
-            prop_oneof![
-                fields(inner.clone()).prop_map(Value::Struct),
-                (inner.clone(), 0..20usize)
-                    .prop_map(|(item, n)| Value::List(item.kind(), vec![item; n])),
-                inner
-                    .clone()
-                    .prop_map(|item| Value::Set(item.kind(), vec![item])),
-                (inner.clone(), inner).prop_map(|(key, value)| Value::Map(
-                    key.kind(),
-                    value.kind(),
-                    vec![(key, value)]
-                )),
-            ]
-        });
-        fields(value.boxed())
-    }
-
-    proptest! {
-        #[test]
-        fn each_encoding_reads_back(value in structs()) {
-            for protocol in [Protocol::Binary, Protocol::Compact] {
-                prop_assert_eq!(&protocol.decode(&protocol.encode(&value)).unwrap(), &value);
-            }
-            prop_assert_eq!(json::decode(&json::encode(&value)).unwrap(), value);
-        }
-
-        #[test]
-        fn a_cut_or_garbled_value_is_an_error_and_no_panic(value in structs(), at: usize, byte: u8) {
-            for protocol in [Protocol::Binary, Protocol::Compact] {
-                let mut bytes = protocol.encode(&value);
-                let at = at % bytes.len();
-                prop_assert!(protocol.decode(&bytes[..at]).is_err());
-                bytes[at] = byte;
-                drop(protocol.decode(&bytes));
-            }
-            let text = json::encode(&value);
-            prop_assert!(json::decode(&String::from_utf8_lossy(&text.as_bytes()[..at % text.len()])).is_err());
-        }
-    }
-
-    #[test]
-    fn absurd_sizes_and_depths_are_refused() {
-        let (text, list) = (
-            [11, 0, 1, 0x7f, 0xff, 0xff, 0xff],
-            [15, 0, 1, 2, 0x7f, 0xff, 0xff, 0xff],
-        );
-        for bytes in [&text[..], &list] {
-            assert_eq!(
-                Protocol::Binary.decode(bytes).unwrap_err().code(),
-                Some(TOO_LARGE)
-            );
-        }
-        assert!(
-            Protocol::Binary
-                .decode(&[12, 0, 1].repeat(100_000))
-                .unwrap_err()
-                .to_string()
-                .contains("deep")
-        );
-        assert!(
-            json::decode(&r#"{"1":{"rec":"#.repeat(100_000))
-                .unwrap_err()
-                .to_string()
-                .contains("deep")
-        );
     }
 }
