@@ -1,17 +1,17 @@
-//! The PostgreSQL back end.
+//! The PostgreSQL back end: the engine of `txferry_stream`, between real servers.
 //!
 //! ```text
-//! install::capture ──► feed (the log) ──► target::loader      run
-//! install::capture ──► dump                                   dump
-//!                     dump ──► feed ──► target::loader       load
+//! capture ──► feed (the log) ──► loader ──► apply      run
+//! capture ──► dump                                     dump
+//!             dump ──► feed ───► loader ──► apply      load
 //! ```
 //!
-//! Each command has a file of its own here. Schemas are the business of `txferry_pgschema`.
+//! Each folder uses only those after it: `commands`, `capture`, `sync`, `apply`, `state`, `server`.
+//! Schemas are the business of `txferry_pgschema`.
 
 mod apply;
 mod capture;
 mod commands;
-mod feed;
 mod server;
 mod state;
 mod sync;

@@ -4,24 +4,34 @@
 //! and read through a [`HistoricSnapshot`]. A version has an `xmin` (who made it) and an `xmax`
 //! (who replaced it).
 //!
-//! An `xmax` is overwritten once its writer has aborted, and aborted versions are pruned at once.
-//! After Alter-Abort-Alter, a loader still at work on the aborted transaction would so be given a
-//! definition that its rows were never written under. That damage is only ever done after the abort
-//! is recorded, so a snapshot of an uncommitted transaction looks for the abort *after* each
+//! An `xmax` is overwritten once its transaction has aborted, and aborted versions are pruned at
+//! once. So after Alter-Abort-Alter, a worker that is still loading the aborted transaction could
+//! be given a definition that its rows were never written under. That can only happen after the
+//! abort is recorded. So a snapshot of an uncommitted transaction looks for the abort *after* each
 //! lookup: if it finds none, the lookup was sound.
 
 use std::ops::Range;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock};
+use std::sync::Arc;
 
 use foldhash::HashMap;
+use parking_lot::{Mutex, RwLock};
 use txferry_core::{Error, ErrorKind, EventId, ObjectId, Result};
+use txferry_pgwire::sqlstate::TRANSACTION_ROLLBACK;
+
+/// Whether the source had committed a transaction when its events were handed on to be loaded.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum TxnState {
+    Committed,
+    /// Open or prepared, so that it may yet abort.
+    Uncommitted,
+}
 
 /// One sending of one source transaction, and what has become of it.
 #[derive(Clone, Debug, Default)]
-pub struct CatalogTxn(Arc<Mutex<Fate>>);
+pub struct CatalogTxn(Arc<Mutex<TxnStatus>>);
 
 #[derive(Debug, Default)]
-struct Fate {
+struct TxnStatus {
     committed_at: Option<EventId>,
     aborted: bool,
     /// The events that savepoints took back, in rising order.
@@ -29,36 +39,36 @@ struct Fate {
 }
 
 impl CatalogTxn {
-    fn fate(&self) -> MutexGuard<'_, Fate> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     pub fn commit(&self, at: EventId) {
-        self.fate().committed_at = Some(at);
+        self.0.lock().committed_at = Some(at);
     }
 
     pub fn abort(&self) {
-        self.fate().aborted = true;
+        self.0.lock().aborted = true;
     }
 
     /// Takes back the newest events, with any that were taken back among them.
     pub fn roll_back(&self, events: Range<EventId>) {
-        let rolled_back = &mut self.fate().rolled_back;
-        rolled_back.truncate(rolled_back.partition_point(|earlier| earlier.start < events.start));
+        let rolled_back = &mut self.0.lock().rolled_back;
+        let earlier = rolled_back.partition_point(|earlier| earlier.start < events.start);
+        rolled_back.truncate(earlier);
         rolled_back.push(events);
     }
 
     pub fn has_aborted(&self) -> bool {
-        self.fate().aborted
+        self.0.lock().aborted
     }
 
     fn has_undone(&self, event: EventId) -> bool {
-        let fate = self.fate();
-        let nearest = fate.rolled_back.get(
-            fate.rolled_back
-                .partition_point(|events| events.end <= event),
-        );
-        fate.aborted || nearest.is_some_and(|events| events.contains(&event))
+        let status = self.0.lock();
+        let nearest = status
+            .rolled_back
+            .partition_point(|events| events.end <= event);
+        status.aborted
+            || status
+                .rolled_back
+                .get(nearest)
+                .is_some_and(|events| events.contains(&event))
     }
 }
 
@@ -67,7 +77,7 @@ impl CatalogTxn {
 pub struct HistoricSnapshot<'a> {
     at: EventId,
     own: Option<&'a CatalogTxn>,
-    uncommitted: bool,
+    state: TxnState,
 }
 
 impl<'a> HistoricSnapshot<'a> {
@@ -76,7 +86,7 @@ impl<'a> HistoricSnapshot<'a> {
         Self {
             at,
             own,
-            uncommitted: false,
+            state: TxnState::Committed,
         }
     }
 
@@ -84,15 +94,15 @@ impl<'a> HistoricSnapshot<'a> {
         Self {
             at,
             own: Some(own),
-            uncommitted: true,
+            state: TxnState::Uncommitted,
         }
     }
 
     fn sees(&self, stamp: &Stamp) -> bool {
-        let own = self
+        let is_own = self
             .own
-            .is_some_and(|own| Arc::ptr_eq(&own.0, &stamp.writer.0));
-        if own {
+            .is_some_and(|own| Arc::ptr_eq(&own.0, &stamp.txn.0));
+        if is_own {
             stamp.at <= self.at && !stamp.is_undone()
         } else {
             stamp.committed_before(self.at)
@@ -100,35 +110,38 @@ impl<'a> HistoricSnapshot<'a> {
     }
 
     fn check_not_aborted(&self) -> Result<()> {
-        match self.own {
-            Some(own) if self.uncommitted && own.has_undone(self.at) => {
-                let message = "the transaction aborted while it was being decoded";
-                Err(Error::new(ErrorKind::TransactionRollback, message).with_code("40000"))
-            }
-            _ => Ok(()),
+        if self.state == TxnState::Uncommitted
+            && self.own.is_some_and(|own| own.has_undone(self.at))
+        {
+            let message = "the transaction aborted while it was being decoded";
+            return Err(
+                Error::new(ErrorKind::TransactionRollback, message).with_code(TRANSACTION_ROLLBACK)
+            );
         }
+        Ok(())
     }
 }
 
+/// The event that made or replaced a version, and its transaction.
 #[derive(Clone)]
 struct Stamp {
-    writer: CatalogTxn,
+    txn: CatalogTxn,
     at: EventId,
 }
 
 impl Stamp {
     fn is_undone(&self) -> bool {
-        self.writer.has_undone(self.at)
+        self.txn.has_undone(self.at)
     }
 
     fn committed_before(&self, event: EventId) -> bool {
-        let committed_at = self.writer.fate().committed_at;
+        let committed_at = self.txn.0.lock().committed_at;
         committed_at.is_some_and(|at| at < event) && !self.is_undone()
     }
 }
 
 struct Version<T> {
-    /// `None` for what the target held at the start.
+    /// `None` if every snapshot sees the version's making.
     xmin: Option<Stamp>,
     xmax: Option<Stamp>,
     value: Arc<T>,
@@ -136,8 +149,28 @@ struct Version<T> {
 
 impl<T> Version<T> {
     fn is_visible(&self, snapshot: &HistoricSnapshot) -> bool {
-        self.xmin.iter().all(|xmin| snapshot.sees(xmin))
-            && !self.xmax.iter().any(|xmax| snapshot.sees(xmax))
+        let is_made = self.xmin.as_ref().is_none_or(|xmin| snapshot.sees(xmin));
+        let is_replaced = self.xmax.as_ref().is_some_and(|xmax| snapshot.sees(xmax));
+        is_made && !is_replaced
+    }
+
+    /// Whether no snapshot at `horizon` or later can see it.
+    fn is_dead(&self, horizon: EventId) -> bool {
+        self.xmin.as_ref().is_some_and(Stamp::is_undone)
+            || self
+                .xmax
+                .as_ref()
+                .is_some_and(|xmax| xmax.committed_before(horizon))
+    }
+
+    /// Removes the stamps that make no difference to any snapshot at `horizon` or later.
+    fn freeze(&mut self, horizon: EventId) {
+        self.xmin.take_if(|xmin| xmin.committed_before(horizon));
+        self.xmax.take_if(|xmax| xmax.is_undone());
+    }
+
+    fn is_frozen(&self) -> bool {
+        self.xmin.is_none() && self.xmax.is_none()
     }
 }
 
@@ -162,18 +195,17 @@ struct Objects<T> {
 
 impl<T> Catalog<T> {
     pub fn new(committed: impl IntoIterator<Item = (ObjectId, T)>) -> Self {
-        let first = |(id, value)| {
-            (
-                id,
-                vec![Version {
-                    xmin: None,
-                    xmax: None,
-                    value: Arc::new(value),
-                }],
-            )
-        };
+        let mut versions = HashMap::default();
+        for (id, value) in committed {
+            let first = Version {
+                xmin: None,
+                xmax: None,
+                value: Arc::new(value),
+            };
+            versions.insert(id, vec![first]);
+        }
         let objects = Objects {
-            versions: committed.into_iter().map(first).collect(),
+            versions,
             changed: Vec::new(),
         };
         Self {
@@ -183,7 +215,7 @@ impl<T> Catalog<T> {
     }
 
     /// Tells `observer` of each lookup for an uncommitted transaction, so that a test can hold a
-    /// loader in one.
+    /// worker in one.
     #[must_use]
     pub fn observed(self, observer: impl Fn(Lookup) + Send + Sync + 'static) -> Self {
         Self {
@@ -201,37 +233,36 @@ impl<T> Catalog<T> {
             snapshot,
             Lookup::Ends(checked.as_ref().copied().map_err(Error::kind)),
         );
-        checked.map(|()| found)
+        checked?;
+        Ok(found)
     }
 
     fn read(&self, snapshot: HistoricSnapshot, object: ObjectId) -> Option<Arc<T>> {
         self.observe(snapshot, Lookup::Starts);
-        let objects = self.objects.read().unwrap_or_else(PoisonError::into_inner);
-        let mut newest_first = objects.versions.get(&object).into_iter().flatten().rev();
-        newest_first
-            .find(|version| version.is_visible(&snapshot))
-            .map(|version| version.value.clone())
+        let objects = self.objects.read();
+        let mut newest_first = objects.versions.get(&object)?.iter().rev();
+        let visible = newest_first.find(|version| version.is_visible(&snapshot))?;
+        Some(visible.value.clone())
     }
 
     fn observe(&self, snapshot: HistoricSnapshot, moment: Lookup) {
-        self.observer
-            .iter()
-            .filter(|_| snapshot.uncommitted)
-            .for_each(|observer| observer(moment));
+        if let Some(observer) = &self.observer
+            && snapshot.state == TxnState::Uncommitted
+        {
+            observer(moment);
+        }
     }
 
-    /// Replaces the version that the writer sees. `None` drops the object.
-    pub fn write(&self, writer: &CatalogTxn, at: EventId, object: ObjectId, value: Option<T>) {
-        let mut objects = self.objects.write().unwrap_or_else(PoisonError::into_inner);
+    /// Replaces the version that the transaction sees. `None` drops the object.
+    pub fn write(&self, txn: &CatalogTxn, at: EventId, object: ObjectId, value: Option<T>) {
+        let snapshot = HistoricSnapshot::uncommitted(txn, at);
+        let stamp = Stamp {
+            txn: txn.clone(),
+            at,
+        };
+        let mut objects = self.objects.write();
         objects.changed.push(object);
         let versions = objects.versions.entry(object).or_default();
-        let (snapshot, stamp) = (
-            HistoricSnapshot::uncommitted(writer, at),
-            Stamp {
-                writer: writer.clone(),
-                at,
-            },
-        );
         if let Some(replaced) = versions
             .iter_mut()
             .rev()
@@ -239,48 +270,40 @@ impl<T> Catalog<T> {
         {
             replaced.xmax = Some(stamp.clone());
         }
-        versions.extend(value.map(|value| Version {
-            xmin: Some(stamp),
-            xmax: None,
-            value: Arc::new(value),
-        }));
+        if let Some(value) = value {
+            versions.push(Version {
+                xmin: Some(stamp),
+                xmax: None,
+                value: Arc::new(value),
+            });
+        }
     }
 
     /// Forgets the aborted versions, and those that no snapshot at `horizon` or later can see.
     pub fn prune(&self, horizon: EventId) {
-        let Objects { versions, changed } =
-            &mut *self.objects.write().unwrap_or_else(PoisonError::into_inner);
+        let mut objects = self.objects.write();
+        let mut changed = std::mem::take(&mut objects.changed);
         changed.sort_unstable();
         changed.dedup();
-        changed.retain(|object| {
-            let Some(kept) = versions.get_mut(object) else {
-                return false;
+        for object in changed {
+            let Some(versions) = objects.versions.get_mut(&object) else {
+                continue;
             };
-            kept.retain_mut(|version| {
-                version.xmin.take_if(|xmin| xmin.committed_before(horizon));
-                version.xmax.take_if(|xmax| xmax.is_undone());
-                !version.xmin.iter().any(Stamp::is_undone)
-                    && !version.xmax.iter().any(|x| x.committed_before(horizon))
-            });
-            let unsettled = kept
-                .iter()
-                .any(|version| version.xmin.is_some() || version.xmax.is_some());
-            if kept.is_empty() {
-                versions.remove(object);
+            versions.retain(|version| !version.is_dead(horizon));
+            for version in versions.iter_mut() {
+                version.freeze(horizon);
             }
-            unsettled
-        });
+            if versions.is_empty() {
+                objects.versions.remove(&object);
+            } else if !versions.iter().all(Version::is_frozen) {
+                objects.changed.push(object);
+            }
+        }
     }
 
     #[cfg(test)]
     fn version_count(&self) -> usize {
-        self.objects
-            .read()
-            .unwrap_or_else(PoisonError::into_inner)
-            .versions
-            .values()
-            .map(Vec::len)
-            .sum()
+        self.objects.read().versions.values().map(Vec::len).sum()
     }
 }
 
@@ -302,20 +325,18 @@ mod tests {
 
     #[test]
     fn a_change_is_seen_by_its_own_later_events_and_by_others_after_its_commit() {
-        let (catalog, writer) = (Catalog::new([(TABLE, "old")]), CatalogTxn::default());
-        catalog.write(&writer, EventId(10), TABLE, Some("new"));
+        let catalog = Catalog::new([(TABLE, "old")]);
+        let txn = CatalogTxn::default();
+        catalog.write(&txn, EventId(10), TABLE, Some("new"));
         assert_eq!(
-            seen(&catalog, HistoricSnapshot::uncommitted(&writer, EventId(9))),
+            seen(&catalog, HistoricSnapshot::uncommitted(&txn, EventId(9))),
             Ok(Some("old"))
         );
         assert_eq!(
-            seen(
-                &catalog,
-                HistoricSnapshot::uncommitted(&writer, EventId(11))
-            ),
+            seen(&catalog, HistoricSnapshot::uncommitted(&txn, EventId(11))),
             Ok(Some("new"))
         );
-        writer.commit(EventId(20));
+        txn.commit(EventId(20));
         assert_eq!(
             seen(&catalog, HistoricSnapshot::committed(None, EventId(15))),
             Ok(Some("old"))
@@ -328,20 +349,18 @@ mod tests {
 
     #[test]
     fn only_the_events_of_a_rolled_back_savepoint_fail() {
-        let (catalog, writer) = (Catalog::new([(TABLE, "old")]), CatalogTxn::default());
-        catalog.write(&writer, EventId(10), TABLE, None);
-        writer.roll_back(EventId(12)..EventId(13));
-        writer.roll_back(EventId(10)..EventId(15));
+        let catalog = Catalog::new([(TABLE, "old")]);
+        let txn = CatalogTxn::default();
+        catalog.write(&txn, EventId(10), TABLE, None);
+        txn.roll_back(EventId(12)..EventId(13));
+        txn.roll_back(EventId(10)..EventId(15));
         for (at, wanted) in [
             (9, Ok(Some("old"))),
             (14, Err(ErrorKind::TransactionRollback)),
             (16, Ok(Some("old"))),
         ] {
             assert_eq!(
-                seen(
-                    &catalog,
-                    HistoricSnapshot::uncommitted(&writer, EventId(at))
-                ),
+                seen(&catalog, HistoricSnapshot::uncommitted(&txn, EventId(at))),
                 wanted
             );
         }
@@ -349,11 +368,9 @@ mod tests {
 
     #[test]
     fn pruning_keeps_what_a_snapshot_past_the_horizon_needs() {
-        let (catalog, aborted, kept) = (
-            Catalog::new([(TABLE, "old")]),
-            CatalogTxn::default(),
-            CatalogTxn::default(),
-        );
+        let catalog = Catalog::new([(TABLE, "old")]);
+        let aborted = CatalogTxn::default();
+        let kept = CatalogTxn::default();
         catalog.write(&aborted, EventId(5), TABLE, Some("never"));
         aborted.abort();
         catalog.write(&kept, EventId(10), TABLE, Some("new"));

@@ -55,10 +55,12 @@ impl IdSet {
     /// The lowest id here that `other` lacks.
     pub fn first_missing_from(&self, other: &IdSet) -> Option<EventId> {
         self.0.iter().find_map(|run| {
-            let cover = other
+            let nearest = other.0.partition_point(|theirs| theirs.end <= run.start);
+            match other
                 .0
-                .get(other.0.partition_point(|theirs| theirs.end <= run.start));
-            match cover.filter(|theirs| theirs.start <= run.start) {
+                .get(nearest)
+                .filter(|theirs| theirs.start <= run.start)
+            {
                 Some(theirs) => (theirs.end < run.end).then_some(EventId(theirs.end)),
                 None => Some(EventId(run.start)),
             }
@@ -74,7 +76,9 @@ mod tests {
 
     fn set<'a>(ids: impl IntoIterator<Item = &'a u64>) -> IdSet {
         let mut set = IdSet::default();
-        ids.into_iter().for_each(|id| set.push(EventId(*id)));
+        for id in ids {
+            set.push(EventId(*id));
+        }
         set
     }
 

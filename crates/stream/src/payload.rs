@@ -5,10 +5,13 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use serde::{Deserialize, Serialize};
 use txferry_core::event::{Event, Kind};
-use txferry_core::{Error, ObjectPath, Result, Scope};
+use txferry_core::{Error, ObjectPath, Result, Scope, SourceTxnId};
 use txferry_pgschema::Change;
 
 use crate::setup::{from_json, to_json};
+
+/// The transaction of what txferry itself adds to the log, such as the values of sequences.
+pub const OWN_TXN: SourceTxnId = SourceTxnId(0);
 
 #[derive(Debug)]
 pub enum Payload<'a> {
@@ -17,8 +20,8 @@ pub enum Payload<'a> {
         starts_command: bool,
         change: Box<Change>,
     },
-    /// Starts a command that holds every record of the source. Those in this scope that the target
-    /// lacks are made.
+    /// Starts a table sync, with a command that holds every record of the source. Those in this
+    /// scope that the target lacks are made.
     SyncSchema(Scope),
     /// A table is emptied, to be filled by the `SyncRows` up to the `SyncEnd`.
     SyncBegin,
@@ -37,6 +40,7 @@ pub struct SequenceValue {
     pub is_called: bool,
 }
 
+/// A table as `pgoutput` describes it.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub struct Description {
     pub path: ObjectPath,
@@ -46,6 +50,7 @@ pub struct Description {
     pub key: Vec<usize>,
 }
 
+/// Something that the source did and txferry cannot carry.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Unsupported {
     pub message: String,
@@ -148,6 +153,11 @@ impl Time {
     }
 
     pub fn seconds_ago(self) -> f64 {
-        Time::now().0.saturating_sub(self.0).max(0) as f64 / 1e6
+        Time::now().seconds_since(self)
+    }
+
+    /// Zero if `earlier` is in fact later.
+    pub fn seconds_since(self, earlier: Time) -> f64 {
+        self.0.saturating_sub(earlier.0).max(0) as f64 / 1e6
     }
 }

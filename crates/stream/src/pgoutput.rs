@@ -76,14 +76,18 @@ pub fn is_description(bytes: &[u8]) -> bool {
     matches!(bytes.first(), Some(b'R' | b'Y'))
 }
 
+/// The sizes of the fields that are skipped.
+const LSN: usize = 8;
+const TIME: usize = 8;
+const FLAGS: usize = 1;
+
+/// The bytes of a message that have not been read yet. Each method returns `None` if they are too
+/// few.
 struct Reader<'a>(&'a [u8]);
 
 impl<'a> Reader<'a> {
     #[inline]
     fn message(&mut self, in_stream: bool) -> Option<Message<'a>> {
-        const LSN: usize = 8;
-        const TIME: usize = 8;
-        const FLAGS: usize = 1;
         let tag = self.byte()?;
         Some(match tag {
             b'R' | b'I' | b'U' | b'D' | b'T' | b'M' => Message::Within {
@@ -147,13 +151,14 @@ impl<'a> Reader<'a> {
             b'R' => return self.relation(),
             b'T' => {
                 let count = self.u32()?;
-                self.skip(1)?;
+                self.skip(FLAGS)?;
                 return Some(Content::Truncate {
                     tables: (0..count).map(|_| self.u32()).collect::<Option<_>>()?,
                 });
             }
             _ => {
-                let (transactional, prefix) = (self.byte()? & 1 == 1, self.skip(8)?.until_nul()?);
+                let transactional = self.byte()? & 1 == 1;
+                let prefix = self.skip(LSN)?.until_nul()?;
                 let length = self.u32()? as usize;
                 return Some(Content::Logical {
                     transactional,
@@ -170,13 +175,20 @@ impl<'a> Reader<'a> {
     }
 
     fn relation(&mut self) -> Option<Content<'a>> {
-        let (table, path) = (self.u32()?, ObjectPath::table(self.name()?, self.name()?));
-        let (is_full, count) = (self.byte()? == b'f', u16::from_be_bytes(self.array()?));
-        let (mut columns, mut key) = (Vec::new(), Vec::new());
+        const TYPE_AND_MODIFIER: usize = 8;
+        let table = self.u32()?;
+        let path = ObjectPath::table(self.name()?, self.name()?);
+        let has_full_identity = self.byte()? == b'f';
+        let count = u16::from_be_bytes(self.array()?);
+        let mut columns = Vec::new();
+        let mut key = Vec::new();
         for column in 0..usize::from(count) {
-            key.extend((self.byte()? & 1 == 1 && !is_full).then_some(column));
+            let is_in_identity = self.byte()? & 1 == 1;
+            if is_in_identity && !has_full_identity {
+                key.push(column);
+            }
             columns.push(self.name()?);
-            self.skip(8)?;
+            self.skip(TYPE_AND_MODIFIER)?;
         }
         Some(Content::Relation {
             table,
@@ -218,10 +230,10 @@ impl<'a> Reader<'a> {
     }
 
     fn until_nul(&mut self) -> Option<&'a [u8]> {
-        let text = self
-            .0
-            .split_off(..self.0.iter().position(|byte| *byte == 0)?)?;
-        self.skip(1).map(|_| text)
+        let length = self.0.iter().position(|byte| *byte == 0)?;
+        let text = self.0.split_off(..length)?;
+        self.skip(1)?;
+        Some(text)
     }
 
     fn name(&mut self) -> Option<String> {

@@ -8,6 +8,7 @@
 use txferry_core::event::Kind;
 use txferry_core::{Error, Result};
 
+/// The form of a value: as the type's output function prints it, or as its send function does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {
     Text,
@@ -77,9 +78,8 @@ impl<'a> Row<'a> {
         start_payload(if key.is_empty() { b'O' } else { b'K' }, width, out);
         let mut cells = self.cells();
         for column in 0..width {
-            let cell = (key.is_empty() || key.contains(&column))
-                .then(|| cells.next())
-                .flatten();
+            let is_sent = key.is_empty() || key.contains(&column);
+            let cell = if is_sent { cells.next() } else { None };
             out.extend_from_slice(cell.map_or(b"n", Cell::bytes));
         }
     }
@@ -145,7 +145,8 @@ impl<'a> RowChange<'a> {
         if self.old.is_some() && width != self.width {
             return None;
         }
-        (self.width, *bytes) = (width, cells);
+        self.width = width;
+        *bytes = cells;
         for _ in 0..width {
             let format = match Cell::take(bytes)?.0[0] {
                 b't' => Format::Text,
@@ -155,13 +156,10 @@ impl<'a> RowChange<'a> {
                     continue;
                 }
             };
-            if self
-                .format
-                .replace(format)
-                .is_some_and(|other| other != format)
-            {
+            if self.format.is_some_and(|other| other != format) {
                 return None;
             }
+            self.format = Some(format);
         }
         Some(Row(&cells[..cells.len() - bytes.len()]))
     }

@@ -54,6 +54,7 @@ pub fn to_json(value: &impl Serialize) -> Result<String> {
         .map_err(|error| Error::failed(format!("cannot write JSON: {error}")))
 }
 
+/// `what` names the place that the bytes were read from, for the error.
 pub fn from_json<'a, T: Deserialize<'a>>(what: &str, bytes: &'a [u8]) -> Result<T> {
     serde_json::from_slice(bytes).map_err(|error| {
         Error::failed(format!(
@@ -62,6 +63,7 @@ pub fn from_json<'a, T: Deserialize<'a>>(what: &str, bytes: &'a [u8]) -> Result<
     })
 }
 
+/// Refuses a target whose stored setup is of another source than this one.
 pub fn check_source(name: &str, stored: &Setup, source: &str) -> Result<()> {
     if stored.source == source {
         return Ok(());
@@ -73,6 +75,7 @@ pub fn check_source(name: &str, stored: &Setup, source: &str) -> Result<()> {
     .with_help("check which source and target were meant, or give this replication another --name"))
 }
 
+/// The error for a target that lacks the replication.
 pub fn gone(name: &str) -> Error {
     Error::failed(format!(
         "the target has no replication named {name:?} with a finished first copy"

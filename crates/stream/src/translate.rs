@@ -1,24 +1,22 @@
 //! Turns `pgoutput`'s messages into events. It does no I/O.
 //!
-//! Rows of the schema `txferry` are not data. Those of its notes table are schema changes, and are
-//! the only proof that a logical message holds a rewritten table's rows: any user may send a
-//! message, but none may write a note.
+//! Rows of the schema `txferry` are not data. Those of its table `notes` are control events. They
+//! bring schema changes, and are the only proof that a logical message holds a rewritten table's
+//! rows: any user may send a message, but none may write a control event.
 
 use std::collections::BTreeSet;
 
 use foldhash::{HashMap, HashSet};
 use txferry_core::event::{Block, Event, Kind};
-use txferry_core::{Error, ObjectId, Position, Result, SourceTxnId};
+use txferry_core::{Error, ObjectId, Position, Result, Scope, SourceTxnId};
 use txferry_pgschema::{Change, ControlEvent};
 
-use crate::payload::{Payload, Time, Unsupported};
+use crate::payload::{OWN_TXN, Payload, Time, Unsupported};
 use crate::pgoutput::{self, Content, Message};
 use crate::row::RowChange;
 
 const OWN_SCHEMA: &str = "txferry";
 const ROWS_PREFIX: &[u8] = b"txferry";
-/// The transaction of what txferry itself adds to the log.
-const OWN_TXN: SourceTxnId = SourceTxnId(0);
 
 #[derive(Default)]
 pub struct Translator {
@@ -26,19 +24,24 @@ pub struct Translator {
     pub block: Block,
     /// Everything that ended up to here has become events.
     pub position: Position,
+    /// The events so far hold all that the source had committed at this time. The capture finds
+    /// that out, and it is the time of the events that txferry adds.
+    pub current_at: Time,
     /// The transactions that were streamed and have not been seen to end.
-    pub unsettled: BTreeSet<SourceTxnId>,
+    pub unended: BTreeSet<SourceTxnId>,
     /// A recent transaction id, which gives the others their epoch.
     pub recent_xid: u64,
     /// Whether some table has a column whose binary form would not cross servers.
     pub needs_text: bool,
+    /// Set by each DDL command, for the capture to reset.
     pub schema_changed: bool,
+    /// How many transactions have ended.
     pub commits: u64,
     notes_table: Option<u32>,
     own_tables: HashSet<u32>,
     current: Option<Current>,
-    /// The streams that are open on this connection, each with the passage that it is in.
-    streams: HashMap<SourceTxnId, Option<Passage>>,
+    /// The streams that are open on this connection, each with the span that it is in.
+    streams: HashMap<SourceTxnId, Option<Span>>,
     /// The streams that the server still sends although their abort is logged.
     silenced: HashSet<SourceTxnId>,
 }
@@ -49,22 +52,29 @@ struct Current {
     streamed: bool,
     /// One that turns out to hold nothing is never opened.
     opened: bool,
-    passage: Option<Passage>,
+    span: Option<Span>,
 }
 
-/// A run of messages between two notes, which end early if the subtransaction of the first aborts.
+/// The messages between two control events. The span ends early if the subtransaction of the first
+/// event aborts.
 #[derive(Clone, Copy)]
-struct Passage {
+struct Span {
     subxid: u32,
-    content: PassageOf,
+    content: SpanOf,
 }
 
 #[derive(Clone, Copy)]
-enum PassageOf {
+enum SpanOf {
     /// All the rows of this table.
-    Reload(u32),
+    Rows(u32),
     /// What an extension's script writes, which is passed over.
     Script,
+}
+
+#[derive(PartialEq, Eq)]
+enum Changes {
+    StartCommand,
+    ContinueCommand,
 }
 
 impl Translator {
@@ -81,7 +91,7 @@ impl Translator {
         self.current = None;
         self.streams.clear();
         self.silenced.clear();
-        self.end(Kind::Resume, OWN_TXN, self.position, Time::now());
+        self.end(Kind::Resume, OWN_TXN, self.position, self.current_at);
     }
 
     pub fn is_between_transactions(&self) -> bool {
@@ -92,6 +102,7 @@ impl Translator {
         !self.streams.is_empty()
     }
 
+    /// Takes the source's next message.
     #[inline]
     pub fn accept(&mut self, bytes: &[u8]) -> Result<()> {
         match pgoutput::parse(
@@ -106,13 +117,15 @@ impl Translator {
                     txn: self.widen(xid),
                     streamed: false,
                     opened: false,
-                    passage: None,
+                    span: None,
                 });
             }
             Message::StreamStart { xid, first } => self.start_stream(xid, first),
             Message::StreamStop => {
-                if let Some(Current { txn, passage, .. }) = self.current.take() {
-                    self.streams.entry(txn).and_modify(|kept| *kept = passage);
+                if let Some(current) = self.current.take()
+                    && let Some(kept) = self.streams.get_mut(&current.txn)
+                {
+                    *kept = current.span;
                 }
             }
             Message::StreamAbort { xid, subxid } => self.abort_stream(xid, subxid),
@@ -132,14 +145,14 @@ impl Translator {
         if first {
             self.block.push(Event::new(Kind::OpenTxn, txn));
             self.streams.insert(txn, None);
-            self.unsettled.insert(txn);
+            self.unended.insert(txn);
         }
-        let passage = self.streams.get(&txn).copied().flatten();
+        let span = self.streams.get(&txn).copied().flatten();
         self.current = Some(Current {
             txn,
             streamed: true,
             opened: true,
-            passage,
+            span,
         });
     }
 
@@ -148,8 +161,8 @@ impl Translator {
         if xid == subxid {
             self.abort(txn);
             self.silenced.remove(&txn);
-        } else if let Some(passage) = self.streams.get_mut(&txn) {
-            passage.take_if(|passage| passage.subxid == subxid);
+        } else if let Some(span) = self.streams.get_mut(&txn) {
+            span.take_if(|span| span.subxid == subxid);
             self.block.push(Event {
                 subtxn: SourceTxnId(subxid.into()),
                 ..Event::new(Kind::AbortSubtxn, txn)
@@ -159,10 +172,11 @@ impl Translator {
 
     /// Logs the abort of a streamed transaction, once, whether or not the source has mentioned it.
     pub fn abort(&mut self, txn: SourceTxnId) {
-        if self.streams.remove(&txn).is_some() {
+        let is_being_sent = self.streams.remove(&txn).is_some();
+        if is_being_sent {
             self.silenced.insert(txn);
         }
-        if self.unsettled.remove(&txn) {
+        if self.unended.remove(&txn) {
             self.block.push(Event::new(Kind::AbortTxn, txn));
         }
     }
@@ -180,14 +194,19 @@ impl Translator {
             .map(|xid| self.widen(xid))
             .or(current.as_ref().map(|current| current.txn));
         let txn = txn.ok_or_else(out_of_order)?;
-        if !(self.streams.is_empty() && self.unsettled.is_empty() && self.silenced.is_empty()) {
+        // Most transactions are never streamed, and are spared these lookups.
+        let knows_streams =
+            !(self.streams.is_empty() && self.unended.is_empty() && self.silenced.is_empty());
+        if knows_streams {
             self.streams.remove(&txn);
-            self.unsettled.remove(&txn);
+            self.unended.remove(&txn);
             if self.silenced.remove(&txn) {
                 return Ok(());
             }
         }
         if current.is_some_and(|current| !current.opened) {
+            // An empty transaction only moves the position, unless it is prepared and so will be
+            // mentioned again.
             if kind == Kind::CommitTxn {
                 self.end(Kind::Progress, OWN_TXN, position, time);
                 return Ok(());
@@ -215,17 +234,17 @@ impl Translator {
             Kind::Progress,
             OWN_TXN,
             self.position.max(position),
-            Time::now(),
+            self.current_at,
         );
     }
 
     #[inline]
     fn content(&mut self, subxid: u32, content: Content) -> Result<()> {
-        let passage = self.current.as_ref().and_then(|current| current.passage);
+        let span = self.current.as_ref().and_then(|current| current.span);
         let in_script = matches!(
-            passage,
-            Some(Passage {
-                content: PassageOf::Script,
+            span,
+            Some(Span {
+                content: SpanOf::Script,
                 ..
             })
         );
@@ -242,7 +261,7 @@ impl Translator {
                 kind: Kind::Insert,
                 table,
                 payload,
-            } if Some(table) == self.notes_table => self.note(subxid, payload),
+            } if Some(table) == self.notes_table => self.control_event(subxid, payload),
             Content::Relation { table, description } if description.path.db == OWN_SCHEMA => {
                 self.own_tables.insert(table);
                 Ok(())
@@ -260,19 +279,20 @@ impl Translator {
             }
             Content::Truncate { mut tables } => {
                 tables.retain(|table| !self.own_tables.contains(table));
-                tables.into_iter().try_for_each(|table| {
-                    self.push(Kind::Truncate, subxid, ObjectId(table.into()), &[])
-                })
+                for table in tables {
+                    self.push(Kind::Truncate, subxid, ObjectId(table.into()), &[])?;
+                }
+                Ok(())
             }
             Content::Logical {
                 transactional: true,
                 prefix: ROWS_PREFIX,
                 body,
             } => {
-                let Some(Passage {
+                let Some(Span {
                     subxid,
-                    content: PassageOf::Reload(table),
-                }) = passage
+                    content: SpanOf::Rows(table),
+                }) = span
                 else {
                     return Ok(());
                 };
@@ -282,35 +302,37 @@ impl Translator {
         }
     }
 
-    fn note(&mut self, subxid: u32, payload: &[u8]) -> Result<()> {
-        let body = RowChange::decode(Kind::Insert, payload)?
-            .new
-            .and_then(|row| row.cells().nth(1)?.value());
+    fn control_event(&mut self, subxid: u32, payload: &[u8]) -> Result<()> {
+        const BODY_COLUMN: usize = 1;
+        let row = RowChange::decode(Kind::Insert, payload)?.new;
+        let body = row.and_then(|row| row.cells().nth(BODY_COLUMN)?.value());
         match ControlEvent::parse(&txferry_pgwire::decode(body.unwrap_or_default()))? {
-            ControlEvent::Command(changes) => self.command(subxid, changes, true),
+            ControlEvent::Command(changes) => {
+                self.put_changes(subxid, changes, Changes::StartCommand)
+            }
             ControlEvent::RowsBegin { table } => {
-                self.set_passage(Some(Passage {
+                self.set_span(Some(Span {
                     subxid,
-                    content: PassageOf::Reload(table),
+                    content: SpanOf::Rows(table),
                 }))?;
                 self.put(subxid, ObjectId(table.into()), &Payload::SyncBegin)
             }
             ControlEvent::RowsEnd { table } => {
-                self.set_passage(None)?;
+                self.set_span(None)?;
                 self.put(subxid, ObjectId(table.into()), &Payload::SyncEnd)
             }
-            ControlEvent::ScriptBegin => self.set_passage(Some(Passage {
+            ControlEvent::ScriptBegin => self.set_span(Some(Span {
                 subxid,
-                content: PassageOf::Script,
+                content: SpanOf::Script,
             })),
-            ControlEvent::ScriptEnd => self.set_passage(None),
+            ControlEvent::ScriptEnd => self.set_span(None),
             ControlEvent::Unsupported {
                 message,
                 stops_load,
             } => {
-                // A trigger that has failed may not have sent the end of its passage.
+                // A trigger that has failed may not have sent the end of its span.
                 if stops_load {
-                    self.set_passage(None)?;
+                    self.set_span(None)?;
                 }
                 self.put(
                     subxid,
@@ -324,17 +346,19 @@ impl Translator {
         }
     }
 
-    fn set_passage(&mut self, passage: Option<Passage>) -> Result<()> {
-        self.current.as_mut().ok_or_else(out_of_order)?.passage = passage;
+    fn set_span(&mut self, span: Option<Span>) -> Result<()> {
+        self.current.as_mut().ok_or_else(out_of_order)?.span = span;
         Ok(())
     }
 
-    pub fn command(
-        &mut self,
-        subxid: u32,
-        changes: Vec<Change>,
-        mut starts_command: bool,
-    ) -> Result<()> {
+    /// Starts a table sync within a transaction of txferry's own, with all the source's records.
+    pub fn put_sync_schema(&mut self, scope: Scope, records: Vec<Change>) -> Result<()> {
+        self.put(0, ObjectId(0), &Payload::SyncSchema(scope))?;
+        self.put_changes(0, records, Changes::ContinueCommand)
+    }
+
+    fn put_changes(&mut self, subxid: u32, changes: Vec<Change>, first: Changes) -> Result<()> {
+        let mut starts_command = first == Changes::StartCommand;
         self.schema_changed = true;
         for change in changes {
             if let Change::Put { record, .. } = &change {
@@ -353,19 +377,21 @@ impl Translator {
         Ok(())
     }
 
+    /// Begins a transaction of txferry's own, which ends at the present position.
     pub fn begin_own(&mut self) {
         self.current = Some(Current {
             txn: OWN_TXN,
             streamed: false,
             opened: false,
-            passage: None,
+            span: None,
         });
     }
 
     pub fn commit_own(&mut self) -> Result<()> {
-        self.end_transaction(Kind::CommitTxn, None, self.position, Time::now())
+        self.end_transaction(Kind::CommitTxn, None, self.position, self.current_at)
     }
 
+    /// Adds an event to the present transaction.
     pub fn put(&mut self, subxid: u32, object: ObjectId, payload: &Payload) -> Result<()> {
         self.push(payload.kind(), subxid, object, &payload.encode()?)
     }
@@ -373,7 +399,8 @@ impl Translator {
     #[inline]
     fn push(&mut self, kind: Kind, subxid: u32, object: ObjectId, payload: &[u8]) -> Result<()> {
         let current = self.current.as_mut().ok_or_else(out_of_order)?;
-        if !std::mem::replace(&mut current.opened, true) {
+        if !current.opened {
+            current.opened = true;
             self.block.push(Event::new(Kind::OpenTxn, current.txn));
         }
         if !self.silenced.contains(&current.txn) {

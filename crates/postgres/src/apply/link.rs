@@ -4,27 +4,27 @@
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use txferry_core::{Error, ErrorKind, ObjectId, Result, Stop};
-use txferry_pgwire::{Conn, ConnInfo, encode, literal};
+use txferry_core::{Error, ErrorKind, ObjectId, Result};
+use txferry_pgwire::sqlstate::UNDEFINED_OBJECT;
+use txferry_pgwire::{Conn, encode, literal};
+pub use txferry_stream::loader::retry::encoding_help;
+use txferry_stream::model::Model;
 use txferry_stream::row::Format;
 use txferry_stream::setup::Setup;
-use txferry_stream::shape::Shape;
+use txferry_stream::target::{LoadedTable, ROW_MISSING};
 
-use crate::apply::model::Model;
-use crate::apply::statements::Statements;
-use crate::server::session;
+use super::statements::Statements;
 use crate::state::store::Write;
-
-/// The [`Error::code`] of an update or a delete that found no row.
-pub const ROW_MISSING: &str = "row missing";
 
 pub struct Link {
     pub conn: Conn,
     /// The table whose rows caused the last failure.
-    pub culprit: Option<ObjectId>,
+    pub failed_table: Option<ObjectId>,
     search_path: String,
+    /// One for each statement whose answer has not been read.
     expected: Vec<Expected>,
-    generation: u64,
+    /// The generation of the model for which `tables` holds.
+    generation: Option<u64>,
     tables: HashMap<ObjectId, Arc<Statements>>,
 }
 
@@ -32,17 +32,28 @@ pub struct Link {
 #[derive(Default)]
 pub struct Expected {
     pub rows: Option<u64>,
-    pub subject: Subject,
+    pub purpose: Purpose,
 }
 
+impl Expected {
+    pub fn of_table(table: ObjectId, rows: Option<u64>) -> Self {
+        Self {
+            rows,
+            purpose: Purpose::Rows(table, None),
+        }
+    }
+}
+
+/// What a statement is for, which decides how its failure is explained.
 #[derive(Default)]
-pub enum Subject {
+pub enum Purpose {
     #[default]
     Other,
+    /// It moves the stored position.
     Progress,
-    /// A statement that changes the schema.
+    /// It changes the schema, and this is its text.
     Schema(String),
-    /// A table's rows, and for a single row a query that prints its key.
+    /// It writes a table's rows. For a single row, there may be a query that prints the key.
     Rows(ObjectId, Option<Box<KeyQuery>>),
 }
 
@@ -52,48 +63,51 @@ pub struct KeyQuery {
     pub values: Vec<Option<Vec<u8>>>,
 }
 
-/// A connection for loading, on which the source's triggers, rules and foreign keys stay silent.
+/// Makes a connection fit for loading: the source's triggers, rules and foreign keys stay silent on
+/// it.
 pub fn prepare_session(conn: &mut Conn, setup: &Setup) -> Result<()> {
-    conn.execute("set session_replication_role = replica").map_err(|error| {
-        error.context("target").with_help(
-            "connect as a superuser, or run on the target: GRANT SET ON PARAMETER session_replication_role TO that role",
-        )
-    })?;
+    conn.execute("set session_replication_role = replica")
+        .map_err(|error| {
+            error.context("target").with_help(
+                "connect as a superuser, or run on the target: \
+             GRANT SET ON PARAMETER session_replication_role TO that role",
+            )
+        })?;
     // A zone that the target does not know leaves UTC.
-    drop(conn.query(
+    let _ = conn.query(
         "select set_config('TimeZone', $1, false)",
         &[&setup.time_zone],
-    ));
-    let sql = "select set_config('check_function_bodies', 'off', false), set_config('enable_memoize', 'off', false),
-                 set_config('maintenance_work_mem', '256MB', false), set_config('work_mem', '32MB', false),
-                 set_config('synchronous_commit', regexp_replace(current_setting('synchronous_commit'), 'off', 'on'), false),
-                 set_config('search_path', $1, false)";
-    conn.query(sql, &[&setup.search_path]).map(drop)
+    );
+    let sql = "
+        select set_config('check_function_bodies', 'off', false),
+               set_config('enable_memoize', 'off', false),
+               set_config('maintenance_work_mem', '256MB', false),
+               set_config('work_mem', '32MB', false),
+               set_config('synchronous_commit',
+                          regexp_replace(current_setting('synchronous_commit'), 'off', 'on'),
+                          false),
+               set_config('search_path', $1, false)";
+    conn.query(sql, &[&setup.search_path])?;
+    Ok(())
 }
 
 impl Link {
-    pub fn open(info: &ConnInfo, stop: &Stop, setup: &Setup) -> Result<Self> {
-        Self::on(session::target(info, stop)?, setup)
-    }
-
     pub fn on(mut conn: Conn, setup: &Setup) -> Result<Self> {
         prepare_session(&mut conn, setup)?;
         // Rows are found by their keys, and a plan made while a table was small must still suit it
         // when it is large.
         conn.execute("set enable_seqscan = off; set plan_cache_mode = force_generic_plan")?;
-        let (search_path, expected, tables) =
-            (setup.search_path.clone(), Vec::new(), HashMap::default());
         Ok(Self {
             conn,
-            culprit: None,
-            search_path,
-            expected,
-            generation: 0,
-            tables,
+            failed_table: None,
+            search_path: setup.search_path.clone(),
+            expected: Vec::new(),
+            generation: None,
+            tables: HashMap::default(),
         })
     }
 
-    /// Queues a statement that is sent again and again.
+    /// Queues a statement that is sent again and again, and so is kept prepared.
     pub fn send(
         &mut self,
         sql: &str,
@@ -103,7 +117,7 @@ impl Link {
     ) -> Result<()> {
         const MAX_UNANSWERED: usize = 4096;
         if self.expected.len() >= MAX_UNANSWERED {
-            self.wait()?;
+            self.check_answers()?;
         }
         self.expected.push(expected);
         match format {
@@ -123,81 +137,79 @@ impl Link {
     }
 
     /// Queues statements that change the schema.
-    pub fn alter(&mut self, statements: impl IntoIterator<Item = String>) -> Result<()> {
-        let mut statements = statements.into_iter().peekable();
-        if statements.peek().is_none() {
+    pub fn alter(&mut self, statements: Vec<String>) -> Result<()> {
+        if statements.is_empty() {
             return Ok(());
         }
-        self.scanning(|link| {
-            statements.try_for_each(|sql| {
+        self.with_table_scans(|link| {
+            for sql in statements {
                 link.conn.queue(&sql, &[])?;
                 link.expected.push(Expected {
                     rows: None,
-                    subject: Subject::Schema(sql),
+                    purpose: Purpose::Schema(sql),
                 });
-                Ok(())
-            })
+            }
+            Ok(())
         })
     }
 
     /// Runs `work` with the planner free to read whole tables.
-    pub fn scanning<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+    pub fn with_table_scans(&mut self, work: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
         self.send_plain("set local enable_seqscan = on")?;
-        let done = work(self)?;
+        work(self)?;
         self.send_plain("set local enable_seqscan = off")
-            .map(|()| done)
     }
 
     /// Waits for all that was sent, and checks it.
-    pub fn wait(&mut self) -> Result<()> {
-        let mut expected = std::mem::take(&mut self.expected);
+    pub fn check_answers(&mut self) -> Result<()> {
+        let expected = std::mem::take(&mut self.expected);
         if expected.is_empty() {
             return Ok(());
         }
         let outcomes = self.conn.finish();
         let warnings = self.conn.take_warnings();
-        let (index, error) = match outcomes {
-            Err(failure) => (failure.index, failure.error),
-            Ok(outcomes) => {
-                let short = expected
-                    .iter()
-                    .zip(&outcomes)
-                    .position(|(e, o)| e.rows.is_some_and(|rows| rows != o.count));
-                let Some(index) = short else {
-                    warnings
-                        .iter()
-                        .for_each(|warning| tracing::warn!("{warning}"));
-                    return Ok(());
-                };
-                (
-                    index,
-                    Error::failed("a row is missing").with_code(ROW_MISSING),
-                )
+        let outcomes = match outcomes {
+            Ok(outcomes) => outcomes,
+            Err(failure) => {
+                let failed = expected.into_iter().nth(failure.index).unwrap_or_default();
+                return Err(self.explain(failure.error, failed.purpose));
             }
         };
-        if error.kind() != ErrorKind::Failed {
-            return Err(error);
+        for (expected, outcome) in expected.into_iter().zip(&outcomes) {
+            if expected.rows.is_some_and(|rows| rows != outcome.count) {
+                let error = Error::failed("a row is missing").with_code(ROW_MISSING);
+                return Err(self.explain(error, expected.purpose));
+            }
         }
-        Err(
-            match expected.drain(..).nth(index).unwrap_or_default().subject {
-                Subject::Progress if error.code() == Some(ROW_MISSING) => {
-                    Error::transient("the target's position was moved by someone else")
+        for warning in warnings {
+            tracing::warn!("{warning}");
+        }
+        Ok(())
+    }
+
+    fn explain(&mut self, error: Error, purpose: Purpose) -> Error {
+        if error.kind() != ErrorKind::Failed {
+            return error;
+        }
+        let is_row_missing = error.code() == Some(ROW_MISSING);
+        match purpose {
+            Purpose::Progress if is_row_missing => {
+                Error::transient("the target's position was moved by someone else")
+            }
+            Purpose::Other | Purpose::Progress => error,
+            Purpose::Schema(sql) => schema_error(error, &sql),
+            Purpose::Rows(table, key) => {
+                self.failed_table = Some(table);
+                if is_row_missing
+                    && let Some(key) = key
+                    && let Some(key) = self.print_key(&key)
+                {
+                    return Error::failed(format!("the row with {key} is missing"))
+                        .with_code(ROW_MISSING);
                 }
-                Subject::Other | Subject::Progress => error,
-                Subject::Schema(sql) => schema_error(error, &sql),
-                Subject::Rows(table, key) => {
-                    self.culprit = Some(table);
-                    match key
-                        .filter(|_| error.code() == Some(ROW_MISSING))
-                        .and_then(|key| self.print_key(&key))
-                    {
-                        Some(key) => Error::failed(format!("the row with {key} is missing"))
-                            .with_code(ROW_MISSING),
-                        None => error,
-                    }
-                }
-            },
-        )
+                error
+            }
+        }
     }
 
     fn print_key(&mut self, key: &KeyQuery) -> Option<String> {
@@ -205,102 +217,73 @@ impl Link {
         self.send(&key.sql, key.format, &values, Expected::default())
             .ok()?;
         self.expected.clear();
-        Some(
-            self.conn
-                .finish()
-                .ok()?
-                .first()?
-                .rows
-                .first()?
-                .opt(0)?
-                .to_owned(),
-        )
+        let outcomes = self.conn.finish().ok()?;
+        let row = outcomes.first()?.rows.first()?;
+        row.opt(0).map(str::to_owned)
     }
 
-    /// Gives up the transaction, with whatever is still on its way.
-    pub fn roll_back(&mut self, sql: &str) -> Result<()> {
-        if let Err(error) = self.wait()
+    /// Runs a statement that rolls back, whatever has become of the statements that are still on
+    /// their way.
+    pub fn abandon(&mut self, rollback: &str) -> Result<()> {
+        if let Err(error) = self.check_answers()
             && error.kind() != ErrorKind::Failed
         {
             return Err(error);
         }
-        self.generation = 0;
-        self.conn.execute(sql)
+        // The rollback may undo DDL.
+        self.generation = None;
+        self.conn.execute(rollback)
     }
 
     /// The statements for a table's updates and deletes. They depend on the target's types and
     /// indexes.
-    pub fn statements(
-        &mut self,
-        model: &Model,
-        table: ObjectId,
-        name: &str,
-        shape: &Arc<Shape>,
-    ) -> Result<Arc<Statements>> {
-        if let Some(known) = self
-            .tables
-            .get(&table)
-            .filter(|_| self.generation == model.generation)
-        {
-            return Ok(known.clone());
-        }
-        if std::mem::replace(&mut self.generation, model.generation) != model.generation {
+    pub fn statements(&mut self, model: &Model, table: &LoadedTable) -> Result<Arc<Statements>> {
+        if self.generation != Some(model.generation) {
+            self.generation = Some(model.generation);
             self.tables.clear();
             self.conn.forget_prepared();
         }
+        if let Some(known) = self.tables.get(&table.id) {
+            return Ok(known.clone());
+        }
         self.send_plain("set local search_path = pg_catalog, pg_temp")?;
-        self.wait()?;
+        self.check_answers()?;
         let routing_root = model
             .schema
-            .routing_root(table)
+            .routing_root(table.id)
             .and_then(|root| model.schema.sql_name(root));
         let statements = Arc::new(Statements::read(
             &mut self.conn,
-            name,
+            &table.sql_name,
             routing_root,
-            shape.clone(),
+            table.shape.clone(),
         )?);
+        let path = literal(&self.search_path);
         self.send_plain(&format!(
-            "select pg_catalog.set_config('search_path', {}, true)",
-            literal(&self.search_path)
+            "select pg_catalog.set_config('search_path', {path}, true)"
         ))?;
-        self.tables.insert(table, statements.clone());
+        self.tables.insert(table.id, statements.clone());
         Ok(statements)
     }
 }
 
+/// Names the statement that the target refused, and the way out.
 pub fn schema_error(error: Error, sql: &str) -> Error {
     const SHOWN_CHARS: usize = 200;
     if error.kind() != ErrorKind::Failed {
         return error;
     }
     // The options of a user mapping hold passwords.
-    let head: String = sql
-        .split(" OPTIONS")
-        .next()
-        .unwrap_or_default()
-        .chars()
-        .take(SHOWN_CHARS)
-        .collect();
-    let help = match error.to_string() {
-        message if message.starts_with("role ") => {
-            "create the role on the target, or use --map-role or --no-owner"
-        }
-        _ => encoding_help(&error)
-            .unwrap_or("put that right on the target, and run again; nothing is lost meanwhile"),
+    let before_options = sql.split(" OPTIONS").next().unwrap_or_default();
+    let head: String = before_options.chars().take(SHOWN_CHARS).collect();
+    let help = if error.code() == Some(UNDEFINED_OBJECT) {
+        "create what is missing on the target, and run again; for a role, --map-role or \
+         --no-owner will do too"
+    } else {
+        encoding_help(&error)
+            .unwrap_or("put that right on the target, and run again; nothing is lost meanwhile")
     };
     error
         .context(format!("the target refused `{head}`"))
         .with_help(help)
-}
-
-/// The way out of text that the target's encoding cannot hold, if that is what the error is about.
-pub fn encoding_help(error: &Error) -> Option<&'static str> {
-    const NOT_IN_ENCODING: [&str; 2] = ["22021", "22P05"];
-    let help = "the target's encoding cannot hold this text: create the target with the source's encoding, or correct \
-        the text on the source and copy again";
-    error
-        .code()
-        .is_some_and(|code| NOT_IN_ENCODING.contains(&code))
-        .then_some(help)
 }

@@ -1,11 +1,11 @@
-//! The target.
+//! The loader's [`Target`](txferry_stream::target::Target) on a PostgreSQL server: net changes, DDL
+//! and the txn map as SQL.
 
-pub mod apply;
-pub mod early;
+mod copy;
 pub mod link;
-pub mod loader;
-pub mod model;
-pub mod pairs;
-pub mod rows;
+mod rows;
+mod session;
 pub mod statements;
-pub mod watchdog;
+pub mod target;
+mod watchdog;
+mod worker_thread;

@@ -8,28 +8,15 @@ use std::sync::Arc;
 
 use txferry_core::{Error, Result};
 use txferry_pgschema::{Column, Generated};
-use txferry_pgwire::{Conn, ident, literal};
+use txferry_pgwire::{Conn, Row, ident, literal};
 use txferry_stream::shape::Shape;
 
-/// Each column's type, and the equality of a B-tree index that has it.
-const COLUMNS: &str = "
-    select a.attname, format_type(a.atttypid, -1), e.operator, e.input = 'anyenum'::regtype, e.leads,
-           a.atttypid = any('{int2,int4,int8,text,varchar,uuid,date,timestamp,timestamptz,bool,numeric}'::regtype[]),
-           a.atttypid
-    from pg_attribute a left join lateral (
-      select format('operator(%s.%s)', o.oprnamespace::regnamespace, o.oprname) as operator, c.opcintype as input,
-             k.place = 1 and i.indpred is null as leads
-      from pg_index i, unnest(i.indkey::int2[], i.indclass::oid[]) with ordinality as k(attnum, class, place)
-      join pg_opclass c on c.oid = k.class
-      join pg_amop p on p.amopfamily = c.opcfamily and p.amoplefttype = c.opcintype and p.amoprighttype = c.opcintype
-      join pg_operator o on o.oid = p.amopopr
-      where i.indrelid = a.attrelid and k.attnum = a.attnum and p.amopstrategy = 3
-        and c.opcmethod = (select oid from pg_am where amname = 'btree')
-      order by i.indisreplident desc, i.indisprimary desc, c.opcdefault desc, k.place limit 1) e on true
-    where a.attrelid = to_regclass($1) and a.attnum > 0 and not a.attisdropped";
+/// For each column of a table: its type, and the equality of a B-tree index that has it.
+const COLUMNS: &str = include_str!("columns.sql");
 
 const BUILT_IN_EQUALS: &str = "operator(pg_catalog.=)";
 
+/// What is known of one table on the target.
 pub struct Statements {
     /// Quoted and qualified.
     table: String,
@@ -55,11 +42,52 @@ struct TargetColumn {
     cast: &'static str,
 }
 
+/// Updates of one kind can share a statement.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+pub struct UpdateKind {
+    pub key_changed: bool,
+    /// The cells that the source did not send.
+    pub unchanged: Vec<usize>,
+}
+
+/// What an update does with columns that are GENERATED ALWAYS AS IDENTITY.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Identities {
+    /// No UPDATE can write them, so it finds the row only if they have stayed the same.
+    Compared,
+    /// They get their new values, through [`Statements::reinsert`].
+    Written,
+}
+
 /// The cells of the new row that an update writes.
-pub struct Assignment {
+pub struct SetList {
     pub cells: Vec<usize>,
     /// Identity columns, which no update can write. They are compared instead, and follow `cells`.
     pub compared: Vec<usize>,
+}
+
+impl TargetColumn {
+    /// `row` is the column's in the answer to [`COLUMNS`].
+    fn new(sent: &Column, row: &Row) -> Result<Self> {
+        let type_name = row.text(1)?;
+        let type_oid: u32 = row.parse(6)?;
+        let other_type = sent
+            .member_type
+            .as_ref()
+            .filter(|(oid, _)| *oid != type_oid);
+        let built_in_equals = row.bool(5)?.then_some(BUILT_IN_EQUALS);
+        let is_enum = row.opt(3) == Some("t");
+        Ok(Self {
+            name: ident(&sent.name),
+            type_name: match other_type {
+                Some((_, sent_type)) => format!("{sent_type}::{type_name}"),
+                None => type_name.to_owned(),
+            },
+            is_cast: other_type.is_some(),
+            equals: row.opt(2).or(built_in_equals).map(str::to_owned),
+            cast: if is_enum { "::pg_catalog.anyenum" } else { "" },
+        })
+    }
 }
 
 impl Statements {
@@ -73,36 +101,13 @@ impl Statements {
         let rows = conn.query(COLUMNS, &[table])?;
         let column = |sent: &Column| {
             let name = sent.name.as_str();
-            let row = rows
-                .iter()
-                .find(|row| row.opt(0) == Some(name))
-                .ok_or_else(|| {
-                    Error::failed(format!(
-                        "the target has drifted: {table} or its column {name:?} is missing"
-                    ))
-                    .with_help("undo that change on the target, and run again")
-                })?;
-            let (type_name, type_oid): (_, u32) = (row.text(1)?, row.parse(6)?);
-            let other_type = sent
-                .member_type
-                .as_ref()
-                .filter(|(oid, _)| *oid != type_oid);
-            Ok(TargetColumn {
-                name: ident(name),
-                type_name: other_type.map_or(type_name.to_owned(), |(_, sent)| {
-                    format!("{sent}::{type_name}")
-                }),
-                is_cast: other_type.is_some(),
-                equals: row
-                    .opt(2)
-                    .or(row.bool(5)?.then_some(BUILT_IN_EQUALS))
-                    .map(str::to_owned),
-                cast: if row.opt(3) == Some("t") {
-                    "::pg_catalog.anyenum"
-                } else {
-                    ""
-                },
-            })
+            let Some(row) = rows.iter().find(|row| row.opt(0) == Some(name)) else {
+                let message =
+                    format!("the target has drifted: {table} or its column {name:?} is missing");
+                return Err(Error::failed(message)
+                    .with_help("undo that change on the target, and run again"));
+            };
+            TargetColumn::new(sent, row)
         };
         let columns: Vec<_> = shape.columns.iter().map(column).collect::<Result<_>>()?;
         Ok(Self {
@@ -140,28 +145,22 @@ impl Statements {
 
     /// `(values …) s(c0, c1, …)`, with a parameter for each of these cells in each row.
     fn values(&self, cells: &[usize], rows: usize) -> String {
-        let row = |row| {
-            let param = |(at, cell): (usize, &usize)| {
-                format!(
-                    "${}::{}",
-                    row * cells.len() + at + 1,
-                    self.columns[*cell].type_name
-                )
-            };
-            format!("({})", list(cells.iter().enumerate().map(param)))
-        };
-        match cells.len() {
-            0 => format!("pg_catalog.generate_series(1, {rows}) s"),
-            width => {
-                format!(
-                    "(values {}) s({})",
-                    list((0..rows).map(row)),
-                    list((0..width).map(|at| format!("c{at}")))
-                )
-            }
+        if cells.is_empty() {
+            return format!("pg_catalog.generate_series(1, {rows}) s");
         }
+        let row = |row: usize| {
+            let numbered = (row * cells.len() + 1..).zip(cells);
+            let param = |(number, cell): (usize, &usize)| {
+                format!("${number}::{}", self.columns[*cell].type_name)
+            };
+            format!("({})", list(numbered.map(param)))
+        };
+        let rows = list((0..rows).map(row));
+        let names = list((0..cells.len()).map(|index| format!("c{index}")));
+        format!("(values {rows}) s({names})")
     }
 
+    /// The condition that a column of `alias` equals the column `value` of the `VALUES` list.
     fn equal(&self, alias: &str, cell: usize, value: usize) -> String {
         let TargetColumn {
             name, equals, cast, ..
@@ -174,8 +173,8 @@ impl Statements {
 
     /// The relations to join with `t`, and the condition that finds each key's row.
     ///
-    /// For many rows the search is fenced off, so that whatever the statistics say, the plan is one
-    /// index probe each.
+    /// For many rows the search is a subquery with `offset 0`, which the planner cannot merge. So
+    /// whatever the statistics say, the plan is one index probe each.
     fn by_key(&self, more_cells: &[usize], rows: usize) -> String {
         let values = self.values(&[&self.shape.key, more_cells].concat(), rows);
         let matches = |alias| {
@@ -206,31 +205,35 @@ impl Statements {
         )
     }
 
-    /// A key that stays is not written. `identities` lets identity columns be, for
-    /// [`Statements::reinsert`].
-    pub fn assignment(
-        &self,
-        unchanged: &[usize],
-        key_changed: bool,
-        identities: bool,
-    ) -> Assignment {
-        let is_news = |cell: &usize| {
-            !unchanged.contains(cell) && (key_changed || !self.shape.key.contains(cell))
+    /// A key that stays is not written.
+    pub fn set_list(&self, kind: &UpdateKind, identities: Identities) -> SetList {
+        let mut set = SetList {
+            cells: Vec::new(),
+            compared: Vec::new(),
         };
-        let news = self.shape.writable().map(|(cell, _)| cell).filter(is_news);
-        let (cells, compared) =
-            news.partition(|cell| identities || !self.shape.columns[*cell].identity_always);
-        Assignment { cells, compared }
+        for (cell, column) in self.shape.writable() {
+            if kind.unchanged.contains(&cell)
+                || (!kind.key_changed && self.shape.key.contains(&cell))
+            {
+                continue;
+            }
+            if column.identity_always && identities == Identities::Compared {
+                set.compared.push(cell);
+            } else {
+                set.cells.push(cell);
+            }
+        }
+        set
     }
 
-    pub fn update(&self, Assignment { cells, compared }: &Assignment, rows: usize) -> String {
-        let (table, first) = (self.scanned(), self.shape.key.len());
+    pub fn update(&self, SetList { cells, compared }: &SetList, rows: usize) -> String {
+        let table = self.scanned();
+        let first = self.shape.key.len();
         let mut found = self.by_key(&[&cells[..], compared].concat(), rows);
-        found.extend(
-            (first + cells.len()..)
-                .zip(compared)
-                .map(|(value, cell)| format!(" and {}", self.equal("t", *cell, value))),
-        );
+        for (value, cell) in (first + cells.len()..).zip(compared) {
+            found += &format!(" and {}", self.equal("t", *cell, value));
+        }
+        // With nothing to write, it still has to find the row.
         if cells.is_empty() {
             return format!("select from {table} t, {found}");
         }
@@ -242,30 +245,27 @@ impl Statements {
 
     /// An update of one row as a delete and an insert, which can give an identity column a new
     /// value.
-    pub fn reinsert(&self, Assignment { cells, .. }: &Assignment) -> String {
+    pub fn reinsert(&self, SetList { cells, .. }: &SetList) -> String {
         let value = |(cell, _): (usize, _)| match cells.iter().position(|sent| *sent == cell) {
-            Some(at) => format!("s.c{} as v{cell}", self.shape.key.len() + at),
+            Some(index) => format!("s.c{} as v{cell}", self.shape.key.len() + index),
             None => format!("t.{} as v{cell}", self.columns[cell].name),
         };
-        let (table, names) = (
-            &self.table,
-            list(
-                self.shape
-                    .writable()
-                    .map(|(cell, _)| self.columns[cell].name.clone()),
-            ),
-        );
-        let (found, values) = (
-            self.by_key(cells, 1),
-            list(self.shape.writable().map(value)),
-        );
+        let table = &self.table;
         let scanned = self.scanned();
+        let found = self.by_key(cells, 1);
+        let values = list(self.shape.writable().map(value));
+        let names = list(
+            self.shape
+                .writable()
+                .map(|(cell, _)| self.columns[cell].name.clone()),
+        );
         format!(
             "with gone as (delete from {scanned} t using {found} returning {values})
              insert into {table} ({names}) overriding system value select * from gone"
         )
     }
 
+    /// A query that prints a key for an error message.
     pub fn print_key(&self) -> String {
         let names = list(
             self.shape
@@ -314,19 +314,19 @@ impl Statements {
             .enumerate()
             .filter_map(narrow)
             .collect();
-        let (table, values) = (self.scanned(), self.values(&self.content(), 1));
-        let (stored, wanted) = (
-            self.stored_text(),
-            self.text(|(value, _)| format!("s.c{value}")),
-        );
+        let table = self.scanned();
+        let values = self.values(&self.content(), 1);
+        let stored = self.stored_text();
+        let wanted = self.text(|(value, _)| format!("s.c{value}"));
         format!(
-            "delete from {table} t where (t.tableoid, t.ctid) = (select x.tableoid, x.ctid from {table} x, {values}
-             where {narrowed}{stored} = {wanted} limit 1 for update of x skip locked)"
+            "delete from {table} t where (t.tableoid, t.ctid) = (
+               select x.tableoid, x.ctid from {table} x, {values}
+               where {narrowed}{stored} = {wanted} limit 1 for update of x skip locked)"
         )
     }
 
-    /// Notes keyless rows for [`Statements::delete_noted`].
-    pub fn note(&self, rows: usize) -> String {
+    /// Lists the digests of keyless rows, for [`Statements::delete_listed`].
+    pub fn list_digests(&self, rows: usize) -> String {
         let wanted = digest(&self.text(|(value, _)| format!("s.c{value}")));
         format!(
             "insert into txferry.target_scratch select {wanted} from {}",
@@ -334,17 +334,21 @@ impl Statements {
         )
     }
 
-    /// Deletes as many of each kind of row as were noted, in one pass over the table.
-    pub fn delete_noted(&self) -> String {
-        let (table, stored) = (&self.table, digest(&self.stored_text()));
+    /// Deletes as many of each kind of row as were listed, in one pass over the table.
+    pub fn delete_listed(&self) -> String {
+        let table = &self.table;
+        let stored = digest(&self.stored_text());
         format!(
-            "with noted as (delete from txferry.target_scratch returning digest),
-             wanted as (select digest, pg_catalog.count(*) as twins from noted group by digest),
-             found as materialized (select x.ctid as place, {stored} as digest from only {table} x
-                                    where ({stored} in (select digest from wanted)) is true for update skip locked),
-             ranked as (select place, digest, pg_catalog.row_number() over (partition by digest) as rank from found)
-             delete from only {table} t
-             where t.ctid = any(array(select place from ranked join wanted using (digest) where rank <= twins))"
+            "with listed as (delete from txferry.target_scratch returning digest),
+             wanted as (select digest, pg_catalog.count(*) as twins from listed group by digest),
+             found as materialized (
+               select x.ctid as place, {stored} as digest from only {table} x
+               where ({stored} in (select digest from wanted)) is true for update skip locked),
+             ranked as (
+               select place, digest, pg_catalog.row_number() over (partition by digest) as rank
+               from found)
+             delete from only {table} t where t.ctid = any(array(
+               select place from ranked join wanted using (digest) where rank <= twins))"
         )
     }
 }
@@ -357,6 +361,7 @@ fn list(items: impl Iterator<Item = String>) -> String {
     items.collect::<Vec<_>>().join(", ")
 }
 
+/// The statement that copies these columns into a table.
 pub fn copy_in<'a>(table: &str, columns: impl Iterator<Item = &'a Column>, format: &str) -> String {
     match list(columns.map(|column| ident(&column.name))).as_str() {
         "" => format!("copy {table} from stdin (format {format})"),

@@ -1,17 +1,18 @@
 //! Keeps a long load from waiting, through a second session.
 //!
-//! A lock of one of txferry's own open or prepared transactions would be held until a commit that
-//! comes after this batch, so that transaction is rolled back, to be loaded at its commit. Anyone
-//! else is named, and waited for.
+//! A batch may wait for a lock of one of txferry's own open or prepared transactions. That lock
+//! would be held until a commit that comes after the batch, so the transaction is rolled back, to
+//! be loaded at its commit. Anyone else is named, and waited for.
 //!
 //! The target's WAL writer sleeps for 200 ms at a time, and a load that outruns it spends a quarter
 //! of its time writing, syncing and making segments itself. So the writer is woken whenever WAL has
 //! piled up.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use txferry_core::{Result, Stop};
 use txferry_job::{Job, Monitor, State};
 use txferry_pgwire::{Conn, ConnInfo, literal};
@@ -19,66 +20,95 @@ use txferry_stream::payload::Time;
 
 use crate::server::session;
 
+/// How long a batch may take before the watchdog looks at what it waits for.
 const PATIENCE: Duration = Duration::from_millis(250);
 const IDLE_PAUSE: Duration = Duration::from_millis(100);
-const NUDGE_PAUSE: Duration = Duration::from_millis(20);
+const WAKING_PAUSE: Duration = Duration::from_millis(20);
 
 /// An empty transaction, whose commit wakes the WAL writer.
-const NUDGE: &str = "select pg_current_xact_id() where pg_current_wal_insert_lsn() - pg_current_wal_flush_lsn() > 512 * 1024";
+const WAKE_WAL_WRITER: &str = "
+    select pg_current_xact_id()
+    where pg_current_wal_insert_lsn() - pg_current_wal_flush_lsn() > 512 * 1024";
 
 /// The loader's backend `$1`, and all that it waits for, directly or not. A prepared transaction is
-/// 0.
-const CHAIN: &str = "with recursive chain(pid) as (
-    select $1::int union select unnest(pg_blocking_pids(pid)) from chain where pid <> 0)";
+/// 0. The next two queries follow this.
+const CHAIN: &str = "
+    with recursive chain(pid) as (
+      select $1::int union select unnest(pg_blocking_pids(pid)) from chain where pid <> 0)";
 const END_OWN_OPEN: &str = "
     select pg_terminate_backend(pid) from chain join pg_stat_activity using (pid)
     join txferry.target_txn_map on xid(target_txn) = backend_xid";
 const OWN_PREPARED: &str = "
-    , locks as materialized (select *, row(locktype, database, relation, page, tuple, transactionid, classid, objid)::text
-                             as object from pg_locks)
-    select distinct gid from txferry.target_txn_map join pg_prepared_xacts on transaction = xid(target_txn)
+    , locks as materialized (
+      select *, row(locktype, database, relation, page, tuple, transactionid, classid, objid)::text
+                as object
+      from pg_locks)
+    select distinct gid from txferry.target_txn_map
+    join pg_prepared_xacts on transaction = xid(target_txn)
     join locks own on own.transactionid = transaction and own.pid is null
     join locks held on held.virtualtransaction = own.virtualtransaction
     join locks wanted on wanted.object = held.object and not wanted.granted
     where wanted.pid in (select pid from chain) and 0 = any(pg_blocking_pids(wanted.pid))";
 const BLOCKERS: &str = "
-    select string_agg(case when pid = 0 then 'a prepared transaction'
-      else format('process %s (%s, %s)', pid, usename, coalesce(nullif(application_name, ''), backend_type)) end, ', ')
-    from unnest(pg_blocking_pids($1::int)) as blockers(pid) left join pg_stat_activity using (pid)";
+    select string_agg(
+      case when pid = 0 then 'a prepared transaction'
+           else format('process %s (%s, %s)', pid, usename,
+                       coalesce(nullif(application_name, ''), backend_type)) end, ', ')
+    from unnest(pg_blocking_pids($1::int)) as blockers(pid)
+    left join pg_stat_activity using (pid)";
 
+/// What the loader and its streaming workers are doing.
+#[derive(Clone, Default)]
+pub struct Workload(Arc<Mutex<Busy>>);
+
+#[derive(Clone, Copy, Default)]
+struct Busy {
+    batch: Option<RunningBatch>,
+    /// How many streaming workers are at an assignment.
+    workers: usize,
+}
+
+#[derive(Clone, Copy)]
+struct RunningBatch {
+    started: Instant,
+    /// How fresh the target is without it.
+    current_at: Time,
+}
+
+impl Busy {
+    fn batch_older_than(&self, age: Duration) -> Option<RunningBatch> {
+        self.batch.filter(|batch| batch.started.elapsed() > age)
+    }
+}
+
+impl Workload {
+    pub fn start_batch(&self, current_at: Time) {
+        self.0.lock().batch = Some(RunningBatch {
+            started: Instant::now(),
+            current_at,
+        });
+    }
+
+    pub fn end_batch(&self) {
+        self.0.lock().batch = None;
+    }
+
+    pub fn while_streaming<T>(&self, work: impl FnOnce() -> T) -> T {
+        self.0.lock().workers += 1;
+        let done = work();
+        self.0.lock().workers -= 1;
+        done
+    }
+}
+
+/// The watchdog's thread, which ends when this is dropped.
 pub struct Watchdog {
-    work: Work,
     stop: Stop,
     thread: Option<JoinHandle<()>>,
 }
 
-/// What the loader and its threads are at.
-#[derive(Clone, Default)]
-pub struct Work(Arc<Mutex<Busy>>);
-
-#[derive(Clone, Copy, Default)]
-struct Busy {
-    /// Since when the loader has been at its batch, and since when the target has been behind.
-    batch: Option<(Instant, Time)>,
-    /// How many open transactions are being given rows.
-    early: usize,
-}
-
-impl Work {
-    fn busy(&self) -> MutexGuard<'_, Busy> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    pub fn early<T>(&self, load: impl FnOnce() -> T) -> T {
-        self.busy().early += 1;
-        let loaded = load();
-        self.busy().early -= 1;
-        loaded
-    }
-}
-
 impl Watchdog {
-    pub fn start(job: &Job, info: &ConnInfo, loader_pid: i32, work: Work) -> Self {
+    pub fn start(job: &Job, info: &ConnInfo, loader_pid: i32, workload: Workload) -> Self {
         let stop = job.stop.child();
         let mut watch = Watch {
             info: info.clone(),
@@ -87,24 +117,20 @@ impl Watchdog {
             loader_pid,
             conn: None,
         };
-        let seen = work.clone();
-        let thread = std::thread::spawn(move || watch.run(&seen));
+        let thread = std::thread::spawn(move || watch.run(&workload));
         Self {
-            work,
             stop,
             thread: Some(thread),
         }
-    }
-
-    pub fn set_busy(&self, behind_since: Option<Time>) {
-        self.work.busy().batch = behind_since.map(|time| (Instant::now(), time));
     }
 }
 
 impl Drop for Watchdog {
     fn drop(&mut self) {
         self.stop.request();
-        drop(self.thread.take().map(JoinHandle::join));
+        if let Some(thread) = self.thread.take() {
+            let _ = thread.join();
+        }
     }
 }
 
@@ -113,48 +139,56 @@ struct Watch {
     monitor: Monitor,
     stop: Stop,
     loader_pid: i32,
+    /// It is opened when first needed, and again after any failure.
     conn: Option<Conn>,
 }
 
 impl Watch {
-    fn run(&mut self, work: &Work) {
-        let (mut pause, mut looked_at) = (IDLE_PAUSE, Instant::now());
+    fn run(&mut self, workload: &Workload) {
+        let mut pause = IDLE_PAUSE;
+        let mut looked_at = Instant::now();
         while self.stop.sleep(pause).is_ok() {
-            let Busy { batch, early } = *work.busy();
-            let lasts = |time| batch.filter(|(since, _)| since.elapsed() > time);
-            if let Some((_, behind_since)) =
-                lasts(PATIENCE).filter(|_| looked_at.elapsed() > PATIENCE)
+            let busy = *workload.0.lock();
+            if let Some(batch) = busy.batch_older_than(PATIENCE)
+                && looked_at.elapsed() > PATIENCE
             {
                 looked_at = Instant::now();
                 self.monitor
-                    .update(|now| now.lag_seconds = behind_since.seconds_ago());
-                self.look().unwrap_or_else(|error| {
-                    tracing::debug!("cannot see what the load waits for: {error}")
-                });
+                    .update(|now| now.lag_seconds = batch.current_at.seconds_ago());
+                if let Err(error) = self.look_at_locks() {
+                    tracing::debug!("cannot see what the load waits for: {error}");
+                }
             }
-            pause = match (early > 0 || lasts(NUDGE_PAUSE).is_some()).then(|| self.nudge()) {
-                Some(Ok(true)) => NUDGE_PAUSE,
-                Some(Ok(false)) | None => IDLE_PAUSE.min(pause * 2),
-                Some(Err(_)) => PATIENCE,
-            };
+            pause = IDLE_PAUSE.min(pause * 2);
+            if busy.workers > 0 || busy.batch_older_than(WAKING_PAUSE).is_some() {
+                match self.wake_wal_writer() {
+                    Ok(Wal::PiledUp) => pause = WAKING_PAUSE,
+                    Ok(Wal::Written) => {}
+                    Err(_) => pause = PATIENCE,
+                }
+            }
         }
     }
 
     fn connect(&mut self) -> Result<Conn> {
-        self.conn
-            .take()
-            .map_or_else(|| session::target(&self.info, &self.stop), Ok)
+        match self.conn.take() {
+            Some(conn) => Ok(conn),
+            None => session::target(&self.info, &self.stop),
+        }
     }
 
-    /// Returns whether there was WAL to write.
-    fn nudge(&mut self) -> Result<bool> {
+    fn wake_wal_writer(&mut self) -> Result<Wal> {
         let mut conn = self.connect()?;
-        let nudged = !conn.simple(NUDGE)?.is_empty();
+        let rows = conn.simple(WAKE_WAL_WRITER)?;
         self.conn = Some(conn);
-        Ok(nudged)
+        Ok(if rows.is_empty() {
+            Wal::Written
+        } else {
+            Wal::PiledUp
+        })
     }
 
-    fn look(&mut self) -> Result<()> {
+    fn look_at_locks(&mut self) -> Result<()> {
         let mut conn = self.connect()?;
         let pid = self.loader_pid.to_string();
         if let Some(blockers) = conn.query_one(BLOCKERS, &[&pid])?.opt(0) {
@@ -180,4 +214,10 @@ impl Watch {
             tracing::warn!("the load waits for {blocker}");
         }
     }
+}
+
+/// What the watchdog found of the target's WAL.
+enum Wal {
+    Written,
+    PiledUp,
 }

@@ -10,8 +10,9 @@ use std::time::{Duration, Instant};
 
 use txferry_core::{Position, Result};
 use txferry_pgwire::Conn;
+use txferry_stream::feed::Pace;
 
-use crate::capture::{Capture, Pace};
+use super::Capture;
 use crate::state::slot::Slot;
 
 /// A backlog up to this size is read in one slice, and so nullified as one batch.
@@ -23,6 +24,48 @@ const MAX_SLICE_BYTES: u64 = 512 << 20;
 const LONG_TRANSACTION_BYTES: u64 = 8 << 20;
 const CONFIRM_INTERVAL: Duration = Duration::from_secs(10);
 
+/// Whether a backlog could be read in slices.
+#[derive(PartialEq, Eq)]
+pub(super) enum Slices {
+    Read,
+    NoSpareSlot,
+}
+
+/// How to read the next slice.
+struct NextSlice {
+    bytes: u64,
+    /// Asks for a preview. It is how much WAL a long transaction may have written before the
+    /// slice.
+    begun: Option<u64>,
+}
+
+impl NextSlice {
+    fn first(backlog_bytes: u64) -> Self {
+        let bytes = if backlog_bytes <= WHOLE_BYTES {
+            backlog_bytes
+        } else {
+            FIRST_SLICE_BYTES
+        };
+        Self { bytes, begun: None }
+    }
+
+    /// `unfinished` is how much of this slice's WAL may belong to a transaction that has not ended.
+    fn following(&self, unfinished: u64) -> Self {
+        if unfinished < LONG_TRANSACTION_BYTES {
+            return Self {
+                bytes: MAX_SLICE_BYTES.min(self.bytes * 3),
+                begun: None,
+            };
+        }
+        // A transaction that outlasts a slice is decoded again for the next, which must then reach
+        // far.
+        Self {
+            bytes: MAX_SLICE_BYTES.max(self.bytes * 4),
+            begun: (self.bytes < MAX_SLICE_BYTES).then_some(unfinished),
+        }
+    }
+}
+
 impl Capture<'_> {
     /// Reads up to `goal`. `pace` is what follows there.
     pub(super) fn read_backlog(
@@ -31,83 +74,73 @@ impl Capture<'_> {
         goal: Position,
         pace: Pace,
     ) -> Result<()> {
-        if self.read_slices(conn, goal, pace)? {
-            Ok(())
-        } else {
-            self.follow(conn, Some(goal))
+        match self.read_slices(conn, goal, pace)? {
+            Slices::Read => Ok(()),
+            Slices::NoSpareSlot => self.follow(conn, Some(goal)),
         }
     }
 
-    /// Stops exactly at `goal`, if a record ends there. Returns false if the source has no slot to
-    /// spare.
+    /// Stops exactly at `goal`, if a record ends there.
     pub(super) fn read_slices(
         &mut self,
         conn: &mut Conn,
         goal: Position,
         pace: Pace,
-    ) -> Result<bool> {
+    ) -> Result<Slices> {
         let Some(mut copy) = self.copy_slot(conn)? else {
-            return Ok(false);
+            return Ok(Slices::NoSpareSlot);
         };
-        let (start, mut confirmed_at) = (self.events.position, Instant::now());
+        let start = self.position();
         let total = goal.0.saturating_sub(start.0);
-        let (mut slice, mut begun) = (
-            if total <= WHOLE_BYTES {
-                total
-            } else {
-                FIRST_SLICE_BYTES
-            },
-            None,
-        );
-        while self.events.position < goal {
-            let from = self.events.position;
-            self.job
-                .monitor
-                .update(|now| (now.done, now.total) = (from.0 - start.0, total));
-            let is_last = goal.0 - from.0 < slice + slice / 2;
+        let mut slice = NextSlice::first(total);
+        let mut confirmed_at = Instant::now();
+        while self.position() < goal {
+            let from = self.position();
+            self.job.monitor.update(|now| {
+                now.done = from.0 - start.0;
+                now.total = total;
+            });
+            let is_last = goal.0 - from.0 < slice.bytes + slice.bytes / 2;
             let end = if is_last {
                 goal
             } else {
-                Position(from.0 + slice)
+                Position(from.0 + slice.bytes)
             };
-            let Some(reached) = self.read_slice(conn, &copy, end, begun.take())? else {
+            let Some(reached) = self.read_slice(conn, &copy, end, slice.begun.take())? else {
+                // The slice must be read again, and the copy has moved past it.
                 copy.drop_own(conn)?;
                 let Some(anew) = self.copy_slot(conn)? else {
-                    return Ok(false);
+                    return Ok(Slices::NoSpareSlot);
                 };
                 copy = anew;
                 continue;
             };
-            let after_last_commit = reached.0.saturating_sub(self.events.position.0);
-            self.events.progress(reached);
-            self.flush(if is_last { pace } else { Pace::SliceEnd })?;
-            // A transaction that outlasts a slice is decoded again for the next, which must then
-            // reach far.
-            let unfinished = if self.events.has_open_streams() {
-                slice
+            let after_last_commit = reached.0.saturating_sub(self.position().0);
+            self.out.events.progress(reached);
+            self.out
+                .flush(if is_last { pace } else { Pace::SliceEnd })?;
+            let unfinished = if self.out.events.has_open_streams() {
+                slice.bytes
             } else {
                 after_last_commit
             };
-            let in_one_transaction = unfinished >= LONG_TRANSACTION_BYTES;
-            begun = Some(unfinished).filter(|_| in_one_transaction && slice < MAX_SLICE_BYTES);
-            slice = if in_one_transaction {
-                MAX_SLICE_BYTES.max(slice * 4)
-            } else {
-                MAX_SLICE_BYTES.min(slice * 3)
-            };
+            slice = slice.following(unfinished);
             if confirmed_at.elapsed() > CONFIRM_INTERVAL && !is_last {
-                self.slot.advance(conn, self.sink.safe_position()?)?;
+                self.slot.advance(conn, self.out.sink.confirmable()?)?;
                 confirmed_at = Instant::now();
             }
         }
         copy.drop_own(conn)?;
-        Ok(true)
+        Ok(Slices::Read)
     }
 
+    /// A temporary copy of the slot, at the present position. `None` if the source has no slot to
+    /// spare.
     fn copy_slot(&self, conn: &mut Conn) -> Result<Option<Slot>> {
-        let copy = self.slot.temporary_copy(conn)?;
-        copy.iter()
-            .try_for_each(|copy| copy.advance(conn, self.events.position))?;
-        Ok(copy)
+        let Some(copy) = self.slot.temporary_copy(conn)? else {
+            return Ok(None);
+        };
+        copy.advance(conn, self.position())?;
+        Ok(Some(copy))
     }
 }

@@ -1,21 +1,23 @@
-//! Follows the source through a walsender, and does each second what the stream cannot: sequences,
-//! silent aborts and the position of an idle database.
+//! Follows the source through a walsender, and each second does what the stream cannot: it reads
+//! the sequences, asks about silent aborts, and finds out how fresh the stream is.
 
 use std::time::{Duration, Instant};
 
 use txferry_core::{Error, Position, Result};
 use txferry_pgwire::{Conn, Replication, format_lsn, ident, literal};
+use txferry_stream::feed::Pace;
+use txferry_stream::payload::Time;
 
-use crate::capture::{Capture, Pace, stream_by};
+use super::{Capture, stream_by};
 use crate::server::{sequences, session};
-use crate::state::slot;
 
 const TICK: Duration = Duration::from_secs(1);
+/// A source that says nothing for this long is taken to be gone.
 const SILENCE: Duration = Duration::from_secs(90);
 /// A walsender whose every message wakes its reader is a third as quick as one whose reader takes
-/// large gulps.
+/// many at a time. So above this rate the reader pauses between reads.
 const BUSY_BYTES_PER_SECOND: f64 = 4e6;
-const GULP_PAUSE: Duration = Duration::from_millis(3);
+const BUSY_PAUSE: Duration = Duration::from_millis(3);
 const RECEIVE_BUFFER_BYTES: usize = 208 << 10;
 
 /// What the source holds back of an open transaction is left to load after its commit.
@@ -27,14 +29,26 @@ struct Stream {
     head: Position,
     heard_at: Instant,
     next_tick: Instant,
+    /// Set from a tick's time until a moment between transactions comes, at which it is done.
+    is_tick_due: bool,
     commits_at_tick: u64,
     /// Values that wait for the stream to pass the position at which they were read.
     sequences: Option<(Position, sequences::Values)>,
     sequences_due: Instant,
+    /// Where the source's WAL ended at some time. A stream that has passed that position is at
+    /// least as fresh as that time.
+    probe: Option<(Position, Time)>,
+}
+
+/// Whether to go on following.
+#[derive(PartialEq, Eq)]
+enum Following {
+    GoesOn,
+    Ends,
 }
 
 impl Capture<'_> {
-    /// Returns at `goal`, or when there is work for SQL: a refresh, or a new backlog.
+    /// Returns at `goal`, or when there is work for SQL: a table sync, or a new backlog.
     pub(super) fn follow(&mut self, conn: &mut Conn, goal: Option<Position>) -> Result<()> {
         let mut stream = self.start_stream()?;
         let pace = if goal.is_some() {
@@ -42,43 +56,68 @@ impl Capture<'_> {
         } else {
             Pace::Live
         };
-        let (mut rate, mut is_tick) = (Rate::new(), false);
+        let mut rate = Rate::new();
         loop {
             let bytes = self.receive(&mut stream, pace)?;
             if Instant::now() >= stream.next_tick {
-                is_tick = true;
-                let safe = self.sink.safe_position()?.min(self.events.position);
-                stream
-                    .conn
-                    .send_status(stream.head.max(self.events.position).0, safe.0, true)?;
+                self.confirm(&mut stream)?;
                 stream.next_tick = Instant::now() + TICK;
+                stream.is_tick_due = true;
             }
-            let mut leave = false;
-            if self.events.is_between_transactions() {
-                let awaited = goal.or(stream.sequences.as_ref().map(|(position, _)| *position));
-                let arrived = awaited
-                    .is_some_and(|position| position <= stream.head.max(self.events.position));
-                if (is_tick || arrived) && stream.head > self.events.position {
-                    self.events.progress(stream.head);
-                }
-                if let Some((_, values)) = stream.sequences.take_if(|_| arrived) {
-                    self.log_sequences(values)?;
-                }
-                leave = if goal.is_some() {
-                    arrived
-                } else {
-                    is_tick && self.tick(conn, &mut stream)?
-                };
-                is_tick = false;
+            let mut following = Following::GoesOn;
+            if self.out.events.is_between_transactions() {
+                following = self.between_transactions(conn, &mut stream, goal)?;
             }
-            self.flush(pace)?;
-            if leave {
+            self.out.flush(pace)?;
+            if following == Following::Ends {
                 return stream.conn.end_copy_both();
             }
             if rate.is_busy(bytes) {
-                self.job.stop.sleep(GULP_PAUSE)?;
+                self.job.stop.sleep(BUSY_PAUSE)?;
             }
         }
+    }
+
+    /// The source has sent all that ended up to here.
+    fn received(&self, stream: &Stream) -> Position {
+        stream.head.max(self.position())
+    }
+
+    /// Tells the source what it may discard, and asks how far it has read.
+    fn confirm(&mut self, stream: &mut Stream) -> Result<()> {
+        let confirmed = self.out.sink.confirmable()?.min(self.position());
+        stream
+            .conn
+            .send_status(self.received(stream).0, confirmed.0, true)
+    }
+
+    /// Adds txferry's own events, which may stand only between the source's transactions.
+    fn between_transactions(
+        &mut self,
+        conn: &mut Conn,
+        stream: &mut Stream,
+        goal: Option<Position>,
+    ) -> Result<Following> {
+        let is_tick = stream.is_tick_due;
+        stream.is_tick_due = false;
+        let received = self.received(stream);
+        let following = match goal {
+            Some(goal) if goal <= received => Following::Ends,
+            None if is_tick => self.tick(conn, stream)?,
+            _ => Following::GoesOn,
+        };
+        if let Some((_, time)) = stream.probe.take_if(|(head, _)| *head <= received) {
+            self.out.events.current_at = time;
+        }
+        let sequences = stream.sequences.take_if(|(head, _)| *head <= received);
+        let wants_position = is_tick || sequences.is_some() || following == Following::Ends;
+        if wants_position && received > self.position() {
+            self.out.events.progress(received);
+        }
+        if let Some((_, values)) = sequences {
+            self.log_sequences(values)?;
+        }
+        Ok(following)
     }
 
     fn start_stream(&mut self) -> Result<Stream> {
@@ -90,24 +129,28 @@ impl Capture<'_> {
             .iter()
             .map(|(name, value)| format!("{name} {}", literal(value)))
             .collect();
-        let (slot, from) = (ident(&self.slot.name), format_lsn(self.events.position.0));
+        let slot = ident(&self.slot.name);
+        let from = format_lsn(self.position().0);
         conn.start_copy_both(&format!(
             "START_REPLICATION SLOT {slot} LOGICAL {from} ({})",
             options.join(", ")
         ))?;
-        self.events.resume();
+        self.out.events.resume();
         let now = Instant::now();
         Ok(Stream {
             conn,
             head: Position(0),
             heard_at: now,
             next_tick: now,
-            commits_at_tick: self.events.commits,
+            commits_at_tick: self.out.events.commits,
+            is_tick_due: false,
+            probe: None,
             sequences: None,
             sequences_due: now,
         })
     }
 
+    /// Takes what has arrived, waiting until the next tick at most. Returns its size in bytes.
     fn receive(&mut self, stream: &mut Stream, pace: Pace) -> Result<usize> {
         let mut must_reply = false;
         let bytes = stream.conn.receive(
@@ -116,7 +159,7 @@ impl Capture<'_> {
                 match message {
                     Replication::Data { bytes, .. } => self.accept(bytes, pace)?,
                     Replication::Keepalive { wal_end, reply } => {
-                        if self.events.is_between_transactions() {
+                        if self.out.events.is_between_transactions() {
                             stream.head = stream.head.max(Position(wal_end));
                         }
                         must_reply |= reply;
@@ -127,9 +170,7 @@ impl Capture<'_> {
         )?;
         if must_reply {
             // Confirming nothing lets a source shut down as soon as all is received.
-            stream
-                .conn
-                .send_status(stream.head.max(self.events.position).0, 0, false)?;
+            stream.conn.send_status(self.received(stream).0, 0, false)?;
         }
         if bytes > 0 {
             stream.heard_at = Instant::now();
@@ -142,35 +183,43 @@ impl Capture<'_> {
         Ok(bytes)
     }
 
-    /// Returns whether there is work for SQL.
-    fn tick(&mut self, conn: &mut Conn, stream: &mut Stream) -> Result<bool> {
+    /// The following ends if there is work for SQL.
+    fn tick(&mut self, conn: &mut Conn, stream: &mut Stream) -> Result<Following> {
         /// Reading sequences takes at most this share of the time, however many there are.
         const SEQUENCE_SHARE: u32 = 20;
-        const NEW_BACKLOG_BYTES: u64 = 64 << 20;
-        const NEW_BACKLOG_COMMITS: u64 = 1000;
         self.find_aborts(conn)?;
         let started = Instant::now();
-        let is_due = stream.sequences.is_none() && started >= stream.sequences_due;
-        let values = if is_due {
-            sequences::read_for(conn, &self.job.name)?
-        } else {
-            None
-        };
-        let (head, recent_xid) = slot::head(conn)?;
-        self.events.recent_xid = recent_xid;
+        let mut values = None;
+        if stream.sequences.is_none() && started >= stream.sequences_due {
+            values = sequences::read_for(conn, &self.job.name)?;
+        }
+        let asked_at = Time::now();
+        let head = self.read_head(conn)?;
+        stream.probe.get_or_insert((head, asked_at));
         if let Some(values) = values {
             stream.sequences_due = started + started.elapsed() * SEQUENCE_SHARE;
-            if values != self.logged_sequences || (self.events.schema_changed && !values.is_empty())
+            if values != self.logged_sequences
+                || (self.out.events.schema_changed && !values.is_empty())
             {
                 stream.sequences = Some((head, values));
             }
         }
-        self.refresh = self.sink.take_refresh();
-        let commits = self.events.commits
-            - std::mem::replace(&mut stream.commits_at_tick, self.events.commits);
-        let is_behind = head.0.saturating_sub(self.events.position.0) > NEW_BACKLOG_BYTES;
-        Ok(self.refresh.is_some()
-            || (is_behind && commits > NEW_BACKLOG_COMMITS && !self.events.has_open_streams()))
+
+        self.take_sync_request();
+        let commits = self.out.events.commits - stream.commits_at_tick;
+        stream.commits_at_tick = self.out.events.commits;
+        if self.sync_request.is_some() || self.has_new_backlog(head, commits) {
+            return Ok(Following::Ends);
+        }
+        Ok(Following::GoesOn)
+    }
+
+    /// Whether the stream has fallen far behind on many small transactions, which SQL reads faster.
+    fn has_new_backlog(&self, head: Position, commits_since_tick: u64) -> bool {
+        const BACKLOG_BYTES: u64 = 64 << 20;
+        const BACKLOG_COMMITS: u64 = 1000;
+        let is_behind = head.0.saturating_sub(self.position().0) > BACKLOG_BYTES;
+        is_behind && commits_since_tick > BACKLOG_COMMITS && !self.out.events.has_open_streams()
     }
 }
 
@@ -195,10 +244,9 @@ impl Rate {
         self.bytes += bytes;
         let elapsed = self.since.elapsed();
         if elapsed >= WINDOW {
-            *self = Self {
-                busy: self.bytes as f64 > BUSY_BYTES_PER_SECOND * elapsed.as_secs_f64(),
-                ..Self::new()
-            };
+            self.busy = self.bytes as f64 > BUSY_BYTES_PER_SECOND * elapsed.as_secs_f64();
+            self.since = Instant::now();
+            self.bytes = 0;
         }
         self.busy
     }

@@ -90,9 +90,9 @@ mod tests {
     /// The messages of `whole` that are accepted, and whether the two agree.
     fn skip(preview: &str, whole: &str) -> (String, bool) {
         let mut skipper = Skipper::new();
-        preview
-            .split_whitespace()
-            .for_each(|message| skipper.preview(message.as_bytes()));
+        for message in preview.split_whitespace() {
+            skipper.preview(message.as_bytes());
+        }
         let new: Vec<_> = whole
             .split_whitespace()
             .filter(|message| skipper.is_new(message.as_bytes()))

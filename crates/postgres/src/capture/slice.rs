@@ -3,9 +3,10 @@
 
 use txferry_core::{Error, Position, Result};
 use txferry_pgwire::{Conn, format_lsn, literal};
+use txferry_stream::feed::Pace;
 
-use crate::capture::preview::Skipper;
-use crate::capture::{Capture, Pace, stream_by};
+use super::preview::Skipper;
+use super::{Capture, stream_by};
 use crate::server::session;
 use crate::state::slot::Slot;
 
@@ -27,13 +28,17 @@ impl Capture<'_> {
         end: Position,
         begun: Option<u64>,
     ) -> Result<Option<Position>> {
-        let (from, bytes) = (self.events.position, end.0 - self.events.position.0);
-        let is_worth_it = bytes >= MIN_PREVIEWED_BYTES && self.sink.runs_short();
-        let previewer = begun
-            .filter(|_| is_worth_it)
-            .map_or(Ok(None), |begun| self.previewer(conn, slot, begun))?;
+        let from = self.position();
+        let bytes = end.0 - from.0;
+        let mut previewer = None;
+        if let Some(begun) = begun
+            && bytes >= MIN_PREVIEWED_BYTES
+            && self.out.sink.runs_short()
+        {
+            previewer = self.previewer(conn, slot, begun)?;
+        }
         let mut skipper = Skipper::new();
-        self.events.resume();
+        self.out.events.resume();
         self.ask(conn, slot, end)?;
         if let Some((mut conn, slot)) = previewer {
             tracing::debug!("previewing a slice of the backlog");
@@ -46,24 +51,22 @@ impl Capture<'_> {
                 skipper.preview(message);
                 self.accept(message, Pace::Backlog)
             })?;
-            self.flush(Pace::SliceEnd)?;
+            self.out.flush(Pace::SliceEnd)?;
         }
         each_message(conn, |message| {
             if skipper.is_new(message) {
-                self.accept(message, Pace::Backlog)
-            } else {
-                Ok(())
+                self.accept(message, Pace::Backlog)?;
             }
+            Ok(())
         })?;
         if !skipper.agrees() {
             tracing::debug!("a slice of the backlog differs from its preview, and is read again");
             return Ok(None);
         }
-        Ok(Some(
-            slot.state(conn)?
-                .ok_or_else(|| Error::transient("a temporary slot is gone"))?
-                .confirmed,
-        ))
+        let state = slot
+            .state(conn)?
+            .ok_or_else(|| Error::transient("a temporary slot is gone"))?;
+        Ok(Some(state.confirmed))
     }
 
     /// A second session that decodes as the first does, with a copy of its slot, if the source can
@@ -80,9 +83,13 @@ impl Capture<'_> {
             Ok(slot.temporary_copy(&mut conn)?.map(|copy| (conn, copy)))
         });
         self.job.stop.check()?;
-        Ok(previewer
-            .inspect_err(|error| tracing::debug!("a slice goes without a preview: {error}"))
-            .unwrap_or(None))
+        match previewer {
+            Ok(previewer) => Ok(previewer),
+            Err(error) => {
+                tracing::debug!("a slice goes without a preview: {error}");
+                Ok(None)
+            }
+        }
     }
 
     /// Asks for a slot's messages up to `end`, which [`each_message`] then takes.
@@ -92,7 +99,8 @@ impl Capture<'_> {
             .iter()
             .map(|(name, value)| format!(", '{name}', {}", literal(value)))
             .collect();
-        let (name, end) = (literal(&slot.name), format_lsn(end.0));
+        let name = literal(&slot.name);
+        let end = format_lsn(end.0);
         let select = format!(
             "select data from pg_logical_slot_get_binary_changes({name}, '{end}', null{options})"
         );
@@ -102,13 +110,16 @@ impl Capture<'_> {
     }
 }
 
+/// Hands over the one value of each row of a binary COPY. A row is the count of its values (1), a
+/// length and the bytes.
 fn each_message(conn: &mut Conn, mut each: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
     const COPY_HEADER_BYTES: usize = 19;
     let mut header_bytes = COPY_HEADER_BYTES;
-    let rows = conn.finish_copy_out(|row| match row.get(std::mem::take(&mut header_bytes)..) {
+    // The header comes with the first row, and the trailer is a count of -1.
+    conn.finish_copy_out(|row| match row.get(std::mem::take(&mut header_bytes)..) {
         Some([0, 1, _, _, _, _, message @ ..]) => each(message),
         Some([] | [0xff, 0xff]) => Ok(()),
         _ => Err(Error::failed("it sent a malformed row of changes")),
-    });
-    rows.map(drop)
+    })?;
+    Ok(())
 }

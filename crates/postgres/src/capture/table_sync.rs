@@ -1,4 +1,4 @@
-//! Copying tables anew while the replication goes on: for `resync`, for a wider policy, and for
+//! Copies tables anew while the replication goes on: for `resync`, for a wider policy, and for
 //! tables that changed under the first copy.
 //!
 //! The rows come from a snapshot, and enter the log as one transaction at exactly that snapshot's
@@ -7,84 +7,119 @@
 
 use std::collections::BTreeSet;
 
-use txferry_core::{ObjectId, Result, Scope};
-use txferry_pgschema::{Change, Schema, Settings};
+use txferry_core::{Error, ObjectId, Result};
+use txferry_pgschema::{Change, Record, Schema, Settings, Table};
 use txferry_pgwire::Conn;
+use txferry_stream::feed::Pace;
+use txferry_stream::model::SyncRequest;
 use txferry_stream::payload::Payload;
-use txferry_stream::translate::Translator;
 
+use super::Capture;
+use super::backlog::Slices;
+use super::sink::Outbox;
 use crate::sync::snapshot::{CopyRange, Snapshot};
 
-#[derive(Clone, Debug)]
-pub struct SyncRequest {
-    pub stale: BTreeSet<ObjectId>,
-    /// What the target holds. The tables that `scope` adds to it are copied too.
-    pub held: Settings,
-    pub scope: Scope,
+const CHUNK_BYTES: usize = 1 << 20;
+
+impl Capture<'_> {
+    /// Does the table sync that was asked for, if one was. After a failure it is still due.
+    pub(super) fn sync_tables(&mut self, conn: &mut Conn) -> Result<()> {
+        self.take_sync_request();
+        let Some(request) = self.sync_request.clone() else {
+            return Ok(());
+        };
+        let snapshot = Snapshot::take(self.info, conn, None, &self.job.stop)?;
+        if self.read_slices(conn, snapshot.position, Pace::Backlog)? == Slices::NoSpareSlot {
+            return Err(
+                Error::failed("copying a table anew takes two spare replication slots").with_help(
+                    "raise max_replication_slots on the source, or drop slots that are not used",
+                ),
+            );
+        }
+        self.missed = write_sync(&request, &snapshot, conn, &mut self.out)?;
+        self.sync_request = None;
+        self.check_format()?;
+        self.out.flush(Pace::SliceEnd)
+    }
+
+    pub(super) fn take_sync_request(&mut self) {
+        if let Some(request) = self.out.sink.take_sync_request() {
+            self.sync_request = Some(request);
+        }
+    }
 }
 
-impl SyncRequest {
-    /// Returns the tables that changed again before they could be read. `flush` is called between
-    /// blocks of rows.
-    pub(super) fn write(
-        &self,
-        snapshot: &Snapshot,
-        conn: &mut Conn,
-        events: &mut Translator,
-        mut flush: impl FnMut(&mut Translator) -> Result<()>,
-    ) -> Result<BTreeSet<ObjectId>> {
-        const CHUNK_BYTES: usize = 1 << 20;
-        let held = Schema::new(snapshot.records.clone(), self.held.clone());
-        let schema = Schema::new(
-            snapshot.records.clone(),
-            Settings {
-                scope: self.scope.clone(),
-                ..self.held.clone()
-            },
-        );
-        let is_due = |id: &ObjectId| self.stale.contains(id) || held.get(*id).is_none();
-        let wanted = schema
-            .tables()
-            .filter(|id| schema.receivers(*id).iter().any(is_due));
-        let tables: Vec<_> = wanted
-            .filter_map(|id| Some((id, schema.table(id).filter(|t| t.logged)?)))
-            .collect();
+/// Writes the sync's transaction, and returns the tables that changed again before they could be
+/// read.
+fn write_sync(
+    request: &SyncRequest,
+    snapshot: &Snapshot,
+    conn: &mut Conn,
+    out: &mut Outbox,
+) -> Result<BTreeSet<ObjectId>> {
+    let held = Schema::new(snapshot.records.clone(), request.held.clone());
+    let wider = Settings {
+        scope: request.scope.clone(),
+        ..request.held.clone()
+    };
+    let schema = Schema::new(snapshot.records.clone(), wider);
+    let put = |record: &Record| Change::Put {
+        record: record.clone(),
+        reloaded: false,
+    };
+    out.events.begin_own();
+    out.events
+        .put_sync_schema(request.scope.clone(), schema.records().map(put).collect())?;
 
-        events.begin_own();
-        events.put(0, ObjectId(0), &Payload::SyncSchema(self.scope.clone()))?;
-        let put = |record: &txferry_pgschema::Record| Change::Put {
-            record: record.clone(),
-            reloaded: false,
-        };
-        events.command(0, schema.records().map(put).collect(), false)?;
-        let mut missed = BTreeSet::new();
-        for (id, table) in tables {
-            tracing::info!("copying {}", schema.path(id).unwrap_or_default());
-            let (mut chunk, mut begun) = (Vec::new(), false);
-            let mut write = |events: &mut Translator, chunk: &mut Vec<u8>| {
-                if !std::mem::replace(&mut begun, true) {
-                    events.put(0, id, &Payload::SyncBegin)?;
-                }
-                events.put(0, id, &Payload::SyncRows(chunk))?;
-                chunk.clear();
-                flush(events)
-            };
-            let intact = snapshot.copy(conn, &table, &CopyRange::whole_as_text(id), |row| {
-                chunk.extend_from_slice(row);
-                if chunk.len() >= CHUNK_BYTES {
-                    write(events, &mut chunk)
-                } else {
-                    Ok(())
-                }
-            })?;
-            if intact {
-                write(events, &mut chunk)?;
-                events.put(0, id, &Payload::SyncEnd)?;
-            } else {
-                missed.insert(id);
-            }
+    let is_due = |id: &ObjectId| request.tables.contains(id) || held.get(*id).is_none();
+    let mut missed = BTreeSet::new();
+    for id in schema.tables() {
+        // Partitions whose rows are routed are synced together.
+        if !schema.receivers(id).iter().any(is_due) {
+            continue;
         }
-        events.commit_own()?;
-        Ok(missed)
+        let Some(table) = schema.table(id).filter(|table| table.logged) else {
+            continue;
+        };
+        tracing::info!("copying {}", schema.path(id).unwrap_or_default());
+        let is_whole = write_table(snapshot, conn, id, &table, out)?;
+        if !is_whole {
+            missed.insert(id);
+        }
     }
+    out.events.commit_own()?;
+    Ok(missed)
+}
+
+/// Returns whether the snapshot still had the table's rows.
+fn write_table(
+    snapshot: &Snapshot,
+    conn: &mut Conn,
+    id: ObjectId,
+    table: &Table,
+    out: &mut Outbox,
+) -> Result<bool> {
+    let mut has_begun = false;
+    let mut write = |out: &mut Outbox, chunk: &mut Vec<u8>| {
+        if !has_begun {
+            has_begun = true;
+            out.events.put(0, id, &Payload::SyncBegin)?;
+        }
+        out.events.put(0, id, &Payload::SyncRows(chunk))?;
+        chunk.clear();
+        out.flush(Pace::Backlog)
+    };
+    let mut chunk = Vec::new();
+    let is_whole = snapshot.copy(conn, table, &CopyRange::whole_as_text(id), |row| {
+        chunk.extend_from_slice(row);
+        if chunk.len() >= CHUNK_BYTES {
+            write(out, &mut chunk)?;
+        }
+        Ok(())
+    })?;
+    if is_whole {
+        write(out, &mut chunk)?;
+        out.events.put(0, id, &Payload::SyncEnd)?;
+    }
+    Ok(is_whole)
 }

@@ -2,22 +2,24 @@
 //! dump it stands.
 
 use std::io::BufRead;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use txferry_core::event::Frame;
 use txferry_core::{Error, ErrorKind, EventId, Result, Stop};
 use txferry_dump::{Dump, Manifest};
-use txferry_job::{Job, outlive, workers};
+use txferry_job::workers::{self, stop_on_error};
+use txferry_job::{Job, outlive};
+use txferry_log::{Limits, Log};
 use txferry_pgschema::{Roles, Schema};
 use txferry_pgwire::{Conn, ConnInfo};
 use txferry_store::failure;
+use txferry_stream::feed::{self, FeedWriter};
+use txferry_stream::model::Model;
 use txferry_stream::payload::Time;
 use txferry_stream::setup::{check_source, gone};
 
-use crate::apply::loader::{Attached, Loader};
-use crate::capture::Sink;
+use crate::apply::target::Attached;
 use crate::commands::dump::{self, Copy};
-use crate::feed::Feed;
 use crate::server::session::{self, End};
 use crate::state::store::{self, Stored, Write};
 use crate::sync::first_copy::{self, FirstCopy, Rows};
@@ -33,34 +35,40 @@ pub fn load(job: &Job, place: &str, info: &ConnInfo, roles: &Roles) -> Result<()
         first,
         copy,
     };
-    outlive(job, || {
-        let mut conn = session::target(info, &job.stop)?;
-        session::lock(&mut conn, End::Target, &job.name, &job.stop)?;
-        let stored = store::read(&mut conn, &job.name)?;
-        stored.iter().try_for_each(|stored| {
-            check_source(&job.name, &stored.setup, &rows.copy.setup.source)
-        })?;
-        let mut stored = match stored {
-            Some(stored) if stored.copied => stored,
-            unfinished => first_copy(job, info, &mut conn, &rows, unfinished)?,
-        };
-        if stored.setup.dump != rows.copy.setup.dump {
-            return Err(Error::failed(format!(
-                "the target's replication {:?} belongs to another dump, or to `run`",
-                job.name
-            ))
-            .with_note("nothing was changed")
-            .with_help("load the dump that this target was started from, or load this one into an empty database"));
-        }
-        if stored.setup.set_roles(roles) {
-            Write::setup(&job.name, &stored.setup)?.run(&mut conn)?;
-        }
-        if stored.progress.checkpoint.last_event.0 + 1 >= dump.next_id().0 {
-            tracing::info!("the target already has all of this dump");
-            return expect_whole(&Attached::new(conn, &job.name, stored)?);
-        }
-        load_events(job, info, &dump, Attached::new(conn, &job.name, stored)?)
-    })
+    outlive(job, || attempt(job, info, roles, &rows))
+}
+
+fn attempt(job: &Job, info: &ConnInfo, roles: &Roles, rows: &DumpedRows) -> Result<()> {
+    let mut conn = session::target(info, &job.stop)?;
+    session::lock(&mut conn, End::Target, &job.name, &job.stop)?;
+    let stored = store::read(&mut conn, &job.name)?;
+    if let Some(stored) = &stored {
+        check_source(&job.name, &stored.setup, &rows.copy.setup.source)?;
+    }
+    let mut stored = match stored {
+        Some(stored) if stored.copied => stored,
+        unfinished => first_copy(job, info, &mut conn, rows, unfinished)?,
+    };
+    if stored.setup.dump != rows.copy.setup.dump {
+        return Err(Error::failed(format!(
+            "the target's replication {:?} belongs to another dump, or to `run`",
+            job.name
+        ))
+        .with_note("nothing was changed")
+        .with_help(
+            "load the dump that this target was started from, or load this one into an empty \
+             database",
+        ));
+    }
+    if stored.setup.set_roles(roles) {
+        Write::setup(&job.name, &stored.setup)?.run(&mut conn)?;
+    }
+    let target = Attached::new(conn, &job.name, stored)?;
+    if target.progress.checkpoint.last_event.0 + 1 >= rows.dump.next_id().0 {
+        tracing::info!("the target already has all of this dump");
+        return expect_whole(&target.model);
+    }
+    load_events(job, info, rows.dump, target)
 }
 
 /// Deletes the increments before the oldest event that the target may have to read again.
@@ -95,9 +103,9 @@ fn first_copy(
         parts,
         ..
     } = &rows.copy;
-    unfinished
-        .iter()
-        .try_for_each(|stored| first_copy::undo(conn, &job.name, stored))?;
+    if let Some(stored) = &unfinished {
+        first_copy::undo(conn, &job.name, stored)?;
+    }
     if session::identity(conn)? == setup.source
         && !txferry_pgschema::install::replications(conn)?.is_empty()
     {
@@ -121,71 +129,84 @@ fn first_copy(
         position: *position,
         taken_at: Time(*taken_at_micros),
     };
-    copy.run(conn, rows).inspect_err(|error| {
-        _ = error.kind() != ErrorKind::Transient && first_copy::abandon(info, &job.name)
-    })?;
+    if let Err(error) = copy.run(conn, rows) {
+        // A transient error is retried on the same copy. Any other leaves nothing behind.
+        if error.kind() != ErrorKind::Transient {
+            first_copy::abandon(info, &job.name);
+        }
+        return Err(error);
+    }
     store::read(conn, &job.name)?.ok_or_else(|| gone(&job.name))
 }
 
 /// The events pass through a local log, since the loader reads them out of order and more than
 /// once.
-fn load_events(job: &Job, info: &ConnInfo, dump: &Dump, mut target: Attached) -> Result<()> {
-    let (job, mark) = (
-        &Job {
-            stop: job.stop.child(),
-            ..job.clone()
-        },
-        target.progress.checkpoint,
-    );
-    let (feed, origin) = (
-        Feed::open(&job.state.join("load"))?,
-        target.model.setup.origin(&job.name),
-    );
-    let mut frames = dump.frames(EventId(mark.replay_from.0.saturating_sub(1)));
+fn load_events(job: &Job, info: &ConnInfo, dump: &Dump, target: Attached) -> Result<()> {
+    let job = &Job {
+        stop: job.stop.child(),
+        ..job.clone()
+    };
+    let checkpoint = target.progress.checkpoint;
+    let folder = job.state.join("load");
+    let log = Log::open(folder.join("log"), Limits::default())?;
+    let mut frames = dump.frames(EventId(checkpoint.replay_from.0.saturating_sub(1)));
     let Some(first) = frames.next().transpose()? else {
         return Ok(());
     };
-    feed.log.reset(&origin, first.first, mark.resume)?;
-    feed.signals().end = Some(dump.next_id());
-    let copy_frame = |frame: Result<Frame>| {
-        job.stop.check()?;
-        while !feed.has_room() {
-            job.stop.sleep(Duration::from_millis(50))?;
-        }
-        feed.log.append_frame(&frame?).map(drop)
-    };
-    target.conn.set_stop(job.stop.clone());
+    log.reset(
+        &target.model.setup.origin(&job.name),
+        first.first,
+        checkpoint.resume,
+    )?;
+    let frames = std::iter::once(Ok(first)).chain(frames);
+
+    let (mut writer, reader) = feed::open(log, Instant::now());
+    writer.announce_dump(dump.next_id());
     let catalog = target.catalog();
-    let loader = Loader::new(job, info, &feed, target, catalog)?;
+    let mut loader = target.into_loader(job, info, reader, catalog)?;
     let loaded = std::thread::scope(|scope| {
-        let feeding = scope.spawn(|| {
-            [Ok(first)]
-                .into_iter()
-                .chain(frames)
-                .try_for_each(copy_frame)
-                .inspect_err(|_| job.stop.request())
-        });
-        let loading = loader
-            .run()
-            .and_then(|end| expect_whole(&end))
-            .inspect_err(|_| job.stop.request());
+        let feeding =
+            scope.spawn(|| stop_on_error(&job.stop, feed_frames(writer, frames, &job.stop)));
+        let loading = loader.run().and_then(|()| expect_whole(loader.model()));
+        let loading = stop_on_error(&job.stop, loading);
         workers::first_cause([loading, workers::joined(feeding.join())])
     });
-    drop(feed);
-    drop(std::fs::remove_dir_all(job.state.join("load")));
+    drop(loader);
+    // The next load empties a log that is left.
+    let _ = std::fs::remove_dir_all(folder);
     loaded
 }
 
-fn expect_whole(target: &Attached) -> Result<()> {
-    let Some(table) = target.model.first_stale() else {
-        return Ok(());
-    };
-    Err(Error::failed(format!("the dump is loaded, but it does not hold the rows of {table}, which is empty"))
-        .with_help(
-            "dump and load again; if that does not bring them, make a new dump and load it into an empty database",
-        ))
+fn feed_frames(
+    mut feed: FeedWriter,
+    frames: impl Iterator<Item = Result<Frame>>,
+    stop: &Stop,
+) -> Result<()> {
+    for frame in frames {
+        stop.check()?;
+        while !feed.has_room() {
+            stop.sleep(Duration::from_millis(50))?;
+        }
+        feed.deliver_frame(&frame?)?;
+    }
+    Ok(())
 }
 
+/// Fails if a table still needs a sync, which only a later dump can bring.
+fn expect_whole(model: &Model) -> Result<()> {
+    let Some(table) = model.first_needing_sync() else {
+        return Ok(());
+    };
+    let table = model.name(table);
+    let message =
+        format!("the dump is loaded, but it does not hold the rows of {table}, which is empty");
+    Err(Error::failed(message).with_help(
+        "dump and load again; if that does not bring them, make a new dump and load it into an \
+         empty database",
+    ))
+}
+
+/// The rows of a dump's first copy.
 struct DumpedRows<'a> {
     dump: &'a Dump,
     first: &'a Manifest,
@@ -205,7 +226,7 @@ impl Rows for DumpedRows<'_> {
         part: usize,
         each: &mut dyn FnMut(&[u8]) -> Result<()>,
     ) -> Result<bool> {
-        if self.copy.stale.contains(&self.copy.parts[part].table) {
+        if self.copy.needs_sync.contains(&self.copy.parts[part].table) {
             return Ok(false);
         }
         let mut blob = self.dump.blob(self.first, &dump::rows_blob(part))?;

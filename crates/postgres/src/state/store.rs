@@ -2,22 +2,27 @@
 
 use std::collections::BTreeSet;
 
-use txferry_core::{Error, EventId, ObjectId, Position, Result};
+use txferry_core::{Error, EventId, ObjectId, Position, Result, SourceTxnId, TargetTxnId};
 use txferry_job::MapEntry;
 use txferry_pgschema::Record;
 use txferry_pgschema::install::quiet_transaction;
 use txferry_pgwire::sqlstate::INSUFFICIENT_PRIVILEGE;
 use txferry_pgwire::{Conn, Row, literal};
+use txferry_stream::batch::Checkpoint;
 use txferry_stream::payload::Time;
-use txferry_stream::sequencer::Checkpoint;
 use txferry_stream::setup::{Setup, from_json, to_json};
+use txferry_stream::target::NewEntry;
+
+pub use txferry_stream::target::Progress;
 
 const FORMAT: u32 = 1;
+/// The tables that have rows of each replication, without their prefix `target_`.
 const NAMED_TABLES: [&str; 5] = ["replications", "progress", "records", "stale", "txn_map"];
 /// Keeps two replications from making or dropping the tables at once.
 const SERIALIZE: &str =
     "select pg_catalog.pg_advisory_xact_lock(pg_catalog.hashtext('txferry.target'))";
 
+/// One replication, as the target has it.
 pub struct Stored {
     pub setup: Setup,
     /// False while the first copy is unfinished.
@@ -25,18 +30,10 @@ pub struct Stored {
     pub progress: Progress,
 }
 
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Progress {
-    pub checkpoint: Checkpoint,
-    /// When the source was at that checkpoint.
-    pub current_at: Time,
-    pub events_read: u64,
-    pub events_nullified: u64,
-    pub decodes_cut_short: u64,
-}
-
 fn is_installed(conn: &mut Conn) -> Result<bool> {
-    let exists = "select from pg_catalog.pg_tables where schemaname = 'txferry' and tablename = 'target_format'";
+    let exists = "
+        select from pg_catalog.pg_tables
+        where schemaname = 'txferry' and tablename = 'target_format'";
     if conn.query(exists, &[])?.is_empty() {
         return Ok(false);
     }
@@ -56,9 +53,11 @@ pub fn read(conn: &mut Conn, name: &str) -> Result<Option<Stored>> {
     if !is_installed(conn)? {
         return Ok(None);
     }
-    let sql = "select setup, copied, position, resume, last_event_id, replay_from, current_at_micros, events_read,
-                      events_nullified, decodes_cut_short
-               from txferry.target_replications join txferry.target_progress using (name) where name = $1";
+    let sql = "
+        select setup, copied, position, resume, last_event_id, replay_from, current_at_micros,
+               events_read, events_nullified, decodes_cut_short
+        from txferry.target_replications join txferry.target_progress using (name)
+        where name = $1";
     let stored = |row: &Row| {
         let checkpoint = Checkpoint {
             position: Position(row.parse(2)?),
@@ -114,6 +113,7 @@ pub fn records(conn: &mut Conn, name: &str) -> Result<Vec<Record>> {
     records.map_err(|error| error.context("the target's table txferry.target_records"))
 }
 
+/// The tables that need a sync.
 pub fn stale(conn: &mut Conn, name: &str) -> Result<BTreeSet<ObjectId>> {
     let rows = conn.query(
         "select id from txferry.target_stale where name = $1",
@@ -124,18 +124,28 @@ pub fn stale(conn: &mut Conn, name: &str) -> Result<BTreeSet<ObjectId>> {
         .collect()
 }
 
-/// The pairs whose target transaction is open or prepared.
+/// All entries of the txn map.
+pub fn entries(conn: &mut Conn, name: &str) -> Result<Vec<(SourceTxnId, TargetTxnId)>> {
+    let sql = "select source_txn, target_txn from txferry.target_txn_map where name = $1";
+    let entry = |row: &Row| Ok((SourceTxnId(row.parse(0)?), TargetTxnId(row.parse(1)?)));
+    conn.query(sql, &[name])?.iter().map(entry).collect()
+}
+
+/// The entries of the txn map whose target transaction is open or prepared.
 pub fn txn_map(conn: &mut Conn, name: &str) -> Result<Vec<MapEntry>> {
-    let sql = "select policy, source_txn, target_txn, case when gid is null then 'open' else 'prepared' end,
-                      extract(epoch from pg_catalog.now() - opened_at), bytes
-               from txferry.target_txn_map
-               left join pg_catalog.pg_prepared_xacts on transaction = pg_catalog.xid(target_txn)
-               where name = $1 and pg_catalog.pg_xact_status(target_txn) = 'in progress' order by source_txn";
+    let sql = "
+        select policy, source_txn, target_txn,
+               case when gid is null then 'open' else 'prepared' end,
+               extract(epoch from pg_catalog.now() - opened_at), bytes
+        from txferry.target_txn_map
+        left join pg_catalog.pg_prepared_xacts on transaction = pg_catalog.xid(target_txn)
+        where name = $1 and pg_catalog.pg_xact_status(target_txn) = 'in progress'
+        order by source_txn";
     let entry = |row: &Row| {
         Ok(MapEntry {
             policy: row.text(0)?.to_owned(),
-            source_txn: txferry_core::SourceTxnId(row.parse(1)?),
-            target_txn: txferry_core::TargetTxnId(row.parse(2)?),
+            source_txn: SourceTxnId(row.parse(1)?),
+            target_txn: TargetTxnId(row.parse(2)?),
             state: row.text(3)?.to_owned(),
             age_seconds: Some(row.parse(4)?),
             bytes: Some(row.parse(5)?),
@@ -159,8 +169,8 @@ pub fn begin(conn: &mut Conn, name: &str, setup: &Setup) -> Result<()> {
         conn.query(
             "insert into txferry.target_progress (name) values ($1)",
             &[name],
-        )
-        .map(drop)
+        )?;
+        Ok(())
     })?;
     share_with_owner(conn)
 }
@@ -169,25 +179,30 @@ pub fn begin(conn: &mut Conn, name: &str, setup: &Setup) -> Result<()> {
 ///
 /// Records of format 1 hold user mappings' passwords, so those are taken out first.
 pub fn share_with_owner(conn: &mut Conn) -> Result<()> {
-    let is_due = "select pg_catalog.pg_has_role(relowner, 'usage')
-                    and not pg_catalog.has_table_privilege('pg_database_owner', oid, 'select')
-                  from pg_catalog.pg_class where oid = 'txferry.target_records'::pg_catalog.regclass";
+    let is_due = "
+        select pg_catalog.pg_has_role(relowner, 'usage')
+               and not pg_catalog.has_table_privilege('pg_database_owner', oid, 'select')
+        from pg_catalog.pg_class where oid = 'txferry.target_records'::pg_catalog.regclass";
     if !conn.query_one(is_due, &[])?.bool(0)? {
         return Ok(());
     }
     quiet_transaction(conn, |conn| {
         conn.execute(SERIALIZE)?;
-        let mappings = "select name, record from txferry.target_records where record like '%\"user_mapping\"%'";
+        let mappings = r#"
+            select name, record from txferry.target_records
+            where record like '%"user_mapping"%'"#;
         for row in conn.query(mappings, &[])? {
             let record = Record::from_json(row.text(1)?)?;
             Write::record(row.text(0)?, record.id(), Some(&record))?.run(conn)?;
         }
-        let tables =
-            "select pg_catalog.string_agg(pg_catalog.format('txferry.%I', tablename), ', ') from pg_catalog.pg_tables
-                      where schemaname = 'txferry' and tablename ~ '^(target|large_objects)_'";
+        let tables = "
+            select pg_catalog.string_agg(pg_catalog.format('txferry.%I', tablename), ', ')
+            from pg_catalog.pg_tables
+            where schemaname = 'txferry' and tablename ~ '^(target|large_objects)_'";
         let tables = conn.query_one(tables, &[])?;
         conn.execute(&format!(
-            "grant usage on schema txferry to pg_database_owner; grant select on {} to pg_database_owner",
+            "grant usage on schema txferry to pg_database_owner;
+             grant select on {} to pg_database_owner",
             tables.text(0)?
         ))
     })
@@ -209,8 +224,10 @@ pub fn remove(conn: &mut Conn, name: &str) -> Result<()> {
     if !is_installed(conn)? {
         return Ok(());
     }
-    let prepared = "select gid from txferry.target_txn_map
-                    join pg_catalog.pg_prepared_xacts on transaction = pg_catalog.xid(target_txn) where name = $1";
+    let prepared = "
+        select gid from txferry.target_txn_map
+        join pg_catalog.pg_prepared_xacts on transaction = pg_catalog.xid(target_txn)
+        where name = $1";
     for row in conn.query(prepared, &[name])? {
         conn.execute(&format!("rollback prepared {}", literal(row.text(0)?)))?;
     }
@@ -232,7 +249,10 @@ pub fn remove(conn: &mut Conn, name: &str) -> Result<()> {
             tables.collect::<Vec<_>>().join(", ")
         ))?;
         // The database may be a source too.
-        conn.execute("do 'begin drop schema txferry; exception when dependent_objects_still_exist then null; end'")
+        conn.execute(
+            "do 'begin drop schema txferry;
+                 exception when dependent_objects_still_exist then null; end'",
+        )
     })
 }
 
@@ -255,8 +275,8 @@ impl Write {
         conn.query(
             self.sql,
             &self.params.iter().map(String::as_str).collect::<Vec<_>>(),
-        )
-        .map(drop)
+        )?;
+        Ok(())
     }
 
     pub fn setup(name: &str, setup: &Setup) -> Result<Self> {
@@ -277,9 +297,12 @@ impl Write {
 
     /// Changes one row, unless someone else has moved the position on from `before`.
     pub fn progress(name: &str, before: &Progress, after: &Progress) -> Self {
-        let sql = "update txferry.target_progress set position = $3, resume = $4, last_event_id = $5, replay_from = $6,
-                     current_at_micros = $7, events_read = $8, events_nullified = $9, decodes_cut_short = $10
-                   where name = $1 and position = $2::int8";
+        let sql = "
+            update txferry.target_progress
+            set position = $3, resume = $4, last_event_id = $5, replay_from = $6,
+                current_at_micros = $7, events_read = $8, events_nullified = $9,
+                decodes_cut_short = $10
+            where name = $1 and position = $2::int8";
         let Progress {
             checkpoint,
             current_at,
@@ -316,10 +339,36 @@ impl Write {
     }
 
     pub fn stale(name: &str, id: ObjectId, stale: bool) -> Self {
-        let sql = match stale {
-            true => "insert into txferry.target_stale values ($1, $2) on conflict do nothing",
-            false => "delete from txferry.target_stale where name = $1 and id = $2::int8",
+        let sql = if stale {
+            "insert into txferry.target_stale values ($1, $2) on conflict do nothing"
+        } else {
+            "delete from txferry.target_stale where name = $1 and id = $2::int8"
         };
         Self::new(sql, name, [(id.0 as i64).to_string()])
+    }
+
+    pub fn insert_entry(name: &str, entry: NewEntry) -> Self {
+        let sql = "
+            insert into txferry.target_txn_map (name, source_txn, policy, target_txn, bytes)
+            values ($1, $2, $3, $4, $5)";
+        let values = [
+            entry.source_txn.to_string(),
+            entry.policy,
+            entry.target_txn.to_string(),
+            entry.bytes.to_string(),
+        ];
+        Self::new(sql, name, values)
+    }
+
+    pub fn resize_entry(name: &str, txn: SourceTxnId, bytes: u64) -> Self {
+        let sql = "
+            update txferry.target_txn_map set bytes = $3
+            where name = $1 and source_txn = $2::int8 and bytes <> $3::int8";
+        Self::new(sql, name, [txn.to_string(), bytes.to_string()])
+    }
+
+    pub fn remove_entry(name: &str, txn: SourceTxnId) -> Self {
+        let sql = "delete from txferry.target_txn_map where name = $1 and source_txn = $2::int8";
+        Self::new(sql, name, [txn.to_string()])
     }
 }

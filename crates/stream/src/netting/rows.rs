@@ -27,6 +27,7 @@ pub struct NetChange<'a> {
     pub key_changed: bool,
 }
 
+#[derive(Default)]
 pub struct NetRows {
     /// The key's columns, in rising order. Empty for a multiset.
     key: Vec<usize>,
@@ -41,6 +42,7 @@ pub struct NetRows {
     scratch: Vec<u8>,
 }
 
+/// Some bytes of the arena.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 struct Slot {
     start: u32,
@@ -49,7 +51,9 @@ struct Slot {
 
 #[derive(Clone, Copy)]
 struct Entry {
+    /// The key that the row has on the target. `None` if the row is new.
     origin: Option<Slot>,
+    /// `None` if the row is deleted.
     row: Option<Slot>,
     /// The present key, once indexed.
     key: Slot,
@@ -61,15 +65,9 @@ struct Entry {
 
 impl NetRows {
     pub fn new(key: Vec<usize>) -> Self {
-        let (arena, entries, scratch) = Default::default();
         Self {
             key,
-            arena,
-            entries,
-            index: HashTable::new(),
-            indexed: 0,
-            existing: 0,
-            scratch,
+            ..Self::default()
         }
     }
 
@@ -97,12 +95,13 @@ impl NetRows {
         self.clear_for_more();
     }
 
-    /// Keeps the memory, which is dear to get anew, for about as many changes again.
+    /// Keeps the memory, which is slow to get anew, for about as many changes again.
     pub fn clear_for_more(&mut self) {
         self.arena.clear();
         self.entries.clear();
         self.index.clear();
-        (self.indexed, self.existing) = (0, 0);
+        self.indexed = 0;
+        self.existing = 0;
     }
 
     /// Adds the next change. `removed` hears of each event that it makes pointless: the rule, the
@@ -152,7 +151,8 @@ impl NetRows {
         {
             let entry = &mut self.entries[at];
             removed(Rule::DeleteInsert, entry.event, id);
-            (entry.row, entry.event) = (row, id);
+            entry.row = row;
+            entry.event = id;
             return;
         }
         self.entries.push(Entry {
@@ -177,24 +177,29 @@ impl NetRows {
         match (entry.row, entry.origin) {
             (None, _) => {}
             (Some(_), None) => removed(Rule::InsertUpdate, id, entry.event),
-            (Some(_), Some(_)) => removed(
-                Rule::UpdateUpdate,
-                std::mem::replace(&mut self.entries[at].event, id),
-                id,
-            ),
+            (Some(_), Some(_)) => {
+                removed(Rule::UpdateUpdate, entry.event, id);
+                self.entries[at].event = id;
+            }
         }
-        let known = entry
-            .row
-            .map(|slot| Row(slice(&self.arena, slot)))
-            .or(old.filter(|_| self.key.is_empty()));
+        // A value that was not sent is taken from the row's last version. The old row of a keyless
+        // table is whole.
+        let known = match entry.row {
+            Some(slot) => Some(Row(slice(&self.arena, slot))),
+            None if self.key.is_empty() => old,
+            None => None,
+        };
         let bytes = match known {
             Some(known) if partial => {
                 self.scratch.clear();
-                filled(new, known).for_each(|cell| self.scratch.extend_from_slice(cell));
+                for cell in filled(new, known) {
+                    self.scratch.extend_from_slice(cell);
+                }
                 &self.scratch
             }
             _ => new.0,
         };
+        // The new values take the place of the old ones, if they fit there.
         self.entries[at].row = Some(match entry.row {
             Some(Slot { start, len }) if bytes.len() <= len as usize => {
                 self.arena[start as usize..][..bytes.len()].copy_from_slice(bytes);
@@ -225,7 +230,8 @@ impl NetRows {
             }
             (Some(_), Some(_)) => removed(Rule::UpdateDelete, entry.event, id),
         }
-        (self.entries[at].row, self.entries[at].event) = (None, id);
+        self.entries[at].row = None;
+        self.entries[at].event = id;
         // A row deleted under its own key stays indexed, for an insert to revive.
         if self.key.is_empty() || entry.origin != Some(entry.key) {
             self.unlink(at);
@@ -286,21 +292,25 @@ impl NetRows {
             |at| hash(key_of(at)),
         );
         let newest = place.or_insert(at as u32).into_mut();
-        self.entries[at].hidden =
-            Some(std::mem::replace(newest, at as u32)).filter(|hidden| *hidden != at as u32);
+        let previous = *newest;
+        *newest = at as u32;
+        self.entries[at].hidden = (previous != at as u32).then_some(previous);
     }
 
+    /// Takes an entry out of the index, which uncovers the one that it hid.
     fn unlink(&mut self, at: usize) {
         let entry = &self.entries[at];
-        if let Ok(mut place) = self
+        let key_hash = hash(slice(&self.arena, entry.key));
+        let Ok(mut place) = self
             .index
-            .find_entry(hash(slice(&self.arena, entry.key)), |newest| {
-                *newest == at as u32
-            })
-        {
-            match entry.hidden {
-                Some(hidden) => *place.get_mut() = hidden,
-                None => drop(place.remove()),
+            .find_entry(key_hash, |newest| *newest == at as u32)
+        else {
+            return;
+        };
+        match entry.hidden {
+            Some(hidden) => *place.get_mut() = hidden,
+            None => {
+                place.remove();
             }
         }
     }
@@ -317,11 +327,15 @@ fn filled<'a>(new: Row<'a>, known: Row<'a>) -> impl Iterator<Item = &'a [u8]> {
     })
 }
 
+/// Makes `out` the cells of the key, or without one, all cells.
 #[inline]
 fn put_key<'a>(key: &[usize], mut cells: impl Iterator<Item = &'a [u8]>, out: &mut Vec<u8>) {
     out.clear();
     if key.is_empty() {
-        return cells.for_each(|cell| out.extend_from_slice(cell));
+        for cell in cells {
+            out.extend_from_slice(cell);
+        }
+        return;
     }
     let mut next = 0;
     for column in key {

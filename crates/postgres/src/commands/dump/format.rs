@@ -21,7 +21,8 @@ pub(super) const RECORDS_BLOB: &str = "records";
 pub struct Meta {
     pub(super) format: u32,
     pub(super) setup: Setup,
-    pub(super) bookmark: ResumePoint,
+    #[serde(rename = "bookmark")]
+    pub(super) resume_point: ResumePoint,
     pub copy: Option<Copy>,
 }
 
@@ -34,36 +35,39 @@ pub struct Copy {
     pub taken_at_micros: i64,
     pub parts: Vec<CopyRange>,
     /// The tables whose rows come as events instead.
-    pub stale: BTreeSet<ObjectId>,
+    #[serde(rename = "stale")]
+    pub needs_sync: BTreeSet<ObjectId>,
 }
 
 impl Meta {
     pub(super) fn of(manifest: &Manifest) -> Result<Self> {
-        match manifest
+        if manifest.backend != BACKEND {
+            return Err(Error::failed(format!(
+                "the dump is of {}, not of PostgreSQL",
+                manifest.backend
+            )));
+        }
+        let format = manifest
             .meta
             .get("format")
             .and_then(serde_json::Value::as_u64)
-        {
-            _ if manifest.backend != BACKEND => Err(Error::failed(format!(
-                "the dump is of {}, not of PostgreSQL",
-                manifest.backend
-            ))),
-            Some(format) if format > FORMAT.into() => Err(Error::failed(format!(
+            .unwrap_or_default();
+        if format > FORMAT.into() {
+            return Err(Error::failed(format!(
                 "the dump has format {format}, from a newer txferry"
             ))
-            .with_help(format!("upgrade txferry: this one reads format {FORMAT}"))),
-            _ => from_json("the dump's manifest", manifest.meta.to_string().as_bytes()),
+            .with_help(format!("upgrade txferry: this one reads format {FORMAT}")));
         }
+        from_json("the dump's manifest", manifest.meta.to_string().as_bytes())
     }
 }
 
 /// A dump's first increment, and the first copy that it holds.
 pub fn first_copy(dump: &Dump) -> Result<(&Manifest, Copy)> {
-    dump.increments()
-        .iter()
-        .rev()
-        .take(1)
-        .try_for_each(|last| Meta::of(last).map(drop))?;
+    // The newest increment is the first to show that a newer txferry has written here.
+    if let Some(last) = dump.increments().last() {
+        Meta::of(last)?;
+    }
     let missing = || Error::failed("the dump's first copy is missing");
     let first = dump.increments().first().ok_or_else(missing)?;
     Ok((first, Meta::of(first)?.copy.ok_or_else(missing)?))

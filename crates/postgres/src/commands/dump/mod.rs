@@ -4,25 +4,26 @@
 //! The first increment also holds the first copy: the records, and a blob for each part. The source
 //! is told that it may discard an increment's changes only when that is published.
 
-mod compact;
+mod first_dump;
 mod format;
 mod sink;
 
 use std::collections::BTreeSet;
 use std::io::Write;
-use std::path::PathBuf;
-use std::sync::{Mutex, PoisonError};
 
+use parking_lot::Mutex;
 use txferry_core::{Error, ErrorKind, Result, Stop};
 use txferry_dump::{Dump, IncrementWriter};
 use txferry_job::{Job, State, outlive, workers};
 use txferry_pgwire::{Conn, ConnInfo};
 use txferry_store::failure;
+use txferry_stream::compact::Compactor;
+use txferry_stream::model::{self, SyncRequest};
 use txferry_stream::setup::{Setup, to_json};
 
+use self::first_dump::FirstDump;
 use self::format::{BACKEND, FORMAT, Meta, RECORDS_BLOB};
 use self::sink::IncrementSink;
-use crate::capture::table_sync::SyncRequest;
 use crate::capture::{Capture, ResumePoint};
 use crate::server::session::{self, End};
 use crate::state::slot::Slot;
@@ -35,11 +36,13 @@ pub use self::format::{Copy, first_copy, records, rows_blob};
 
 pub fn dump(job: &Job, info: &ConnInfo, place: &str, compact: bool) -> Result<()> {
     outlive(job, || {
-        let (dump, mut conn) = (Dump::open(place)?, session::source(info, &job.stop)?);
+        let dump = Dump::open(place)?;
+        let mut conn = session::source(info, &job.stop)?;
         let planned = bootstrap::plan(job, &mut conn)?;
         let increment = dump.begin(BACKEND, &planned.origin(&job.name))?;
         session::lock(&mut conn, End::Source, &job.name, &job.stop)?;
         let marker = FirstDump::of(job, place);
+        let compactor = compact.then(Compactor::default);
         match dump.increments().last() {
             Some(last) => {
                 let meta = Meta {
@@ -48,17 +51,17 @@ pub fn dump(job: &Job, info: &ConnInfo, place: &str, compact: bool) -> Result<()
                 };
                 Slot::of(&planned.source, &job.name).claim_from(
                     &mut conn,
-                    meta.bookmark.position,
+                    meta.resume_point.position,
                     &job.stop,
                 )?;
                 marker.remove();
                 bootstrap::maintain(&mut conn, &job.name, &meta.setup)?;
                 bootstrap::widen(&mut conn, &job.name, &meta.setup.scope, &job.scope)?;
-                add_events(job, info, conn, increment, meta, compact)
+                add_events(job, info, conn, increment, meta, compactor)
             }
             None => {
                 let meta = begin(job, info, &mut conn, &increment, &marker, planned)?;
-                add_events(job, info, conn, increment, meta, compact)?;
+                add_events(job, info, conn, increment, meta, compactor)?;
                 marker.remove();
                 Ok(())
             }
@@ -66,47 +69,7 @@ pub fn dump(job: &Job, info: &ConnInfo, place: &str, compact: bool) -> Result<()
     })
 }
 
-/// A file that tells the slot of a killed first dump from that of another replication with the same
-/// name.
-///
-/// A kill can also leave it beside a finished dump, whose slot is in use. So it names its place,
-/// and holds for no other.
-struct FirstDump {
-    file: PathBuf,
-    place: String,
-}
-
-impl FirstDump {
-    fn of(job: &Job, place: &str) -> Self {
-        let folder = std::path::absolute(place)
-            .ok()
-            .filter(|_| !place.contains(":/"));
-        let place = folder.map_or(place.to_owned(), |folder| folder.display().to_string());
-        Self {
-            file: job.state.join("first-dump"),
-            place: place.trim_end_matches('/').to_owned(),
-        }
-    }
-
-    /// An empty file holds for any place.
-    fn was_begun(&self) -> bool {
-        std::fs::read(&self.file)
-            .is_ok_and(|place| place.is_empty() || place == self.place.as_bytes())
-    }
-
-    fn write(&self) -> Result<()> {
-        let folder = self.file.parent().map_or(Ok(()), std::fs::create_dir_all);
-        let written = folder.and_then(|()| std::fs::write(&self.file, &self.place));
-        written.map_err(|error| {
-            Error::failed(format!("cannot write {}: {error}", self.file.display()))
-        })
-    }
-
-    fn remove(&self) {
-        drop(std::fs::remove_file(&self.file));
-    }
-}
-
+/// Checks the source, installs the replication there, and writes the first copy.
 fn begin(
     job: &Job,
     info: &ConnInfo,
@@ -147,39 +110,35 @@ fn write_copy(
         .map_err(failure)?;
     blob.finish()?;
     let meter = Meter::start(job, &rows.schema, &rows.parts);
-    let (indexes, stale): (Vec<_>, _) =
-        ((0..rows.parts.len()).collect(), Mutex::new(BTreeSet::new()));
-    workers::for_each(
-        &job.stop,
-        &indexes,
-        |stop: &Stop| rows.open(stop),
-        |conn, index| {
-            let (part, mut blob, mut unshown) =
-                (&rows.parts[*index], increment.blob(&rows_blob(*index))?, 0);
-            let intact = rows.read(conn, *index, &mut |data| {
-                unshown += data.len();
-                if unshown >= CHUNK_BYTES {
-                    meter.add(part, std::mem::take(&mut unshown));
-                }
-                blob.write_all(data).map_err(failure)
-            })?;
-            stale
-                .lock()
-                .unwrap_or_else(PoisonError::into_inner)
-                .extend((!intact).then_some(part.table));
-            blob.finish().map(drop)
-        },
-    )?;
+    let indexes: Vec<_> = (0..rows.parts.len()).collect();
+    let missed = Mutex::new(BTreeSet::new());
+    let open = |stop: &Stop| rows.open(stop);
+    workers::for_each(&job.stop, &indexes, open, |conn, index| {
+        let part = &rows.parts[*index];
+        let mut blob = increment.blob(&rows_blob(*index))?;
+        let mut unshown_bytes = 0;
+        let is_whole = rows.read(conn, *index, &mut |data| {
+            unshown_bytes += data.len();
+            if unshown_bytes >= CHUNK_BYTES {
+                meter.add(part, unshown_bytes);
+                unshown_bytes = 0;
+            }
+            blob.write_all(data).map_err(failure)
+        })?;
+        if !is_whole {
+            missed.lock().insert(part.table);
+        }
+        blob.finish()?;
+        Ok(())
+    })?;
     meter.finish();
-    let (position, stale) = (
-        rows.snapshot.position,
-        stale.into_inner().unwrap_or_else(PoisonError::into_inner),
-    );
-    let text = crate::apply::model::needs_text(&rows.schema);
-    let bookmark = ResumePoint {
+
+    let position = rows.snapshot.position;
+    let missed = missed.into_inner();
+    let resume_point = ResumePoint {
         position,
-        text,
-        missed: stale.clone(),
+        text: model::needs_text(&rows.schema),
+        missed: missed.clone(),
         ..ResumePoint::default()
     };
     let copy = Copy {
@@ -187,12 +146,12 @@ fn write_copy(
         position,
         taken_at_micros: rows.taken_at.0,
         parts: rows.parts.clone(),
-        stale,
+        needs_sync: missed,
     };
     Ok(Meta {
         format: FORMAT,
         setup,
-        bookmark,
+        resume_point,
         copy: Some(copy),
     })
 }
@@ -204,31 +163,41 @@ fn add_events(
     conn: Conn,
     increment: IncrementWriter,
     mut meta: Meta,
-    compact: bool,
+    compactor: Option<Compactor>,
 ) -> Result<()> {
+    /// Another round is needed when a table has changed again before it could be synced.
     const MAX_ROUNDS: usize = 20;
     job.monitor.update(|now| now.state = State::CatchingUp);
-    let sink = IncrementSink::new(increment, compact, meta.bookmark.position);
-    let mut capture = Capture::new(job, info, &meta.setup, meta.bookmark.clone(), &sink).on(conn);
+    let mut sink = IncrementSink {
+        increment,
+        compactor,
+        published: meta.resume_point.position,
+    };
+    let mut capture = Capture::new(
+        job,
+        info,
+        conn,
+        &meta.setup,
+        meta.resume_point.clone(),
+        &mut sink,
+    );
     for _ in 0..MAX_ROUNDS {
-        if meta.setup.scope != job.scope || !meta.bookmark.missed.is_empty() {
-            let (stale, held) = (
-                meta.bookmark.missed.clone(),
-                meta.setup.settings(meta.setup.source_version),
-            );
-            sink.ask_for(SyncRequest {
-                stale,
-                held,
+        if meta.setup.scope != job.scope || !meta.resume_point.missed.is_empty() {
+            capture.request_sync(SyncRequest {
+                tables: meta.resume_point.missed.clone(),
+                held: meta.setup.settings(meta.setup.source_version),
                 scope: job.scope.clone(),
             });
         }
         capture.run()?;
-        (meta.setup.scope, meta.bookmark) = (job.scope.clone(), capture.bookmark());
-        if meta.bookmark.missed.is_empty() {
+        meta.setup.scope = job.scope.clone();
+        meta.resume_point = capture.resume_point();
+        if meta.resume_point.missed.is_empty() {
             break;
         }
     }
-    let (position, mut conn) = (meta.bookmark.position, capture.into_conn()?);
+    let position = meta.resume_point.position;
+    let mut conn = capture.into_conn()?;
     let json = serde_json::to_value(&meta)
         .map_err(|error| Error::failed(format!("cannot write JSON: {error}")))?;
     let manifest = sink.commit(position, json)?;

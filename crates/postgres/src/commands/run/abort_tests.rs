@@ -1,9 +1,10 @@
-//! Alter-Abort-Alter between real servers, with the loader held inside its catalog lookup while the
-//! abort and the second alter go by.
+//! Alter-Abort-Alter between real servers, with a streaming worker held inside its catalog lookup
+//! while the abort and the second alter go by.
 
-use std::sync::{Arc, Mutex, mpsc};
+use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use txferry_core::{ErrorKind, Stop};
 use txferry_job::{Job, State};
 use txferry_pgserver::Server;
@@ -62,35 +63,40 @@ fn play(begin: &str, abort: &str, end: &str, ticks: &str) {
     let [from, to] = servers
         .each_ref()
         .map(|server| ConnInfo::parse(&server.url("postgres")).unwrap());
-    let (mut t200, mut t300, mut target) = (connect(&from), connect(&from), connect(&to));
+    let mut t200 = connect(&from);
+    let mut t300 = connect(&from);
+    let mut target = connect(&to);
     t300.execute(
         "create table ledger (id int primary key); create table ticks (id int primary key)",
     )
     .unwrap();
     let folder = tempfile::tempdir().unwrap();
-    let (scope, stop, monitor) = Default::default();
-    let state = folder.path().to_owned();
     let job = Job {
         name: "held".to_owned(),
-        state,
-        scope,
+        state: folder.path().to_owned(),
+        scope: Default::default(),
         nullify: true,
         until_caught_up: false,
-        stop,
-        monitor,
+        stop: Stop::default(),
+        monitor: Default::default(),
     };
 
-    let ((tell, moments), (release, released)) = (mpsc::channel(), mpsc::channel::<()>());
-    let gate = Arc::new(Mutex::new(Some(released)));
+    let (tell, moments) = mpsc::channel();
+    let (release, released) = mpsc::channel::<()>();
+    let first_lookup = Arc::new(Mutex::new(Some(released)));
     let hold_the_first = move |moment| {
-        _ = tell.send(moment);
-        let released = gate.lock().unwrap().take();
-        released.inspect(|released| _ = released.recv());
+        let _ = tell.send(moment);
+        let released = first_lookup.lock().take();
+        if let Some(released) = released {
+            let _ = released.recv();
+        }
     };
     let adapt = |catalog: Catalog<_>| catalog.observed(hold_the_first.clone());
     std::thread::scope(|threads| {
         let runner = threads.spawn(|| run::run_with(&job, &from, &to, &Roles::default(), &adapt));
-        let (_stop, release) = (StopOnDrop(job.stop.clone()), release);
+        // A failed assertion drops these two, which lets the threads end.
+        let _stop = StopOnDrop(job.stop.clone());
+        let release = release;
         eventually("following", || {
             job.monitor.snapshot().state == State::Following || runner.is_finished()
         });
@@ -160,8 +166,8 @@ fn an_aborted_subtransaction_is_cut_short_and_the_rest_commits() {
 
 #[test]
 fn a_prepared_transaction_that_is_rolled_back_is_cut_short() {
-    let begin =
-        "begin; alter table ledger add column x date; insert into ledger values (1, '2020-01-01');
+    let begin = "begin; alter table ledger add column x date;
+                 insert into ledger values (1, '2020-01-01');
                  prepare transaction 'p'";
     play(begin, "rollback prepared 'p'", "select", "1 2");
 }

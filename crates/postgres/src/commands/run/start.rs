@@ -1,18 +1,19 @@
-//! What comes before the carrying: the locks, the first copy if there is none, and the place to
-//! capture from.
+//! What comes before the capture and the loader start: the locks, the first copy if there is none,
+//! and the place to capture from.
 
 use std::path::PathBuf;
 
-use txferry_core::{ErrorKind, EventId, Position, Result};
+use txferry_core::{Error, ErrorKind, Position, Result};
+use txferry_job::Job;
 use txferry_pgschema::install::quiet_transaction;
 use txferry_pgschema::{Record, Schema};
 use txferry_pgwire::Conn;
-use txferry_stream::confirmation::{self, Extent};
+use txferry_pgwire::sqlstate::{CLASS_DATA_EXCEPTION, DATATYPE_MISMATCH};
 use txferry_stream::setup::{Setup, check_source, from_json, gone, to_json};
+use txferry_stream::{confirmation, model};
 
-use crate::apply::loader::Attached;
-use crate::capture::Sink;
-use crate::commands::run::Run;
+use super::Run;
+use crate::apply::target::Attached;
 use crate::server::session::{self, End};
 use crate::state::fence::WriteFence;
 use crate::state::scheduled_jobs;
@@ -32,7 +33,7 @@ pub(super) struct Start {
 
 impl Run<'_> {
     pub(super) fn start(&self) -> Result<Start> {
-        let (name, stop) = (&self.job.name, &self.job.stop);
+        let Job { name, stop, .. } = self.job;
         let mut source = session::source(self.from, stop)?;
         // The source is looked at while the target's session starts, so that a sound one costs no
         // time.
@@ -51,9 +52,9 @@ impl Run<'_> {
         session::lock(&mut target, End::Target, name, stop)?;
         let mut planned = bootstrap::plan(self.job, &mut source)?;
         let stored = store::read(&mut target, name)?;
-        stored
-            .iter()
-            .try_for_each(|stored| check_source(name, &stored.setup, &planned.source))?;
+        if let Some(stored) = &stored {
+            check_source(name, &stored.setup, &planned.source)?;
+        }
         session::lock(&mut source, End::Source, name, stop)?;
         let mut stored = match stored {
             Some(stored) if stored.copied => stored,
@@ -71,21 +72,7 @@ impl Run<'_> {
         bootstrap::widen(&mut source, name, &stored.setup.scope, &self.job.scope)?;
         self.update_setup(&mut target, &mut stored.setup, planned)?;
         let mut target = Attached::new(target, name, stored)?;
-        if crate::apply::model::needs_text(&target.model.schema) && !self.feed.text_marker.exists()
-        {
-            self.feed.remember_text()?;
-        }
-        // After a cutover that was undone, they are active at both ends.
-        if scheduled_jobs::are_carried(&target.model.schema)
-            && !WriteFence::of(name).is_done(&mut source)?
-        {
-            quiet_transaction(&mut target.conn, |conn| {
-                conn.execute(&scheduled_jobs::pause())
-            })?;
-        }
-        if !target.model.setup.installed.triggers {
-            self.report_schema_changes(&mut source, &target)?;
-        }
+        self.follow_schema(&mut source, &mut target)?;
         Ok(Start {
             setup: Setup::clone(&target.model.setup),
             source,
@@ -94,12 +81,30 @@ impl Run<'_> {
         })
     }
 
+    /// Does what the target's schema calls for at each start.
+    fn follow_schema(&self, source: &mut Conn, target: &mut Attached) -> Result<()> {
+        let schema = &target.model.schema;
+        if model::needs_text(schema) && !self.text_marker().exists() {
+            self.text_marker().create()?;
+        }
+        // After a cutover that was undone, pg_cron's jobs are active at both ends.
+        if scheduled_jobs::are_carried(schema) && !WriteFence::of(&self.job.name).is_done(source)? {
+            quiet_transaction(&mut target.conn, |conn| {
+                conn.execute(&scheduled_jobs::pause())
+            })?;
+        }
+        if !target.model.setup.installed.triggers {
+            self.report_schema_changes(source, target)?;
+        }
+        Ok(())
+    }
+
     /// The log can go on from where it ends, if the source has kept all that follows.
     fn start_without_target(&self, mut source: Conn) -> Result<Option<Start>> {
-        let (name, log) = (&self.job.name, &self.feed.log);
-        let cached = std::fs::read(self.setup_file())
-            .ok()
-            .and_then(|json| from_json::<Setup>("", &json).ok());
+        let name = &self.job.name;
+        let log = &self.log;
+        let json = std::fs::read(self.setup_file()).unwrap_or_default();
+        let cached = from_json::<Setup>("the cached setup", &json).ok();
         let identity = session::identity(&mut source)?;
         let is_ours =
             |setup: &Setup| setup.source == identity && log.origin() == Some(setup.origin(name));
@@ -125,35 +130,30 @@ impl Run<'_> {
     /// the target is down.
     fn update_setup(&self, target: &mut Conn, setup: &mut Setup, now: Setup) -> Result<()> {
         let before = to_json(setup)?;
-        (setup.search_path, setup.time_zone, setup.dump) = (now.search_path, now.time_zone, None);
+        setup.search_path = now.search_path;
+        setup.time_zone = now.time_zone;
+        setup.dump = None;
         setup.set_roles(self.roles);
         let json = to_json(setup)?;
         if json != before {
             Write::setup(&self.job.name, setup)?.run(target)?;
         }
-        drop(std::fs::write(self.setup_file(), json));
+        // Without the copy, a start only has to wait for the target.
+        let _ = std::fs::write(self.setup_file(), json);
         Ok(())
     }
 
     /// Returns the position to capture from.
     fn prepare_log(&self, stored: &Stored, slot: &Slot, confirmed: Position) -> Result<Position> {
-        let (log, mark, origin) = (
-            &self.feed.log,
-            stored.progress.checkpoint,
-            stored.setup.origin(&self.job.name),
-        );
-        let extent = (log.origin().as_ref() == Some(&origin)).then(|| Extent {
-            floor: log.floor(),
-            position: log.position(),
-        });
-        match confirmation::start(mark, confirmed, extent) {
-            confirmation::Start::KeepLog(position) => Ok(position),
-            confirmation::Start::ResetLog(position) => {
-                log.reset(&origin, EventId(mark.last_event.0 + 1), position)?;
-                drop(std::fs::remove_file(&self.feed.text_marker));
+        let checkpoint = stored.progress.checkpoint;
+        let origin = stored.setup.origin(&self.job.name);
+        match confirmation::start(&self.log, &origin, checkpoint, confirmed)? {
+            confirmation::Start::KeptLog(position) => Ok(position),
+            confirmation::Start::EmptiedLog(position) => {
+                self.text_marker().remove();
                 Ok(position)
             }
-            confirmation::Start::Gap => Err(slot.has_passed(confirmed, mark.position)),
+            confirmation::Start::Gap => Err(slot.has_passed(confirmed, checkpoint.position)),
         }
     }
 
@@ -161,10 +161,10 @@ impl Run<'_> {
         &self,
         source: &mut Conn,
         target: &mut Conn,
-        mut setup: Setup,
+        setup: Setup,
         unfinished: Option<Stored>,
     ) -> Result<Stored> {
-        let (name, stop) = (&self.job.name, &self.job.stop);
+        let Job { name, stop, .. } = self.job;
         match unfinished {
             Some(stored) => {
                 tracing::info!("the first copy did not finish, and starts afresh");
@@ -183,49 +183,40 @@ impl Run<'_> {
         bootstrap::announce(&findings);
 
         store::begin(target, name, &setup)?;
-        let copied = Bootstrap::start(self.job, self.from, source, &mut setup, target.version())
-            .and_then(|rows| {
-                let Bootstrap {
-                    schema,
-                    parts,
-                    taken_at,
-                    snapshot,
-                    ..
-                } = &rows;
-                let (job, position, taken_at) = (self.job, snapshot.position, *taken_at);
-                FirstCopy {
-                    job,
-                    info: self.to,
-                    setup: &setup,
-                    schema,
-                    parts,
-                    position,
-                    taken_at,
+        if let Err(error) = self.copy(source, target, setup) {
+            // After a lost connection the copy may have been finished all the same, so the next
+            // attempt decides. Any other failure leaves nothing behind.
+            if error.kind() != ErrorKind::Transient {
+                let is_target_clean = first_copy::abandon(self.to, name);
+                if is_target_clean {
+                    bootstrap::abandon(self.from, name);
                 }
-                .run(target, &rows)
-                .map_err(|error| {
-                    // Values are printed by the present catalog, so an altered enum or composite
-                    // type spoils a copy.
-                    let is_bad_value = error
-                        .code()
-                        .is_some_and(|code| code.starts_with("22") || code == "42804");
-                    if is_bad_value && snapshot.is_outdated(source).unwrap_or(false) {
-                        error.with_kind(ErrorKind::Transient)
-                    } else {
-                        error
-                    }
-                })
-            });
-        // After a lost connection the copy may have been finished all the same, so the next attempt
-        // decides.
-        if let Err(error) = &copied
-            && error.kind() != ErrorKind::Transient
-            && first_copy::abandon(self.to, name)
-        {
-            bootstrap::abandon(self.from, name);
+            }
+            return Err(error);
         }
-        copied?;
         store::read(target, name)?.ok_or_else(|| gone(name))
+    }
+
+    fn copy(&self, source: &mut Conn, target: &mut Conn, mut setup: Setup) -> Result<()> {
+        let rows = Bootstrap::start(self.job, self.from, source, &mut setup, target.version())?;
+        let copy = FirstCopy {
+            job: self.job,
+            info: self.to,
+            setup: &setup,
+            schema: &rows.schema,
+            parts: &rows.parts,
+            position: rows.snapshot.position,
+            taken_at: rows.taken_at,
+        };
+        let Err(error) = copy.run(target, &rows) else {
+            return Ok(());
+        };
+        // Values are printed by the present catalog, so an enum or a composite type that was
+        // altered spoils a copy. A new snapshot mends that.
+        if is_bad_value(&error) && rows.snapshot.is_outdated(source).unwrap_or(false) {
+            return Err(error.with_kind(ErrorKind::Transient));
+        }
+        Err(error)
     }
 
     fn report_schema_changes(&self, source: &mut Conn, target: &Attached) -> Result<()> {
@@ -234,9 +225,16 @@ impl Run<'_> {
         let present = Schema::new(records.into_iter().map(Record::without_secrets), settings);
         for (object, detail) in present.unrecorded(&target.model.schema) {
             tracing::warn!(
-                "a schema change was not carried, for lack of event triggers: {object}: {detail}; run `txferry resync`"
+                "a schema change was not carried, for lack of event triggers: {object}: \
+                 {detail}; run `txferry resync`"
             );
         }
         Ok(())
     }
+}
+
+fn is_bad_value(error: &Error) -> bool {
+    error
+        .code()
+        .is_some_and(|code| code.starts_with(CLASS_DATA_EXCEPTION) || code == DATATYPE_MISMATCH)
 }

@@ -1,0 +1,27 @@
+-- What a loader must know of each column of the table $1, to find the table's rows.
+select a.attname,
+       format_type(a.atttypid, -1),
+       equality.operator,
+       equality.input = 'anyenum'::regtype as is_enum,
+       equality.leads_an_index,
+       a.atttypid = any ('{int2, int4, int8, text, varchar, uuid, date, timestamp, timestamptz,
+                           bool, numeric}'::regtype[]) as has_built_in_equality,
+       a.atttypid
+from pg_attribute a
+left join lateral (
+  -- The equality of the best B-tree index that has the column. Strategy 3 is "equal".
+  select format('operator(%s.%s)', o.oprnamespace::regnamespace, o.oprname) as operator,
+         c.opcintype as input,
+         k.place = 1 and i.indpred is null as leads_an_index
+  from pg_index i,
+       unnest(i.indkey::int2[], i.indclass::oid[]) with ordinality as k(attnum, class, place)
+  join pg_opclass c on c.oid = k.class
+  join pg_amop p on p.amopfamily = c.opcfamily
+                and p.amoplefttype = c.opcintype and p.amoprighttype = c.opcintype
+  join pg_operator o on o.oid = p.amopopr
+  where i.indrelid = a.attrelid and k.attnum = a.attnum and p.amopstrategy = 3
+    and c.opcmethod = (select oid from pg_am where amname = 'btree')
+  order by i.indisreplident desc, i.indisprimary desc, c.opcdefault desc, k.place
+  limit 1
+) equality on true
+where a.attrelid = to_regclass($1) and a.attnum > 0 and not a.attisdropped

@@ -1,0 +1,257 @@
+//! One replication on a PostgreSQL target: its stored state and its txn map.
+
+use std::collections::BTreeSet;
+use std::time::Instant;
+
+use txferry_core::{Error, ErrorKind, ObjectId, Result, SourceTxnId, Stop, TargetTxnId};
+use txferry_job::{Job, MapEntry};
+use txferry_pgwire::sqlstate::{OBJECT_NOT_IN_PREREQUISITE_STATE, UNDEFINED_OBJECT};
+use txferry_pgwire::{Conn, ConnInfo, literal};
+use txferry_stream::catalog::Catalog;
+use txferry_stream::feed::FeedReader;
+use txferry_stream::loader::{Loader, Start};
+use txferry_stream::model::Model;
+use txferry_stream::payload::Time;
+use txferry_stream::shape::{self, Shape};
+use txferry_stream::target::{BatchEnd, NewEntry, Outcome, Progress, Target};
+use txferry_stream::tuning::Tuning;
+
+use super::link::{Expected, Link, Purpose};
+use super::watchdog::{Watchdog, Workload};
+use super::worker_thread::Threads;
+use crate::server::session;
+use crate::state::store::{self, Stored, Write};
+
+/// A target connection that holds the replication's lock, and what the target holds.
+pub struct Attached {
+    pub conn: Conn,
+    pub model: Model,
+    pub progress: Progress,
+}
+
+impl Attached {
+    pub fn new(mut conn: Conn, name: &str, stored: Stored) -> Result<Self> {
+        store::share_with_owner(&mut conn)?;
+        let records = store::records(&mut conn, name)?;
+        let needs_sync = store::stale(&mut conn, name)?;
+        let model = Model::new(stored.setup, records, needs_sync, conn.version());
+        Ok(Self {
+            conn,
+            model,
+            progress: stored.progress,
+        })
+    }
+
+    pub fn catalog(&self) -> Catalog<Shape> {
+        shape::catalog_of(&self.model.schema, &self.model.setup)
+    }
+
+    /// Starts a loader on this connection. `catalog` is that of [`Attached::catalog`].
+    pub fn into_loader(
+        self,
+        job: &Job,
+        info: &ConnInfo,
+        feed: FeedReader,
+        catalog: Catalog<Shape>,
+    ) -> Result<Loader<PgTarget>> {
+        let Self {
+            mut conn,
+            model,
+            progress,
+        } = self;
+        conn.set_stop(job.stop.clone());
+        let workload = Workload::default();
+        let target = PgTarget {
+            name: job.name.clone(),
+            info: info.clone(),
+            stop: job.stop.clone(),
+            _watchdog: Watchdog::start(job, info, conn.backend_pid(), workload.clone()),
+            link: Link::on(conn, &model.setup)?,
+            workload: workload.clone(),
+        };
+        let spawner = Box::new(Threads {
+            stop: job.stop.clone(),
+            workload,
+        });
+        let start = Start {
+            target,
+            spawner,
+            model,
+            progress,
+            catalog,
+            tuning: Tuning::default(),
+        };
+        Loader::new(job, feed, start, Instant::now())
+    }
+}
+
+pub struct PgTarget {
+    name: String,
+    info: ConnInfo,
+    stop: Stop,
+    link: Link,
+    workload: Workload,
+    _watchdog: Watchdog,
+}
+
+impl PgTarget {
+    /// Returns `None` for a transaction that is still open, whose session is then told to end.
+    fn ask_outcome(&mut self, txn: &str) -> Result<Option<Outcome>> {
+        const STATUS: &str = "
+            select pg_catalog.pg_xact_status($1::xid8),
+                   (select gid from pg_catalog.pg_prepared_xacts
+                    where transaction = pg_catalog.xid($1::xid8))";
+        const TERMINATE: &str = "
+            select pg_catalog.pg_terminate_backend(pid) from pg_catalog.pg_stat_activity
+            where backend_xid = pg_catalog.xid($1::xid8)";
+        let row = self.link.conn.query_one(STATUS, &[txn])?;
+        Ok(match (row.opt(0), row.opt(1)) {
+            (Some("committed"), _) => Some(Outcome::Committed),
+            (Some("aborted"), _) => Some(Outcome::Aborted),
+            (_, Some(gid)) => Some(Outcome::Prepared {
+                gid: gid.to_owned(),
+            }),
+            (None, None) => Some(Outcome::Unknown),
+            (Some(_), None) => {
+                self.link.conn.query(TERMINATE, &[txn])?;
+                None
+            }
+        })
+    }
+
+    fn end_prepared(&mut self, verb: &str, gid: &str) -> Result<()> {
+        let Err(error) = self
+            .link
+            .conn
+            .execute(&format!("{verb} prepared {}", literal(gid)))
+        else {
+            return Ok(());
+        };
+        match error.code() {
+            // Someone else has ended it.
+            Some(UNDEFINED_OBJECT) => Ok(()),
+            // Someone else is ending it at this moment.
+            Some(OBJECT_NOT_IN_PREREQUISITE_STATE) => Err(error.with_kind(ErrorKind::Transient)),
+            _ => Err(error),
+        }
+    }
+}
+
+impl Target for PgTarget {
+    type Session = Link;
+
+    fn session(&mut self) -> &mut Link {
+        &mut self.link
+    }
+
+    fn store_batch_end(&mut self, end: BatchEnd) -> Result<()> {
+        let Self { name, link, .. } = self;
+        if let Some(txn) = end.passed_entry {
+            link.write(&Write::remove_entry(name, txn), Expected::default())?;
+        }
+        let edits = end.model.edits();
+        for (id, record) in &edits.records {
+            link.write(
+                &Write::record(name, *id, record.as_ref())?,
+                Expected::default(),
+            )?;
+        }
+        for (id, needs_sync) in &edits.needs_sync {
+            link.write(&Write::stale(name, *id, *needs_sync), Expected::default())?;
+        }
+        if edits.synced {
+            link.write(&Write::setup(name, &end.model.setup)?, Expected::default())?;
+        }
+        let one_row = Expected {
+            rows: Some(1),
+            purpose: Purpose::Progress,
+        };
+        link.write(&Write::progress(name, end.before, end.after), one_row)
+    }
+
+    fn store_time(&mut self, progress: &Progress) -> Result<()> {
+        Write::progress(&self.name, progress, progress).run(&mut self.link.conn)
+    }
+
+    fn tables_needing_sync(&mut self) -> Result<BTreeSet<ObjectId>> {
+        store::stale(&mut self.link.conn, &self.name)
+    }
+
+    fn batch_started(&mut self, current_at: Time) {
+        self.workload.start_batch(current_at);
+    }
+
+    fn batch_ended(&mut self) {
+        self.workload.end_batch();
+    }
+
+    fn begin_streaming(
+        &mut self,
+        idle: Option<Link>,
+        model: &Model,
+    ) -> Result<(Link, TargetTxnId)> {
+        const BEGIN: &str =
+            "begin; set local lock_timeout = '900ms'; select pg_catalog.pg_current_xact_id()";
+        let mut link = match idle {
+            Some(link) => link,
+            None => Link::on(session::target(&self.info, &self.stop)?, &model.setup)?,
+        };
+        let rows = link.conn.simple(BEGIN)?;
+        let row = rows
+            .first()
+            .ok_or_else(|| Error::failed("the target gave no transaction id"))?;
+        Ok((link, TargetTxnId(row.parse(0)?)))
+    }
+
+    /// A GID must be unique in the whole cluster, so it has the database's OID.
+    fn gid_prefix(&mut self) -> Result<Option<String>> {
+        let sql = "
+            select d.oid, pg_catalog.current_setting('max_prepared_transactions')
+            from pg_catalog.pg_database d where datname = pg_catalog.current_database()";
+        let row = self.link.conn.query_one(sql, &[])?;
+        if row.text(1)? == "0" {
+            return Ok(None);
+        }
+        Ok(Some(format!("txferry_{}_{}", self.name, row.text(0)?)))
+    }
+
+    fn outcome(&mut self, txn: TargetTxnId) -> Result<Outcome> {
+        let id = txn.to_string();
+        let stop = self.stop.clone();
+        let mut outcome = None;
+        session::wait_until(&stop, session::HANDOVER, || {
+            outcome = self.ask_outcome(&id)?;
+            Ok(outcome.is_some())
+        })?;
+        outcome
+            .ok_or_else(|| Error::transient(format!("the target's transaction {id} does not end")))
+    }
+
+    fn commit_prepared(&mut self, gid: &str) -> Result<()> {
+        self.end_prepared("commit", gid)
+    }
+
+    fn roll_back_prepared(&mut self, gid: &str) -> Result<()> {
+        self.end_prepared("rollback", gid)
+    }
+
+    fn entries(&mut self) -> Result<Vec<(SourceTxnId, TargetTxnId)>> {
+        store::entries(&mut self.link.conn, &self.name)
+    }
+
+    fn open_entries(&mut self) -> Result<Vec<MapEntry>> {
+        store::txn_map(&mut self.link.conn, &self.name)
+    }
+
+    fn insert_entry(&mut self, entry: NewEntry) -> Result<()> {
+        Write::insert_entry(&self.name, entry).run(&mut self.link.conn)
+    }
+
+    fn resize_entry(&mut self, txn: SourceTxnId, bytes: u64) -> Result<()> {
+        Write::resize_entry(&self.name, txn, bytes).run(&mut self.link.conn)
+    }
+
+    fn remove_entry(&mut self, txn: SourceTxnId) -> Result<()> {
+        Write::remove_entry(&self.name, txn).run(&mut self.link.conn)
+    }
+}

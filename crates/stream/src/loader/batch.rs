@@ -1,0 +1,183 @@
+//! Loads one batch, as one target transaction with the checkpoint in it.
+
+use std::time::Instant;
+
+use txferry_core::nullify::Tally;
+use txferry_core::{Error, ErrorKind, Result, SourceTxnId};
+
+use super::Loader;
+use super::apply::{self, Applied, Task};
+use super::retry::{Failure, RetryMode};
+use super::txn_map::Committed;
+use crate::batch::Batch;
+use crate::catalog::TxnState;
+use crate::cursor::Cursor;
+use crate::feed::LoaderState;
+use crate::model::Model;
+use crate::target::{BatchEnd, Progress, Session, Target};
+
+impl<T: Target> Loader<T> {
+    pub(super) fn load(&mut self, batch: &Batch, now: Instant) -> Result<()> {
+        self.target.batch_started(self.current_at);
+        match batch.mapped {
+            Some(txn) => self.load_mapped(txn, batch, now)?,
+            None => self.load_with_retries(batch, now)?,
+        }
+        self.target.batch_ended();
+        let checkpoint = self.progress.checkpoint;
+        self.catalog.prune(checkpoint.replay_from);
+        self.feed
+            .log()
+            .prune(checkpoint.replay_from, checkpoint.position)
+    }
+
+    /// Commits a transaction that has a target transaction of its own, and then stores its
+    /// position.
+    fn load_mapped(&mut self, txn: SourceTxnId, batch: &Batch, now: Instant) -> Result<()> {
+        let committed = self.txn_map.commit(
+            &mut self.target,
+            &mut self.sequencer,
+            &self.model,
+            txn,
+            batch,
+        )?;
+        let nullified = match committed {
+            Committed::Yes { nullified } => nullified,
+            Committed::Lost => return self.load_with_retries(batch, now),
+        };
+
+        let log = self.feed.log();
+        let mut model = self.model.clone();
+        if batch.object_events > 0 {
+            model.follow_loaded(log, &batch.runs)?;
+            model.schema.finish_syncs();
+        }
+        let events = batch
+            .runs
+            .iter()
+            .map(|run| run.ids.end - run.ids.start)
+            .sum();
+        let mut applied = Applied {
+            events,
+            nullified,
+            ..Applied::default()
+        };
+        let end = batch.runs.last().map_or(1, |run| run.ids.end);
+        Cursor::new(log).read_all(end - 1..end, |id, commit| {
+            applied.reach(id, &commit);
+            Ok(())
+        })?;
+
+        self.target.session().begin()?;
+        self.commit(batch, model, applied, Some(txn))?;
+        self.txn_map.forget(&mut self.sequencer, txn);
+        Ok(())
+    }
+
+    fn load_with_retries(&mut self, batch: &Batch, now: Instant) -> Result<()> {
+        let mut attempts = self.retries.start_batch(self.job.nullify, now);
+        loop {
+            let mut model = self.model.clone();
+            let error = match self.try_load(batch, &attempts.mode, &mut model) {
+                Ok(()) => break,
+                Err(error) if error.kind() == ErrorKind::Failed => error,
+                Err(error) => return Err(error),
+            };
+            let table = self.target.session().take_failed_table();
+            self.target.session().roll_back()?;
+            self.retries.retry(
+                &mut attempts,
+                Failure {
+                    error,
+                    table,
+                    model: &model,
+                },
+            )?;
+        }
+        self.retries.finish_batch(attempts, &self.model, now);
+        Ok(())
+    }
+
+    fn try_load(&mut self, batch: &Batch, mode: &RetryMode, model: &mut Model) -> Result<()> {
+        let task = Task {
+            log: self.feed.log(),
+            catalog: &self.catalog,
+            tuning: &self.tuning,
+            runs: &batch.runs,
+            mode,
+            state: TxnState::Committed,
+            has_object_events: batch.object_events > 0,
+        };
+        let session = self.target.session();
+        session.begin()?;
+        let applied = apply::apply(session, model, &task)?;
+        session.run_ddl(model.schema.finish_syncs())?;
+        self.commit(batch, model.clone(), applied, None)
+    }
+
+    /// Stores the model and the checkpoint in the open transaction, and commits it.
+    fn commit(
+        &mut self,
+        batch: &Batch,
+        mut model: Model,
+        applied: Applied,
+        passed_entry: Option<SourceTxnId>,
+    ) -> Result<()> {
+        let reached = applied
+            .reached
+            .ok_or_else(|| Error::failed("a batch ends without a commit"))?;
+        let rest = batch.after(reached.event);
+        self.dropped.merge(&self.sequencer.take_dropped());
+        let events = applied.events + self.dropped.total();
+        let mut nullified = applied.nullified;
+        nullified.merge(&self.dropped);
+        let decodes_cut_short = self.job.monitor.update(|now| now.decodes_cut_short);
+
+        let before = self.progress;
+        let position = reached.position.max(before.checkpoint.position);
+        let after = Progress {
+            checkpoint: self
+                .sequencer
+                .checkpoint(position, reached.event, rest.as_ref()),
+            current_at: self.fresh_as_of(reached.time),
+            events_read: before.events_read + events,
+            events_nullified: before.events_nullified + nullified.total(),
+            decodes_cut_short: before.decodes_cut_short
+                + (decodes_cut_short - self.decodes_cut_short),
+        };
+        self.target.store_batch_end(BatchEnd {
+            model: &model,
+            before: &before,
+            after: &after,
+            passed_entry,
+        })?;
+        self.target.session().commit()?;
+
+        let edits = model.take_edits();
+        for warning in &edits.warnings {
+            tracing::warn!("{warning}");
+        }
+        if edits.synced {
+            self.awaits_sync = false;
+        }
+        self.model = model;
+        self.progress = after;
+        self.current_at = after.current_at;
+        self.dropped = Tally::default();
+        self.decodes_cut_short = decodes_cut_short;
+        self.sequencer.advance(after.checkpoint);
+        if let Some(rest) = rest {
+            self.sequencer.put_back(rest);
+        }
+
+        self.job.monitor.update(|now| {
+            now.count(events, &nullified);
+            for (table, rows) in &applied.written {
+                now.table(&self.model.name(*table)).changes_applied += rows;
+            }
+        });
+        self.send_feedback(LoaderState::Loading);
+        self.show_lag();
+        Ok(())
+    }
+}

@@ -1,0 +1,54 @@
+//! The sizes at which the loader changes what it does. The simulation makes them tiny.
+
+/// None of these affects what the target ends up holding, only how it gets there.
+#[derive(Clone, Copy, Debug)]
+pub struct Tuning {
+    /// While a backlog is being read, a batch waits until it has this much.
+    pub backlog_batch_bytes: u64,
+    /// A backlog with an event on a whole object waits for this much, or for the backlog's end.
+    /// The rest may well drop that object or copy it again, which saves more than starting early
+    /// does.
+    pub backlog_object_batch_bytes: u64,
+    /// An open transaction of this size gets a streaming worker.
+    pub streaming_bytes: u64,
+    /// The same in a backlog. There the transaction has mostly committed already, and nullifying
+    /// it is worth more, unless it is too large for that anyway.
+    pub streaming_bytes_in_backlog: u64,
+    /// The loader stops reading ahead when this many batches wait.
+    pub max_waiting_batches: usize,
+    /// The loader stops reading ahead when this much waits.
+    pub max_read_ahead_bytes: u64,
+    /// How much memory a batch's net changes may take before they are written out.
+    pub batch_memory_bytes: usize,
+    /// The same for each streaming worker.
+    pub streaming_memory_bytes: usize,
+    /// A batch of rows alone ends at the first commit past this many updates and deletes. Each
+    /// commit frees room on the pages that it updated, so the next batch's updates can stay on
+    /// their page and leave the indexes alone.
+    pub batch_changed_rows: usize,
+    /// A batch of rows alone ends at the first commit past this much.
+    pub batch_written_bytes: usize,
+    /// How many streaming workers run at once.
+    pub max_workers: usize,
+    /// Each open savepoint takes a lock on the target, so a worker keeps no more than this.
+    pub max_savepoints: usize,
+}
+
+impl Default for Tuning {
+    fn default() -> Self {
+        Self {
+            backlog_batch_bytes: 24 << 20,
+            backlog_object_batch_bytes: 512 << 20,
+            streaming_bytes: 1 << 20,
+            streaming_bytes_in_backlog: 16 << 20,
+            max_waiting_batches: 64,
+            max_read_ahead_bytes: 2 << 30,
+            batch_memory_bytes: 64 << 20,
+            streaming_memory_bytes: 8 << 20,
+            batch_changed_rows: 50_000,
+            batch_written_bytes: 256 << 20,
+            max_workers: 8,
+            max_savepoints: 32,
+        }
+    }
+}
