@@ -1,84 +1,80 @@
-//! Runs seeds of the simulation: `cargo run --release -p txferry-sim -- FIRST COUNT`. A seed always
-//! replays exactly.
+//! Runs the product's translator, feed, log, scheduler, loader and txn map between a simulated source, disk, clock and target. A seed always replays exactly. `docs/internals/simulation.md` has the details.
 
-mod data;
+mod capture;
+mod database;
 #[allow(dead_code, reason = "the log's own tests use the rest")]
 #[path = "../../../crates/log/tests/log/sim.rs"]
 mod disk;
-mod ferry;
-mod load;
+mod faults;
+mod hazards;
+mod promises;
+mod replica;
+mod scenario;
 mod source;
 mod world;
 
 use std::process::ExitCode;
 
-/// A fault that is planted in txferry's part, to show that the simulation notices it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Planted {
-    MissingFsync,
-    ConfirmedTooEarly,
-    BarrierIgnored,
-    CommitAppliedTwice,
-}
+use hazards::Hazards;
 
+/// Ends at the first seed that fails.
 fn main() -> ExitCode {
     let numbers: Result<Vec<u64>, _> = std::env::args().skip(1).map(|word| word.parse()).collect();
     let Ok(&[first, count]) = numbers.as_deref() else {
         eprintln!("usage: txferry-sim FIRST_SEED COUNT");
         return ExitCode::from(2);
     };
-    let (mut total, mut failed) = (world::Counts::default(), 0);
+    let mut total = Hazards::default();
     for seed in first..first.saturating_add(count) {
-        match world::run(seed, None) {
-            Ok(counts) => total.add(&counts),
+        match scenario::run(seed) {
+            Ok(hazards) => total.merge(&hazards),
             Err(broken) => {
-                println!("seed {seed}: {broken}");
-                failed += 1;
+                println!("seed {seed} failed {broken}");
+                return ExitCode::FAILURE;
             }
         }
     }
-    println!("{total:?}\n{} passed, {failed} failed", count - failed);
-    ExitCode::from(u8::from(failed > 0))
+    println!("{:?}\n{count} seeds passed", total.0);
+    ExitCode::SUCCESS
 }
 
 #[cfg(test)]
 mod tests {
-    use super::*;
+    use std::path::Path;
+    use std::process::Command;
 
-    const SEEDS: u64 = 200;
+    use super::*;
 
     #[test]
     fn every_promise_holds_and_every_hazard_is_met() {
-        let mut total = world::Counts::default();
-        for seed in 0..SEEDS {
-            total.add(
-                &world::run(seed, None).unwrap_or_else(|broken| panic!("seed {seed}: {broken}")),
-            );
+        let mut total = Hazards::default();
+        for seed in 0..100 {
+            match scenario::run(seed) {
+                Ok(hazards) => total.merge(&hazards),
+                Err(broken) => panic!("seed {seed} failed {broken}"),
+            }
         }
-        assert!(
-            total.0.len() == world::HAZARDS && total.0.values().all(|count| *count > 0),
-            "{total:?}"
-        );
+        assert_eq!(total.0.into_keys().collect::<Vec<_>>(), hazards::ALL);
     }
 
     #[test]
     fn a_seed_replays_exactly() {
-        (0..20).for_each(|seed| assert_eq!(world::run(seed, None), world::run(seed, None)));
+        for seed in 0..10 {
+            assert_eq!(scenario::run(seed), scenario::run(seed));
+        }
     }
 
+    /// `scripts/test-simulation` plants them, which takes a build for each.
     #[test]
-    fn planted_faults_are_caught() {
-        use Planted::*;
-        for fault in [
-            MissingFsync,
-            ConfirmedTooEarly,
-            BarrierIgnored,
-            CommitAppliedTwice,
-        ] {
-            assert!(
-                (0..SEEDS).any(|seed| world::run(seed, Some(fault)).is_err()),
-                "{fault:?} goes unnoticed"
-            );
+    fn each_fault_can_still_be_planted() {
+        let here = Path::new(env!("CARGO_MANIFEST_DIR"));
+        let patches: Vec<_> = std::fs::read_dir(here.join("faults")).unwrap().collect();
+        assert!(!patches.is_empty());
+        for patch in patches {
+            let patch = patch.unwrap().path();
+            let mut git = Command::new("git");
+            git.current_dir(here.join("../..")).args(["apply", "--check"]).arg(&patch);
+            assert!(git.status().unwrap().success(), "{} no longer applies", patch.display());
         }
     }
 }

@@ -1,360 +1,295 @@
 //! One seed's run: a random order of small steps and faults, with the promises checked after each.
 
-use std::collections::BTreeMap;
-use std::time::Duration;
+use std::cell::RefCell;
+use std::collections::BTreeSet;
+use std::ops::DerefMut;
+use std::rc::Rc;
+use std::time::{Duration, Instant};
 
 use fastrand::Rng;
-use txferry_core::event::Block;
-use txferry_core::{EventId, Position};
+use txferry_core::nullify::Rule;
+use txferry_core::{Error, ErrorKind, Position, Scope, Stop};
+use txferry_job::{Job, Monitor};
 use txferry_log::{Limits, Log};
-use txferry_stream::confirmation::{self, Extent, Start};
+use txferry_stream::confirmation::{self, Start};
+use txferry_stream::feed::{self, FeedReader, Pace};
+use txferry_stream::loader::{self, Loader, Step};
+use txferry_stream::model::Model;
+use txferry_stream::payload::Time;
+use txferry_stream::sequencer::CHANGES_MISSING;
+use txferry_stream::shape;
+use txferry_stream::tuning::Tuning;
 
-use crate::Planted;
-use crate::data::Broken;
-use crate::disk::SimDisk;
-use crate::ferry::{Loader, Target, TargetTxn};
-use crate::source::{Decoder, Source};
+use crate::capture::Capture;
+use crate::disk::{Platter, SimDisk};
+use crate::hazards::{Hazard, Hazards};
+use crate::replica::server::{Connection, Server};
+use crate::replica::target::SimTarget;
+use crate::replica::workers::Workers;
+use crate::source::{Source, Traffic, records};
 
-const STEPS: u32 = 3000;
-const STEP: Duration = Duration::from_millis(200);
-/// How many kinds of thing [`Counts`] counts.
-#[cfg(test)]
-pub const HAZARDS: usize = 13;
+/// How far the clock moves in each step.
+pub const STEP: Duration = Duration::from_millis(200);
 
-/// How often each hazard was met.
-#[derive(Debug, Default, PartialEq, Eq)]
-pub struct Counts(pub BTreeMap<&'static str, u64>);
+/// Why a run ends early.
+#[derive(Debug)]
+pub enum Ending {
+    /// The only copy of some changes was lost, and txferry has said so.
+    Refused,
+    Broken(String),
+}
 
-impl Counts {
-    pub fn count(&mut self, what: &'static str) {
-        self.add_to(what, 1);
-    }
-
-    pub fn add_to(&mut self, what: &'static str, count: u64) {
-        *self.0.entry(what).or_default() += count;
-    }
-
-    pub fn add(&mut self, other: &Counts) {
-        other
-            .0
-            .iter()
-            .for_each(|(what, count)| self.add_to(what, *count));
+impl Ending {
+    pub fn broken(promise: impl Into<String>) -> Self {
+        Self::Broken(promise.into())
     }
 }
 
-struct Process {
-    log: Log,
-    /// Captured, and not in the log yet.
-    block: Block,
-    position: Position,
-    decoder: Option<Decoder>,
-    loader: Option<Loader>,
-    /// The target's `resume`, as the loader last knew it.
-    durable: Position,
-    detached_since: Duration,
+/// One process of `txferry run`.
+pub struct Process {
+    pub capture: Capture,
+    feed: FeedReader,
+    /// `None` without a connection to the target.
+    pub loader: Option<Loader<SimTarget>>,
 }
 
-struct World {
-    rng: Rng,
-    planted: Option<Planted>,
-    clock: Duration,
-    source: Source,
-    disk: SimDisk,
-    target: Target,
-    target_back_at: Duration,
-    /// The highest position that was ever confirmed.
-    ever_confirmed: Position,
+pub struct World {
+    pub rng: Rng,
+    pub clock: Duration,
+    /// What the product is told the time is when the clock reads zero.
+    epoch: Instant,
+    job: Job,
+    tuning: Tuning,
+    pub source: Source,
+    pub disk: SimDisk,
+    pub server: Rc<RefCell<Server>>,
+    pub target_back_at: Duration,
+    pub process: Option<Process>,
+    workers: Workers,
     /// The position of the state that a reader of the target last saw.
-    seen: Position,
-    process: Option<Process>,
-    counts: Counts,
+    pub seen: Position,
+    /// The state folder may hold the only copy of some changes until the target has come this far.
+    log_needed_until: Position,
+    /// Whether the log has taken over since the source was last without a prepared transaction.
+    pub took_over_with_prepare: bool,
+    /// Whether the only copy of some changes may have been lost.
+    pub may_refuse: bool,
+    pub hazards: Hazards,
 }
 
-pub fn run(seed: u64, planted: Option<Planted>) -> Result<Counts, Broken> {
-    let (clock, source, target, target_back_at, ever_confirmed, seen, process, counts) =
-        Default::default();
-    let (rng, disk) = (Rng::with_seed(seed), new_disk(planted));
-    let mut world = World {
-        rng,
-        planted,
-        clock,
-        source,
-        disk,
-        target,
-        target_back_at,
-        ever_confirmed,
-        seen,
-        process,
-        counts,
-    };
-    for step in 0..STEPS {
-        if world.rng.u8(..25) == 0 {
-            world.fail();
-        }
-        world
-            .work(false)
-            .and_then(|()| world.check())
-            .map_err(|broken| format!("step {step}: {broken}"))?;
+/// Sizes at which a few rows do what gigabytes do in the product.
+fn tiny_tuning(rng: &mut Rng) -> Tuning {
+    Tuning {
+        backlog_batch_bytes: rng.u64(1..2000),
+        backlog_object_batch_bytes: rng.u64(1..20_000),
+        streaming_bytes: rng.u64(1..600),
+        streaming_bytes_in_backlog: rng.u64(1..2000),
+        max_waiting_batches: rng.usize(1..8),
+        max_read_ahead_bytes: rng.u64(500..40_000),
+        batch_memory_bytes: rng.usize(1..2000),
+        streaming_memory_bytes: rng.usize(1..500),
+        batch_changed_rows: rng.usize(1..12),
+        batch_written_bytes: rng.usize(1..2000),
+        max_workers: rng.usize(1..4),
+        max_savepoints: rng.usize(1..4),
     }
-    world.disk.0.lock().expect("one thread").fuse = None;
-    for _ in 0..10 * STEPS {
-        world
-            .work(true)
-            .and_then(|()| world.check())
-            .map_err(|broken| format!("winding down: {broken}"))?;
-        if world.is_settled() {
-            return Ok(world.counts);
-        }
-    }
-    Err(format!(
-        "it never caught up and let go of the source's WAL; the map is {:?}",
-        world.target.map
-    ))
-}
-
-fn new_disk(planted: Option<Planted>) -> SimDisk {
-    let disk = SimDisk::default();
-    disk.0.lock().expect("one thread").never_sync =
-        (planted == Some(Planted::MissingFsync)).then_some(".log");
-    disk
 }
 
 impl World {
-    /// Consistent, once and exact: the target shows the source's state at its own position, which
-    /// never goes back.
-    fn check(&mut self) -> Result<(), Broken> {
-        let committed = self
-            .target
-            .map
-            .iter()
-            .filter(|(_, txn)| **txn == TargetTxn::Committed);
-        let ahead = committed.map(|(txn, _)| {
-            self.source
-                .commits
-                .get(&txn.0)
-                .copied()
-                .ok_or("an uncommitted write is visible")
-        });
-        let position = ahead
-            .collect::<Result<Vec<_>, _>>()?
-            .into_iter()
-            .fold(self.target.mark.position, Ord::max);
-        if position < std::mem::replace(&mut self.seen, position) {
-            return Err("the target went back in time".to_owned());
-        }
-        if self.target.state != self.source.state_at(position) {
-            return Err(format!(
-                "at position {position} the target has a state that the source did not"
-            ));
-        }
-        Ok(())
-    }
-
-    fn is_settled(&self) -> bool {
-        let (head, map) = (self.source.head(), &self.target.map);
-        self.source.is_idle()
-            && self.target.mark.position == head
-            && self.source.confirmed == head
-            && map.is_empty()
-    }
-
-    fn work(&mut self, winding_down: bool) -> Result<(), Broken> {
-        self.clock += STEP;
-        let choice = self.rng.u8(..22);
-        if choice < 4 {
-            self.source.step(&mut self.rng, winding_down);
-            return Ok(());
-        }
-        let Self {
+    pub fn new(seed: u64) -> Self {
+        let mut rng = Rng::with_seed(seed);
+        let job = Job {
+            name: "simulation".to_owned(),
+            state: "unused".into(),
+            scope: Scope::default(),
+            nullify: rng.u8(..8) > 0,
+            until_caught_up: false,
+            stop: Stop::default(),
+            monitor: Monitor::default(),
+        };
+        let can_prepare = rng.u8(..6) > 0;
+        Self {
+            tuning: tiny_tuning(&mut rng),
             rng,
-            source,
-            target,
-            counts,
-            process: Some(process),
-            ..
-        } = self
-        else {
-            return self.start();
-        };
-        match (choice, &mut process.decoder, &mut process.loader) {
-            (4..=9, Some(decoder), _) => {
-                decoder.step(source, rng, &mut process.block);
-                process.position = process.position.max(process.block.position());
-            }
-            (4..=9, None, _) if source.confirmed > process.position => {
-                return Err("the slot has passed the log".to_owned());
-            }
-            (4..=9, None, _) => {
-                process.decoder = Some(Decoder::new(process.position, &mut process.block))
-            }
-            (10 | 11, ..) if process.block.is_empty() => {}
-            (10 | 11, ..) => match process.log.append(&process.block) {
-                Ok(_) => process.block.clear(),
-                Err(_) => self.kill(),
-            },
-            (12, ..) => self.confirm(),
-            (_, _, None) if self.clock < self.target_back_at => {}
-            (_, _, None) if target.mark.position < process.log.floor() => {
-                return Err("the log has passed the target".to_owned());
-            }
-            (_, _, None) => {
-                process.loader = Some(Loader::attach(&process.log, target, self.planted))
-            }
-            (13..=16, _, Some(loader)) => loader.read_frame(target)?,
-            (17, _, Some(loader)) => loader.offer(target, rng, counts),
-            (18, _, Some(loader)) => loader.take_offer(source, target, counts)?,
-            (_, _, Some(loader)) => {
-                loader.load(target, rng, counts)?;
-                if !winding_down && rng.u8(..40) == 0 {
-                    counts.count("answers to a commit lost");
-                    self.lose_target();
-                } else {
-                    process.durable = target.mark.resume;
-                }
-            }
+            clock: Duration::ZERO,
+            epoch: Instant::now(),
+            job,
+            source: Source::default(),
+            disk: SimDisk::default(),
+            server: Rc::new(RefCell::new(Server::new(can_prepare))),
+            target_back_at: Duration::ZERO,
+            process: None,
+            workers: Workers::default(),
+            seen: Position(0),
+            log_needed_until: Position(0),
+            took_over_with_prepare: false,
+            may_refuse: false,
+            hazards: Hazards::default(),
         }
-        Ok(())
     }
 
-    fn start(&mut self) -> Result<(), Broken> {
-        if self.clock < self.target_back_at {
+    pub fn platter(&self) -> impl DerefMut<Target = Platter> + '_ {
+        self.disk.0.lock().expect("there is one thread")
+    }
+
+    pub fn target_position(&self) -> Position {
+        self.server.borrow().stored.progress.checkpoint.position
+    }
+
+    /// The manual says that the folder can be deleted, except from an outage until the target has caught up.
+    pub fn needs_state_folder(&self) -> bool {
+        self.target_position() < self.log_needed_until
+    }
+
+    /// All that this run has met, with what the product and the server have counted.
+    pub fn hazards_met(&self) -> Hazards {
+        let mut hazards = self.hazards.clone();
+        hazards.merge(&self.server.borrow().hazards);
+        let counted = self.job.monitor.snapshot();
+        hazards.add(Hazard::DecodeCutShort, counted.decodes_cut_short);
+        for rule in [Rule::CreateDrop, Rule::Drop, Rule::Truncate] {
+            hazards.add(Hazard::ObjectNullified, counted.events_nullified.get(&rule).copied().unwrap_or(0));
+        }
+        hazards
+    }
+
+    fn now(&self) -> Instant {
+        self.epoch + self.clock
+    }
+
+    fn is_target_up(&self) -> bool {
+        self.clock >= self.target_back_at
+    }
+
+    /// Lets one actor take one step, and checks the promises.
+    pub fn step(&mut self, traffic: Traffic) -> Result<(), Ending> {
+        self.clock += STEP;
+        if let Err(error) = self.act(traffic) {
+            self.fail(error)?;
+        }
+        if !self.source.has_prepared() {
+            self.took_over_with_prepare = false;
+        }
+        self.check()
+    }
+
+    fn act(&mut self, traffic: Traffic) -> txferry_core::Result<()> {
+        let time = Time(self.clock.as_micros() as i64);
+        let choice = self.rng.u8(..22);
+        if choice < 6 {
+            self.source.step(&mut self.rng, time, traffic);
             return Ok(());
         }
-        let limits = Limits {
-            segment_bytes: 600,
-            cache_bytes: 300,
-            ..Limits::default()
-        };
-        let is_doomed = self.disk.0.lock().expect("one thread").fuse.is_some();
-        let log = match Log::open_on(Box::new(self.disk.clone()), "the disk".to_owned(), limits) {
-            Err(_) if is_doomed => {
-                self.kill();
-                return Ok(());
+        let Some(process) = &mut self.process else { return self.start() };
+        match choice {
+            6..=10 if self.source.confirmed > process.capture.position() => Err(gap("the slot has passed the capture")),
+            6..=10 => process.capture.read(&self.source, &mut self.rng, time),
+            11..=13 => process.capture.deliver(&mut self.rng),
+            14 => self.confirm(),
+            15..=18 => self.load(),
+            _ => {
+                self.workers.step_one(&mut self.rng);
+                Ok(())
             }
-            log => log.map_err(|error| error.to_string())?,
-        };
-        let (mark, extent) = (
-            self.target.mark,
-            log.origin().map(|_| Extent {
-                floor: log.floor(),
-                position: log.position(),
-            }),
-        );
-        let position = match confirmation::start(mark, self.source.confirmed, extent) {
-            Start::Gap => {
-                return Err("changes were lost: neither the source nor the log has them".to_owned());
-            }
-            Start::ResetLog(position)
-                if log
-                    .reset("source", EventId(mark.last_event.0 + 1), position)
-                    .is_ok() =>
-            {
-                position
-            }
-            Start::ResetLog(_) => {
-                self.kill();
-                return Ok(());
-            }
-            Start::KeepLog(position) => {
-                self.counts.count("starts from the log");
-                position
-            }
-        };
-        let (block, durable, detached_since) = (Block::default(), mark.resume, self.clock);
-        self.process = Some(Process {
-            log,
-            block,
-            position,
-            decoder: None,
-            loader: None,
-            durable,
-            detached_since,
-        });
-        Ok(())
-    }
-
-    fn confirm(&mut self) {
-        let Some(process) = &self.process else { return };
-        let down_for = process
-            .loader
-            .is_none()
-            .then(|| self.clock - process.detached_since);
-        let safe = match confirmation::log_takes_over(down_for, process.log.bytes()) {
-            _ if self.planted == Some(Planted::ConfirmedTooEarly) => Ok(process.log.position()),
-            true => process.log.sync().map(|synced| synced.max(process.durable)),
-            false => Ok(process.durable),
-        };
-        let Ok(safe) = safe else { return self.kill() };
-        self.source.confirmed = self.source.confirmed.max(safe.min(process.position));
-        self.ever_confirmed = self.ever_confirmed.max(self.source.confirmed);
-    }
-
-    fn kill(&mut self) {
-        self.process = None;
-        self.target.disconnect();
-        self.disk.0.lock().expect("one thread").fuse = None;
-    }
-
-    fn lose_target(&mut self) {
-        self.target.disconnect();
-        if let Some(process) = self
-            .process
-            .as_mut()
-            .filter(|process| process.loader.is_some())
-        {
-            (process.loader, process.detached_since) = (None, self.clock);
         }
     }
 
-    fn fail(&mut self) {
-        let fault = match self.rng.u8(..9) {
-            0 => {
-                self.kill();
-                "kills"
-            }
-            1 => {
-                self.kill();
-                self.disk
-                    .0
-                    .lock()
-                    .expect("one thread")
-                    .cut_power(self.rng.u64(..));
-                "power cuts"
-            }
-            2 => {
-                self.disk.0.lock().expect("one thread").fuse = Some(self.rng.usize(..6));
-                "deaths within a write"
-            }
-            3 | 4 => {
-                self.lose_target();
-                self.target_back_at = self.clock + STEP * self.rng.u32(..70);
-                "target outages"
-            }
-            5 => {
-                // A crash of the source takes its slot back, so that it delivers again what was
-                // confirmed.
-                self.source.confirmed = Position(self.rng.u64(..=self.source.confirmed.0));
-                self.process
-                    .iter_mut()
-                    .for_each(|process| process.decoder = None);
-                "source crashes"
-            }
-            6 if self.ever_confirmed <= self.target.mark.resume => {
-                self.kill();
-                self.disk = new_disk(self.planted);
-                "state folders deleted"
-            }
-            _ => {
-                let prepared = self
-                    .target
-                    .map
-                    .values_mut()
-                    .find(|txn| matches!(txn, TargetTxn::Prepared(_)));
-                let Some(prepared) = prepared else { return };
-                *prepared = TargetTxn::Aborted;
-                "prepared transactions lost"
+    /// Does what `run` does after an error, or ends the run if the error should not have been.
+    fn fail(&mut self, error: Error) -> Result<(), Ending> {
+        let is_disk_dead = self.platter().fuse == Some(0);
+        let now = self.now();
+        if error.kind() == ErrorKind::Transient
+            && let Some(process) = &mut self.process
+        {
+            process.loader = None;
+            process.feed.detach(now);
+        } else if error.code() == Some(CHANGES_MISSING) && self.may_refuse {
+            self.check()?;
+            return Err(Ending::Refused);
+        } else if is_disk_dead {
+            self.kill();
+        } else {
+            return Err(Ending::broken(format!("txferry stopped: {error}")));
+        }
+        Ok(())
+    }
+
+    pub fn kill(&mut self) {
+        self.server.borrow_mut().disconnect_all();
+        self.process = None;
+        self.platter().fuse = None;
+    }
+
+    fn start(&mut self) -> txferry_core::Result<()> {
+        if !self.is_target_up() {
+            return Ok(());
+        }
+        let limits = Limits { max_bytes: 20_000, segment_bytes: 2000, cache_bytes: 1000, ..Limits::default() };
+        let log = Log::open_on(Box::new(self.disk.clone()), "the disk".to_owned(), limits)?;
+        let checkpoint = self.server.borrow().stored.progress.checkpoint;
+        let position = match confirmation::start(&log, "simulation", checkpoint, self.source.confirmed)? {
+            Start::Gap => return Err(gap("neither the source nor the log has the changes")),
+            Start::EmptiedLog(position) => position,
+            Start::KeptLog(position) => {
+                self.hazards.meet(Hazard::StartFromLog);
+                position
             }
         };
-        self.counts.count(fault);
+        let (writer, feed) = feed::open(log, self.now());
+        let pace_at_head = if self.rng.u8(..4) == 0 { Pace::Last } else { Pace::Live };
+        self.process = Some(Process { capture: Capture::new(writer, position, pace_at_head), feed, loader: None });
+        Ok(())
     }
+
+    fn confirm(&mut self) -> txferry_core::Result<()> {
+        let now = self.now();
+        let Some(Process { capture, feed, loader }) = &mut self.process else { return Ok(()) };
+        let confirmable = capture.feed.confirmable(now)?.min(capture.position());
+        self.source.confirmed = self.source.confirmed.max(confirmable);
+        if loader.is_none() {
+            if confirmable > self.server.borrow().stored.progress.checkpoint.resume {
+                self.log_needed_until = self.log_needed_until.max(feed.log().position());
+            }
+            self.took_over_with_prepare |= self.target_back_at > self.clock && self.source.has_prepared();
+        }
+        Ok(())
+    }
+
+    fn load(&mut self) -> txferry_core::Result<()> {
+        let now = self.now();
+        let Some(loader) = self.process.as_mut().and_then(|process| process.loader.as_mut()) else { return self.attach() };
+        if loader.step(now)? == Step::Finished {
+            self.source.confirmed = self.source.confirmed.max(loader.progress().checkpoint.resume);
+            self.process = None;
+            self.hazards.meet(Hazard::RunFinished);
+        }
+        Ok(())
+    }
+
+    /// Starts a loader on what the target has stored.
+    fn attach(&mut self) -> txferry_core::Result<()> {
+        let now = self.now();
+        let is_target_up = self.is_target_up();
+        let Some(process) = self.process.as_mut().filter(|_| is_target_up) else { return Ok(()) };
+        let stored = self.server.borrow().stored.clone();
+        if stored.progress.checkpoint.position < process.feed.log().floor() {
+            return Err(Error::failed("the log has passed the target"));
+        }
+        let records = stored.records.into_values().collect();
+        let model = Model::new(records::setup(), records, BTreeSet::new(), records::SERVER_VERSION);
+        let start = loader::Start {
+            target: SimTarget::new(Connection::to(&self.server)),
+            spawner: Box::new(self.workers.clone()),
+            catalog: shape::catalog_of(&model.schema, &model.setup),
+            model,
+            progress: stored.progress,
+            tuning: self.tuning,
+        };
+        process.loader = Some(Loader::new(&self.job, process.feed.clone(), start, now)?);
+        Ok(())
+    }
+}
+
+fn gap(cause: &str) -> Error {
+    Error::failed(format!("there is a gap: {cause}")).with_code(CHANGES_MISSING)
 }

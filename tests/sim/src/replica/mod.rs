@@ -1,0 +1,7 @@
+//! The simulated target: a server with transactions and locks, and txferry's traits over it.
+
+mod ddl;
+pub mod server;
+pub mod session;
+pub mod target;
+pub mod workers;

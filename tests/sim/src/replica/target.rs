@@ -1,0 +1,130 @@
+//! txferry's stored state and txn map on the simulated server.
+
+use std::collections::BTreeSet;
+
+use txferry_core::{ObjectId, Result, SourceTxnId, TargetTxnId};
+use txferry_job::MapEntry;
+use txferry_stream::model::Model;
+use txferry_stream::payload::Time;
+use txferry_stream::target::{BatchEnd, NewEntry, Outcome, Progress, Target};
+
+use super::server::{Connection, Owner, Server};
+use super::session::SimSession;
+use crate::hazards::Hazard;
+
+pub struct SimTarget(SimSession);
+
+impl SimTarget {
+    pub fn new(connection: Connection) -> Self {
+        Self(SimSession::new(connection))
+    }
+
+    /// One round trip outside any transaction.
+    fn call<T>(&self, work: impl FnOnce(&mut Server) -> T) -> Result<T> {
+        assert!(self.0.txn.is_none(), "the loader's session is in a transaction");
+        self.0.connection.call(|server| Ok(work(server)))
+    }
+}
+
+impl Target for SimTarget {
+    type Session = SimSession;
+
+    fn session(&mut self) -> &mut SimSession {
+        &mut self.0
+    }
+
+    fn store_batch_end(&mut self, end: BatchEnd) -> Result<()> {
+        let edits = end.model.edits();
+        assert!(edits.needs_sync.is_empty(), "the loader lost track of a table: {:?}", edits.warnings);
+        self.0.call(|server, txn| {
+            let mut stored = server.stored.clone();
+            assert_eq!(stored.progress.checkpoint, end.before.checkpoint);
+            stored.progress = *end.after;
+            for (id, record) in &edits.records {
+                match record {
+                    Some(record) => stored.records.insert(*id, record.clone()),
+                    None => stored.records.remove(id),
+                };
+            }
+            server.txn(txn)?.batch_end = Some((stored, end.passed_entry));
+            if end.passed_entry.is_some() {
+                server.hazards.meet(Hazard::StreamedCommit);
+            }
+            Ok(())
+        })
+    }
+
+    fn store_time(&mut self, progress: &Progress) -> Result<()> {
+        self.call(|server| server.stored.progress = *progress)
+    }
+
+    fn tables_needing_sync(&mut self) -> Result<BTreeSet<ObjectId>> {
+        self.call(|_| BTreeSet::new())
+    }
+
+    fn batch_started(&mut self, _: Time) {}
+
+    fn batch_ended(&mut self) {}
+
+    fn begin_streaming(&mut self, idle: Option<SimSession>, _: &Model) -> Result<(SimSession, TargetTxnId)> {
+        let mut session = idle.unwrap_or_else(|| SimSession::new(self.0.connection.clone()));
+        let txn = session.connection.call(|server| Ok(server.begin(Owner::Worker)))?;
+        session.txn = Some(txn);
+        Ok((session, txn))
+    }
+
+    fn gid_prefix(&mut self) -> Result<Option<String>> {
+        self.call(|server| server.can_prepare.then(|| "simulation".to_owned()))
+    }
+
+    fn outcome(&mut self, txn: TargetTxnId) -> Result<Outcome> {
+        self.call(|server| {
+            if server.has_committed(txn) {
+                return Outcome::Committed;
+            }
+            if let Some(gid) = server.open.get(&txn).and_then(|txn| txn.gid.clone()) {
+                return Outcome::Prepared { gid };
+            }
+            server.open.remove(&txn);
+            Outcome::Aborted
+        })
+    }
+
+    fn commit_prepared(&mut self, gid: &str) -> Result<()> {
+        self.call(|server| {
+            let Some(txn) = server.prepared(gid) else { return Ok(()) };
+            server.hazards.meet(Hazard::PreparedCommit);
+            server.commit(txn)
+        })?
+    }
+
+    fn roll_back_prepared(&mut self, gid: &str) -> Result<()> {
+        self.call(|server| server.open.retain(|_, txn| txn.gid.as_deref() != Some(gid)))
+    }
+
+    fn entries(&mut self) -> Result<Vec<(SourceTxnId, TargetTxnId)>> {
+        self.call(|server| server.map.clone().into_iter().collect())
+    }
+
+    /// The loader only passes these on to the monitor, which nobody reads here.
+    fn open_entries(&mut self) -> Result<Vec<MapEntry>> {
+        self.call(|_| Vec::new())
+    }
+
+    fn insert_entry(&mut self, entry: NewEntry) -> Result<()> {
+        self.call(|server| {
+            let earlier = server.map.insert(entry.source_txn, entry.target_txn);
+            assert!(earlier.is_none(), "the txn map has {} already", entry.source_txn);
+        })
+    }
+
+    fn resize_entry(&mut self, _: SourceTxnId, _: u64) -> Result<()> {
+        self.call(|_| ())
+    }
+
+    fn remove_entry(&mut self, txn: SourceTxnId) -> Result<()> {
+        self.call(|server| {
+            server.map.remove(&txn);
+        })
+    }
+}
