@@ -93,6 +93,25 @@ fn a_stall_is_waited_out_and_does_not_hold_up_a_stop() {
     trial.carry();
 }
 
+/// The loader has nothing to do, just as if it had caught up.
+#[test]
+fn lag_grows_while_the_source_stalls() {
+    let (trial, [source, _target]) = proxied();
+    let mut runner = following(&trial);
+    let direct = trial
+        .ferry
+        .with(|ferry| ferry.from = trial.source.url.clone());
+    let lag = || direct.status()["lag_seconds"].as_f64().unwrap();
+    wait_for("there is no lag", || lag() == 0.0);
+
+    source.set_stalled(true);
+    trial.source.sql(MOVE);
+    wait_for("the lag shows", || lag() > 4.0);
+    source.set_stalled(false);
+    trial.settle(&mut runner);
+    wait_for("the lag has gone", || lag() == 0.0);
+}
+
 #[test]
 fn connections_that_are_half_open_are_made_anew() {
     let (trial, proxies) = proxied();

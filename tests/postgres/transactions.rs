@@ -179,6 +179,33 @@ fn a_prepared_transaction_is_settled_after_both_restart() {
     assert!(trial.ferry.txn_map().is_empty());
 }
 
+/// In an outage the log takes over, and more is confirmed to the source than the target holds.
+#[test]
+fn a_prepared_transaction_survives_an_outage_and_then_a_lost_state_folder() {
+    let (trial, mut runner) = following();
+    let tick = || {
+        trial.source.sql(
+            "insert into ticks select count(*) from ticks returning pg_current_wal_insert_lsn()",
+        )
+    };
+    trial.target_cluster.crash().unwrap();
+    let in_outage = tick();
+    prepare_two(&trial);
+    tick();
+    trial.source.wait_until(
+        "the log takes over",
+        &format!("select bool_and(confirmed_flush_lsn > '{in_outage}') from pg_replication_slots"),
+    );
+    trial.target_cluster.restart().unwrap();
+    trial.settle(&mut runner);
+    runner.terminate().succeeded();
+
+    std::fs::remove_dir_all(&trial.ferry.state).unwrap();
+    trial.source.sql(SETTLE_TWO);
+    trial.carry();
+    assert_eq!(trial.target.sql(PREPARED), "0");
+}
+
 #[test]
 fn a_target_that_cannot_prepare_loads_at_the_commit() {
     let version = Version::of_this_test();

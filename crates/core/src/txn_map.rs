@@ -35,7 +35,7 @@ pub enum OnCommit {
     /// Apply the rest, commit the target transaction and remove the entry.
     Commit,
     /// The target transaction has committed already, so only remove the entry.
-    RemovePair,
+    RemoveEntry,
     /// Remove any entry, and load the whole transaction from the log.
     Load,
 }
@@ -47,7 +47,7 @@ pub enum OnAbort {
     /// Abort the target transaction and remove the entry.
     Abort,
     /// The target transaction has ended already, so only remove the entry.
-    RemovePair,
+    RemoveEntry,
 }
 
 impl EntryState {
@@ -64,7 +64,7 @@ impl EntryState {
         match self {
             EntryState::Absent { loaded: true } => OnCommit::Nothing,
             EntryState::Valid => OnCommit::Commit,
-            EntryState::Committed => OnCommit::RemovePair,
+            EntryState::Committed => OnCommit::RemoveEntry,
             EntryState::Absent { loaded: false } | EntryState::Aborted => OnCommit::Load,
         }
     }
@@ -73,7 +73,7 @@ impl EntryState {
         match self {
             EntryState::Absent { .. } => OnAbort::Nothing,
             EntryState::Valid => OnAbort::Abort,
-            EntryState::Committed | EntryState::Aborted => OnAbort::RemovePair,
+            EntryState::Committed | EntryState::Aborted => OnAbort::RemoveEntry,
         }
     }
 }

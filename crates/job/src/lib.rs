@@ -14,4 +14,4 @@ pub use backend::{
 pub use findings::Findings;
 pub use lock::FolderLock;
 pub use monitor::{Activity, Monitor, State, TableProgress};
-pub use retry::outlive;
+pub use retry::retry_transient;

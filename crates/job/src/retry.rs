@@ -11,7 +11,7 @@ use crate::{Job, State};
 /// A job that follows its source waits out an outage of any length, and shows as blocked meanwhile.
 /// A job that ends by itself gives up after a few quick failures in a row, or after some more
 /// attempts that each got somewhere.
-pub fn outlive<T>(job: &Job, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
+pub fn retry_transient<T>(job: &Job, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
     let mut failures = Failures::default();
     let mut last_message = String::new();
     loop {

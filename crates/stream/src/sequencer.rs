@@ -11,8 +11,7 @@ use txferry_core::event::{Event, Kind};
 use txferry_core::nullify::{Rule, Tally};
 use txferry_core::{Error, EventId, Position, Result, SourceTxnId};
 
-use crate::batch::Batch;
-pub use crate::batch::Checkpoint;
+use crate::batch::{Batch, Checkpoint};
 use crate::catalog::CatalogTxn;
 use crate::id_set::IdSet;
 use crate::payload::OWN_TXN;

@@ -22,7 +22,13 @@ pub struct Capture {
 
 impl Capture {
     pub fn new(feed: FeedWriter, position: Position, pace_at_head: Pace) -> Self {
-        Self { feed, events: Translator::new(Some(CONTROL_TABLE), position), decoder: None, pace: Pace::Backlog, pace_at_head }
+        Self {
+            feed,
+            events: Translator::new(Some(CONTROL_TABLE), position),
+            decoder: None,
+            pace: Pace::Backlog,
+            pace_at_head,
+        }
     }
 
     pub fn position(&self) -> Position {
@@ -86,7 +92,11 @@ impl Capture {
         let ends_slice = self.pace == Pace::Backlog && rng.u8(..4) == 0;
         self.feed.deliver(Delivery {
             block: &self.events.block,
-            pace: if ends_slice { Pace::SliceEnd } else { self.pace },
+            pace: if ends_slice {
+                Pace::SliceEnd
+            } else {
+                self.pace
+            },
             current_at: self.events.current_at,
         })?;
         self.events.block.clear();

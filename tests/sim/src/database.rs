@@ -43,7 +43,10 @@ pub enum Action {
     AddColumn(i16),
     DropColumn(i16),
     /// An insert, an update or a delete.
-    Write { old: Option<Row>, new: Option<Row> },
+    Write {
+        old: Option<Row>,
+        new: Option<Row>,
+    },
     /// Fills the view from the table.
     Refresh,
 }
@@ -63,8 +66,14 @@ impl Operation {
         if self.table != other.table {
             return false;
         }
-        let (Action::Write { .. }, Action::Write { .. }) = (&self.action, &other.action) else { return true };
-        self.rows().any(|own| other.rows().any(|theirs| own.id == theirs.id || own.rank == theirs.rank))
+        let (Action::Write { .. }, Action::Write { .. }) = (&self.action, &other.action) else {
+            return true;
+        };
+        self.rows().any(|own| {
+            other
+                .rows()
+                .any(|theirs| own.id == theirs.id || own.rank == theirs.rank)
+        })
     }
 
     fn rows(&self) -> impl Iterator<Item = &Row> {
@@ -78,7 +87,10 @@ impl Operation {
 
 impl Default for Database {
     fn default() -> Self {
-        Self { tables: BTreeMap::from([(BASE_TABLE, Table::default())]), view: Vec::new() }
+        Self {
+            tables: BTreeMap::from([(BASE_TABLE, Table::default())]),
+            view: Vec::new(),
+        }
     }
 }
 
@@ -89,7 +101,10 @@ impl Database {
             let earlier = self.tables.insert(operation.table, Table::default());
             return require(earlier.is_none(), Refusal::Schema);
         }
-        let table = self.tables.get_mut(&operation.table).ok_or(Refusal::Schema)?;
+        let table = self
+            .tables
+            .get_mut(&operation.table)
+            .ok_or(Refusal::Schema)?;
         match &operation.action {
             Action::Create => {}
             Action::Drop => {
@@ -104,7 +119,9 @@ impl Database {
                 }
             }
             Action::Write { old, new } => table.write(old.as_ref(), new.as_ref())?,
-            Action::Refresh => self.view = table.rows.values().map(|row| (row.id, row.rank)).collect(),
+            Action::Refresh => {
+                self.view = table.rows.values().map(|row| (row.id, row.rank)).collect()
+            }
         }
         Ok(())
     }
@@ -113,7 +130,9 @@ impl Database {
     pub fn with<'a>(&self, operations: impl IntoIterator<Item = &'a Operation>) -> Database {
         let mut state = self.clone();
         for operation in operations {
-            state.apply(operation).expect("its locks keep an operation possible");
+            state
+                .apply(operation)
+                .expect("its locks keep an operation possible");
         }
         state
     }
@@ -125,7 +144,12 @@ impl Table {
             self.rows.remove(&old.id).ok_or(Refusal::RowMissing)?;
         }
         if let Some(new) = new {
-            require(new.values.keys().all(|attnum| self.columns.contains(attnum)), Refusal::Schema)?;
+            require(
+                new.values
+                    .keys()
+                    .all(|attnum| self.columns.contains(attnum)),
+                Refusal::Schema,
+            )?;
             let collides = |row: &Row| row.id == new.id || row.rank == new.rank;
             require(!self.rows.values().any(collides), Refusal::Duplicate)?;
             self.rows.insert(new.id, new.clone());

@@ -30,12 +30,17 @@ impl World {
                 self.take_target_down(steps);
             }
             5..=8 => {
-                let fuse = Fuse { calls_left: self.rng.u32(..20), loses_answer: self.rng.bool() };
+                let fuse = Fuse {
+                    calls_left: self.rng.u32(..20),
+                    loses_answer: self.rng.bool(),
+                };
                 self.server.borrow_mut().fuse = Some(fuse);
             }
             9 => self.crash_source(),
             // While the folder holds the only copy, losing it ends the run. So that is kept rare.
-            10 | 11 if !self.needs_state_folder() || self.rng.u8(..16) == 0 => self.lose_state_folder(),
+            10 | 11 if !self.needs_state_folder() || self.rng.u8(..16) == 0 => {
+                self.lose_state_folder()
+            }
             _ => self.lose_target_txn(),
         }
     }

@@ -73,8 +73,14 @@ mod tests {
         for patch in patches {
             let patch = patch.unwrap().path();
             let mut git = Command::new("git");
-            git.current_dir(here.join("../..")).args(["apply", "--check"]).arg(&patch);
-            assert!(git.status().unwrap().success(), "{} no longer applies", patch.display());
+            git.current_dir(here.join("../.."))
+                .args(["apply", "--check"])
+                .arg(&patch);
+            assert!(
+                git.status().unwrap().success(),
+                "{} no longer applies",
+                patch.display()
+            );
         }
     }
 }

@@ -23,7 +23,9 @@ impl World {
                 return Err(Ending::broken("the target went back in time"));
             }
             if !self.source.had_state_at(position, &sighting.data) {
-                return Err(Ending::broken(format!("at position {position} the target has a state that the source did not")));
+                return Err(Ending::broken(format!(
+                    "at position {position} the target has a state that the source did not"
+                )));
             }
             self.seen = position;
         }
@@ -32,9 +34,17 @@ impl World {
 
     /// The lag is true: the target lacks no commit from before the time that it is said to be current at.
     fn check_freshness(&self) -> Result<(), Ending> {
-        let Some(loader) = self.process.as_ref().and_then(|process| process.loader.as_ref()) else { return Ok(()) };
+        let Some(loader) = self
+            .process
+            .as_ref()
+            .and_then(|process| process.loader.as_ref())
+        else {
+            return Ok(());
+        };
         match self.source.next_commit_time(self.seen) {
-            Some(missing) if missing < loader.current_at() => Err(Ending::broken("the lag is understated")),
+            Some(missing) if missing < loader.current_at() => {
+                Err(Ending::broken("the lag is understated"))
+            }
             _ => Ok(()),
         }
     }

@@ -46,18 +46,33 @@ fn stop_faults(world: &mut World) {
 fn lose_folder_after_outage_with_prepare(world: &mut World) -> Result<(), Ending> {
     const OUTAGE_STEPS: u32 = 120;
     stop_faults(world);
-    until(world, Traffic::PreparesStay, "nothing was prepared", |world| world.source.has_prepared())?;
+    until(
+        world,
+        Traffic::PreparesStay,
+        "nothing was prepared",
+        |world| world.source.has_prepared(),
+    )?;
     world.take_target_down(OUTAGE_STEPS);
     for _ in 0..OUTAGE_STEPS {
         world.step(Traffic::PreparesStay)?;
     }
-    until(world, Traffic::PreparesStay, "it never caught up after an outage", |world| !world.needs_state_folder())?;
+    until(
+        world,
+        Traffic::PreparesStay,
+        "it never caught up after an outage",
+        |world| !world.needs_state_folder(),
+    )?;
     world.lose_state_folder();
     Ok(())
 }
 
 /// Takes steps without faults until `holds` does. If it never does, `promise` is broken.
-fn until(world: &mut World, traffic: Traffic, promise: &str, holds: impl Fn(&World) -> bool) -> Result<(), Ending> {
+fn until(
+    world: &mut World,
+    traffic: Traffic,
+    promise: &str,
+    holds: impl Fn(&World) -> bool,
+) -> Result<(), Ending> {
     const MAX_STEPS: u32 = 30_000;
     for _ in 0..MAX_STEPS {
         if holds(world) {

@@ -148,7 +148,10 @@ impl World {
         let counted = self.job.monitor.snapshot();
         hazards.add(Hazard::DecodeCutShort, counted.decodes_cut_short);
         for rule in [Rule::CreateDrop, Rule::Drop, Rule::Truncate] {
-            hazards.add(Hazard::ObjectNullified, counted.events_nullified.get(&rule).copied().unwrap_or(0));
+            hazards.add(
+                Hazard::ObjectNullified,
+                counted.events_nullified.get(&rule).copied().unwrap_or(0),
+            );
         }
         hazards
     }
@@ -180,9 +183,13 @@ impl World {
             self.source.step(&mut self.rng, time, traffic);
             return Ok(());
         }
-        let Some(process) = &mut self.process else { return self.start() };
+        let Some(process) = &mut self.process else {
+            return self.start();
+        };
         match choice {
-            6..=10 if self.source.confirmed > process.capture.position() => Err(gap("the slot has passed the capture")),
+            6..=10 if self.source.confirmed > process.capture.position() => {
+                Err(gap("the slot has passed the capture"))
+            }
             6..=10 => process.capture.read(&self.source, &mut self.rng, time),
             11..=13 => process.capture.deliver(&mut self.rng),
             14 => self.confirm(),
@@ -224,42 +231,73 @@ impl World {
         if !self.is_target_up() {
             return Ok(());
         }
-        let limits = Limits { max_bytes: 20_000, segment_bytes: 2000, cache_bytes: 1000, ..Limits::default() };
+        let limits = Limits {
+            max_bytes: 20_000,
+            segment_bytes: 2000,
+            cache_bytes: 1000,
+            ..Limits::default()
+        };
         let log = Log::open_on(Box::new(self.disk.clone()), "the disk".to_owned(), limits)?;
         let checkpoint = self.server.borrow().stored.progress.checkpoint;
-        let position = match confirmation::start(&log, "simulation", checkpoint, self.source.confirmed)? {
-            Start::Gap => return Err(gap("neither the source nor the log has the changes")),
-            Start::EmptiedLog(position) => position,
-            Start::KeptLog(position) => {
-                self.hazards.meet(Hazard::StartFromLog);
-                position
-            }
-        };
+        let position =
+            match confirmation::start(&log, "simulation", checkpoint, self.source.confirmed)? {
+                Start::Gap => return Err(gap("neither the source nor the log has the changes")),
+                Start::EmptiedLog(position) => position,
+                Start::KeptLog(position) => {
+                    self.hazards.meet(Hazard::StartFromLog);
+                    position
+                }
+            };
         let (writer, feed) = feed::open(log, self.now());
-        let pace_at_head = if self.rng.u8(..4) == 0 { Pace::Last } else { Pace::Live };
-        self.process = Some(Process { capture: Capture::new(writer, position, pace_at_head), feed, loader: None });
+        let pace_at_head = if self.rng.u8(..4) == 0 {
+            Pace::Last
+        } else {
+            Pace::Live
+        };
+        self.process = Some(Process {
+            capture: Capture::new(writer, position, pace_at_head),
+            feed,
+            loader: None,
+        });
         Ok(())
     }
 
     fn confirm(&mut self) -> txferry_core::Result<()> {
         let now = self.now();
-        let Some(Process { capture, feed, loader }) = &mut self.process else { return Ok(()) };
+        let Some(Process {
+            capture,
+            feed,
+            loader,
+        }) = &mut self.process
+        else {
+            return Ok(());
+        };
         let confirmable = capture.feed.confirmable(now)?.min(capture.position());
         self.source.confirmed = self.source.confirmed.max(confirmable);
         if loader.is_none() {
             if confirmable > self.server.borrow().stored.progress.checkpoint.resume {
                 self.log_needed_until = self.log_needed_until.max(feed.log().position());
             }
-            self.took_over_with_prepare |= self.target_back_at > self.clock && self.source.has_prepared();
+            self.took_over_with_prepare |=
+                self.target_back_at > self.clock && self.source.has_prepared();
         }
         Ok(())
     }
 
     fn load(&mut self) -> txferry_core::Result<()> {
         let now = self.now();
-        let Some(loader) = self.process.as_mut().and_then(|process| process.loader.as_mut()) else { return self.attach() };
+        let Some(loader) = self
+            .process
+            .as_mut()
+            .and_then(|process| process.loader.as_mut())
+        else {
+            return self.attach();
+        };
         if loader.step(now)? == Step::Finished {
-            self.source.confirmed = self.source.confirmed.max(loader.progress().checkpoint.resume);
+            self.source.confirmed = self
+                .source
+                .confirmed
+                .max(loader.progress().checkpoint.resume);
             self.process = None;
             self.hazards.meet(Hazard::RunFinished);
         }
@@ -270,13 +308,20 @@ impl World {
     fn attach(&mut self) -> txferry_core::Result<()> {
         let now = self.now();
         let is_target_up = self.is_target_up();
-        let Some(process) = self.process.as_mut().filter(|_| is_target_up) else { return Ok(()) };
+        let Some(process) = self.process.as_mut().filter(|_| is_target_up) else {
+            return Ok(());
+        };
         let stored = self.server.borrow().stored.clone();
         if stored.progress.checkpoint.position < process.feed.log().floor() {
             return Err(Error::failed("the log has passed the target"));
         }
         let records = stored.records.into_values().collect();
-        let model = Model::new(records::setup(), records, BTreeSet::new(), records::SERVER_VERSION);
+        let model = Model::new(
+            records::setup(),
+            records,
+            BTreeSet::new(),
+            records::SERVER_VERSION,
+        );
         let start = loader::Start {
             target: SimTarget::new(Connection::to(&self.server)),
             spawner: Box::new(self.workers.clone()),

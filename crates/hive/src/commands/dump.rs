@@ -2,7 +2,7 @@
 
 use txferry_core::Result;
 use txferry_dump::Dump;
-use txferry_job::{Job, outlive};
+use txferry_job::{Job, retry_transient};
 
 use super::{MAX_BATCHES, never_settles};
 use crate::Hive;
@@ -24,7 +24,7 @@ pub fn dump(hive: &Hive, job: &Job, from: &str, place: &str, after: AfterDump) -
     let mut metastore = Metastore::new("source", from, &job.stop)?;
     let identity = metastore.identity()?;
     for batch in 1.. {
-        let cursor = outlive(job, || {
+        let cursor = retry_transient(job, || {
             let dump = Dump::open(place)?;
             dump.expect(BACKEND, &identity)?;
             let mut last = dump.increments().last().map(Increment::of).transpose()?;
@@ -49,6 +49,6 @@ pub fn dump(hive: &Hive, job: &Job, from: &str, place: &str, after: AfterDump) -
     }
     match after {
         AfterDump::KeepIncrements => Ok(()),
-        AfterDump::Compact => outlive(job, || compact(&files, place)),
+        AfterDump::Compact => retry_transient(job, || compact(&files, place)),
     }
 }

@@ -3,7 +3,7 @@
 
 use txferry_core::{Error, Result};
 use txferry_dump::Dump;
-use txferry_job::{Job, State, outlive};
+use txferry_job::{Job, State, retry_transient};
 
 use super::lock;
 use crate::Hive;
@@ -34,7 +34,7 @@ pub fn load(hive: &Hive, job: &Job, place: &str, to: &str, after: AfterLoad) -> 
     let mut target = Target::new(job, &files, to)?;
     target.metastore.connect()?;
     let mut wants_bootstrap = hive.bootstrap;
-    let loaded = outlive(job, || {
+    let loaded = retry_transient(job, || {
         let found = target.read_checkpoint()?;
         target.expect_reachable()?;
         let last = &increments[increments.len() - 1];

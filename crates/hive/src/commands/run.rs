@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use txferry_core::{Error, Result};
-use txferry_job::{Job, State, outlive, workers};
+use txferry_job::{Job, State, retry_transient, workers};
 
 use super::{MAX_BATCHES, lock, never_settles};
 use crate::Hive;
@@ -39,7 +39,7 @@ pub fn run(hive: &Hive, job: &Job, from: &str, to: &str) -> Result<()> {
         concurrently(|| metastore.connect(), || target.metastore.connect())?;
     }
     let mut wants_bootstrap = hive.bootstrap;
-    outlive(job, || {
+    retry_transient(job, || {
         let (identity, found) = concurrently(|| metastore.identity(), || target.read_checkpoint())?;
         let selection = super::selection(hive, &job.scope, found.as_ref())?;
         let mut source = Source {

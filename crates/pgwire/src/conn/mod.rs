@@ -16,7 +16,7 @@ use txferry_core::{Error, ErrorKind, Result, Stop};
 
 use self::pipeline::Pipeline;
 pub use self::pipeline::{Failure, Outcome};
-pub use self::replication::Replication;
+pub use self::replication::StreamMessage;
 use crate::cancel::Canceller;
 use crate::encoding::encode;
 use crate::message::{self, field};

@@ -16,7 +16,7 @@ const SERVER_EPOCH: Duration = Duration::from_secs(946_684_800);
 
 /// One message of a replication stream. `wal_end` is how far the server says that its WAL goes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Replication<'a> {
+pub enum StreamMessage<'a> {
     /// A message of the output plugin.
     Data {
         lsn: u64,
@@ -27,7 +27,7 @@ pub enum Replication<'a> {
     Keepalive { wal_end: u64, reply: bool },
 }
 
-impl<'a> Replication<'a> {
+impl<'a> StreamMessage<'a> {
     #[inline]
     fn decode(body: &'a [u8]) -> Result<Self> {
         let mut fields = Fields(body);
@@ -36,7 +36,7 @@ impl<'a> Replication<'a> {
                 let lsn = fields.u64()?;
                 let wal_end = fields.u64()?;
                 let _sent_at = fields.u64()?;
-                Ok(Replication::Data {
+                Ok(StreamMessage::Data {
                     lsn,
                     wal_end,
                     bytes: fields.0,
@@ -45,7 +45,7 @@ impl<'a> Replication<'a> {
             [stream::PRIMARY_KEEPALIVE] => {
                 let wal_end = fields.u64()?;
                 let _sent_at = fields.u64()?;
-                Ok(Replication::Keepalive {
+                Ok(StreamMessage::Keepalive {
                     wal_end,
                     reply: fields.array()? != [0],
                 })
@@ -76,7 +76,7 @@ impl Conn {
     pub fn receive(
         &mut self,
         timeout: Duration,
-        mut each: impl FnMut(Replication<'_>) -> Result<()>,
+        mut each: impl FnMut(StreamMessage<'_>) -> Result<()>,
     ) -> Result<usize> {
         if !self.streaming {
             return Err(Error::failed(
@@ -101,13 +101,16 @@ impl Conn {
     }
 
     /// Hands over the messages that are in the buffer whole, and returns their size in bytes.
-    fn hand_over(&mut self, each: &mut impl FnMut(Replication<'_>) -> Result<()>) -> Result<usize> {
+    fn hand_over(
+        &mut self,
+        each: &mut impl FnMut(StreamMessage<'_>) -> Result<()>,
+    ) -> Result<usize> {
         let mut bytes = 0;
         while let Some(message) = self.wire.take()? {
             if message.tag == backend::COPY_DATA {
                 let body = self.wire.body(&message);
                 bytes += body.len();
-                each(Replication::decode(body)?)?;
+                each(StreamMessage::decode(body)?)?;
                 continue;
             }
             if self.exchange(|conn| conn.route(&message))? == Addressee::Connection {

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use txferry_core::{Error, ErrorKind, Stop};
 use txferry_pgserver::Server;
-use txferry_pgwire::{Conn, ConnInfo, Options, Replication, ident, literal, parse_lsn, sqlstate};
+use txferry_pgwire::{Conn, ConnInfo, Options, StreamMessage, ident, literal, parse_lsn, sqlstate};
 
 static SERVER: LazyLock<Server> = LazyLock::new(|| Server::start(&[]).unwrap());
 
@@ -302,7 +302,7 @@ fn a_stream_delivers_changes_and_takes_confirmations() {
     while !arrived {
         let read = sender.receive(Duration::from_secs(30), |message| {
             arrived |=
-                matches!(message, Replication::Data { bytes, .. } if bytes.ends_with(b"hello"));
+                matches!(message, StreamMessage::Data { bytes, .. } if bytes.ends_with(b"hello"));
             Ok(())
         });
         assert!(read.unwrap() > 0);

@@ -7,7 +7,7 @@ use foldhash::HashMap;
 use txferry_core::{Error, ErrorKind, ObjectId, Result};
 use txferry_pgwire::sqlstate::UNDEFINED_OBJECT;
 use txferry_pgwire::{Conn, encode, literal};
-pub use txferry_stream::loader::retry::encoding_help;
+use txferry_stream::loader::retry::encoding_help;
 use txferry_stream::model::Model;
 use txferry_stream::row::Format;
 use txferry_stream::setup::Setup;

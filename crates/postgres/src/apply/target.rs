@@ -33,7 +33,7 @@ impl Attached {
     pub fn new(mut conn: Conn, name: &str, stored: Stored) -> Result<Self> {
         store::share_with_owner(&mut conn)?;
         let records = store::records(&mut conn, name)?;
-        let needs_sync = store::stale(&mut conn, name)?;
+        let needs_sync = store::needing_sync(&mut conn, name)?;
         let model = Model::new(stored.setup, records, needs_sync, conn.version());
         Ok(Self {
             conn,
@@ -157,7 +157,10 @@ impl Target for PgTarget {
             )?;
         }
         for (id, needs_sync) in &edits.needs_sync {
-            link.write(&Write::stale(name, *id, *needs_sync), Expected::default())?;
+            link.write(
+                &Write::needs_sync(name, *id, *needs_sync),
+                Expected::default(),
+            )?;
         }
         if edits.synced {
             link.write(&Write::setup(name, &end.model.setup)?, Expected::default())?;
@@ -174,7 +177,7 @@ impl Target for PgTarget {
     }
 
     fn tables_needing_sync(&mut self) -> Result<BTreeSet<ObjectId>> {
-        store::stale(&mut self.link.conn, &self.name)
+        store::needing_sync(&mut self.link.conn, &self.name)
     }
 
     fn batch_started(&mut self, current_at: Time) {
@@ -219,7 +222,7 @@ impl Target for PgTarget {
         let id = txn.to_string();
         let stop = self.stop.clone();
         let mut outcome = None;
-        session::wait_until(&stop, session::HANDOVER, || {
+        session::wait_until(&stop, session::TAKEOVER_PATIENCE, || {
             outcome = self.ask_outcome(&id)?;
             Ok(outcome.is_some())
         })?;

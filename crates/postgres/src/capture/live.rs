@@ -4,7 +4,7 @@
 use std::time::{Duration, Instant};
 
 use txferry_core::{Error, Position, Result};
-use txferry_pgwire::{Conn, Replication, format_lsn, ident, literal};
+use txferry_pgwire::{Conn, StreamMessage, format_lsn, ident, literal};
 use txferry_stream::feed::Pace;
 use txferry_stream::payload::Time;
 
@@ -157,8 +157,8 @@ impl Capture<'_> {
             stream.next_tick.saturating_duration_since(Instant::now()),
             |message| {
                 match message {
-                    Replication::Data { bytes, .. } => self.accept(bytes, pace)?,
-                    Replication::Keepalive { wal_end, reply } => {
+                    StreamMessage::Data { bytes, .. } => self.accept(bytes, pace)?,
+                    StreamMessage::Keepalive { wal_end, reply } => {
                         if self.out.events.is_between_transactions() {
                             stream.head = stream.head.max(Position(wal_end));
                         }

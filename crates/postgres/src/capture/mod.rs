@@ -107,7 +107,7 @@ impl<'a> Capture<'a> {
     /// Reads all that was committed before the call, and then goes on for good unless the job is to
     /// end there.
     pub fn run(&mut self) -> Result<()> {
-        txferry_job::outlive(self.job, || self.attempt())
+        txferry_job::retry_transient(self.job, || self.attempt())
     }
 
     fn attempt(&mut self) -> Result<()> {
@@ -175,7 +175,7 @@ impl<'a> Capture<'a> {
                 return self.catch_up(conn);
             }
             if head.0.saturating_sub(self.position().0) > SMALL_BACKLOG_BYTES {
-                let goal = slot::mark(conn)?;
+                let goal = slot::durable_position(conn)?;
                 self.read_backlog(conn, goal, Pace::SliceEnd)?;
             }
             self.follow(conn, None)?;
@@ -192,13 +192,13 @@ impl<'a> Capture<'a> {
     /// Reads all that is committed by now, and ends the events.
     fn catch_up(&mut self, conn: &mut Conn) -> Result<()> {
         let mut values = None;
-        session::wait_until(&self.job.stop, session::HANDOVER, || {
+        session::wait_until(&self.job.stop, session::TAKEOVER_PATIENCE, || {
             values = sequences::read_for(conn, &self.job.name)?;
             Ok(values.is_some())
         })?;
         let values = values.ok_or_else(|| Error::transient("its sequences could not be read"))?;
         let asked_at = Time::now();
-        let goal = slot::mark(conn)?;
+        let goal = slot::durable_position(conn)?;
         self.read_backlog(conn, goal, Pace::Backlog)?;
         self.out.events.current_at = asked_at;
         self.find_aborts(conn)?;

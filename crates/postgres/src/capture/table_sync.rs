@@ -17,7 +17,7 @@ use txferry_stream::payload::Payload;
 use super::Capture;
 use super::backlog::Slices;
 use super::sink::Outbox;
-use crate::sync::snapshot::{CopyRange, Snapshot};
+use crate::sync::snapshot::{CopyRange, SlotSnapshot};
 
 const CHUNK_BYTES: usize = 1 << 20;
 
@@ -28,7 +28,7 @@ impl Capture<'_> {
         let Some(request) = self.sync_request.clone() else {
             return Ok(());
         };
-        let snapshot = Snapshot::take(self.info, conn, None, &self.job.stop)?;
+        let snapshot = SlotSnapshot::take(self.info, conn, None, &self.job.stop)?;
         if self.read_slices(conn, snapshot.position, Pace::Backlog)? == Slices::NoSpareSlot {
             return Err(
                 Error::failed("copying a table anew takes two spare replication slots").with_help(
@@ -53,7 +53,7 @@ impl Capture<'_> {
 /// read.
 fn write_sync(
     request: &SyncRequest,
-    snapshot: &Snapshot,
+    snapshot: &SlotSnapshot,
     conn: &mut Conn,
     out: &mut Outbox,
 ) -> Result<BTreeSet<ObjectId>> {
@@ -93,7 +93,7 @@ fn write_sync(
 
 /// Returns whether the snapshot still had the table's rows.
 fn write_table(
-    snapshot: &Snapshot,
+    snapshot: &SlotSnapshot,
     conn: &mut Conn,
     id: ObjectId,
     table: &Table,

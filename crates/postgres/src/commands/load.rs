@@ -8,7 +8,7 @@ use txferry_core::event::Frame;
 use txferry_core::{Error, ErrorKind, EventId, Result, Stop};
 use txferry_dump::{Dump, Manifest};
 use txferry_job::workers::{self, stop_on_error};
-use txferry_job::{Job, outlive};
+use txferry_job::{Job, retry_transient};
 use txferry_log::{Limits, Log};
 use txferry_pgschema::{Roles, Schema};
 use txferry_pgwire::{Conn, ConnInfo};
@@ -22,7 +22,7 @@ use crate::apply::target::Attached;
 use crate::commands::dump::{self, Copy};
 use crate::server::session::{self, End};
 use crate::state::store::{self, Stored, Write};
-use crate::sync::first_copy::{self, FirstCopy, Rows};
+use crate::sync::first_copy::{self, FirstCopyLoad, Rows};
 use crate::sync::preflight;
 
 pub fn load(job: &Job, place: &str, info: &ConnInfo, roles: &Roles) -> Result<()> {
@@ -35,7 +35,7 @@ pub fn load(job: &Job, place: &str, info: &ConnInfo, roles: &Roles) -> Result<()
         first,
         copy,
     };
-    outlive(job, || attempt(job, info, roles, &rows))
+    retry_transient(job, || attempt(job, info, roles, &rows))
 }
 
 fn attempt(job: &Job, info: &ConnInfo, roles: &Roles, rows: &DumpedRows) -> Result<()> {
@@ -100,7 +100,7 @@ fn first_copy(
         setup,
         position,
         taken_at_micros,
-        parts,
+        ranges,
         ..
     } = &rows.copy;
     if let Some(stored) = &unfinished {
@@ -120,12 +120,12 @@ fn first_copy(
     );
     preflight::refuse(&preflight::target(conn, schema, &job.stop)?)?;
     store::begin(conn, &job.name, setup)?;
-    let copy = FirstCopy {
+    let copy = FirstCopyLoad {
         job,
         info,
         setup,
         schema,
-        parts,
+        ranges,
         position: *position,
         taken_at: Time(*taken_at_micros),
     };
@@ -223,13 +223,17 @@ impl Rows for DumpedRows<'_> {
     fn read(
         &self,
         (): &mut (),
-        part: usize,
+        index: usize,
         each: &mut dyn FnMut(&[u8]) -> Result<()>,
     ) -> Result<bool> {
-        if self.copy.needs_sync.contains(&self.copy.parts[part].table) {
+        if self
+            .copy
+            .needs_sync
+            .contains(&self.copy.ranges[index].table)
+        {
             return Ok(false);
         }
-        let mut blob = self.dump.blob(self.first, &dump::rows_blob(part))?;
+        let mut blob = self.dump.blob(self.first, &dump::rows_blob(index))?;
         loop {
             let data = blob.fill_buf().map_err(failure)?;
             let length = data.len();

@@ -40,7 +40,7 @@ pub fn resync(job: &Job, from: &ConnInfo, to: &ConnInfo, roles: &Roles, table: &
     install::install(&mut source, name, &setup.scope)?;
     drop(source);
     for id in &tables {
-        Write::stale(name, *id, true).run(&mut target)?;
+        Write::needs_sync(name, *id, true).run(&mut target)?;
     }
 
     while any_needs_sync(&mut target, name, &tables)? {
@@ -58,7 +58,7 @@ pub fn resync(job: &Job, from: &ConnInfo, to: &ConnInfo, roles: &Roles, table: &
 }
 
 fn any_needs_sync(target: &mut Conn, name: &str, tables: &[ObjectId]) -> Result<bool> {
-    let needs_sync = store::stale(target, name)?;
+    let needs_sync = store::needing_sync(target, name)?;
     Ok(tables.iter().any(|id| needs_sync.contains(id)))
 }
 

@@ -44,7 +44,7 @@ const NEUTRAL_SETTINGS: &[(&str, &str)] =
 const OLDEST_VERSION: u32 = 14;
 
 /// How long to wait for the lock or the slot of another txferry, which may have just died.
-pub const HANDOVER: Duration = Duration::from_secs(15);
+pub const TAKEOVER_PATIENCE: Duration = Duration::from_secs(15);
 
 /// One of the two servers of a replication. The numbers are part of the advisory locks' keys.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -160,7 +160,7 @@ pub fn lock(conn: &mut Conn, end: End, name: &str, stop: &Stop) -> Result<()> {
     end_with_client(conn);
     let sql = "select pg_try_advisory_lock($1::int, hashtext($2))";
     let try_lock = || conn.query_one(sql, &[&end.lock_class(), name])?.bool(0);
-    if wait_until(stop, HANDOVER, try_lock)? {
+    if wait_until(stop, TAKEOVER_PATIENCE, try_lock)? {
         return Ok(());
     }
     let message = format!("another txferry is running the replication {name:?}");

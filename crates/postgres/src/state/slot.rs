@@ -4,7 +4,7 @@ use txferry_core::{Error, Position, Result, Stop};
 use txferry_pgwire::sqlstate::CONFIGURATION_LIMIT_EXCEEDED;
 use txferry_pgwire::{Conn, Row, format_lsn, parse_lsn};
 
-use crate::server::session::{self, HANDOVER};
+use crate::server::session::{self, TAKEOVER_PATIENCE};
 
 /// A logical replication slot on the source, which may or may not exist.
 pub struct Slot {
@@ -65,7 +65,7 @@ impl Slot {
     /// can send from.
     pub fn claim(&self, conn: &mut Conn, stop: &Stop) -> Result<Position> {
         let mut state = None;
-        session::wait_until(stop, HANDOVER, || {
+        session::wait_until(stop, TAKEOVER_PATIENCE, || {
             state = self.state(conn)?;
             Ok(state.as_ref().is_none_or(|state| !state.active))
         })?;
@@ -142,7 +142,7 @@ impl Slot {
         let end_its_session = "
             select pg_terminate_backend(active_pid) from pg_replication_slots
             where slot_name = $1 and active_pid <> pg_backend_pid()";
-        session::wait_until(stop, HANDOVER, || {
+        session::wait_until(stop, TAKEOVER_PATIENCE, || {
             Ok(conn.query(end_its_session, &[&self.name])?.is_empty())
         })?;
         let drop_slot = "
@@ -168,7 +168,7 @@ pub fn gap(message: String) -> Error {
 /// any client.
 ///
 /// Only WAL on disk can be decoded, so this makes a synchronous commit to get it there.
-pub fn mark(conn: &mut Conn) -> Result<Position> {
+pub fn durable_position(conn: &mut Conn) -> Result<Position> {
     let sql = "
         select pg_logical_emit_message(true, 'txferry_mark', ''),
                set_config('synchronous_commit', 'local', true)";

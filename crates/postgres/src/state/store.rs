@@ -13,7 +13,7 @@ use txferry_stream::payload::Time;
 use txferry_stream::setup::{Setup, from_json, to_json};
 use txferry_stream::target::NewEntry;
 
-pub use txferry_stream::target::Progress;
+use txferry_stream::target::Progress;
 
 const FORMAT: u32 = 1;
 /// The tables that have rows of each replication, without their prefix `target_`.
@@ -114,7 +114,7 @@ pub fn records(conn: &mut Conn, name: &str) -> Result<Vec<Record>> {
 }
 
 /// The tables that need a sync.
-pub fn stale(conn: &mut Conn, name: &str) -> Result<BTreeSet<ObjectId>> {
+pub fn needing_sync(conn: &mut Conn, name: &str) -> Result<BTreeSet<ObjectId>> {
     let rows = conn.query(
         "select id from txferry.target_stale where name = $1",
         &[name],
@@ -338,8 +338,8 @@ impl Write {
         })
     }
 
-    pub fn stale(name: &str, id: ObjectId, stale: bool) -> Self {
-        let sql = if stale {
+    pub fn needs_sync(name: &str, id: ObjectId, is_needed: bool) -> Self {
+        let sql = if is_needed {
             "insert into txferry.target_stale values ($1, $2) on conflict do nothing"
         } else {
             "delete from txferry.target_stale where name = $1 and id = $2::int8"

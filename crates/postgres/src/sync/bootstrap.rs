@@ -13,16 +13,16 @@ use crate::state::slot::Slot;
 use crate::sync::copy_range::{self, CopyRange};
 use crate::sync::first_copy::Rows;
 use crate::sync::preflight;
-use crate::sync::snapshot::Snapshot;
+use crate::sync::snapshot::SlotSnapshot;
 
 /// A replication that has just been installed on the source, with the snapshot to copy from.
 pub struct Bootstrap<'a> {
     info: &'a ConnInfo,
-    pub snapshot: Snapshot,
+    pub snapshot: SlotSnapshot,
     pub taken_at: Time,
     pub schema: Schema,
     /// The rows to copy.
-    pub parts: Vec<CopyRange>,
+    pub ranges: Vec<CopyRange>,
 }
 
 impl<'a> Bootstrap<'a> {
@@ -41,18 +41,18 @@ impl<'a> Bootstrap<'a> {
         }
         let taken_at = Time::now();
         let slot = Slot::of(&setup.source, &job.name);
-        let snapshot = Snapshot::take(info, conn, Some(&slot), &job.stop)?;
+        let snapshot = SlotSnapshot::take(info, conn, Some(&slot), &job.stop)?;
         // Transactions that are older than the triggers have ended by now. They may have made
         // tables that are not published yet.
         install::install(conn, &job.name, &job.scope)?;
         let schema = Schema::new(snapshot.records.clone(), setup.settings(target_version));
-        let parts = copy_range::plan(conn, &schema)?;
+        let ranges = copy_range::plan(conn, &schema)?;
         Ok(Self {
             info,
             snapshot,
             taken_at,
             schema,
-            parts,
+            ranges,
         })
     }
 }
@@ -67,10 +67,10 @@ impl Rows for Bootstrap<'_> {
     fn read(
         &self,
         conn: &mut Conn,
-        part: usize,
+        index: usize,
         each: &mut dyn FnMut(&[u8]) -> Result<()>,
     ) -> Result<bool> {
-        let range = &self.parts[part];
+        let range = &self.ranges[index];
         let Some(table) = self.schema.table(range.table) else {
             return Ok(false);
         };

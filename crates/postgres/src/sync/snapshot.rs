@@ -22,7 +22,7 @@ pub use crate::sync::copy_range::CopyRange;
 const PATIENCE: Duration = Duration::from_secs(120);
 
 /// A snapshot that the source has exported while it made a replication slot.
-pub struct Snapshot {
+pub struct SlotSnapshot {
     /// The snapshot holds exactly the transactions that committed up to here.
     pub position: Position,
     pub records: Vec<Record>,
@@ -34,7 +34,7 @@ pub struct Snapshot {
     _exporter: Conn,
 }
 
-impl Snapshot {
+impl SlotSnapshot {
     /// Takes a snapshot by making `slot` anew, or a temporary slot if none is given.
     pub fn take(
         info: &ConnInfo,

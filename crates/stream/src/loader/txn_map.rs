@@ -297,7 +297,7 @@ impl<T: Target> TxnMap<T> {
             found = self.find(target, txn)?;
         }
         match found.state.on_commit() {
-            OnCommit::RemovePair | OnCommit::Nothing => {
+            OnCommit::RemoveEntry | OnCommit::Nothing => {
                 let nullified = self.entries.get(&txn).map(|entry| entry.nullified);
                 Ok(Committed::Yes {
                     nullified: nullified.unwrap_or_default(),

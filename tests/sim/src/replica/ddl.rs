@@ -9,13 +9,21 @@ pub fn parse(sql: &str) -> Option<Vec<Operation>> {
     let on_each = |actions: Vec<Action>| {
         let mut operations = Vec::new();
         for &table in &tables {
-            operations.extend(actions.iter().cloned().map(|action| Operation { table, action }));
+            operations.extend(
+                actions
+                    .iter()
+                    .cloned()
+                    .map(|action| Operation { table, action }),
+            );
         }
         Some(operations)
     };
     let added = columns.iter().copied().map(Action::AddColumn);
     if sql.contains("REFRESH MATERIALIZED VIEW") {
-        Some(vec![Operation { table: BASE_TABLE, action: Action::Refresh }])
+        Some(vec![Operation {
+            table: BASE_TABLE,
+            action: Action::Refresh,
+        }])
     } else if sql.starts_with("CREATE TABLE") {
         on_each(std::iter::once(Action::Create).chain(added).collect())
     } else if sql.starts_with("DROP TABLE") {
@@ -34,5 +42,7 @@ pub fn parse(sql: &str) -> Option<Vec<Operation>> {
 /// The numbers of the names such as `t20000` or `c3`.
 fn numbered_names<T: std::str::FromStr>(sql: &str, prefix: char) -> Vec<T> {
     let words = sql.split(|character: char| !character.is_ascii_alphanumeric());
-    words.filter_map(|word| word.strip_prefix(prefix)?.parse().ok()).collect()
+    words
+        .filter_map(|word| word.strip_prefix(prefix)?.parse().ok())
+        .collect()
 }

@@ -74,10 +74,16 @@ pub struct Server {
 
 impl Server {
     pub fn new(can_prepare: bool) -> Self {
-        let records = records::first_copy().into_iter().map(|record| (record.id(), record)).collect();
+        let records = records::first_copy()
+            .into_iter()
+            .map(|record| (record.id(), record))
+            .collect();
         Self {
             data: Database::default(),
-            stored: Stored { progress: Progress::default(), records },
+            stored: Stored {
+                progress: Progress::default(),
+                records,
+            },
             map: BTreeMap::new(),
             open: BTreeMap::new(),
             committed: Vec::new(),
@@ -98,12 +104,23 @@ impl Server {
     pub fn begin(&mut self, owner: Owner) -> TargetTxnId {
         let id = TargetTxnId(self.committed.len() as u64);
         self.committed.push(false);
-        self.open.insert(id, Txn { owner, operations: Vec::new(), savepoints: Vec::new(), batch_end: None, gid: None });
+        self.open.insert(
+            id,
+            Txn {
+                owner,
+                operations: Vec::new(),
+                savepoints: Vec::new(),
+                batch_end: None,
+                gid: None,
+            },
+        );
         id
     }
 
     pub fn txn(&mut self, id: TargetTxnId) -> Result<&mut Txn> {
-        self.open.get_mut(&id).ok_or_else(|| Error::transient("the session was terminated"))
+        self.open
+            .get_mut(&id)
+            .ok_or_else(|| Error::transient("the session was terminated"))
     }
 
     pub fn has_committed(&self, id: TargetTxnId) -> bool {
@@ -111,7 +128,10 @@ impl Server {
     }
 
     pub fn prepared(&self, gid: &str) -> Option<TargetTxnId> {
-        let (id, _) = self.open.iter().find(|(_, txn)| txn.gid.as_deref() == Some(gid))?;
+        let (id, _) = self
+            .open
+            .iter()
+            .find(|(_, txn)| txn.gid.as_deref() == Some(gid))?;
         Some(*id)
     }
 
@@ -122,7 +142,12 @@ impl Server {
     }
 
     /// Runs an operation in a transaction, and on `seen`, which is what that transaction sees.
-    pub fn run(&mut self, id: TargetTxnId, seen: &mut Database, operation: Operation) -> Result<()> {
+    pub fn run(
+        &mut self,
+        id: TargetTxnId,
+        seen: &mut Database,
+        operation: Operation,
+    ) -> Result<()> {
         self.lock(id, &operation)?;
         seen.apply(&operation).map_err(refused)?;
         self.txn(id)?.operations.push(operation);
@@ -132,8 +157,18 @@ impl Server {
     /// As on a real target, a worker's wait times out, and the watchdog rolls back a worker that a batch waits for.
     fn lock(&mut self, id: TargetTxnId, operation: &Operation) -> Result<()> {
         let owner = self.txn(id)?.owner;
-        let is_in_the_way = |other: &TargetTxnId, txn: &Txn| *other != id && txn.operations.iter().any(|held| held.conflicts_with(operation));
-        if !self.open.iter().any(|(other, txn)| is_in_the_way(other, txn)) {
+        let is_in_the_way = |other: &TargetTxnId, txn: &Txn| {
+            *other != id
+                && txn
+                    .operations
+                    .iter()
+                    .any(|held| held.conflicts_with(operation))
+        };
+        if !self
+            .open
+            .iter()
+            .any(|(other, txn)| is_in_the_way(other, txn))
+        {
             return Ok(());
         }
         self.hazards.meet(Hazard::LockConflict);
@@ -181,7 +216,10 @@ pub struct Connection {
 impl Connection {
     pub fn to(server: &Rc<RefCell<Server>>) -> Self {
         let epoch = server.borrow().epoch;
-        Self { server: server.clone(), epoch }
+        Self {
+            server: server.clone(),
+            epoch,
+        }
     }
 
     /// One round trip, before or after which the connection may break.

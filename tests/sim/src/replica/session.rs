@@ -21,12 +21,18 @@ pub struct SimSession {
 
 impl SimSession {
     pub fn new(connection: Connection) -> Self {
-        Self { connection, txn: None, failed_table: None }
+        Self {
+            connection,
+            txn: None,
+            failed_table: None,
+        }
     }
 
     /// One round trip within the session's transaction.
     pub fn call<T>(&self, work: impl FnOnce(&mut Server, TargetTxnId) -> Result<T>) -> Result<T> {
-        let txn = self.txn.ok_or_else(|| Error::failed("a write outside any transaction"))?;
+        let txn = self
+            .txn
+            .ok_or_else(|| Error::failed("a write outside any transaction"))?;
         self.connection.call(|server| work(server, txn))
     }
 
@@ -47,7 +53,9 @@ impl SimSession {
 impl Drop for SimSession {
     fn drop(&mut self) {
         let mut server = self.connection.server.borrow_mut();
-        server.open.retain(|id, txn| Some(*id) != self.txn || txn.gid.is_some());
+        server
+            .open
+            .retain(|id, txn| Some(*id) != self.txn || txn.gid.is_some());
     }
 }
 
@@ -81,17 +89,29 @@ fn write_of(seen: &Database, table: &LoadedTable, change: &NetChange) -> Result<
     let stored = seen.tables.get(&oid).ok_or(refused(Refusal::Schema))?;
     let mut old = None;
     if let Some(key) = change.key {
-        let id = key.cells().next().and_then(row::Cell::value).and_then(number);
+        let id = key
+            .cells()
+            .next()
+            .and_then(row::Cell::value)
+            .and_then(number);
         let row = id.and_then(|id| stored.rows.get(&id));
         old = Some(row.ok_or(refused(Refusal::RowMissing))?.clone());
     }
-    let new = change.row.map(|cells| with_cells(old.clone().unwrap_or_default(), &table.shape.columns, cells));
-    Ok(Operation { table: oid, action: Action::Write { old, new } })
+    let new = change
+        .row
+        .map(|cells| with_cells(old.clone().unwrap_or_default(), &table.shape.columns, cells));
+    Ok(Operation {
+        table: oid,
+        action: Action::Write { old, new },
+    })
 }
 
 impl Session for SimSession {
     fn begin(&mut self) -> Result<()> {
-        self.txn = Some(self.connection.call(|server| Ok(server.begin(Owner::Loader)))?);
+        self.txn = Some(
+            self.connection
+                .call(|server| Ok(server.begin(Owner::Loader)))?,
+        );
         Ok(())
     }
 
@@ -108,7 +128,13 @@ impl Session for SimSession {
     }
 
     /// Deletes, then updates, then inserts, with the unique indexes checked after each row.
-    fn write_rows(&mut self, _: &Model, table: &LoadedTable, _: Format, rows: &NetRows) -> Result<()> {
+    fn write_rows(
+        &mut self,
+        _: &Model,
+        table: &LoadedTable,
+        _: Format,
+        rows: &NetRows,
+    ) -> Result<()> {
         let mut changes: Vec<_> = rows.changes().collect();
         changes.sort_by_key(|change| (change.key.is_none(), change.row.is_some(), change.key));
         let written = self.call(|server, txn| {
@@ -127,26 +153,51 @@ impl Session for SimSession {
 
     fn copy_rows(&mut self, _: &Model, table: ObjectId, rows: &[u8]) -> Result<()> {
         let insert = |line: &[u8]| {
-            let mut values = line.split(|byte| matches!(byte, b'\t' | b'\n')).map_while(number);
-            let new = Row { id: values.next()?, rank: values.next()?, ..Row::default() };
-            Some(Operation { table: table.0 as u32, action: Action::Write { old: None, new: Some(new) } })
+            let mut values = line
+                .split(|byte| matches!(byte, b'\t' | b'\n'))
+                .map_while(number);
+            let new = Row {
+                id: values.next()?,
+                rank: values.next()?,
+                ..Row::default()
+            };
+            Some(Operation {
+                table: table.0 as u32,
+                action: Action::Write {
+                    old: None,
+                    new: Some(new),
+                },
+            })
         };
-        self.run(rows.split(|byte| *byte == b'\n').filter_map(insert).collect())
+        self.run(
+            rows.split(|byte| *byte == b'\n')
+                .filter_map(insert)
+                .collect(),
+        )
     }
 
     fn empty_tables(&mut self, _: &Model, tables: &[ObjectId], _: Emptying) -> Result<()> {
-        let truncate = |table: &ObjectId| Operation { table: table.0 as u32, action: Action::Truncate };
+        let truncate = |table: &ObjectId| Operation {
+            table: table.0 as u32,
+            action: Action::Truncate,
+        };
         self.run(tables.iter().map(truncate).collect())
     }
 
     fn set_sequence(&mut self, sql_name: String, _: SequenceValue) -> Result<()> {
-        Err(Error::failed(format!("the simulated source has no sequence {sql_name}")))
+        Err(Error::failed(format!(
+            "the simulated source has no sequence {sql_name}"
+        )))
     }
 
     fn savepoint(&mut self, depth: usize) -> Result<()> {
         self.call(|server, txn| {
             let txn = server.txn(txn)?;
-            assert_eq!(txn.savepoints.len(), depth, "savepoints are numbered by depth");
+            assert_eq!(
+                txn.savepoints.len(),
+                depth,
+                "savepoints are numbered by depth"
+            );
             txn.savepoints.push(txn.operations.len());
             Ok(())
         })
@@ -181,7 +232,10 @@ impl Session for SimSession {
 
     fn prepare(&mut self, gid: &str) -> Result<()> {
         self.call(|server, txn| {
-            assert!(server.can_prepare && server.prepared(gid).is_none(), "cannot prepare {gid}");
+            assert!(
+                server.can_prepare && server.prepared(gid).is_none(),
+                "cannot prepare {gid}"
+            );
             server.txn(txn)?.gid = Some(gid.to_owned());
             Ok(())
         })?;

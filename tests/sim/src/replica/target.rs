@@ -21,7 +21,10 @@ impl SimTarget {
 
     /// One round trip outside any transaction.
     fn call<T>(&self, work: impl FnOnce(&mut Server) -> T) -> Result<T> {
-        assert!(self.0.txn.is_none(), "the loader's session is in a transaction");
+        assert!(
+            self.0.txn.is_none(),
+            "the loader's session is in a transaction"
+        );
         self.0.connection.call(|server| Ok(work(server)))
     }
 }
@@ -35,7 +38,11 @@ impl Target for SimTarget {
 
     fn store_batch_end(&mut self, end: BatchEnd) -> Result<()> {
         let edits = end.model.edits();
-        assert!(edits.needs_sync.is_empty(), "the loader lost track of a table: {:?}", edits.warnings);
+        assert!(
+            edits.needs_sync.is_empty(),
+            "the loader lost track of a table: {:?}",
+            edits.warnings
+        );
         self.0.call(|server, txn| {
             let mut stored = server.stored.clone();
             assert_eq!(stored.progress.checkpoint, end.before.checkpoint);
@@ -66,9 +73,15 @@ impl Target for SimTarget {
 
     fn batch_ended(&mut self) {}
 
-    fn begin_streaming(&mut self, idle: Option<SimSession>, _: &Model) -> Result<(SimSession, TargetTxnId)> {
+    fn begin_streaming(
+        &mut self,
+        idle: Option<SimSession>,
+        _: &Model,
+    ) -> Result<(SimSession, TargetTxnId)> {
         let mut session = idle.unwrap_or_else(|| SimSession::new(self.0.connection.clone()));
-        let txn = session.connection.call(|server| Ok(server.begin(Owner::Worker)))?;
+        let txn = session
+            .connection
+            .call(|server| Ok(server.begin(Owner::Worker)))?;
         session.txn = Some(txn);
         Ok((session, txn))
     }
@@ -92,7 +105,9 @@ impl Target for SimTarget {
 
     fn commit_prepared(&mut self, gid: &str) -> Result<()> {
         self.call(|server| {
-            let Some(txn) = server.prepared(gid) else { return Ok(()) };
+            let Some(txn) = server.prepared(gid) else {
+                return Ok(());
+            };
             server.hazards.meet(Hazard::PreparedCommit);
             server.commit(txn)
         })?
@@ -114,7 +129,11 @@ impl Target for SimTarget {
     fn insert_entry(&mut self, entry: NewEntry) -> Result<()> {
         self.call(|server| {
             let earlier = server.map.insert(entry.source_txn, entry.target_txn);
-            assert!(earlier.is_none(), "the txn map has {} already", entry.source_txn);
+            assert!(
+                earlier.is_none(),
+                "the txn map has {} already",
+                entry.source_txn
+            );
         })
     }
 

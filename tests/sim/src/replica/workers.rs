@@ -54,7 +54,12 @@ impl Workers {
 
 impl Spawner<SimSession> for Workers {
     fn spawn(&self, worker: Worker) -> Result<Box<dyn WorkerHandle<SimSession>>> {
-        let thread = Rc::new(RefCell::new(Thread { worker: Ok(worker), has_ended: false, mailbox: None, taken: None }));
+        let thread = Rc::new(RefCell::new(Thread {
+            worker: Ok(worker),
+            has_ended: false,
+            mailbox: None,
+            taken: None,
+        }));
         self.0.borrow_mut().push(Rc::downgrade(&thread));
         Ok(Box::new(Handle(thread)))
     }
@@ -74,7 +79,10 @@ impl WorkerHandle<SimSession> for Handle {
     fn join(self: Box<Self>) -> Result<Worker> {
         let mut thread = self.0.borrow_mut();
         while !thread.has_ended {
-            assert!(thread.mailbox.is_some() || thread.taken.is_some(), "the loader waits for an idle worker");
+            assert!(
+                thread.mailbox.is_some() || thread.taken.is_some(),
+                "the loader waits for an idle worker"
+            );
             thread.step();
         }
         std::mem::replace(&mut thread.worker, Err(txferry_core::Error::stopped()))

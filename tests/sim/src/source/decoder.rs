@@ -22,10 +22,18 @@ pub struct Decoder {
 impl Decoder {
     /// What was prepared or ended up to `start` is not sent.
     pub fn new(source: &Source, start: Position) -> Self {
-        let mut decoder = Self { read: start.0 as usize, held: BTreeMap::new(), streamed: BTreeSet::new(), prepared: BTreeSet::new(), out: VecDeque::new() };
+        let mut decoder = Self {
+            read: start.0 as usize,
+            held: BTreeMap::new(),
+            streamed: BTreeSet::new(),
+            prepared: BTreeSet::new(),
+            out: VecDeque::new(),
+        };
         for entry in &source.wal[..decoder.read] {
             match &entry.record {
-                WalRecord::Change { .. } | WalRecord::RollBack { .. } => decoder.hold(entry.xid, &entry.record),
+                WalRecord::Change { .. } | WalRecord::RollBack { .. } => {
+                    decoder.hold(entry.xid, &entry.record)
+                }
                 WalRecord::Prepare => {
                     decoder.held.remove(&entry.xid);
                     decoder.prepared.insert(entry.xid);
@@ -60,7 +68,11 @@ impl Decoder {
         let entry = &source.wal[self.read];
         self.read += 1;
         let xid = entry.xid;
-        let end = End { xid, position: Position(self.read as u64), time: entry.time };
+        let end = End {
+            xid,
+            position: Position(self.read as u64),
+            time: entry.time,
+        };
         match &entry.record {
             WalRecord::Change { .. } => {
                 self.hold(xid, &entry.record);

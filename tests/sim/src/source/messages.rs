@@ -85,7 +85,9 @@ pub fn write(table: u32, columns: &BTreeSet<i16>, old: Option<&Row>, new: Option
         let mut cells = vec![text(new.id), text(new.rank)];
         cells.extend(columns.iter().map(|attnum| match new.values.get(attnum) {
             None => Cell::Null,
-            Some(value) if old.is_some_and(|old| old.values.get(attnum) == Some(value)) => Cell::Unchanged,
+            Some(value) if old.is_some_and(|old| old.values.get(attnum) == Some(value)) => {
+                Cell::Unchanged
+            }
             Some(value) => text(*value),
         }));
         put_tuple(&mut body, b'N', cells);
@@ -95,13 +97,29 @@ pub fn write(table: u32, columns: &BTreeSet<i16>, old: Option<&Row>, new: Option
         (_, None) => b'D',
         _ => b'U',
     };
-    let names: Vec<_> = [1, 2].iter().chain(columns).copied().map(records::column_name).collect();
-    Change { relation: Some(relation(table, "public", &records::table_name(table), &names)), content: Content { tag, body } }
+    let names: Vec<_> = [1, 2]
+        .iter()
+        .chain(columns)
+        .copied()
+        .map(records::column_name)
+        .collect();
+    Change {
+        relation: Some(relation(
+            table,
+            "public",
+            &records::table_name(table),
+            &names,
+        )),
+        content: Content { tag, body },
+    }
 }
 
 pub fn truncate(table: u32) -> Change {
     let body = [&1u32.to_be_bytes()[..], &[0], &table.to_be_bytes()].concat();
-    Change { relation: None, content: Content { tag: b'T', body } }
+    Change {
+        relation: None,
+        content: Content { tag: b'T', body },
+    }
 }
 
 /// What an event trigger inserts.
@@ -110,15 +128,26 @@ pub fn control_event(event: Value) -> Change {
     let mut body = CONTROL_TABLE.to_be_bytes().to_vec();
     put_tuple(&mut body, b'N', vec![Cell::Null, Cell::Text(json)]);
     let columns = ["id".to_owned(), "body".to_owned()];
-    Change { relation: Some(relation(CONTROL_TABLE, "txferry", "notes", &columns)), content: Content { tag: b'I', body } }
+    Change {
+        relation: Some(relation(CONTROL_TABLE, "txferry", "notes", &columns)),
+        content: Content { tag: b'I', body },
+    }
 }
 
 /// One row of a rewritten table, as a logical message. Its further columns are null.
 pub fn copied_row(row: &Row, further_columns: usize) -> Change {
-    let line = format!("{}\t{}{}\n", row.id, row.rank, "\t\\N".repeat(further_columns));
+    let line = format!(
+        "{}\t{}{}\n",
+        row.id,
+        row.rank,
+        "\t\\N".repeat(further_columns)
+    );
     let length = (line.len() as u32).to_be_bytes();
     let body = [&[1][..], &[0; 8], b"txferry\0", &length, line.as_bytes()].concat();
-    Change { relation: None, content: Content { tag: b'M', body } }
+    Change {
+        relation: None,
+        content: Content { tag: b'M', body },
+    }
 }
 
 /// The record that prepares or ends a transaction.
@@ -147,7 +176,13 @@ impl End {
 
     /// `tag` is that of a prepare, a stream's prepare, or the commit of a prepared transaction.
     pub fn two_phase(&self, tag: u8) -> Vec<u8> {
-        [&[tag][..], &self.fields(), &self.xid.to_be_bytes(), b"gid\0"].concat()
+        [
+            &[tag][..],
+            &self.fields(),
+            &self.xid.to_be_bytes(),
+            b"gid\0",
+        ]
+        .concat()
     }
 
     pub fn rollback_prepared(&self) -> Vec<u8> {

@@ -114,10 +114,23 @@ impl Source {
     pub fn step(&mut self, rng: &mut Rng, time: Time, traffic: Traffic) {
         if traffic != Traffic::WindingDown && self.open.len() < MAX_SESSIONS && rng.u8(..4) == 0 {
             let xid = self.new_xid();
-            self.open.insert(xid, Txn { operations: Vec::new(), subxid: xid, is_prepared: false });
+            self.open.insert(
+                xid,
+                Txn {
+                    operations: Vec::new(),
+                    subxid: xid,
+                    is_prepared: false,
+                },
+            );
         }
-        let may_act = |(_, txn): &(&u32, &Txn)| !txn.is_prepared || traffic != Traffic::PreparesStay;
-        let xids: Vec<u32> = self.open.iter().filter(may_act).map(|(xid, _)| *xid).collect();
+        let may_act =
+            |(_, txn): &(&u32, &Txn)| !txn.is_prepared || traffic != Traffic::PreparesStay;
+        let xids: Vec<u32> = self
+            .open
+            .iter()
+            .filter(may_act)
+            .map(|(xid, _)| *xid)
+            .collect();
         let Some(xid) = rng.choice(xids) else { return };
         let txn = self.open.remove(&xid).expect("it was just chosen");
         let only_ends = traffic == Traffic::WindingDown || txn.is_prepared;
@@ -166,7 +179,8 @@ impl Source {
             }
         }
         let subxid = txn.subxid;
-        txn.operations.extend(operations.into_iter().map(|operation| (subxid, operation)));
+        txn.operations
+            .extend(operations.into_iter().map(|operation| (subxid, operation)));
         for change in statement.changes {
             self.log(xid, time, WalRecord::Change { subxid, change });
         }

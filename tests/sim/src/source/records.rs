@@ -21,7 +21,12 @@ pub fn setup() -> Setup {
     Setup {
         source: "simulation".to_owned(),
         source_version: SERVER_VERSION,
-        installed: Installed { triggers: true, generated_columns: false, notes_table: Some(CONTROL_TABLE), warnings: Vec::new() },
+        installed: Installed {
+            triggers: true,
+            generated_columns: false,
+            notes_table: Some(CONTROL_TABLE),
+            warnings: Vec::new(),
+        },
         scope: Scope::default(),
         search_path: "public".to_owned(),
         time_zone: "UTC".to_owned(),
@@ -34,7 +39,10 @@ pub fn setup() -> Setup {
 pub fn first_copy() -> Vec<Record> {
     let schema = json!({"format": FORMAT, "id": SCHEMA, "keyword": "SCHEMA", "name": "public"});
     let records = [schema, table(BASE_TABLE, &BTreeSet::new(), 0), view()];
-    records.into_iter().map(|record| serde_json::from_value(record).expect("it is a record")).collect()
+    records
+        .into_iter()
+        .map(|record| serde_json::from_value(record).expect("it is a record"))
+        .collect()
 }
 
 pub fn table_name(table: u32) -> String {
@@ -75,7 +83,11 @@ fn relation(id: u32, keyword: &str, def: Value) -> Value {
 pub fn table(id: u32, live: &BTreeSet<i16>, last_attnum: i16) -> Value {
     let mut columns = vec![column(1), column(2)];
     for attnum in FIRST_FURTHER_COLUMN..=last_attnum {
-        columns.push(if live.contains(&attnum) { column(attnum) } else { json!({"attnum": attnum, "dropped": true}) });
+        columns.push(if live.contains(&attnum) {
+            column(attnum)
+        } else {
+            json!({"attnum": attnum, "dropped": true})
+        });
     }
     let def = json!({
         "kind": "relation",

@@ -21,11 +21,18 @@ pub struct Statement {
 
 impl Statement {
     fn new(table: u32, action: Action, change: Change) -> Self {
-        Self { table, actions: vec![action], changes: vec![change] }
+        Self {
+            table,
+            actions: vec![action],
+            changes: vec![change],
+        }
     }
 
     pub fn operations(&self) -> Vec<Operation> {
-        let operation = |action: &Action| Operation { table: self.table, action: action.clone() };
+        let operation = |action: &Action| Operation {
+            table: self.table,
+            action: action.clone(),
+        };
         self.actions.iter().map(operation).collect()
     }
 }
@@ -47,18 +54,32 @@ impl Author {
         let last_attnum = self.tables.entry(id).or_insert(FIRST_FURTHER_COLUMN - 1);
         let mut columns = table.columns.clone();
         match rng.u8(..40) {
-            0 | 1 if id != BASE_TABLE => Statement::new(id, Action::Drop, control_event(records::drop_table(id))),
-            0..=2 if id == BASE_TABLE => Statement::new(id, Action::Refresh, control_event(records::put(records::refreshed_view()))),
+            0 | 1 if id != BASE_TABLE => {
+                Statement::new(id, Action::Drop, control_event(records::drop_table(id)))
+            }
+            0..=2 if id == BASE_TABLE => Statement::new(
+                id,
+                Action::Refresh,
+                control_event(records::put(records::refreshed_view())),
+            ),
             3 => Statement::new(id, Action::Truncate, messages::truncate(id)),
             4..=6 if *last_attnum < MAX_ATTNUM => {
                 *last_attnum += 1;
                 columns.insert(*last_attnum);
                 let record = records::table(id, &columns, *last_attnum);
-                Statement::new(id, Action::AddColumn(*last_attnum), control_event(records::put(record)))
+                Statement::new(
+                    id,
+                    Action::AddColumn(*last_attnum),
+                    control_event(records::put(record)),
+                )
             }
             7 if let Some(attnum) = columns.pop_first() => {
                 let record = records::table(id, &columns, *last_attnum);
-                Statement::new(id, Action::DropColumn(attnum), control_event(records::put(record)))
+                Statement::new(
+                    id,
+                    Action::DropColumn(attnum),
+                    control_event(records::put(record)),
+                )
             }
             8 => rewrite(id, table, *last_attnum),
             _ => write(rng, id, table),
@@ -70,13 +91,23 @@ impl Author {
         let id = VIEW + 1 + self.tables.len() as u32;
         self.tables.insert(id, FIRST_FURTHER_COLUMN - 1);
         let table = Table::default();
-        let mut statement = Statement { table: id, actions: vec![Action::Create], changes: Vec::new() };
+        let mut statement = Statement {
+            table: id,
+            actions: vec![Action::Create],
+            changes: Vec::new(),
+        };
         if rng.bool() {
             let insert = write(rng, id, &table);
             statement.actions.extend(insert.actions);
             statement.changes = insert.changes;
         }
-        statement.changes.push(control_event(records::put(records::table(id, &table.columns, 0))));
+        statement
+            .changes
+            .push(control_event(records::put(records::table(
+                id,
+                &table.columns,
+                0,
+            ))));
         statement
     }
 }
@@ -84,7 +115,11 @@ impl Author {
 fn write(rng: &mut Rng, id: u32, table: &Table) -> Statement {
     let key = rng.u8(..KEYS);
     let old = table.rows.get(&key).cloned();
-    let mut row = old.clone().unwrap_or(Row { id: key, rank: rng.u8(..KEYS), ..Row::default() });
+    let mut row = old.clone().unwrap_or(Row {
+        id: key,
+        rank: rng.u8(..KEYS),
+        ..Row::default()
+    });
     if let Some(attnum) = rng.choice(&table.columns) {
         row.values.insert(*attnum, rng.u8(..));
     }
@@ -102,12 +137,27 @@ fn write(rng: &mut Rng, id: u32, table: &Table) -> Statement {
 /// DDL that gives every row new values, after which the triggers send the whole table.
 fn rewrite(id: u32, table: &Table, last_attnum: i16) -> Statement {
     let record = records::table(id, &table.columns, last_attnum);
-    let mut statement = Statement::new(id, Action::Truncate, control_event(records::put_rewritten(record)));
-    statement.changes.push(control_event(records::rows_begin(id)));
+    let mut statement = Statement::new(
+        id,
+        Action::Truncate,
+        control_event(records::put_rewritten(record)),
+    );
+    statement
+        .changes
+        .push(control_event(records::rows_begin(id)));
     for old in table.rows.values() {
-        let row = Row { id: old.rank, rank: old.id, ..Row::default() };
-        statement.changes.push(messages::copied_row(&row, table.columns.len()));
-        statement.actions.push(Action::Write { old: None, new: Some(row) });
+        let row = Row {
+            id: old.rank,
+            rank: old.id,
+            ..Row::default()
+        };
+        statement
+            .changes
+            .push(messages::copied_row(&row, table.columns.len()));
+        statement.actions.push(Action::Write {
+            old: None,
+            new: Some(row),
+        });
     }
     statement.changes.push(control_event(records::rows_end(id)));
     statement

@@ -59,7 +59,7 @@ impl Drain<'_> {
         let name = &self.job.name;
         let stored = store::read(target, name)?.ok_or_else(|| gone(name))?;
         let applied = stored.progress.checkpoint.position;
-        Ok(applied >= self.goal && store::stale(target, name)?.is_empty())
+        Ok(applied >= self.goal && store::needing_sync(target, name)?.is_empty())
     }
 
     fn another_run_is_going(&self, target: &mut Conn) -> Result<bool> {

@@ -200,7 +200,7 @@ impl<'a> Cutover<'a> {
             from: self.from,
             to: self.to,
             roles: &self.setup.roles,
-            goal: slot::mark(&mut self.source)?,
+            goal: slot::durable_position(&mut self.source)?,
         };
         drain.run(&mut self.target)
     }

@@ -33,7 +33,8 @@ pub struct Copy {
     pub setup: Setup,
     pub position: Position,
     pub taken_at_micros: i64,
-    pub parts: Vec<CopyRange>,
+    #[serde(rename = "parts")]
+    pub ranges: Vec<CopyRange>,
     /// The tables whose rows come as events instead.
     #[serde(rename = "stale")]
     pub needs_sync: BTreeSet<ObjectId>,
@@ -79,6 +80,6 @@ pub fn records(dump: &Dump, first: &Manifest) -> Result<Vec<Record>> {
     from_json("the dump's schema", &json)
 }
 
-pub fn rows_blob(part: usize) -> String {
-    format!("rows-{part}")
+pub fn rows_blob(range: usize) -> String {
+    format!("rows-{range}")
 }

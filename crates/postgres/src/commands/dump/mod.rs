@@ -1,7 +1,7 @@
 //! `txferry dump`: the capture's half of `run`, with an increment of a dump in the place of the
 //! log.
 //!
-//! The first increment also holds the first copy: the records, and a blob for each part. The source
+//! The first increment also holds the first copy: the records, and a blob for each range. The source
 //! is told that it may discard an increment's changes only when that is published.
 
 mod first_dump;
@@ -14,7 +14,7 @@ use std::io::Write;
 use parking_lot::Mutex;
 use txferry_core::{Error, ErrorKind, Result, Stop};
 use txferry_dump::{Dump, IncrementWriter};
-use txferry_job::{Job, State, outlive, workers};
+use txferry_job::{Job, State, retry_transient, workers};
 use txferry_pgwire::{Conn, ConnInfo};
 use txferry_store::failure;
 use txferry_stream::compact::Compactor;
@@ -35,7 +35,7 @@ use crate::sync::preflight;
 pub use self::format::{Copy, first_copy, records, rows_blob};
 
 pub fn dump(job: &Job, info: &ConnInfo, place: &str, compact: bool) -> Result<()> {
-    outlive(job, || {
+    retry_transient(job, || {
         let dump = Dump::open(place)?;
         let mut conn = session::source(info, &job.stop)?;
         let planned = bootstrap::plan(job, &mut conn)?;
@@ -109,24 +109,24 @@ fn write_copy(
     blob.write_all(to_json(&rows.schema.records().collect::<Vec<_>>())?.as_bytes())
         .map_err(failure)?;
     blob.finish()?;
-    let meter = Meter::start(job, &rows.schema, &rows.parts);
-    let indexes: Vec<_> = (0..rows.parts.len()).collect();
+    let meter = Meter::start(job, &rows.schema, &rows.ranges);
+    let indexes: Vec<_> = (0..rows.ranges.len()).collect();
     let missed = Mutex::new(BTreeSet::new());
     let open = |stop: &Stop| rows.open(stop);
     workers::for_each(&job.stop, &indexes, open, |conn, index| {
-        let part = &rows.parts[*index];
+        let range = &rows.ranges[*index];
         let mut blob = increment.blob(&rows_blob(*index))?;
         let mut unshown_bytes = 0;
         let is_whole = rows.read(conn, *index, &mut |data| {
             unshown_bytes += data.len();
             if unshown_bytes >= CHUNK_BYTES {
-                meter.add(part, unshown_bytes);
+                meter.add(range, unshown_bytes);
                 unshown_bytes = 0;
             }
             blob.write_all(data).map_err(failure)
         })?;
         if !is_whole {
-            missed.lock().insert(part.table);
+            missed.lock().insert(range.table);
         }
         blob.finish()?;
         Ok(())
@@ -145,7 +145,7 @@ fn write_copy(
         setup: setup.clone(),
         position,
         taken_at_micros: rows.taken_at.0,
-        parts: rows.parts.clone(),
+        ranges: rows.ranges.clone(),
         needs_sync: missed,
     };
     Ok(Meta {

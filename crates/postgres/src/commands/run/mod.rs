@@ -13,7 +13,7 @@ use std::time::Instant;
 
 use txferry_core::{Error, Position, Result};
 use txferry_job::workers::{self, stop_on_error};
-use txferry_job::{Job, outlive};
+use txferry_job::{Job, retry_transient};
 use txferry_log::{Limits, Log};
 use txferry_pgschema::Roles;
 use txferry_pgwire::ConnInfo;
@@ -56,7 +56,7 @@ fn run_with(job: &Job, from: &ConnInfo, to: &ConnInfo, roles: &Roles, adapt: Ada
             adapt,
             log,
         };
-        let start = outlive(&starting, || run.start())?;
+        let start = retry_transient(&starting, || run.start())?;
         if run.replicate(start)?.is_exact {
             return Ok(());
         }
@@ -146,7 +146,7 @@ impl Run<'_> {
         mut attached: Option<Attached>,
     ) -> Result<CaughtUp> {
         let mut current_at: Option<Time> = None;
-        outlive(job, || {
+        retry_transient(job, || {
             let loaded = self.load_once(job, setup, feed, attached.take(), &mut current_at);
             if loaded.is_err() {
                 feed.detach(Instant::now());

@@ -20,7 +20,7 @@ use crate::state::scheduled_jobs;
 use crate::state::slot::Slot;
 use crate::state::store::{self, Stored, Write};
 use crate::sync::bootstrap::{self, Bootstrap};
-use crate::sync::first_copy::{self, FirstCopy};
+use crate::sync::first_copy::{self, FirstCopyLoad};
 use crate::sync::{preflight, snapshot};
 
 pub(super) struct Start {
@@ -199,12 +199,12 @@ impl Run<'_> {
 
     fn copy(&self, source: &mut Conn, target: &mut Conn, mut setup: Setup) -> Result<()> {
         let rows = Bootstrap::start(self.job, self.from, source, &mut setup, target.version())?;
-        let copy = FirstCopy {
+        let copy = FirstCopyLoad {
             job: self.job,
             info: self.to,
             setup: &setup,
             schema: &rows.schema,
-            parts: &rows.parts,
+            ranges: &rows.ranges,
             position: rows.snapshot.position,
             taken_at: rows.taken_at,
         };

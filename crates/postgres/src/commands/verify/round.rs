@@ -98,7 +98,7 @@ impl<'a> Verification<'a> {
         const MAX_STALL: Duration = Duration::from_secs(300);
         const ANNOUNCE_AFTER: Duration = Duration::from_secs(3);
         let name = &self.job.name;
-        let goal = slot::mark(&mut self.conns.source)?;
+        let goal = slot::durable_position(&mut self.conns.source)?;
         let target = &mut self.conns.target;
         let started = Instant::now();
         let mut last_position = None;

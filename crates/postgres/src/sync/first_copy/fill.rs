@@ -7,9 +7,9 @@ use txferry_core::{Error, ObjectId, Result};
 use txferry_job::workers;
 use txferry_pgschema::Record;
 use txferry_pgwire::Conn;
+use txferry_stream::loader::retry::encoding_help;
 
-use super::{CHUNK_BYTES, FirstCopy, Rows, run_statements};
-use crate::apply::link::encoding_help;
+use super::{CHUNK_BYTES, FirstCopyLoad, Rows, run_statements};
 use crate::apply::statements;
 use crate::sync::copy_range::CopyRange;
 use crate::sync::meter::Meter;
@@ -32,7 +32,7 @@ enum RangeCopy {
     TableHasChanged,
 }
 
-impl FirstCopy<'_> {
+impl FirstCopyLoad<'_> {
     /// Fills the tables of one stage. Returns those that could not be read, which it leaves empty.
     pub(super) fn fill(
         &self,
@@ -41,17 +41,18 @@ impl FirstCopy<'_> {
         stage: Stage,
         meter: &Meter,
     ) -> Result<BTreeSet<ObjectId>> {
-        let parts: Vec<usize> = (0..self.parts.len())
-            .filter(|part| self.stage_of(self.parts[*part].table) == stage)
+        let ranges: Vec<usize> = (0..self.ranges.len())
+            .filter(|index| self.stage_of(self.ranges[*index].table) == stage)
             .collect();
         let needs_sync = Mutex::new(BTreeSet::new());
         workers::for_each(
             &self.job.stop,
-            &parts,
+            &ranges,
             |stop| Ok((rows.open(stop)?, self.connect(stop)?)),
-            |(reader, conn), &part| {
-                if self.copy_range(rows, reader, conn, part, meter)? == RangeCopy::TableHasChanged {
-                    let receivers = self.schema.receivers(self.parts[part].table);
+            |(reader, conn), &index| {
+                if self.copy_range(rows, reader, conn, index, meter)? == RangeCopy::TableHasChanged
+                {
+                    let receivers = self.schema.receivers(self.ranges[index].table);
                     needs_sync.lock().extend(receivers);
                 }
                 Ok(())
@@ -81,10 +82,10 @@ impl FirstCopy<'_> {
         rows: &R,
         reader: &mut R::Reader,
         conn: &mut Conn,
-        part: usize,
+        index: usize,
         meter: &Meter,
     ) -> Result<RangeCopy> {
-        let range = &self.parts[part];
+        let range = &self.ranges[index];
         let mut writer = RangeWriter {
             conn,
             range,
@@ -92,7 +93,7 @@ impl FirstCopy<'_> {
             unsent_statement: Some(self.copy_statement(range)?),
             chunk: Vec::new(),
         };
-        let was_readable = rows.read(reader, part, &mut |data| writer.write(data))?;
+        let was_readable = rows.read(reader, index, &mut |data| writer.write(data))?;
         if !was_readable {
             return Ok(RangeCopy::TableHasChanged);
         }

@@ -13,16 +13,17 @@ use txferry_job::{Job, workers};
 use txferry_pgschema::install::quiet_transaction;
 use txferry_pgschema::{Schema, Table};
 use txferry_pgwire::{Conn, ConnInfo, Row, encode, literal};
+use txferry_stream::batch::Checkpoint;
 use txferry_stream::payload::Time;
-use txferry_stream::sequencer::Checkpoint;
 use txferry_stream::setup::Setup;
+use txferry_stream::target::Progress;
 
 use self::fill::Stage;
 use crate::apply::link::{prepare_session, schema_error};
 use crate::server::reading::{self, NeededPath};
 use crate::server::{generated, session};
 use crate::state::scheduled_jobs;
-use crate::state::store::{self, Progress, Stored, Write};
+use crate::state::store::{self, Stored, Write};
 use crate::sync::copy_range::CopyRange;
 use crate::sync::meter::Meter;
 
@@ -40,12 +41,12 @@ pub trait Rows: Sync {
 
     fn open(&self, stop: &Stop) -> Result<Self::Reader>;
 
-    /// Passes the COPY data of one of [`FirstCopy::parts`] to `each`. Returns false, before any
+    /// Passes the COPY data of one of [`FirstCopyLoad::ranges`] to `each`. Returns false, before any
     /// data, if the table cannot be read any more and needs a sync later.
     fn read(
         &self,
         reader: &mut Self::Reader,
-        part: usize,
+        index: usize,
         each: &mut dyn FnMut(&[u8]) -> Result<()>,
     ) -> Result<bool>;
 
@@ -56,19 +57,19 @@ pub trait Rows: Sync {
 }
 
 /// A first copy that is to be loaded into the target.
-pub struct FirstCopy<'a> {
+pub struct FirstCopyLoad<'a> {
     pub job: &'a Job,
     /// The target's address.
     pub info: &'a ConnInfo,
     pub setup: &'a Setup,
     pub schema: &'a Schema,
-    pub parts: &'a [CopyRange],
+    pub ranges: &'a [CopyRange],
     /// The source's position that the schema and the rows belong to.
     pub position: Position,
     pub taken_at: Time,
 }
 
-impl FirstCopy<'_> {
+impl FirstCopyLoad<'_> {
     /// Loads the copy. The session `control` must hold the replication's lock on the target, and
     /// `store::begin` must have run.
     pub fn run(&self, control: &mut Conn, rows: &impl Rows) -> Result<()> {
@@ -80,7 +81,7 @@ impl FirstCopy<'_> {
             run_statements(&mut conn, &[scheduled_jobs::pause()])?;
         }
 
-        let meter = Meter::start(self.job, self.schema, self.parts);
+        let meter = Meter::start(self.job, self.schema, self.ranges);
         let mut needs_sync = self.fill(&mut conn, rows, Stage::First, &meter)?;
         needs_sync.extend(self.fill(&mut conn, rows, Stage::AfterOtherRows, &meter)?);
         self.create_indexes(&steps.indexes)?;
@@ -138,7 +139,7 @@ impl FirstCopy<'_> {
         };
         let mut writes = Vec::new();
         for id in needs_sync {
-            writes.push(Write::stale(name, *id, true));
+            writes.push(Write::needs_sync(name, *id, true));
         }
         writes.push(Write::progress(name, &Progress::default(), &progress));
         writes.push(Write::copied(name));
