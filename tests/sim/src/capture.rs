@@ -1,4 +1,5 @@
-//! Stands in for the capture's connection to the source. The translator and the feed are the product's.
+//! Stands in for the capture's connection to the source. The translator and the feed are the
+//! product's.
 
 use fastrand::Rng;
 use txferry_core::{Position, Result};
@@ -16,7 +17,8 @@ pub struct Capture {
     /// `None` without a connection.
     decoder: Option<Decoder>,
     pace: Pace,
-    /// What the pace becomes at the head of the source: `Live`, or `Last` for a run that ends there.
+    /// What the pace becomes at the head of the source: `Live`, or `Last` for a run that ends
+    /// there.
     pace_at_head: Pace,
 }
 

@@ -1,6 +1,7 @@
 //! The data at either end, and the operations that change it. It is too simple to be wrong.
 //!
-//! Each table has the key `id`, the unique column `rank`, and any number of further columns. One materialized view holds the `id` and the `rank` of each row of [`BASE_TABLE`].
+//! Each table has the key `id`, the unique column `rank`, and any number of further columns. One
+//! materialized view holds the `id` and the `rank` of each row of [`BASE_TABLE`].
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -61,7 +62,8 @@ pub enum Refusal {
 }
 
 impl Operation {
-    /// Whether two open transactions could not both hold these. Only writes of different rows share a table.
+    /// Whether two open transactions could not both hold these. Only writes of different rows share
+    /// a table.
     pub fn conflicts_with(&self, other: &Operation) -> bool {
         if self.table != other.table {
             return false;

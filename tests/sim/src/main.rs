@@ -1,4 +1,6 @@
-//! Runs the product's translator, feed, log, scheduler, loader and txn map between a simulated source, disk, clock and target. A seed always replays exactly. `docs/internals/simulation.md` has the details.
+//! Runs the product's translator, feed, log, scheduler, loader and txn map between a simulated
+//! source, disk, clock and target. A seed always replays exactly. `docs/internals/simulation.md`
+//! has the details.
 
 mod capture;
 mod database;

@@ -8,7 +8,8 @@ impl World {
         self.check_freshness()
     }
 
-    /// Consistent, once and exact: after each commit the target shows the source's state at one position, which never goes back.
+    /// Consistent, once and exact: after each commit the target shows the source's state at one
+    /// position, which never goes back.
     fn check_sightings(&mut self) -> Result<(), Ending> {
         let sightings = std::mem::take(&mut self.server.borrow_mut().sightings);
         for sighting in sightings {
@@ -32,7 +33,8 @@ impl World {
         Ok(())
     }
 
-    /// The lag is true: the target lacks no commit from before the time that it is said to be current at.
+    /// The lag is true: the target lacks no commit from before the time that it is said to be
+    /// current at.
     fn check_freshness(&self) -> Result<(), Ending> {
         let Some(loader) = self
             .process
@@ -49,7 +51,8 @@ impl World {
         }
     }
 
-    /// Whether txferry has caught up, and has let go of the source's WAL and of its transactions on the target.
+    /// Whether txferry has caught up, and has let go of the source's WAL and of its transactions on
+    /// the target.
     pub fn is_settled(&self) -> bool {
         let head = self.source.head();
         let server = self.server.borrow();

@@ -42,7 +42,8 @@ fn stop_faults(world: &mut World) {
     world.server.borrow_mut().fuse = None;
 }
 
-/// A transaction stays prepared through an outage of the target, in which the log takes over. The target catches up, and the state folder is lost. The transaction must still arrive.
+/// A transaction stays prepared through an outage of the target, in which the log takes over. The
+/// target catches up, and the state folder is lost. The transaction must still arrive.
 fn lose_folder_after_outage_with_prepare(world: &mut World) -> Result<(), Ending> {
     const OUTAGE_STEPS: u32 = 120;
     stop_faults(world);

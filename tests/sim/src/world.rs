@@ -136,7 +136,8 @@ impl World {
         self.server.borrow().stored.progress.checkpoint.position
     }
 
-    /// The manual says that the folder can be deleted, except from an outage until the target has caught up.
+    /// The manual says that the folder can be deleted, except from an outage until the target has
+    /// caught up.
     pub fn needs_state_folder(&self) -> bool {
         self.target_position() < self.log_needed_until
     }

@@ -2,8 +2,8 @@
 //! `txferry_NAME`.
 //!
 //! One call replaces all of them, so a checkpoint is never half written. It has a database of its
-//! own because it must retry_transient the replicated one, and because two replications could not share one
-//! without losing each other's writes.
+//! own because it must retry_transient the replicated one, and because two replications could not
+//! share one without losing each other's writes.
 
 use serde::{Deserialize, Serialize};
 use txferry_core::{Error, Result};

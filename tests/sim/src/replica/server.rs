@@ -154,7 +154,8 @@ impl Server {
         Ok(())
     }
 
-    /// As on a real target, a worker's wait times out, and the watchdog rolls back a worker that a batch waits for.
+    /// As on a real target, a worker's wait times out, and the watchdog rolls back a worker that a
+    /// batch waits for.
     fn lock(&mut self, id: TargetTxnId, operation: &Operation) -> Result<()> {
         let owner = self.txn(id)?.owner;
         let is_in_the_way = |other: &TargetTxnId, txn: &Txn| {

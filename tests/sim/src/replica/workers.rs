@@ -1,6 +1,8 @@
-//! Streaming workers without threads. Each takes a step when the world says so, so that a seed replays exactly.
+//! Streaming workers without threads. Each takes a step when the world says so, so that a seed
+//! replays exactly.
 //!
-//! Taking up an assignment and doing it are two steps. In between, the loader may read on, so a worker can meet an abort as a thread would.
+//! Taking up an assignment and doing it are two steps. In between, the loader may read on, so a
+//! worker can meet an abort as a thread would.
 
 use std::cell::RefCell;
 use std::rc::{Rc, Weak};

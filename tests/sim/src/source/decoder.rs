@@ -1,4 +1,6 @@
-//! One connection's reading of the WAL, with the habits of PostgreSQL's: it streams some transactions while they are open, sends them again after a reconnect, and does not mention every abort.
+//! One connection's reading of the WAL, with the habits of PostgreSQL's: it streams some
+//! transactions while they are open, sends them again after a reconnect, and does not mention every
+//! abort.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 

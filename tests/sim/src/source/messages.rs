@@ -70,7 +70,8 @@ fn put_tuple(body: &mut Vec<u8>, tag: u8, cells: Vec<Cell>) {
     }
 }
 
-/// An insert, an update or a delete. A further column that stays the same is not sent, as if it were toasted.
+/// An insert, an update or a delete. A further column that stays the same is not sent, as if it
+/// were toasted.
 pub fn write(table: u32, columns: &BTreeSet<i16>, old: Option<&Row>, new: Option<&Row>) -> Change {
     let text = |value: u8| Cell::Text(value.to_string());
     let mut body = table.to_be_bytes().to_vec();

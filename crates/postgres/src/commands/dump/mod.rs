@@ -1,8 +1,8 @@
 //! `txferry dump`: the capture's half of `run`, with an increment of a dump in the place of the
 //! log.
 //!
-//! The first increment also holds the first copy: the records, and a blob for each range. The source
-//! is told that it may discard an increment's changes only when that is published.
+//! The first increment also holds the first copy: the records, and a blob for each range. The
+//! source is told that it may discard an increment's changes only when that is published.
 
 mod first_dump;
 mod format;

@@ -41,8 +41,8 @@ pub trait Rows: Sync {
 
     fn open(&self, stop: &Stop) -> Result<Self::Reader>;
 
-    /// Passes the COPY data of one of [`FirstCopyLoad::ranges`] to `each`. Returns false, before any
-    /// data, if the table cannot be read any more and needs a sync later.
+    /// Passes the COPY data of one of [`FirstCopyLoad::ranges`] to `each`. Returns false, before
+    /// any data, if the table cannot be read any more and needs a sync later.
     fn read(
         &self,
         reader: &mut Self::Reader,
