@@ -84,8 +84,13 @@ mod tests {
 
     proptest! {
         #[test]
-        fn it_acts_as_a_set(a in btree_set(1..16u64, 0..12), b in btree_set(1..16u64, 0..14), from in 0..17u64) {
-            prop_assert_eq!(set(&a).first_missing_from(&set(&b)), a.difference(&b).next().copied().map(EventId));
+        fn it_acts_as_a_set(
+            a in btree_set(1..16u64, 0..12),
+            b in btree_set(1..16u64, 0..14),
+            from in 0..17u64,
+        ) {
+            let first_missing = a.difference(&b).next().copied().map(EventId);
+            prop_assert_eq!(set(&a).first_missing_from(&set(&b)), first_missing);
             let mut head = set(&a);
             let tail = head.split_off(EventId(from));
             prop_assert_eq!((head, tail), (set(a.range(..from)), set(a.range(from..))));

@@ -129,10 +129,12 @@ proptest! {
         for batch in batches {
             let mut net = NetRows::new(if keyed { vec![0] } else { Vec::new() });
             let mut surviving = Vec::new();
-            for (id, (kind, payload)) in (1..).zip(batch.iter().filter_map(|step| take(&mut source, step, keyed, full))) {
+            let events = batch.iter().filter_map(|step| take(&mut source, step, keyed, full));
+            for (id, (kind, payload)) in (1..).zip(events) {
                 surviving.push(EventId(id));
                 let removed = |_, event, _| {
-                    surviving.remove(surviving.iter().position(|id| *id == event).expect("an event goes once"));
+                    let index = surviving.iter().position(|id| *id == event);
+                    surviving.remove(index.expect("an event goes once"));
                 };
                 net.add(EventId(id), &RowChange::decode(kind, &payload).unwrap(), removed).unwrap();
             }
@@ -145,10 +147,17 @@ proptest! {
     }
 
     #[test]
-    fn no_payload_panics(kind in prop_oneof![Just(Kind::Insert), Just(Kind::Update), Just(Kind::Delete)],
-                         payload in proptest::collection::vec(prop::sample::select(b"NKO\0\0\0\x01nub".to_vec()), 0..16)) {
+    fn no_payload_panics(
+        kind in prop_oneof![Just(Kind::Insert), Just(Kind::Update), Just(Kind::Delete)],
+        payload in proptest::collection::vec(
+            prop::sample::select(b"NKO\0\0\0\x01nub".to_vec()),
+            0..16,
+        ),
+    ) {
         if let Ok(change) = RowChange::decode(kind, &payload) {
-            prop_assert!(change.old.into_iter().chain(change.new).all(|row| row.cells().count() == change.width));
+            for row in change.old.into_iter().chain(change.new) {
+                prop_assert_eq!(row.cells().count(), change.width);
+            }
         }
     }
 }

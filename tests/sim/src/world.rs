@@ -277,7 +277,9 @@ impl World {
         self.source.confirmed = self.source.confirmed.max(confirmable);
         if loader.is_none() {
             if confirmable > self.server.borrow().stored.progress.checkpoint.resume {
-                self.log_needed_until = self.log_needed_until.max(feed.log().position());
+                // A commit after the slot's position may belong to a prepare before it.
+                let last_commit = self.source.last_commit_by(feed.log().position());
+                self.log_needed_until = self.log_needed_until.max(confirmable).max(last_commit);
             }
             self.took_over_with_prepare |=
                 self.target_back_at > self.clock && self.source.has_prepared();

@@ -87,6 +87,12 @@ impl Source {
         self.commits.get(&(txn.0 as u32)).copied()
     }
 
+    /// The position of the last commit up to this position.
+    pub fn last_commit_by(&self, position: Position) -> Position {
+        let last = self.history.range(..=position).next_back();
+        last.map_or(Position(0), |(commit, _)| *commit)
+    }
+
     /// The time of the first commit after this position.
     pub fn next_commit_time(&self, position: Position) -> Option<Time> {
         let (commit, _) = self.history.range(Position(position.0 + 1)..).next()?;
