@@ -49,8 +49,14 @@ mod tests {
 
     #[test]
     fn every_promise_holds_and_every_hazard_is_met() {
+        const MIN_SEEDS: u64 = 100;
+        /// The rarest hazard, a lock conflict, comes in about one seed of a hundred.
+        const MAX_SEEDS: u64 = 1000;
         let mut total = Hazards::default();
-        for seed in 0..100 {
+        for seed in 0..MAX_SEEDS {
+            if seed >= MIN_SEEDS && total.0.len() == hazards::ALL.len() {
+                break;
+            }
             match scenario::run(seed) {
                 Ok(hazards) => total.merge(&hazards),
                 Err(broken) => panic!("seed {seed} failed {broken}"),
