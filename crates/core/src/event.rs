@@ -4,6 +4,7 @@
 //! position, payload length) and the payload, which only its back end understands. Logs and dumps
 //! hold this form, so a kind's number never changes.
 
+// Programs that were written against the first release import it from here.
 pub use crate::frame::Frame;
 use crate::{Error, ObjectId, Position, Result, SourceTxnId};
 

@@ -6,11 +6,12 @@
 //! only noticed.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use txferry_core::ObjectId;
 
 use crate::record::{Def, Refresh, Sent};
-use crate::{Change, Record, Schema};
+use crate::{Change, Record, Schema, Settings};
 
 /// What a command did to a [`Schema`].
 #[derive(Debug, Default)]
@@ -41,6 +42,19 @@ impl Delta {
 }
 
 impl Schema {
+    /// Keeps the records that are in scope, and those that they need.
+    pub fn new(records: impl IntoIterator<Item = Record>, settings: Settings) -> Schema {
+        let mut schema = Schema::empty(Arc::new(settings));
+        for record in records {
+            schema.insert(Record {
+                sent: Sent::Changed,
+                ..record
+            });
+        }
+        schema.apply_scope(&mut Delta::default());
+        schema
+    }
+
     pub(crate) fn advance(&mut self, changes: &[Change]) -> Delta {
         let mut delta = Delta {
             subjects: changes.iter().map(Change::id).collect(),
@@ -136,9 +150,11 @@ impl Schema {
         }
         record.sent = Sent::Changed;
         match &mut record.def {
-            Def::Relation(relation) => delta
-                .refreshed
-                .extend(relation.refresh.take().map(|refresh| (id, refresh))),
+            Def::Relation(relation) => {
+                if let Some(refresh) = relation.refresh.take() {
+                    delta.refreshed.insert(id, refresh);
+                }
+            }
             Def::Index(index) => index.siblings.clear(),
             Def::Enum { grew, .. } => *grew = false,
             _ => {}
@@ -208,9 +224,11 @@ impl Schema {
             let ids = std::iter::once(&mut record.id)
                 .chain(&mut record.needs)
                 .chain(&mut record.uses);
-            ids.chain(&mut record.from)
-                .filter(|id| **id == old)
-                .for_each(|id| *id = new);
+            for id in ids.chain(&mut record.from) {
+                if *id == old {
+                    *id = new;
+                }
+            }
             delta.touched.insert(record.id);
             self.insert(record);
         }
@@ -260,6 +278,8 @@ impl Schema {
                 );
             }
         }
-        vanished.into_iter().for_each(|id| self.forget(id, delta));
+        for id in vanished {
+            self.forget(id, delta);
+        }
     }
 }

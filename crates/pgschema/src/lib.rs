@@ -2,13 +2,13 @@
 //!
 //! ```text
 //! source catalogs ──► Record ──► Schema ──► SQL for the target
-//! (`source`, sql/)    (JSON)     (pure)     (`render`)
+//! (`install`, sql/)   (JSON)     (pure)     (`render`)
 //! ```
 //!
 //! A record is the whole state of one object, never the statement that made it. The first copy
 //! reads every record; afterwards event triggers send the records that each command changed,
 //! through the same queries. One renderer turns the difference between two sets of records into
-//! DDL. Only `source` does I/O.
+//! DDL. Only `install` does I/O.
 
 mod advance;
 mod compare;
@@ -20,6 +20,7 @@ mod render;
 mod routing;
 mod schema;
 mod select;
+mod statements;
 mod tasks;
 
 pub use control::{Change, ControlEvent};

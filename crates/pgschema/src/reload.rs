@@ -25,7 +25,7 @@ impl Schema {
         }
         let before = Schema {
             emptied: RedBlackTreeSetSync::default(),
-            stale: RedBlackTreeSetSync::default(),
+            needs_sync: RedBlackTreeSetSync::default(),
             ..self.clone()
         };
         self.emptied.insert_mut(table);
@@ -44,7 +44,7 @@ impl Schema {
         let mut before = self.clone();
         before.emptied.insert_mut(table);
         self.emptied.remove_mut(&table);
-        self.stale.remove_mut(&table);
+        self.needs_sync.remove_mut(&table);
         render::statements(
             &before,
             self,
@@ -73,13 +73,13 @@ impl Schema {
         )
     }
 
-    /// A stale table is empty until a later reload, and lacks the constraints that a reload puts
-    /// back.
-    pub fn set_needs_sync(&mut self, table: ObjectId, stale: bool) {
-        if stale {
-            self.stale.insert_mut(table);
+    /// A table that needs a resync is empty until then, and lacks the constraints that the resync
+    /// puts back.
+    pub fn set_needs_sync(&mut self, table: ObjectId, needs_sync: bool) {
+        if needs_sync {
+            self.needs_sync.insert_mut(table);
         } else {
-            self.stale.remove_mut(&table);
+            self.needs_sync.remove_mut(&table);
         }
     }
 
@@ -99,9 +99,9 @@ impl Schema {
     /// Whether the table, or one below it, is waiting for its rows.
     pub(crate) fn is_held(&self, table: ObjectId) -> bool {
         if self.children(table).next().is_none() {
-            return self.emptied.contains(&table) || self.stale.contains(&table);
+            return self.emptied.contains(&table) || self.needs_sync.contains(&table);
         }
-        let mut held = self.emptied.iter().chain(self.stale.iter());
+        let mut held = self.emptied.iter().chain(self.needs_sync.iter());
         held.any(|held| self.lineage(*held).iter().any(|record| record.id == table))
     }
 
@@ -115,7 +115,7 @@ impl Schema {
                 .unwrap_or(record)
         };
         let suspended = match &record.def {
-            _ if self.emptied.is_empty() && self.stale.is_empty() => false,
+            _ if self.emptied.is_empty() && self.needs_sync.is_empty() => false,
             Def::ForeignKey(key) => held(root()) || self.is_held(key.table),
             Def::Check(check) if check.not_valid || check.borrowed => {
                 root().check().is_some_and(|check| check.not_valid) && held(root())
@@ -128,7 +128,7 @@ impl Schema {
     pub(crate) fn around_held_tables(&self) -> impl Iterator<Item = ObjectId> {
         self.emptied
             .iter()
-            .chain(self.stale.iter())
+            .chain(self.needs_sync.iter())
             .flat_map(|table| self.suspendable(*table))
     }
 

@@ -5,12 +5,11 @@ use std::sync::Arc;
 
 use rpds::{RedBlackTreeMapSync, RedBlackTreeSetSync};
 use serde::{Deserialize, Serialize};
-use txferry_core::{ObjectId, ObjectPath, Result, Scope};
+use txferry_core::{ObjectId, ObjectPath, Scope};
 use txferry_pgwire::ident;
 
-use crate::advance::Delta;
-use crate::record::{Attribute, Def, Sent, check_format};
-use crate::{Change, Record, render};
+use crate::Record;
+use crate::record::{Attribute, Def};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Roles {
@@ -68,7 +67,7 @@ pub struct Schema {
     /// Tables that are empty until their rows arrive later in this batch.
     pub(crate) emptied: RedBlackTreeSetSync<ObjectId>,
     /// Tables that are empty until a later reload.
-    pub(crate) stale: RedBlackTreeSetSync<ObjectId>,
+    pub(crate) needs_sync: RedBlackTreeSetSync<ObjectId>,
     /// The first identity of each object that the source has rebuilt under a new OID, for the
     /// nullifier.
     pub(crate) first_ids: RedBlackTreeMapSync<ObjectId, ObjectId>,
@@ -93,26 +92,13 @@ fn links(record: &Record) -> impl Iterator<Item = (ObjectId, ObjectId)> {
 }
 
 impl Schema {
-    /// Keeps the records that are in scope, and those that they need.
-    pub fn new(records: impl IntoIterator<Item = Record>, settings: Settings) -> Schema {
-        let mut schema = Schema::empty(Arc::new(settings));
-        records.into_iter().for_each(|record| {
-            schema.insert(Record {
-                sent: Sent::Changed,
-                ..record
-            })
-        });
-        schema.apply_scope(&mut Delta::default());
-        schema
-    }
-
     pub(crate) fn empty(settings: Arc<Settings>) -> Schema {
-        let (records, referrers, emptied, stale, first_ids) = Default::default();
+        let (records, referrers, emptied, needs_sync, first_ids) = Default::default();
         Schema {
             records,
             referrers,
             emptied,
-            stale,
+            needs_sync,
             first_ids,
             settings,
         }
@@ -172,50 +158,11 @@ impl Schema {
         self.get(id).map(|record| self.name_of(record))
     }
 
-    /// The roles that the target must have, by their names there.
-    pub fn roles_needed(&self) -> BTreeSet<String> {
-        let roles = &self.settings.roles;
-        let named = self
-            .records()
-            .flat_map(|record| render::roles_named(record, roles));
-        named
-            .map(|role| roles.on_target(&role).to_owned())
-            .collect()
-    }
-
     pub fn extensions_needed(&self) -> BTreeSet<String> {
         let extensions = self
             .records()
             .filter(|record| matches!(record.def, Def::Extension { .. }));
         extensions.map(|record| record.name.clone()).collect()
-    }
-
-    /// SQL that lifts what would act on a table's rows as they are loaded, and SQL that restores it
-    /// in the same transaction: the source's ALWAYS and REPLICA triggers and rules, and the NOT
-    /// VALID checks of its domains.
-    pub fn always_triggers(&self, table: ObjectId) -> (Vec<String>, Vec<String>) {
-        let (mut lift, mut restore) = (Vec::new(), Vec::new());
-        for receiver in self.receivers(table) {
-            let (off, on) = render::silence(self, receiver, |_| true);
-            lift.extend(off);
-            restore.extend(on);
-        }
-        for (off, on) in render::lift_domain_checks(self, table) {
-            lift.push(off);
-            restore.push(on);
-        }
-        (render::unheard(self, lift), render::unheard(self, restore))
-    }
-
-    /// SQL that drops the source's valid checks on a table and its domains, and SQL that puts them
-    /// back in the same transaction without looking at any row. `None` if there are no such
-    /// checks.
-    pub fn lift_checks(&self, table: ObjectId) -> Option<(Vec<String>, Vec<String>)> {
-        let (lift, restore) = render::lift_checks(self, table)?;
-        Some((
-            render::unheard(self, vec![lift]),
-            render::unheard(self, vec![restore]),
-        ))
     }
 
     /// Whether the table has a column such as a `regclass`, whose values can only be read in once
@@ -258,72 +205,11 @@ impl Schema {
             .is_some_and(|found| found.name == extension)
     }
 
-    /// SQL that gives the target's tables the replica identities that the source's get back when a
-    /// replication ends.
-    pub fn own_identities(&self) -> Vec<String> {
-        let lent = self.records().filter(|record| {
-            record
-                .relation()
-                .is_some_and(|table| table.full_for_nothing)
-        });
-        lent.map(|table| {
-            format!(
-                "ALTER TABLE IF EXISTS ONLY {} REPLICA IDENTITY NOTHING",
-                self.name_of(table)
-            )
-        })
-        .collect()
-    }
-
-    pub fn first_copy(&self) -> FirstCopy {
-        render::first_copy(self)
-    }
-
-    /// Takes the changes of one command, and returns what makes the target follow.
-    ///
-    /// A table that is `reloaded` is left empty. Its rows go between [`Schema::begin_sync`] and
-    /// [`Schema::end_sync`].
-    pub fn apply(&mut self, changes: &[Change]) -> Result<SchemaUpdate> {
-        for change in changes {
-            if let Change::Put { record, .. } = change {
-                check_format(record.format)?;
-            }
-        }
-        let before = self.clone();
-        let mut delta = self.advance(changes);
-        let changed = delta
-            .touched
-            .iter()
-            .filter(|id| before.get(**id) != self.get(**id));
-        let stored = changed.map(|id| (*id, self.get(*id).cloned())).collect();
-        for table in delta.reloaded.clone() {
-            delta
-                .touched
-                .extend(before.suspendable(table).chain(self.suspendable(table)));
-            self.emptied.insert_mut(table);
-        }
-        for id in delta
-            .touched
-            .iter()
-            .filter(|id| self.records.get(id).is_none())
-            .collect::<Vec<_>>()
-        {
-            self.emptied.remove_mut(id);
-            self.stale.remove_mut(id);
-        }
-        delta
-            .touched
-            .extend(self.around_held_tables().chain(before.around_held_tables()));
-        Ok(SchemaUpdate {
-            statements: render::statements(&before, self, &delta),
-            stored,
-            warnings: delta.warnings,
-        })
-    }
-
     pub(crate) fn insert(&mut self, record: Record) {
         self.remove(record.id);
-        links(&record).for_each(|link| self.referrers.insert_mut(link));
+        for link in links(&record) {
+            self.referrers.insert_mut(link);
+        }
         self.records.insert_mut(record.id, record);
     }
 

@@ -118,7 +118,9 @@ impl<'a> Selection<'a> {
         selection
             .carried
             .extend(tables.iter().map(|table| (table.id, false)));
-        tables.iter().for_each(|table| selection.bring_needs(table));
+        for table in &tables {
+            selection.bring_needs(table);
+        }
 
         let in_scope: BTreeSet<ObjectId> = tables
             .iter()
@@ -131,18 +133,16 @@ impl<'a> Selection<'a> {
                 selection.carried.insert(record.id, brought);
                 selection.bring_needs(record);
             } else if !brought && !selection.carried.contains_key(&record.id) {
-                let (keyword, path) = (
-                    record.keyword.to_lowercase(),
-                    schema.path(record.id).unwrap_or_default(),
-                );
+                let keyword = record.keyword.to_lowercase();
+                let path = schema.path(record.id).unwrap_or_default();
                 left_out.push(format!(
                     "{keyword} {path} is not carried: it needs a relation outside the policy"
                 ));
             }
         };
-        others
-            .into_iter()
-            .for_each(|record| offer(&mut selection, record, false));
+        for record in others {
+            offer(&mut selection, record, false);
+        }
         // What was brought once stays, so that it is dropped when the source drops it.
         for record in schema
             .records()

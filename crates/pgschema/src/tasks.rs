@@ -24,9 +24,9 @@ impl Schema {
         let tasks = changes.iter().zip(&delta.subjects).map(|(change, id)| {
             let mut task = self.task(&before, &delta, change, *id);
             task.object = self.first_id(task.object);
-            task.needs
-                .iter_mut()
-                .for_each(|id| *id = self.first_id(*id));
+            for id in &mut task.needs {
+                *id = self.first_id(*id);
+            }
             task
         });
         tasks.collect()
@@ -37,12 +37,11 @@ impl Schema {
     }
 
     fn task(&self, before: &Schema, delta: &Delta, change: &Change, id: ObjectId) -> Task {
-        let (old, new) = (before.get(delta.former(id)), self.get(id));
+        let old = before.get(delta.former(id));
+        let new = self.get(id);
         let context = matches!(change, Change::Put { record, .. } if record.sent == Sent::Context);
-        let (reloaded, refreshed) = (
-            delta.reloaded.contains(&id),
-            delta.refreshed.contains_key(&id),
-        );
+        let reloaded = delta.reloaded.contains(&id);
+        let refreshed = delta.refreshed.contains_key(&id);
         let op = match (old, new) {
             (Some(_), None) => Op::Drop,
             // Whether the target gets it here depends on which other changes survive.
@@ -190,7 +189,9 @@ impl Schema {
             }
         }
         let mut reads: Vec<ObjectId> = tables.into_iter().flat_map(family).collect();
-        reads.extend(anything.then_some(ANYTHING));
+        if anything {
+            reads.push(ANYTHING);
+        }
         reads
     }
 

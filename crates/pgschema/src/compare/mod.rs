@@ -73,12 +73,10 @@ impl Schema {
                 ..schema.clone()
             }
         };
-        let (source, target) = (
-            for_comparing(self, &self.settings.roles.map),
-            for_comparing(target, &BTreeMap::new()),
-        );
-        let (source_extensions, target_extensions) =
-            (source.extension_versions(), target.extension_versions());
+        let source = for_comparing(self, &self.settings.roles.map);
+        let target = for_comparing(target, &BTreeMap::new());
+        let source_extensions = source.extension_versions();
+        let target_extensions = target.extension_versions();
         let comparison = Comparison {
             between_versions: versions[0] != versions[1],
             unlike_extensions: (source_extensions

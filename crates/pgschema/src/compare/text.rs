@@ -13,7 +13,8 @@ pub(super) fn excerpt(sql: &str, other: &str) -> String {
             .collect::<Vec<_>>()
             .join(" ")
     };
-    let (line, other) = (on_one_line(sql), on_one_line(other));
+    let line = on_one_line(sql);
+    let other = on_one_line(other);
     let shared = line
         .chars()
         .zip(other.chars())
@@ -50,7 +51,9 @@ fn hide_secrets(mut sql: &str) -> String {
     let has_any =
         |text: &str, signs: &[&str]| signs.iter().any(|sign| text.to_lowercase().contains(sign));
     let is_mapping = sql.starts_with("CREATE USER MAPPING");
-    let (mut shown, mut in_options, mut name) = (String::new(), false, "");
+    let mut shown = String::new();
+    let mut in_options = false;
+    let mut name = "";
     while let Some((token, rest)) = split_token(sql) {
         match token {
             "OPTIONS" | ")" => in_options = token != ")",
@@ -85,6 +88,11 @@ impl Word<'_> {
             rest == bare.parts && (self.may_be_column || *qualifier == "\"pg_catalog\"")
         })
     }
+}
+
+/// Whether the last words are `EXTRACT(`. An opening parenthesis is kept as an empty word.
+fn opens_extract(words: &[Word]) -> bool {
+    matches!(words, [.., name, open] if name.is("EXTRACT") && open.is(""))
 }
 
 /// A statement less what changes when the server reads it back from its own text: casts to text
@@ -124,9 +132,9 @@ pub(super) fn essence(sql: &str) -> Vec<Word<'_>> {
                 rest
             }
             ["(", rest @ ..] => {
-                kept.last_mut()
-                    .into_iter()
-                    .for_each(|function| function.may_be_column = false);
+                if let Some(function) = kept.last_mut() {
+                    function.may_be_column = false;
+                }
                 open.push((kept.len(), ""));
                 kept.push(word(""));
                 rest
@@ -148,14 +156,13 @@ pub(super) fn essence(sql: &str) -> Vec<Word<'_>> {
                     .last()
                     .is_some_and(|name| name.parts[0].starts_with('"')) =>
             {
-                kept.last_mut()
-                    .into_iter()
-                    .for_each(|name| name.parts.push(part));
+                if let Some(name) = kept.last_mut() {
+                    name.parts.push(part);
+                }
                 rest
             }
             // Only some releases quote the field.
-            [field, rest @ ..] if matches!(&kept[..], [.., name, open] if name.is("EXTRACT") && open.is("")) =>
-            {
+            [field, rest @ ..] if opens_extract(&kept) => {
                 kept.push(word(field.trim_matches('"')));
                 rest
             }

@@ -65,7 +65,8 @@ sparse! {
         key_unseen: bool,
         /// `relreplident` as the user left it.
         identity: char,
-        /// The user's NOTHING is FULL for now. The target follows that, so that the two ends dump alike meanwhile.
+        /// The user's NOTHING is FULL for now. The target follows that, so that the two ends dump
+        /// alike meanwhile.
         full_for_nothing: bool,
         parents: Vec<ObjectId>,
         bound: Option<String>,

@@ -113,10 +113,9 @@ impl Record {
                 ..record.clone()
             };
             if let Def::Relation(relation) = &mut record.def {
-                relation
-                    .columns
-                    .iter_mut()
-                    .for_each(|column| column.stamps = Stamps::default());
+                for column in &mut relation.columns {
+                    column.stamps = Stamps::default();
+                }
             }
             record
         };

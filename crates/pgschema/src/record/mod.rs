@@ -1,4 +1,4 @@
-//! One object's state, as `sql/record.sql` reads it from the catalogs.
+//! One object's state, as the queries of `sql/records/` read it from the catalogs.
 //!
 //! Definitions that the server printed hold the names of that moment, and go out of date when
 //! something else is renamed. So they are run only when they arrive; whatever is rendered later (a
@@ -354,8 +354,10 @@ mod tests {
     fn a_newer_format_is_refused_by_name_whatever_it_holds() {
         for error in [
             Record::from_json(r#"{"format": 1000, "id": 1}"#).unwrap_err(),
-            Record::from_json(r#"{"format": 1000, "def": {"kind": "unheard_of"}}"#).unwrap_err(),
-            ControlEvent::parse(r#"{"format": 1000, "note": {"unheard_of": []}}"#).unwrap_err(),
+            Record::from_json(r#"{"format": 1000, "def": {"kind": "without_event_triggers_of"}}"#)
+                .unwrap_err(),
+            ControlEvent::parse(r#"{"format": 1000, "note": {"without_event_triggers_of": []}}"#)
+                .unwrap_err(),
         ] {
             assert!(error.to_string().contains("format 1000"), "{error}");
         }

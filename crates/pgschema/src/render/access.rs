@@ -40,7 +40,8 @@ struct Grant {
 impl Grant {
     fn parse(item: &str) -> Grant {
         let mut fields = [String::new(), String::new(), String::new()];
-        let (mut at, mut quoted) = (0, false);
+        let mut at = 0;
+        let mut quoted = false;
         let mut chars = item.chars().peekable();
         while let Some(c) = chars.next() {
             match c {
@@ -182,9 +183,9 @@ impl Planner<'_> {
             .map(|role| revoke(self.grantee(new, role)));
         statements.extend(leaving.map(|sql| sql::tolerant(&sql, "undefined_object")));
         statements.extend(self.grant_all(new, &on, open));
-        statements
-            .into_iter()
-            .for_each(|sql| self.emit(Phase::Grants, sql));
+        for sql in statements {
+            self.emit(Phase::Grants, sql);
+        }
     }
 
     /// A script may have made the object, and only the target knows to whom it granted what.
@@ -322,10 +323,8 @@ impl Planner<'_> {
             .chain(record.owner.clone())
             .chain([PUBLIC.to_owned()])
             .collect();
-        let (open, on) = (
-            matches!(on.as_str(), "FUNCTIONS" | "TYPES"),
-            format!("ON {on}"),
-        );
+        let open = matches!(on.as_str(), "FUNCTIONS" | "TYPES");
+        let on = format!("ON {on}");
         let holders = sql::list(holders.iter().map(|role| self.grantee(record, role)));
         let mut statements = vec![format!("REVOKE ALL {on} FROM {holders}")];
         match new {
@@ -337,12 +336,12 @@ impl Planner<'_> {
             }
             None => {}
         }
-        statements.into_iter().for_each(|sql| {
+        for sql in statements {
             self.emit(
                 phase,
                 format!("ALTER {} {sql}", sql::reference(schema, record)),
-            )
-        });
+            );
+        }
     }
 }
 

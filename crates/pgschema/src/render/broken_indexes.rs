@@ -46,7 +46,8 @@ impl Planner<'_> {
         } else {
             "unique_violation OR exclusion_violation"
         };
-        let advice = " is left out, since the source's rows do not fit it (%); correct them on the source, and then drop \
+        let advice = " is left out, since the source's rows do not fit it (%); correct them on \
+            the source, and then drop \
             it there and make it again";
         let warning = sql::warn(&self.label(index), advice, &["SQLERRM"]);
         sql::block(&format!(

@@ -303,9 +303,9 @@ impl<'a> Planner<'a> {
             let clauses = tuning(was, column, retyped)
                 .into_iter()
                 .chain(sql::storage_clauses(&was.storage, &column.storage));
-            clauses
-                .chain(options)
-                .for_each(|clause| self.emit(Phase::Define, format!("{alter} {clause}")));
+            for clause in clauses.chain(options) {
+                self.emit(Phase::Define, format!("{alter} {clause}"));
+            }
         }
     }
 
@@ -318,7 +318,8 @@ impl<'a> Planner<'a> {
     ) {
         let new = in_force(self.after, table.id, column)
             .filter(|n| !n.not_valid || self.settings.target_version >= 18);
-        let (name, quoted) = (self.name(table), ident(&column.name));
+        let name = self.name(table);
+        let quoted = ident(&column.name);
         let old = old.filter(|old| {
             let kept = new.is_some_and(|new| old.not_valid || !new.not_valid);
             if !kept {

@@ -7,7 +7,7 @@ use crate::{Record, Schema};
 
 /// The source's event triggers that fire for a replica too, each with the clause that enables it
 /// so.
-fn loud_event_triggers(schema: &Schema) -> impl Iterator<Item = (&Record, &str)> {
+fn event_triggers_firing_on_replica(schema: &Schema) -> impl Iterator<Item = (&Record, &str)> {
     schema.referrers(EVENT_TRIGGERS).filter_map(|trigger| {
         let state = trigger
             .clauses
@@ -18,11 +18,11 @@ fn loud_event_triggers(schema: &Schema) -> impl Iterator<Item = (&Record, &str)>
 }
 
 /// The statements, with the source's event triggers disabled around them.
-pub(crate) fn unheard(schema: &Schema, mut statements: Vec<String>) -> Vec<String> {
+pub(crate) fn without_event_triggers(schema: &Schema, mut statements: Vec<String>) -> Vec<String> {
     if statements.is_empty() {
         return statements;
     }
-    for (trigger, enable) in loud_event_triggers(schema) {
+    for (trigger, enable) in event_triggers_firing_on_replica(schema) {
         statements.insert(0, set_state(schema, trigger, "DISABLE"));
         statements.push(set_state(schema, trigger, enable));
     }
@@ -44,7 +44,7 @@ impl Planner<'_> {
         if self.actions.is_empty() {
             return;
         }
-        for (trigger, enable) in loud_event_triggers(self.before) {
+        for (trigger, enable) in event_triggers_firing_on_replica(self.before) {
             let action = |phase, sql| Action {
                 phase,
                 object: trigger.id,

@@ -13,10 +13,12 @@ use crate::Record;
 use crate::record::{Def, Relation};
 
 /// The errors of a statement that makes what exists.
-const EXISTS: &str = "duplicate_object OR duplicate_table OR duplicate_function OR duplicate_schema OR duplicate_column \
+const EXISTS: &str = "duplicate_object OR duplicate_table OR duplicate_function \
+    OR duplicate_schema OR duplicate_column \
     OR invalid_table_definition OR object_not_in_prerequisite_state";
 /// The errors of a statement that changes what a script has renamed or dropped.
-const GONE: &str = "undefined_object OR undefined_table OR undefined_function OR undefined_column OR invalid_schema_name";
+const GONE: &str = "undefined_object OR undefined_table OR undefined_function OR undefined_column \
+    OR invalid_schema_name";
 
 fn version_of(extension: &Record) -> &str {
     if let Def::Extension { version, .. } = &extension.def {
@@ -28,17 +30,21 @@ fn version_of(extension: &Record) -> &str {
 
 /// An SQL condition: the target has the extension in the source's version.
 fn is_same_version(extension: &Record) -> String {
-    let (name, version) = (literal(&extension.name), literal(version_of(extension)));
+    let name = literal(&extension.name);
+    let version = literal(version_of(extension));
     format!(
-        "EXISTS (SELECT FROM pg_catalog.pg_extension WHERE extname = {name} AND extversion = {version})"
+        "EXISTS (SELECT FROM pg_catalog.pg_extension WHERE extname = {name} \
+         AND extversion = {version})"
     )
 }
 
 /// An SQL condition: the target has a table of this name that belongs to no extension.
 pub(super) fn is_no_member(table: &str) -> String {
     format!(
-        "EXISTS (SELECT FROM pg_catalog.pg_class c WHERE c.oid = pg_catalog.to_regclass({}) AND NOT EXISTS (\
-         SELECT FROM pg_catalog.pg_depend WHERE classid = c.tableoid AND objid = c.oid AND deptype = 'e'))",
+        "EXISTS (SELECT FROM pg_catalog.pg_class c WHERE c.oid = pg_catalog.to_regclass({}) \
+         AND NOT EXISTS (\
+         SELECT FROM pg_catalog.pg_depend WHERE classid = c.tableoid AND objid = c.oid \
+         AND deptype = 'e'))",
         literal(table)
     )
 }
@@ -53,10 +59,8 @@ impl Planner<'_> {
         version: &str,
         creator: Option<&str>,
     ) {
-        let (name, schema) = (
-            ident(&new.name),
-            ident(self.after.schema_name(new).unwrap_or("public")),
-        );
+        let name = ident(&new.name);
+        let schema = ident(self.after.schema_name(new).unwrap_or("public"));
         let (phase, sql, word) = match old {
             None => (
                 Phase::Define,
@@ -87,7 +91,8 @@ impl Planner<'_> {
             ));
             let as_loader = sql::execute(&sql);
             sql = sql::block(&format!(
-                "{as_creator} EXCEPTION WHEN insufficient_privilege OR invalid_parameter_value THEN {as_loader}"
+                "{as_creator} EXCEPTION WHEN insufficient_privilege OR invalid_parameter_value \
+                 THEN {as_loader}"
             ));
         }
         self.emit(phase, sql);
@@ -265,9 +270,12 @@ impl Planner<'_> {
         let kept = sql::list(self.after.parts(new.id).map(|part| literal(&part.name)));
         let body = format!(
             "DECLARE constraint_name pg_catalog.name; BEGIN FOR constraint_name IN \
-             SELECT conname FROM pg_catalog.pg_constraint WHERE conrelid = {table}::pg_catalog.regclass AND coninhcount = 0 \
-             AND (contype = 'c' OR (contype IN ('u', 'x', 'f') AND conname <> ALL (ARRAY[{kept}]::pg_catalog.name[]))) \
-             AND {same} LOOP EXECUTE {drop} || pg_catalog.quote_ident(constraint_name); END LOOP; END;",
+             SELECT conname FROM pg_catalog.pg_constraint \
+             WHERE conrelid = {table}::pg_catalog.regclass AND coninhcount = 0 \
+             AND (contype = 'c' OR (contype IN ('u', 'x', 'f') \
+             AND conname <> ALL (ARRAY[{kept}]::pg_catalog.name[]))) \
+             AND {same} LOOP EXECUTE {drop} || pg_catalog.quote_ident(constraint_name); END LOOP; \
+             END;",
             table = literal(&name),
             same = is_same_version(extension),
             drop = literal(&format!("ALTER TABLE {name} DROP CONSTRAINT ")),
@@ -281,18 +289,20 @@ impl Planner<'_> {
 
 /// The statement for the exact version where the target has that, and else for its default.
 fn in_version(sql: &str, word: &str, extension: &str, version: &str) -> String {
-    let (name, version) = (literal(extension), literal(version));
-    let (exact, default) = (
-        sql::execute(&format!("{sql} {word} {version}")),
-        sql::execute(sql),
-    );
+    let name = literal(extension);
+    let version = literal(version);
+    let exact = sql::execute(&format!("{sql} {word} {version}"));
+    let default = sql::execute(sql);
     let known = format!(
-        "SELECT FROM pg_catalog.pg_available_extension_versions WHERE name = {name} AND version = {version}"
+        "SELECT FROM pg_catalog.pg_available_extension_versions WHERE name = {name} \
+         AND version = {version}"
     );
     let usual = format!(
-        "SELECT FROM pg_catalog.pg_available_extensions WHERE name = {name} AND default_version = {version}"
+        "SELECT FROM pg_catalog.pg_available_extensions WHERE name = {name} \
+         AND default_version = {version}"
     );
     sql::block(&format!(
-        "IF EXISTS ({usual}) THEN {default} ELSIF EXISTS ({known}) THEN {exact} ELSE {default} END IF;"
+        "IF EXISTS ({usual}) THEN {default} ELSIF EXISTS ({known}) THEN {exact} ELSE {default} \
+         END IF;"
     ))
 }

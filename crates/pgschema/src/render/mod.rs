@@ -27,7 +27,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use txferry_core::ObjectId;
 
 pub(crate) use access::roles_named;
-pub(crate) use event_triggers::unheard;
+pub(crate) use event_triggers::without_event_triggers;
 pub(crate) use parts::{lift_domain_checks, silence};
 pub(crate) use validity::lift_checks;
 
@@ -283,10 +283,9 @@ impl<'a> Planner<'a> {
 
     fn emit_after_rows(&mut self, phase: Phase, sql: String) {
         self.emit(phase, sql);
-        self.actions
-            .last_mut()
-            .into_iter()
-            .for_each(|action| action.after_rows = true);
+        if let Some(action) = self.actions.last_mut() {
+            action.after_rows = true;
+        }
     }
 
     fn push(&mut self, phase: Phase, sql: String) {

@@ -20,7 +20,8 @@ impl<'a> Planner<'a> {
             || old
                 .sequence()
                 .is_some_and(|sequence| sequence.owned_by.is_some());
-        let (renamed, moved) = (old.name != new.name, old.schema != new.schema && !follows);
+        let renamed = old.name != new.name;
+        let moved = old.schema != new.schema && !follows;
         let origin = self.before.origin(old);
         let rebuilt_with_origin = self
             .after
@@ -53,11 +54,9 @@ impl<'a> Planner<'a> {
                 } else {
                     "TABLE"
                 };
-                let (whole, from, to) = (
-                    sql::whole(self.after, new),
-                    ident(&old.name),
-                    ident(&new.name),
-                );
+                let whole = sql::whole(self.after, new);
+                let from = ident(&old.name);
+                let to = ident(&new.name);
                 return self.emit(
                     Phase::Rename,
                     format!("ALTER {keyword} {whole} RENAME CONSTRAINT {from} TO {to}"),
@@ -132,15 +131,14 @@ impl<'a> Planner<'a> {
             " keeps another owner on the target (%)",
             &["SQLERRM"],
         );
-        let (give, raise, lower) = (
-            sql::execute(statement),
-            make("SUPERUSER"),
-            make("NOSUPERUSER"),
-        );
+        let give = sql::execute(statement);
+        let raise = make("SUPERUSER");
+        let lower = make("NOSUPERUSER");
         let role = literal(self.settings.roles.on_target(owner));
         sql::block(&format!(
             "IF (SELECT NOT rolsuper FROM pg_catalog.pg_roles WHERE rolname = {role}) \
-             AND pg_catalog.current_setting('is_superuser') = 'on' THEN {raise} {give} {lower} ELSE {give} END IF; \
+             AND pg_catalog.current_setting('is_superuser') = 'on' THEN {raise} {give} {lower} \
+             ELSE {give} END IF; \
              EXCEPTION WHEN insufficient_privilege THEN {warning}"
         ))
     }
@@ -165,9 +163,9 @@ impl<'a> Planner<'a> {
             .iter()
             .filter(|known| new.clauses.iter().all(|clause| clause.key != known.key))
         {
-            gone.unset
-                .iter()
-                .for_each(|unset| self.emit(phase_of(new), format!("{alter} {unset}")));
+            if let Some(unset) = &gone.unset {
+                self.emit(phase_of(new), format!("{alter} {unset}"));
+            }
         }
         for clause in new
             .clauses
@@ -312,10 +310,8 @@ impl<'a> Planner<'a> {
                 // The target's value may lie outside the new bounds. The source's own arrives with
                 // the other sequences.
                 let alter = format!("ALTER SEQUENCE {name} AS {type_name} {parameters}");
-                let (keep, restart) = (
-                    sql::execute(&alter),
-                    sql::execute(&format!("{alter} RESTART")),
-                );
+                let keep = sql::execute(&alter);
+                let restart = sql::execute(&format!("{alter} RESTART"));
                 self.emit(
                     Phase::Define,
                     sql::block(&format!(

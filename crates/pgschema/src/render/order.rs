@@ -98,7 +98,8 @@ pub(super) fn creation<'a>(
     };
     let mut circular = BTreeSet::new();
     'again: loop {
-        let (mut ordered, mut seen) = (Vec::new(), BTreeSet::new());
+        let mut ordered = Vec::new();
+        let mut seen = BTreeSet::new();
         for root in &records {
             let mut path: Vec<_> = seen
                 .insert(root.id)

@@ -23,8 +23,9 @@ pub(crate) fn silence(
     let hooks = schema
         .parts(table)
         .filter_map(|part| Some((part, part.hook()?.enabled)));
-    let loud = hooks.filter(|(part, enabled)| matches!(enabled, 'A' | 'R') && chosen(part));
-    loud.map(|(part, enabled)| (enable(schema, part, 'D'), enable(schema, part, enabled)))
+    let firing = hooks.filter(|(part, enabled)| matches!(enabled, 'A' | 'R') && chosen(part));
+    firing
+        .map(|(part, enabled)| (enable(schema, part, 'D'), enable(schema, part, enabled)))
         .unzip()
 }
 
@@ -40,13 +41,12 @@ pub(crate) fn lift_domain_checks(schema: &Schema, table: ObjectId) -> Vec<(Strin
         .flat_map(|domain| schema.parts(domain.id))
         .filter(|part| part.check().is_some_and(|c| c.not_valid));
     let lift = |check: &Record| {
-        let (domain, name, setting) = (
-            sql::whole(schema, check),
-            ident(&check.name),
-            format!("'txferry.check_{}'", check.id),
-        );
+        let domain = sql::whole(schema, check);
+        let name = ident(&check.name);
+        let setting = format!("'txferry.check_{}'", check.id);
         let row = format!(
-            "FROM pg_catalog.pg_constraint WHERE contypid = {}::pg_catalog.regtype::pg_catalog.oid AND conname = {}",
+            "FROM pg_catalog.pg_constraint WHERE contypid = \
+             {}::pg_catalog.regtype::pg_catalog.oid AND conname = {}",
             literal(&domain),
             literal(&check.name)
         );
@@ -64,7 +64,8 @@ pub(crate) fn lift_domain_checks(schema: &Schema, table: ObjectId) -> Vec<(Strin
         let comment = check.comment.as_deref().map(comment).unwrap_or_default();
         (
             sql::block(&format!(
-                "PERFORM pg_catalog.set_config({setting}, pg_catalog.pg_get_constraintdef(oid), true) {row}; {drop}"
+                "PERFORM pg_catalog.set_config({setting}, pg_catalog.pg_get_constraintdef(oid), \
+                 true) {row}; {drop}"
             )),
             sql::block(&format!(
                 "IF NOT EXISTS (SELECT {row}) \
@@ -106,7 +107,8 @@ impl<'a> Planner<'a> {
     }
 
     pub(super) fn index(&mut self, old: Option<&Record>, new: &Record, index: &Index) {
-        let (table, name) = (sql::whole(self.after, new), ident(&new.name));
+        let table = sql::whole(self.after, new);
+        let name = ident(&new.name);
         let alter = format!("ALTER TABLE ONLY {table}");
         let known = old.and_then(Record::index);
         // Rebuilding a partitioned index completes it.
@@ -134,10 +136,8 @@ impl<'a> Planner<'a> {
                 }),
                 Some(kind),
             ) => {
-                let (kind, deferral) = (
-                    if kind == 'p' { "PRIMARY KEY" } else { "UNIQUE" },
-                    deferral(index.deferrable, index.deferred),
-                );
+                let kind = if kind == 'p' { "PRIMARY KEY" } else { "UNIQUE" };
+                let deferral = deferral(index.deferrable, index.deferred);
                 self.emit(
                     Phase::Define,
                     format!("{alter} ADD CONSTRAINT {name} {kind} USING INDEX {name} {deferral}"),
@@ -266,10 +266,8 @@ impl<'a> Planner<'a> {
     }
 
     pub(super) fn foreign_key(&mut self, old: Option<&Record>, new: &Record, key: &ForeignKey) {
-        let (alter, name) = (
-            format!("ALTER TABLE {}", sql::whole(self.after, new)),
-            ident(&new.name),
-        );
+        let alter = format!("ALTER TABLE {}", sql::whole(self.after, new));
+        let name = ident(&new.name);
         let origin = self.after.origin(new);
         let Some(known) = old.and_then(Record::foreign_key) else {
             let same = |origin: &Record| {
@@ -327,10 +325,8 @@ impl<'a> Planner<'a> {
                 )
             }))
         };
-        let (own, theirs) = (
-            names(record.parent, &key.columns, key.period),
-            names(Some(key.table), &key.table_columns, key.period),
-        );
+        let own = names(record.parent, &key.columns, key.period);
+        let theirs = names(Some(key.table), &key.table_columns, key.period);
         let set = Some(names(record.parent, &key.set_columns, false)).filter(|set| !set.is_empty());
         format!(
             "FOREIGN KEY ({own}) REFERENCES {} ({theirs}) {}{} {}{}",

@@ -55,10 +55,8 @@ impl<'a> Planner<'a> {
     }
 
     fn create_relation(&mut self, new: &'a Record, relation: &'a Relation, circular: bool) {
-        let (name, method) = (
-            self.name(new),
-            prefixed(" USING ", relation.method.as_deref().map(ident).as_ref()),
-        );
+        let name = self.name(new);
+        let method = prefixed(" USING ", relation.method.as_deref().map(ident).as_ref());
         let columns = || {
             sql::list(
                 relation
@@ -165,10 +163,9 @@ impl<'a> Planner<'a> {
             .of_type
             .filter(|of| former.and_then(|former| former.of_type) != Some(*of))
         {
-            self.after
-                .sql_name(of)
-                .into_iter()
-                .for_each(|of| self.emit(Phase::Define, format!("ALTER TABLE {name} OF {of}")));
+            if let Some(of) = self.after.sql_name(of) {
+                self.emit(Phase::Define, format!("ALTER TABLE {name} OF {of}"));
+            }
         }
         for parent in relation
             .parents
@@ -255,7 +252,8 @@ impl<'a> Planner<'a> {
         );
         let body = format!(
             "UPDATE pg_catalog.pg_attribute SET attislocal = NOT attislocal \
-             WHERE attrelid = {oid} AND attinhcount > 0 AND attislocal = (attname = ANY ({columns})); \
+             WHERE attrelid = {oid} AND attinhcount > 0 \
+             AND attislocal = (attname = ANY ({columns})); \
              UPDATE pg_catalog.pg_constraint SET conislocal = NOT conislocal \
              WHERE conrelid = {oid} AND coninhcount > 0 AND contype IN ('c', 'n') \
              AND conislocal = (conname = ANY ({borrowed}){or_not_null}); \
@@ -309,10 +307,8 @@ impl<'a> Planner<'a> {
             // Its identity index has been dropped, which is how the target gets there too.
             'i' if former.is_none() && !self.describing => {
                 let column = relation.live().find(|column| column.not_null.is_some());
-                let (table, schema) = (
-                    self.name(new),
-                    ident(self.after.schema_name(new).unwrap_or_default()),
-                );
+                let table = self.name(new);
+                let schema = ident(self.after.schema_name(new).unwrap_or_default());
                 let steps = [
                     format!(
                         "CREATE UNIQUE INDEX txferry_identity ON {table} ({})",
@@ -349,16 +345,19 @@ fn query(relation: &Relation) -> &str {
 fn take_not_null_names(table: &str, parent: &str) -> String {
     let of = |table: &str| {
         format!(
-            "(SELECT attname, conname, coninhcount FROM pg_catalog.pg_constraint JOIN pg_catalog.pg_attribute \
+            "(SELECT attname, conname, coninhcount FROM pg_catalog.pg_constraint \
+             JOIN pg_catalog.pg_attribute \
              ON attrelid = conrelid AND attnum = conkey[1] WHERE contype = 'n' \
              AND conrelid = {}::pg_catalog.regclass::pg_catalog.oid)",
             literal(table)
         )
     };
-    let (own, theirs) = (of(table), of(parent));
+    let own = of(table);
+    let theirs = of(parent);
     sql::block(&format!(
         "DECLARE own pg_catalog.name; theirs pg_catalog.name; BEGIN \
-         FOR own, theirs IN SELECT o.conname, t.conname FROM {own} o JOIN {theirs} t USING (attname) \
+         FOR own, theirs IN SELECT o.conname, t.conname FROM {own} o \
+         JOIN {theirs} t USING (attname) \
          WHERE o.conname <> t.conname AND o.coninhcount = 0 LOOP \
          EXECUTE pg_catalog.concat('ALTER TABLE ', {}::pg_catalog.text, ' RENAME CONSTRAINT ', \
          pg_catalog.quote_ident(own), ' TO ', pg_catalog.quote_ident(theirs)); END LOOP; END;",

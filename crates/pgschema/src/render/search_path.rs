@@ -12,7 +12,8 @@ use crate::Record;
 
 const NOT_FOUND: &str = "undefined_function OR undefined_table OR undefined_object";
 /// The function's own `search_path`, for a row of `pg_proc`.
-const OWN_PATH: &str = "(SELECT pg_catalog.substr(setting, 13) FROM pg_catalog.unnest(proconfig) setting \
+const OWN_PATH: &str = "(SELECT pg_catalog.substr(setting, 13) \
+    FROM pg_catalog.unnest(proconfig) setting \
     WHERE setting LIKE 'search\\_path=%')";
 
 impl Planner<'_> {
@@ -48,12 +49,16 @@ impl Planner<'_> {
         if routines.is_empty() {
             return statement;
         }
-        let advice = " needs the function %, which names objects without their schema. PostgreSQL 17 and later refuse that \
-            there, so the function has SET search_path on the target; do the same on the source to make them equal";
+        let advice = " needs the function %, which names objects without their schema. PostgreSQL \
+            17 and later refuse that \
+            there, so the function has SET search_path on the target; do the same on the source \
+            to make them equal";
         let body = format!(
             "DECLARE routine pg_catalog.regprocedure; BEGIN {run} EXCEPTION WHEN {NOT_FOUND} THEN \
-             FOR routine IN SELECT oid FROM pg_catalog.pg_proc WHERE oid IN ({routines}) AND prokind = 'f' AND {OWN_PATH} IS NULL LOOP \
-             EXECUTE pg_catalog.format('ALTER FUNCTION %s SET search_path FROM CURRENT', routine); {warning} END LOOP; {run} END;",
+             FOR routine IN SELECT oid FROM pg_catalog.pg_proc WHERE oid IN ({routines}) \
+             AND prokind = 'f' AND {OWN_PATH} IS NULL LOOP \
+             EXECUTE pg_catalog.format('ALTER FUNCTION %s SET search_path \
+             FROM CURRENT', routine); {warning} END LOOP; {run} END;",
             run = sql::execute(&statement),
             routines = sql::list(routines),
             warning = sql::warn(&self.label(record), advice, &["routine"]),
@@ -75,8 +80,10 @@ impl Planner<'_> {
         }
         let body = format!(
             "DECLARE routine pg_catalog.regprocedure; BEGIN \
-             SELECT oid INTO routine FROM pg_catalog.pg_proc WHERE oid = {} AND {OWN_PATH} IS NOT NULL; {} \
-             IF routine IS NOT NULL THEN EXECUTE pg_catalog.format('ALTER ROUTINE %s SET search_path FROM CURRENT', routine); \
+             SELECT oid INTO routine FROM pg_catalog.pg_proc WHERE oid = {} \
+             AND {OWN_PATH} IS NOT NULL; {} \
+             IF routine IS NOT NULL THEN EXECUTE pg_catalog.format('ALTER ROUTINE %s SET \
+             search_path FROM CURRENT', routine); \
              END IF; END;",
             self.oid_of(routine),
             sql::execute(&statement)

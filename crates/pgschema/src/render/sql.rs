@@ -7,8 +7,10 @@ use crate::record::Def;
 use crate::{Record, Schema};
 
 /// The errors of a statement that another replication has already run.
-pub(super) const DONE_BY_ANOTHER: &str = "duplicate_object OR duplicate_table OR duplicate_function OR \
-    duplicate_schema OR duplicate_column OR undefined_object OR undefined_table OR undefined_function OR \
+pub(super) const DONE_BY_ANOTHER: &str = "duplicate_object OR duplicate_table \
+    OR duplicate_function OR \
+    duplicate_schema OR duplicate_column OR undefined_object OR undefined_table \
+    OR undefined_function OR \
     undefined_column OR invalid_schema_name OR dependent_objects_still_exist";
 
 /// A PL/pgSQL block as one statement.
@@ -30,7 +32,8 @@ pub(super) fn tolerant(sql: &str, errors: &str) -> String {
 
 /// A handler for the errors that say nothing about the statement, and after which it is tried again
 /// or the load stops.
-pub(super) const RAISE_IF_PASSING: &str = "WHEN transaction_rollback OR insufficient_resources OR lock_not_available \
+pub(super) const RAISE_IF_PASSING: &str = "WHEN transaction_rollback OR insufficient_resources \
+    OR lock_not_available \
     OR operator_intervention OR system_error THEN RAISE;";
 
 /// Tells the user of a difference, from inside a block. Each `%` in `message` takes one of the SQL
@@ -49,9 +52,11 @@ pub(super) fn warn(subject: &str, message: &str, expressions: &[&str]) -> String
 /// Runs a statement with one setting changed.
 pub(super) fn with_setting(setting: &str, value: &str, sql: &str) -> String {
     let set = |value: &str| format!("PERFORM pg_catalog.set_config('{setting}', {value}, true);");
-    let (change, restore) = (set(&literal(value)), set("former"));
+    let change = set(&literal(value));
+    let restore = set("former");
     block(&format!(
-        "DECLARE former pg_catalog.text := pg_catalog.current_setting('{setting}'); BEGIN {change} {} {restore} END;",
+        "DECLARE former pg_catalog.text := pg_catalog.current_setting('{setting}'); BEGIN \
+         {change} {} {restore} END;",
         execute(sql)
     ))
 }

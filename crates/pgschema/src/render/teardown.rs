@@ -83,7 +83,8 @@ impl<'a> Planner<'a> {
         if old.extension.is_some() && !self.release_for_drop(old) {
             return;
         }
-        let (whole, name) = (sql::whole(self.before, old), ident(&old.name));
+        let whole = sql::whole(self.before, old);
+        let name = ident(&old.name);
         let sql = match &old.def {
             Def::DefaultPrivileges { .. }
                 if old.schema.is_some_and(|schema| self.is_dropped(schema)) =>
@@ -192,7 +193,8 @@ impl<'a> Planner<'a> {
             .collect::<Vec<_>>()
         {
             if copy.id == old.id || only || copy.check().is_some_and(|check| !check.borrowed) {
-                let (only, table) = (when(only, "ONLY "), sql::whole(self.before, copy));
+                let only = when(only, "ONLY ");
+                let table = sql::whole(self.before, copy);
                 self.emit(
                     Phase::Teardown,
                     format!(
@@ -227,7 +229,8 @@ impl<'a> Planner<'a> {
             self.emit(Phase::Loosen, format!("ALTER TABLE {name} NOT OF"));
         }
         for column in former.live() {
-            let (now, quoted) = (relation.column(column.attnum), ident(&column.name));
+            let now = relation.column(column.attnum);
+            let quoted = ident(&column.name);
             if has_default(column)
                 && now.is_none_or(|now| now.expression.is_none() || now.type_key != column.type_key)
             {
@@ -287,7 +290,8 @@ impl<'a> Planner<'a> {
             .any(|(copy, kept)| kept && copy.borrowed && copy.inherited == 1);
         for table in self.before.family(old.id) {
             if copy(table).is_some_and(|(copy, kept)| !kept && (only || !copy.borrowed)) {
-                let (only, name) = (when(only, "ONLY "), self.before.name_of(table));
+                let only = when(only, "ONLY ");
+                let name = self.before.name_of(table);
                 self.emit(
                     Phase::Teardown,
                     format!("ALTER TABLE {only}{name} DROP COLUMN IF EXISTS {quoted}"),
@@ -328,10 +332,9 @@ impl<'a> Planner<'a> {
             } else {
                 format!("TRUNCATE ONLY {name}")
             };
-            off.into_iter()
-                .chain([empty])
-                .chain(on)
-                .for_each(|sql| self.emit(Phase::Empty, sql));
+            for sql in off.into_iter().chain([empty]).chain(on) {
+                self.emit(Phase::Empty, sql);
+            }
         }
     }
 }
@@ -347,19 +350,21 @@ fn drop_with_own_functions(name: &str) -> String {
     let drop = format!("DROP TYPE IF EXISTS {name}");
     let others = format!(
         "WITH RECURSIVE own (classid, objid) AS (\
-           SELECT 'pg_catalog.pg_type'::pg_catalog.regclass::pg_catalog.oid, pg_catalog.to_regtype({})::pg_catalog.oid \
+           SELECT 'pg_catalog.pg_type'::pg_catalog.regclass::pg_catalog.oid, \
+           pg_catalog.to_regtype({})::pg_catalog.oid \
            UNION SELECT d.classid, d.objid FROM pg_catalog.pg_depend d JOIN own \
-           ON (d.refclassid, d.refobjid) = (own.classid, own.objid) WHERE d.deptype = 'i' OR EXISTS (\
-             SELECT FROM pg_catalog.pg_depend back WHERE (back.classid, back.objid, back.refclassid, back.refobjid) \
+           ON (d.refclassid, d.refobjid) = (own.classid, own.objid) WHERE d.deptype = 'i' \
+           OR EXISTS (\
+             SELECT FROM pg_catalog.pg_depend back \
+             WHERE (back.classid, back.objid, back.refclassid, back.refobjid) \
              = (own.classid, own.objid, d.classid, d.objid))) \
-         SELECT FROM pg_catalog.pg_depend d JOIN own ON (d.refclassid, d.refobjid) = (own.classid, own.objid) \
+         SELECT FROM pg_catalog.pg_depend d JOIN own \
+         ON (d.refclassid, d.refobjid) = (own.classid, own.objid) \
          WHERE (d.classid, d.objid) NOT IN (SELECT classid, objid FROM own)",
         literal(name)
     );
-    let (alone, cascading) = (
-        sql::execute(&drop),
-        sql::execute(&format!("{drop} CASCADE")),
-    );
+    let alone = sql::execute(&drop);
+    let cascading = sql::execute(&format!("{drop} CASCADE"));
     sql::block(&format!(
         "IF EXISTS ({others}) THEN {alone} ELSE {cascading} END IF;"
     ))

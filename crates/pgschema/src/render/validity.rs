@@ -38,13 +38,13 @@ impl Planner<'_> {
         }
         // A partitioned table takes no NOT VALID foreign key, but adopts its partitions' valid ones
         // without a scan.
-        let (name, table) = (
-            literal(&constraint.name),
-            literal(&sql::whole(self.after, constraint)),
-        );
+        let name = literal(&constraint.name);
+        let table = literal(&sql::whole(self.after, constraint));
         let each_leaf = format!(
-            "DECLARE leaf pg_catalog.regclass; BEGIN FOR leaf IN SELECT relid FROM pg_catalog.pg_partition_tree({table}) \
-             WHERE isleaf AND NOT EXISTS (SELECT FROM pg_catalog.pg_constraint WHERE conrelid = relid AND conname = {name}) \
+            "DECLARE leaf pg_catalog.regclass; BEGIN FOR leaf IN SELECT relid \
+             FROM pg_catalog.pg_partition_tree({table}) \
+             WHERE isleaf AND NOT EXISTS (SELECT FROM pg_catalog.pg_constraint \
+             WHERE conrelid = relid AND conname = {name}) \
              LOOP EXECUTE 'ALTER TABLE ' || leaf || {}; END LOOP; END;",
             literal(&format!(
                 " ADD CONSTRAINT {} {definition} NOT VALID",
@@ -90,7 +90,8 @@ impl Planner<'_> {
             "OTHERS"
         };
         let state = format!(
-            "CASE WHEN {MAY_MARK} THEN 'is marked valid, as on the source' ELSE 'stays NOT VALID' END"
+            "CASE WHEN {MAY_MARK} THEN 'is marked valid, as on the source' ELSE 'stays NOT VALID' \
+             END"
         );
         let warning = sql::warn(
             &self.label(constraint),
@@ -102,36 +103,41 @@ impl Planner<'_> {
         let unsupported = format!("WHEN feature_not_supported THEN {unvalidated}");
         let unsupported = sql::when(sql::is_on_domain(self.after, constraint), &unsupported);
         sql::block(&format!(
-            "{} EXCEPTION {RAISE_IF_PASSING} {unsupported} WHEN {failure} THEN {unvalidated} {warning}",
+            "{} EXCEPTION {RAISE_IF_PASSING} {unsupported} WHEN {failure} \
+             THEN {unvalidated} {warning}",
             sql::execute(&statement)
         ))
     }
 
     /// Marks the constraint, and the copies that the server has made of it.
     fn mark_valid(&self, constraint: &Record) -> String {
-        let (name, whole) = (
-            literal(&constraint.name),
-            literal(&sql::whole(self.after, constraint)),
-        );
+        let name = literal(&constraint.name);
+        let whole = literal(&sql::whole(self.after, constraint));
         let rows = if sql::is_on_domain(self.after, constraint) {
             format!(
-                "SELECT oid FROM pg_catalog.pg_constraint WHERE contypid = {whole}::pg_catalog.regtype AND conname = {name}"
+                "SELECT oid FROM pg_catalog.pg_constraint \
+                 WHERE contypid = {whole}::pg_catalog.regtype AND conname = {name}"
             )
         } else {
             let descends = constraint
                 .check()
                 .is_none_or(|check| !check.sql.ends_with(" NO INHERIT"));
             format!(
-                "WITH RECURSIVE tables (oid) AS (SELECT {whole}::pg_catalog.regclass::pg_catalog.oid \
-                 UNION SELECT inhrelid FROM pg_catalog.pg_inherits JOIN tables ON inhparent = tables.oid WHERE {descends}), \
-                 copies (oid) AS (SELECT k.oid FROM pg_catalog.pg_constraint k JOIN tables ON conrelid = tables.oid \
+                "WITH RECURSIVE tables (oid) AS (SELECT \
+                 {whole}::pg_catalog.regclass::pg_catalog.oid \
+                 UNION SELECT inhrelid FROM pg_catalog.pg_inherits JOIN tables \
+                 ON inhparent = tables.oid WHERE {descends}), \
+                 copies (oid) AS (SELECT k.oid FROM pg_catalog.pg_constraint k JOIN tables \
+                 ON conrelid = tables.oid \
                  WHERE conname = {name} \
-                 UNION SELECT k.oid FROM pg_catalog.pg_constraint k JOIN copies ON conparentid = copies.oid) \
+                 UNION SELECT k.oid FROM pg_catalog.pg_constraint k JOIN copies \
+                 ON conparentid = copies.oid) \
                  SELECT oid FROM copies"
             )
         };
         format!(
-            "IF {MAY_MARK} THEN UPDATE pg_catalog.pg_constraint SET convalidated = true WHERE oid IN ({rows}); END IF;"
+            "IF {MAY_MARK} THEN UPDATE pg_catalog.pg_constraint SET convalidated = true \
+             WHERE oid IN ({rows}); END IF;"
         )
     }
 }

@@ -42,7 +42,8 @@ impl Planner<'_> {
     }
 
     fn fill(&mut self, view: &Record, refresh: Option<&Refresh>) {
-        let (name, label) = (self.name(view), self.label(view));
+        let name = self.name(view);
+        let label = self.label(view);
         let statement = format!("REFRESH MATERIALIZED VIEW {name}");
         if self.describing {
             return self.emit(Phase::Refresh, statement);
@@ -73,7 +74,8 @@ impl Planner<'_> {
             )),
         );
         let is_empty = format!(
-            "SELECT NOT relispopulated FROM pg_catalog.pg_class WHERE oid = {}::pg_catalog.regclass",
+            "SELECT NOT relispopulated FROM pg_catalog.pg_class \
+             WHERE oid = {}::pg_catalog.regclass",
             literal(&name)
         );
         self.emit(
@@ -95,7 +97,8 @@ fn as_on_the_source(statement: &str, refresh: &Refresh, name: &str, label: &str)
         sql::execute(statement)
     );
     if let Some(digest) = &refresh.digest {
-        let advice = " was refreshed on the target, and holds other rows than on the source: its query is volatile, or \
+        let advice = " was refreshed on the target, and holds other rows than on the source: its \
+            query is volatile, or \
             another transaction raced the refresh";
         body += &format!(
             "{} EXECUTE {} INTO digest; IF digest <> {} THEN {} END IF;",
@@ -106,7 +109,8 @@ fn as_on_the_source(statement: &str, refresh: &Refresh, name: &str, label: &str)
         );
     }
     format!(
-        "DECLARE zone pg_catalog.text := pg_catalog.current_setting('TimeZone'); digest pg_catalog.text; \
+        "DECLARE zone pg_catalog.text := pg_catalog.current_setting('TimeZone'); digest \
+         pg_catalog.text; \
          BEGIN {body} {} END;",
         set_zone("zone")
     )
