@@ -159,13 +159,11 @@ impl<'a> Planner<'a> {
         } else {
             Phase::Define
         };
-        if let Some(of) = relation
-            .of_type
-            .filter(|of| former.and_then(|former| former.of_type) != Some(*of))
+        if let Some(of) = relation.of_type
+            && former.and_then(|former| former.of_type) != Some(of)
+            && let Some(of) = self.after.sql_name(of)
         {
-            if let Some(of) = self.after.sql_name(of) {
-                self.emit(Phase::Define, format!("ALTER TABLE {name} OF {of}"));
-            }
+            self.emit(Phase::Define, format!("ALTER TABLE {name} OF {of}"));
         }
         for parent in relation
             .parents
