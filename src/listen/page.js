@@ -21,8 +21,7 @@ const TIMEOUT_MS = 5000;
 const UNKNOWN = "–";
 
 const whole = new Intl.NumberFormat("en").format;
-const compact = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 })
-  .format;
+const compact = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 }).format;
 
 /** @param {?number} count */
 function bytes(count) {
@@ -116,11 +115,7 @@ function chart(id, series, least) {
     svg.append(
       shape("line", { x1: left, x2: right, y1: y(value), y2: y(value) }),
       shape("text", { x: left - 6, y: y(value) + 4, "text-anchor": "end" }, compact(value)),
-      shape(
-        "text",
-        { x: x(age), y: bottom + 17, "text-anchor": anchor },
-        age ? `${duration(age)} ago` : "now",
-      ),
+      shape("text", { x: x(age), y: bottom + 17, "text-anchor": anchor }, age ? `${duration(age)} ago` : "now"),
     );
   }
   for (const { kind, points } of series) {
@@ -182,11 +177,7 @@ function draw({ name, ends, now, remote, history, tables, table_count }) {
   document.title = `${name}: ${state} · txferry`;
   show("name", name);
   show("ends", ends.join(" → "));
-  drawState(
-    now.state,
-    state,
-    now.blocked_by ?? (now.last_error && `Last error: ${now.last_error}`),
-  );
+  drawState(now.state, state, now.blocked_by ?? (now.last_error && `Last error: ${now.last_error}`));
   const working = now.total > 0 && ["copying", "catching_up"].includes(now.state);
   Object.assign(byId("work"), { hidden: !working, max: now.total || 1, value: now.done });
 
@@ -201,17 +192,11 @@ function draw({ name, ends, now, remote, history, tables, table_count }) {
   };
   show(
     "figures",
-    ...Object.entries(figures).map(([label, value]) =>
-      element("div", element("dt", label), element("dd", value)),
-    ),
+    ...Object.entries(figures).map(([label, value]) => element("div", element("dt", label), element("dd", value))),
   );
   drawCharts(history);
 
-  const ruleRows = rules.map(([rule, events]) => [
-    rule,
-    bar(events / nullified, "nullified"),
-    whole(events),
-  ]);
+  const ruleRows = rules.map(([rule, events]) => [rule, bar(events / nullified, "nullified"), whole(events)]);
   showTable("rules", ["Rule", "Share", "Events"], ruleRows, "Nothing has been nullified yet.");
   const txnRows = now.open_txns.map((txn) => [
     `${txn.source_txn}`,
@@ -220,27 +205,10 @@ function draw({ name, ends, now, remote, history, tables, table_count }) {
     duration(txn.age_seconds),
     bytes(txn.bytes),
   ]);
-  showTable(
-    "transactions",
-    ["Source", "Target", "State", "Age", "Size"],
-    txnRows,
-    "None is open on the target.",
-  );
-  show(
-    "table-count",
-    table_count > tables.length ? `the busiest ${tables.length} of ${whole(table_count)}` : "",
-  );
-  const tableRows = tables.map((table) => [
-    table.name,
-    firstCopy(table),
-    whole(table.changes_applied),
-  ]);
-  showTable(
-    "tables",
-    ["Table", "First copy", "Changes applied"],
-    tableRows,
-    "No table has been written to yet.",
-  );
+  showTable("transactions", ["Source", "Target", "State", "Age", "Size"], txnRows, "None is open on the target.");
+  show("table-count", table_count > tables.length ? `the busiest ${tables.length} of ${whole(table_count)}` : "");
+  const tableRows = tables.map((table) => [table.name, firstCopy(table), whole(table.changes_applied)]);
+  showTable("tables", ["Table", "First copy", "Changes applied"], tableRows, "No table has been written to yet.");
 }
 
 async function refresh() {
@@ -249,11 +217,7 @@ async function refresh() {
     draw(await response.json());
   } catch {
     document.title = "no answer · txferry";
-    drawState(
-      "stopped",
-      "no answer",
-      "txferry does not answer. These figures are the last that it gave.",
-    );
+    drawState("stopped", "no answer", "txferry does not answer. These figures are the last that it gave.");
   }
   setTimeout(refresh, REFRESH_MS);
 }
