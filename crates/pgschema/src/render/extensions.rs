@@ -84,16 +84,7 @@ impl Planner<'_> {
         };
         // No statement changes an extension's owner, so it is made by that role, if the role may.
         if let Some(creator) = creator.filter(|_| old.is_none() && !self.settings.roles.no_owner) {
-            let as_creator = sql::execute(&sql::with_setting(
-                "role",
-                self.settings.roles.on_target(creator),
-                &sql,
-            ));
-            let as_loader = sql::execute(&sql);
-            sql = sql::block(&format!(
-                "{as_creator} EXCEPTION WHEN insufficient_privilege OR invalid_parameter_value \
-                 THEN {as_loader}"
-            ));
+            sql = sql::as_role_if_allowed(self.settings.roles.on_target(creator), &sql);
         }
         self.emit(phase, sql);
     }

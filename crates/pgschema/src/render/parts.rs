@@ -161,7 +161,7 @@ impl<'a> Planner<'a> {
                 } else {
                     Phase::Define
                 },
-                sql,
+                self.as_tables_owner(new, sql),
             );
         }
         if index.identity && known.is_none_or(|known| !known.identity) {
@@ -181,6 +181,24 @@ impl<'a> Planner<'a> {
             comment,
             index.constraint_comment.as_ref(),
         );
+    }
+
+    /// Attaching an index works out its calls of functions on constants, as the current role. The
+    /// source's CREATE INDEX did that as the table's owner, so the target does too, if it may.
+    fn as_tables_owner(&self, index: &Record, statement: String) -> String {
+        let mut needs = index.needs.iter().filter_map(|id| self.after.get(*id));
+        let runs_functions =
+            needs.any(|need| matches!(need.keyword.as_str(), "ROUTINE" | "OPERATOR"));
+        if !runs_functions || self.describing || self.settings.roles.no_owner {
+            return statement;
+        }
+        let table = index.parent.and_then(|table| self.after.get(table));
+        match table.and_then(|table| table.owner.as_deref()) {
+            Some(owner) => {
+                sql::as_role_if_allowed(self.settings.roles.on_target(owner), &statement)
+            }
+            None => statement,
+        }
     }
 
     pub(super) fn check(&mut self, old: Option<&Record>, new: &Record, check: &Check) {
@@ -342,17 +360,23 @@ impl<'a> Planner<'a> {
         )
     }
 
+    /// CREATE OR REPLACE on a partitioned table turns the partitions' own triggers of that name
+    /// into its copies.
+    fn takes_over_triggers(&self, trigger: &Record) -> bool {
+        let copies = self.after.copies(trigger);
+        copies.iter().any(|copy| self.old(copy.id).is_some())
+    }
+
     pub(super) fn hook(&mut self, old: Option<&Record>, new: &Record, hook: &Hook) {
         let known = old.and_then(Record::hook);
         let is_copy = self.after.origin(new).is_some();
         let replaced = known.is_some_and(|known| known.shape != hook.shape);
+        let replace = hook.sql.replacen("CREATE", "CREATE OR REPLACE", 1);
         match known {
             _ if is_copy => {}
+            None if self.takes_over_triggers(new) => self.emit(Phase::Define, replace),
             None => self.emit(Phase::Define, hook.sql.clone()),
-            Some(_) if replaced => self.emit(
-                Phase::Define,
-                hook.sql.replacen("CREATE", "CREATE OR REPLACE", 1),
-            ),
+            Some(_) if replaced => self.emit(Phase::Define, replace),
             Some(_) => {}
         }
         // A copy begins in whichever state its origin has at that moment.

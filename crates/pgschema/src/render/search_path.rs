@@ -50,9 +50,8 @@ impl Planner<'_> {
             return statement;
         }
         let advice = " needs the function %, which names objects without their schema. PostgreSQL \
-            17 and later refuse that \
-            there, so the function has SET search_path on the target; do the same on the source \
-            to make them equal";
+            17 and later refuse that there, so the function has SET search_path on the target; do \
+            the same on the source to make them equal";
         let body = format!(
             "DECLARE routine pg_catalog.regprocedure; BEGIN {run} EXCEPTION WHEN {NOT_FOUND} THEN \
              FOR routine IN SELECT oid FROM pg_catalog.pg_proc WHERE oid IN ({routines}) \

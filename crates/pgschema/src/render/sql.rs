@@ -33,8 +33,7 @@ pub(super) fn tolerant(sql: &str, errors: &str) -> String {
 /// A handler for the errors that say nothing about the statement, and after which it is tried again
 /// or the load stops.
 pub(super) const RAISE_IF_PASSING: &str = "WHEN transaction_rollback OR insufficient_resources \
-    OR lock_not_available \
-    OR operator_intervention OR system_error THEN RAISE;";
+    OR lock_not_available OR operator_intervention OR system_error THEN RAISE;";
 
 /// Tells the user of a difference, from inside a block. Each `%` in `message` takes one of the SQL
 /// expressions.
@@ -58,6 +57,17 @@ pub(super) fn with_setting(setting: &str, value: &str, sql: &str) -> String {
         "DECLARE former pg_catalog.text := pg_catalog.current_setting('{setting}'); BEGIN \
          {change} {} {restore} END;",
         execute(sql)
+    ))
+}
+
+/// Runs a statement as `role`. If that role is missing or lacks a right, or the session may not
+/// become it, the session runs the statement as itself.
+pub(super) fn as_role_if_allowed(role: &str, sql: &str) -> String {
+    let as_role = execute(&with_setting("role", role, sql));
+    let as_loader = execute(sql);
+    block(&format!(
+        "{as_role} EXCEPTION WHEN insufficient_privilege OR invalid_parameter_value \
+         THEN {as_loader}"
     ))
 }
 
