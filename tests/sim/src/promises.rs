@@ -5,7 +5,19 @@ use crate::world::{Ending, World};
 impl World {
     pub fn check(&mut self) -> Result<(), Ending> {
         self.check_sightings()?;
+        self.check_workers()?;
         self.check_freshness()
+    }
+
+    /// A worker reads its events under the definitions that they were written under, or finds that
+    /// they have been undone. The loader hides a worker's failure, so only this shows the fault.
+    fn check_workers(&self) -> Result<(), Ending> {
+        match self.workers.take_misreading() {
+            Some(error) => Err(Ending::broken(format!(
+                "a worker misread its transaction: {error}"
+            ))),
+            None => Ok(()),
+        }
     }
 
     /// Consistent, once and exact: after each commit the target shows the source's state at one

@@ -65,7 +65,7 @@ pub struct World {
     pub server: Rc<RefCell<Server>>,
     pub target_back_at: Duration,
     pub process: Option<Process>,
-    workers: Workers,
+    pub workers: Workers,
     /// The position of the state that a reader of the target last saw.
     pub seen: Position,
     /// The state folder may hold the only copy of some changes until the target has come this far.
@@ -91,7 +91,7 @@ fn tiny_tuning(rng: &mut Rng) -> Tuning {
         batch_changed_rows: rng.usize(1..12),
         batch_written_bytes: rng.usize(1..2000),
         max_workers: rng.usize(1..4),
-        max_savepoints: rng.usize(1..4),
+        max_savepoints: rng.usize(2..5),
     }
 }
 

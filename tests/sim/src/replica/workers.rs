@@ -8,7 +8,7 @@ use std::cell::RefCell;
 use std::rc::{Rc, Weak};
 
 use fastrand::Rng;
-use txferry_core::Result;
+use txferry_core::{Error, ErrorKind, Result};
 use txferry_stream::loader::worker::{Assignment, Spawner, StreamingWorker, Worked, WorkerHandle};
 
 use super::session::SimSession;
@@ -21,6 +21,7 @@ struct Thread {
     has_ended: bool,
     mailbox: Option<Assignment>,
     taken: Option<Assignment>,
+    misreading: Rc<RefCell<Option<Error>>>,
 }
 
 impl Thread {
@@ -35,18 +36,35 @@ impl Thread {
             let worked = worker.work(&assignment);
             self.has_ended = !matches!(worked, Ok(Worked::StillOpen));
             if let Err(error) = worked {
+                if is_misreading(&error) {
+                    self.misreading.replace(Some(error.clone()));
+                }
                 self.worker = Err(error);
             }
         }
     }
 }
 
+/// Whether a worker failed on its own events. An abort and a lost connection have kinds of their
+/// own. The target's refusals have a code, and so do rows that come before their table's record.
+fn is_misreading(error: &Error) -> bool {
+    error.kind() == ErrorKind::Failed && error.code().is_none()
+}
+
 #[derive(Clone, Default)]
-pub struct Workers(Rc<RefCell<Vec<Weak<RefCell<Thread>>>>>);
+pub struct Workers {
+    threads: Rc<RefCell<Vec<Weak<RefCell<Thread>>>>>,
+    misreading: Rc<RefCell<Option<Error>>>,
+}
 
 impl Workers {
+    /// The error of a worker that could not make sense of its transaction's events.
+    pub fn take_misreading(&self) -> Option<Error> {
+        self.misreading.take()
+    }
+
     pub fn step_one(&self, rng: &mut Rng) {
-        let mut threads = self.0.borrow_mut();
+        let mut threads = self.threads.borrow_mut();
         threads.retain(|thread| thread.strong_count() > 0);
         if let Some(thread) = rng.choice(threads.iter()).and_then(Weak::upgrade) {
             thread.borrow_mut().step();
@@ -61,8 +79,9 @@ impl Spawner<SimSession> for Workers {
             has_ended: false,
             mailbox: None,
             taken: None,
+            misreading: self.misreading.clone(),
         }));
-        self.0.borrow_mut().push(Rc::downgrade(&thread));
+        self.threads.borrow_mut().push(Rc::downgrade(&thread));
         Ok(Box::new(Handle(thread)))
     }
 }
@@ -87,7 +106,7 @@ impl WorkerHandle<SimSession> for Handle {
             );
             thread.step();
         }
-        std::mem::replace(&mut thread.worker, Err(txferry_core::Error::stopped()))
+        std::mem::replace(&mut thread.worker, Err(Error::stopped()))
     }
 }
 
