@@ -9,12 +9,12 @@ impl World {
         self.check_freshness()
     }
 
-    /// A worker reads its events under the definitions that they were written under, or finds that
-    /// they have been undone. The loader hides a worker's failure, so only this shows the fault.
+    /// Once an abort has been read, its worker finds that out before it meets a definition that
+    /// does not fit its rows. The loader hides a worker's failure, so only this shows the fault.
     fn check_workers(&self) -> Result<(), Ending> {
         match self.workers.take_misreading() {
             Some(error) => Err(Ending::broken(format!(
-                "a worker misread its transaction: {error}"
+                "a worker misread an aborted transaction: {error}"
             ))),
             None => Ok(()),
         }

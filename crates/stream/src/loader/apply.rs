@@ -11,7 +11,6 @@ use txferry_core::event::{Event, Kind};
 use txferry_core::nullify::{Rule, Tally};
 use txferry_core::{Error, EventId, ObjectId, Position, Result};
 use txferry_log::Log;
-use txferry_pgwire::sqlstate::UNDEFINED_TABLE;
 
 use super::retry::RetryMode;
 use crate::batch::EventRun;
@@ -449,8 +448,10 @@ impl<S: Session> Applier<'_, S> {
             }
         } else if model.setup.scope.contains(&described.path) && !self.plan.defers(table) {
             if self.task.state == TxnState::Uncommitted {
-                let message = format!("{} is not defined yet", described.path);
-                return Err(Error::failed(message).with_code(UNDEFINED_TABLE));
+                return Err(Error::failed(format!(
+                    "{} is not defined yet",
+                    described.path
+                )));
             }
             model.found_unknown(table, &described.path);
         }

@@ -113,6 +113,11 @@ impl<S: Session> StreamingWorker<S> {
         }
     }
 
+    /// Whether the loader has read the abort of this worker's transaction.
+    pub fn has_aborted(&self) -> bool {
+        self.txn.has_aborted()
+    }
+
     /// Does one assignment. After an error the worker is to be dropped.
     pub fn work(&mut self, assignment: &Assignment) -> Result<Worked> {
         match self.load(assignment) {
@@ -121,7 +126,7 @@ impl<S: Session> StreamingWorker<S> {
                 self.context
                     .monitor
                     .update(|now| now.decodes_cut_short += 1);
-                if self.txn.has_aborted() || assignment.ending.is_some() {
+                if self.has_aborted() || assignment.ending.is_some() {
                     return Err(error);
                 }
                 // Only a subtransaction has aborted, and the next assignment will be without it.

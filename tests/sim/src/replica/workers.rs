@@ -36,7 +36,7 @@ impl Thread {
             let worked = worker.work(&assignment);
             self.has_ended = !matches!(worked, Ok(Worked::StillOpen));
             if let Err(error) = worked {
-                if is_misreading(&error) {
+                if worker.has_aborted() && is_misreading(&error) {
                     self.misreading.replace(Some(error.clone()));
                 }
                 self.worker = Err(error);
@@ -46,7 +46,7 @@ impl Thread {
 }
 
 /// Whether a worker failed on its own events. An abort and a lost connection have kinds of their
-/// own. The target's refusals have a code, and so do rows that come before their table's record.
+/// own. The target's refusals have a code.
 fn is_misreading(error: &Error) -> bool {
     error.kind() == ErrorKind::Failed && error.code().is_none()
 }
@@ -58,7 +58,7 @@ pub struct Workers {
 }
 
 impl Workers {
-    /// The error of a worker that could not make sense of its transaction's events.
+    /// The error of a worker that went on to decode a transaction after its abort.
     pub fn take_misreading(&self) -> Option<Error> {
         self.misreading.take()
     }
