@@ -91,7 +91,8 @@ fn tiny_tuning(rng: &mut Rng) -> Tuning {
         batch_changed_rows: rng.usize(1..12),
         batch_written_bytes: rng.usize(1..2000),
         max_workers: rng.usize(1..4),
-        max_savepoints: rng.usize(1..4),
+        // The oldest savepoint is kept only if there may be two.
+        max_savepoints: rng.usize(2..5),
     }
 }
 
