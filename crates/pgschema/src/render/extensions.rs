@@ -14,8 +14,8 @@ use crate::record::{Def, Relation};
 
 /// The errors of a statement that makes what exists.
 const EXISTS: &str = "duplicate_object OR duplicate_table OR duplicate_function \
-    OR duplicate_schema OR duplicate_column \
-    OR invalid_table_definition OR object_not_in_prerequisite_state";
+    OR duplicate_schema OR duplicate_column OR invalid_table_definition \
+    OR object_not_in_prerequisite_state";
 /// The errors of a statement that changes what a script has renamed or dropped.
 const GONE: &str = "undefined_object OR undefined_table OR undefined_function OR undefined_column \
     OR invalid_schema_name";

@@ -183,8 +183,8 @@ impl<'a> Planner<'a> {
         );
     }
 
-    /// Attaching an index works out its calls of functions on constants, as the current role. The
-    /// source's CREATE INDEX did that as the table's owner, so the target does too, if it may.
+    /// ATTACH PARTITION evaluates an index's constant expressions as the current role. The source's
+    /// CREATE INDEX did that as the table's owner, so the target does too, if it may.
     fn as_tables_owner(&self, index: &Record, statement: String) -> String {
         let mut needs = index.needs.iter().filter_map(|id| self.after.get(*id));
         let runs_functions =

@@ -8,10 +8,9 @@ use crate::{Record, Schema};
 
 /// The errors of a statement that another replication has already run.
 pub(super) const DONE_BY_ANOTHER: &str = "duplicate_object OR duplicate_table \
-    OR duplicate_function OR \
-    duplicate_schema OR duplicate_column OR undefined_object OR undefined_table \
-    OR undefined_function OR \
-    undefined_column OR invalid_schema_name OR dependent_objects_still_exist";
+    OR duplicate_function OR duplicate_schema OR duplicate_column OR undefined_object \
+    OR undefined_table OR undefined_function OR undefined_column OR invalid_schema_name \
+    OR dependent_objects_still_exist";
 
 /// A PL/pgSQL block as one statement.
 pub(super) fn block(body: &str) -> String {
