@@ -9,6 +9,7 @@
 mod apply;
 mod batch;
 mod freshness;
+mod log_growth;
 pub mod retry;
 mod txn_map;
 pub mod worker;
@@ -21,6 +22,7 @@ use txferry_core::nullify::Tally;
 use txferry_core::{EventId, Position, Result};
 use txferry_job::Job;
 
+use self::log_growth::LogGrowth;
 use self::retry::RetryHistory;
 use self::txn_map::TxnMap;
 use self::worker::{Spawner, WorkerContext};
@@ -74,6 +76,7 @@ pub struct Loader<T: Target> {
     /// time.
     current_at: Time,
     retries: RetryHistory,
+    log_growth: LogGrowth,
     /// How far the log had been read when batches were last loaded, and how much has been read
     /// since.
     loaded_at: EventId,
@@ -120,6 +123,7 @@ impl<T: Target> Loader<T> {
             progress,
             current_at: progress.current_at,
             retries: RetryHistory::default(),
+            log_growth: LogGrowth::default(),
             waiting_bytes: 0,
             dropped: Tally::default(),
             decodes_cut_short: job.monitor.update(|now| now.decodes_cut_short),
@@ -183,6 +187,10 @@ impl<T: Target> Loader<T> {
         if now.saturating_duration_since(self.maintained_at) >= MAINTENANCE_INTERVAL {
             self.maintain()?;
             self.maintained_at = now;
+            if has_loaded_all {
+                self.log_growth
+                    .check(&self.sequencer, self.feed.log().bytes());
+            }
         }
         if self.sequencer.next_id() == started_at {
             self.show_idle();
