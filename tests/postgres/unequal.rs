@@ -327,6 +327,31 @@ fn an_index_that_the_sources_own_rows_break_is_left_out() {
 }
 
 #[test]
+fn a_function_that_fails_on_the_target_stops_the_load_until_it_is_put_right() {
+    let trial = Trial::started(
+        "create function setting(text) returns text language plpgsql immutable
+           as 'begin return current_setting($1); end';
+         create table note (name text primary key,
+                            shop text generated always as (setting(name || '.shop')) stored);
+         create index by_till on note (setting(name || '.till'))",
+    );
+    trial
+        .source
+        .sql("set app.shop = 'north'; set app.till = '1'; insert into note values ('app')");
+    let refusal = || trial.ferry.call("run", &[]).exits_with(1);
+    refusal().names("public.note").names("app.shop");
+    trial.target.sql(
+        "do $$ begin
+           execute format('alter database %I set app.shop = north', current_database());
+         end $$",
+    );
+    refusal().names("app.till");
+    trial.target.sql("drop index by_till");
+    trial.ferry.catch_up();
+    assert_eq!(trial.target.sql("table note"), "app|north");
+}
+
+#[test]
 fn a_cutover_brings_unlogged_rows_that_the_target_would_refuse() {
     let trial = Trial::started(&format!(
         "{};
