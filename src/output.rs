@@ -5,7 +5,9 @@ use std::io::{self, BufWriter, StdoutLock, Write};
 
 use serde::Serialize;
 use txferry_core::{Error, Result};
-use txferry_job::{Difference, Finding, ListedEvent, Severity, Status, TableProgress};
+use txferry_job::{
+    CopyPhase, CopyProgress, Difference, Finding, ListedEvent, Severity, Status, TableProgress,
+};
 
 const CLOSED_PIPE: &str = "EPIPE";
 /// `status --json` has them all.
@@ -59,6 +61,24 @@ pub fn seconds(seconds: f64) -> String {
         ..7200.0 => format!("{:.0} min", seconds / 60.0),
         _ => format!("{:.1} h", seconds / 3600.0),
     }
+}
+
+/// All that is known of a first copy besides its phase.
+pub fn copy_details(copy: &CopyProgress) -> Option<String> {
+    if let Some(transaction) = &copy.waiting_for {
+        return Some(format!("waiting for the source's {transaction}"));
+    }
+    if matches!(copy.phase, CopyPhase::Checks | CopyPhase::Slot) {
+        return None;
+    }
+    let mut details = format!("{} of {} tables done", copy.tables_done, copy.tables_total);
+    if let Some(rate) = copy.rows_per_second.filter(|rate| *rate >= 1.0) {
+        details += &format!(", {} rows a second", indicatif::HumanCount(rate as u64));
+    }
+    if let Some(left) = copy.seconds_left {
+        details += &format!(", about {} left", seconds(left));
+    }
+    Some(details)
 }
 
 /// Something with a form for people, as well as one in JSON.
@@ -195,6 +215,12 @@ impl Readable for Status {
         let mut add = |label: &str, value: &str| lines.push(format!("{label:<13}{value}"));
         add("name", &self.name);
         add("state", &self.state.to_string());
+        if let Some(copy) = &self.copy {
+            add("phase", &copy.phase.to_string());
+            if let Some(details) = copy_details(copy) {
+                add("progress", &details);
+            }
+        }
         if let Some(blocker) = &self.blocked_by {
             add("blocked by", blocker);
         }
@@ -240,6 +266,8 @@ fn table_progress(table: &TableProgress) -> String {
         let copied = bytes(table.bytes_copied);
         let total = bytes(table.bytes_total);
         format!("{name}: {copied} of about {total} copied")
+    } else if table.copied && table.changes_applied == 0 {
+        format!("{name}: {} copied", bytes(table.bytes_copied))
     } else {
         format!("{name}: {} changes applied", table.changes_applied)
     }

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use txferry_job::{Activity, State};
 
-use crate::output::{bytes, printable, seconds};
+use crate::output::{bytes, copy_details, printable, seconds};
 use crate::{bar, logging};
 
 const WORKING_LINE_INTERVAL: Duration = Duration::from_secs(10);
@@ -29,7 +29,7 @@ impl Progress {
             return;
         }
         if logging::is_for_a_person() {
-            bar::draw(now.state.to_string(), share_done(now), details(now));
+            bar::draw(heading(now), share_done(now), details(now));
         } else if self.is_line_due(now.state) {
             self.log_line(now);
         }
@@ -51,7 +51,7 @@ impl Progress {
             Some(share) => format!(" {:.0}%", share * 100.0),
             None => String::new(),
         };
-        tracing::info!("{}{percent}: {}", now.state, details(now));
+        tracing::info!("{}{percent}: {}", heading(now), details(now));
         self.last_line = Instant::now();
         self.last_state = now.state;
     }
@@ -72,7 +72,20 @@ fn share_done(now: &Activity) -> Option<f64> {
     working.then(|| (now.done as f64 / now.total as f64).min(1.0))
 }
 
+fn heading(now: &Activity) -> String {
+    match &now.copy {
+        Some(copy) => copy.phase.to_string(),
+        None => now.state.to_string(),
+    }
+}
+
 fn details(now: &Activity) -> String {
+    if let Some(copy) = &now.copy {
+        return match copy_details(copy) {
+            Some(details) => printable(&details),
+            None => format!("{} so far", seconds(now.lag_seconds)),
+        };
+    }
     match (now.state, &now.blocked_by) {
         (State::Blocked, Some(blocker)) => printable(blocker),
         (State::Verifying, _) => format!("{} of about {}", bytes(now.done), bytes(now.total)),

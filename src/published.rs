@@ -136,6 +136,7 @@ pub fn merge(status: &mut Status, process: Activity) {
     status.state = process.state;
     if process.state != State::Stopped {
         status.lag_seconds = status.lag_seconds.max(process.lag_seconds);
+        status.copy = process.copy;
     }
     if process.last_error.is_some() {
         status.last_error = process.last_error;

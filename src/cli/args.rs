@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use txferry_core::{Policy, Scope};
+use txferry_job::CopyLimits;
 
 use super::hive::{HiveCopy, HiveRun};
 use super::values;
@@ -189,6 +190,25 @@ pub struct Mapping {
     pub target_db: Option<String>,
 }
 
+#[derive(Args)]
+pub struct CopyArgs {
+    /// How many tables or files to copy at once [default: 4 for PostgreSQL, 8 for Hive]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=256))]
+    copy_threads: Option<u16>,
+    /// Copy at most so much a second (500kB, 20MB, 1GiB); for PostgreSQL, in the first copy
+    #[arg(long, value_name = "SIZE", value_parser = values::rate)]
+    max_bandwidth: Option<u64>,
+}
+
+impl From<CopyArgs> for CopyLimits {
+    fn from(args: CopyArgs) -> Self {
+        Self {
+            threads: args.copy_threads.map(usize::from),
+            max_bytes_per_second: args.max_bandwidth,
+        }
+    }
+}
+
 /// A replication with both its ends.
 #[derive(Args)]
 pub struct Ends {
@@ -225,6 +245,8 @@ pub struct RunArgs {
     #[arg(long, value_name = "ADDRESS", value_parser = values::address)]
     pub listen: Option<SocketAddr>,
     #[command(flatten)]
+    pub copy: CopyArgs,
+    #[command(flatten)]
     pub hive: HiveRun,
 }
 
@@ -243,6 +265,8 @@ pub struct DumpArgs {
     /// increments
     #[arg(long)]
     pub compact: bool,
+    #[command(flatten)]
+    pub copy: CopyArgs,
     #[command(flatten)]
     pub hive: HiveCopy,
 }
@@ -264,6 +288,8 @@ pub struct LoadArgs {
     /// Then delete from the dump what this target no longer needs
     #[arg(long)]
     pub prune: bool,
+    #[command(flatten)]
+    pub copy: CopyArgs,
     #[command(flatten)]
     pub hive: HiveCopy,
 }

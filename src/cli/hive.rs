@@ -11,13 +11,6 @@ pub struct HiveCopy {
     /// Start again from a bootstrap, which replaces every table that was copied
     #[arg(long, help_heading = "Hive")]
     bootstrap: bool,
-    /// How many files to copy at once [default: 8]
-    #[arg(long, value_name = "N", help_heading = "Hive")]
-    #[arg(value_parser = clap::value_parser!(u16).range(1..=256))]
-    copy_threads: Option<u16>,
-    /// Copy at most so much a second (500kB, 20MB, 1GiB)
-    #[arg(long, value_name = "SIZE", value_parser = values::rate, help_heading = "Hive")]
-    max_bandwidth: Option<u64>,
 }
 
 #[derive(Args, Clone, Default, PartialEq)]
@@ -59,10 +52,6 @@ impl HiveFlags for () {
 impl HiveFlags for HiveCopy {
     fn apply(&self, hive: &mut Hive) {
         hive.bootstrap = self.bootstrap;
-        hive.copy.max_bytes_per_second = self.max_bandwidth;
-        if let Some(threads) = self.copy_threads {
-            hive.copy.threads = threads.into();
-        }
     }
 }
 

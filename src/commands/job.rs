@@ -23,6 +23,7 @@ pub fn new_job(identity: &Identity, url: &str, stop: &Stop) -> Result<Job> {
         scope: Scope::default(),
         nullify: true,
         until_caught_up: true,
+        copy_limits: Default::default(),
         stop: stop.clone(),
         monitor: Monitor::default(),
     })

@@ -15,6 +15,7 @@ pub fn run(args: RunArgs, stop: &Stop) -> Result<()> {
     job.scope = args.scope.into();
     job.nullify = !args.no_nullify;
     job.until_caught_up = args.until_caught_up;
+    job.copy_limits = args.copy.into();
     let backend = engine.backend_with(&args.ends.mapping, &args.hive)?;
     job.monitor.update(|now| now.state = State::CatchingUp);
     if let Some(address) = args.listen {
@@ -49,6 +50,7 @@ pub fn dump(args: DumpArgs, stop: &Stop) -> Result<()> {
     let backend = Engine::of(Some(from), None)?.backend_with(&Mapping::default(), &args.hive)?;
     let mut job = new_job(&args.identity, from, stop)?;
     job.scope = args.scope.into();
+    job.copy_limits = args.copy.into();
     watch::shown(&job, || backend.dump(&job, from, &args.out, args.compact))
 }
 
@@ -57,6 +59,7 @@ pub fn load(args: LoadArgs, stop: &Stop) -> Result<()> {
     let backend = Engine::of(None, Some(to))?.backend_with(&args.mapping, &args.hive)?;
     let mut job = new_job(&args.identity, to, stop)?;
     job.nullify = !args.no_nullify;
+    job.copy_limits = args.copy.into();
     watch::shown(&job, || backend.load(&job, &args.place, to, args.prune))
 }
 

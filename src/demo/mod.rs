@@ -54,6 +54,7 @@ fn play(from: &str, to: &str, stop: &Stop) -> Result<()> {
         scope: Scope::default(),
         nullify: true,
         until_caught_up: true,
+        copy_limits: Default::default(),
         stop: stop.clone(),
         monitor: Monitor::default(),
     };

@@ -8,9 +8,11 @@
  *   changes_applied: number }} Table
  * @typedef {{ source_txn: number, target_txn: number, state: string, age_seconds: ?number,
  *   bytes: ?number }} Txn
+ * @typedef {{ phase: string, waiting_for: ?string, tables_done: number, tables_total: number,
+ *   rows_copied: number, rows_per_second: ?number, seconds_left: ?number }} Copy
  * @typedef {{ state: string, events_read: number, events_nullified: Record<string, number>,
  *   lag_seconds: number, done: number, total: number, last_error: ?string, blocked_by: ?string,
- *   open_txns: Txn[] }} Activity
+ *   open_txns: Txn[], copy: ?Copy }} Activity
  * @typedef {{ name: string, ends: string[], now: Activity, history: Sample[], tables: Table[],
  *   table_count: number, remote: { lag_bytes: ?number, wal_retained_bytes: ?number } }} Data
  * @typedef {{ kind: string, points: [number, number][] }} Series
@@ -168,7 +170,18 @@ function drawState(state, label, problem) {
 /** @param {Table} table */
 function firstCopy({ copied, bytes_copied, bytes_total }) {
   if (!copied && bytes_total) return bar(bytes_copied / bytes_total, "read");
-  return bytes_copied ? bytes(bytes_copied) : UNKNOWN;
+  return copied ? bytes(bytes_copied) : UNKNOWN;
+}
+
+/** @param {Copy} copy @param {?number} walRetained */
+function copyFigures(copy, walRetained) {
+  return {
+    "WAL retained": bytes(walRetained),
+    Phase: copy.phase,
+    "Tables done": copy.tables_total ? `${whole(copy.tables_done)} of ${whole(copy.tables_total)}` : UNKNOWN,
+    "Rows a second": copy.rows_per_second === null ? UNKNOWN : compact(copy.rows_per_second),
+    "Time left for the rows": duration(copy.seconds_left),
+  };
 }
 
 /** @param {Data} data */
@@ -177,18 +190,22 @@ function draw({ name, ends, now, remote, history, tables, table_count }) {
   document.title = `${name}: ${state} · txferry`;
   show("name", name);
   show("ends", ends.join(" → "));
-  drawState(now.state, state, now.blocked_by ?? (now.last_error && `Last error: ${now.last_error}`));
+  const wait = now.copy?.waiting_for && `Waiting for the source's ${now.copy.waiting_for} to commit or roll back.`;
+  drawState(now.state, state, wait ?? now.blocked_by ?? (now.last_error && `Last error: ${now.last_error}`));
   const working = now.total > 0 && ["copying", "catching_up"].includes(now.state);
   Object.assign(byId("work"), { hidden: !working, max: now.total || 1, value: now.done });
 
   const rules = Object.entries(now.events_nullified).sort(([, a], [, b]) => b - a);
   const nullified = rules.reduce((sum, [, events]) => sum + events, 0);
-  const figures = {
-    Lag: duration(now.lag_seconds),
+  const streamFigures = {
     "WAL behind": bytes(remote.lag_bytes),
     "WAL retained": bytes(remote.wal_retained_bytes),
     "Events read": compact(now.events_read),
     Nullified: now.events_read ? `${Math.round((100 * nullified) / now.events_read)}%` : UNKNOWN,
+  };
+  const figures = {
+    Lag: duration(now.lag_seconds),
+    ...(now.copy ? copyFigures(now.copy, remote.wal_retained_bytes) : streamFigures),
   };
   show(
     "figures",

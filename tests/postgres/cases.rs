@@ -16,7 +16,7 @@ use std::fs;
 use std::panic::catch_unwind;
 use std::path::{Path, PathBuf};
 
-use txferry_test_support::{Cluster, Trial, Version};
+use txferry_test_support::{Cluster, Ferry, Trial, Version};
 
 const IDENTITIES: &str = "
     select oid::regclass::text, relreplident from pg_class
@@ -208,6 +208,13 @@ fn replicate(case: &Case, mode: Mode) {
             source.sql(IDENTITIES),
             control.sql(IDENTITIES),
             "drop left a replica identity changed"
+        );
+        // What txferry can carry, `doctor` must not refuse.
+        let empty = trial.target_cluster.create("empty", "");
+        let findings = Ferry::new(&control.url, &empty.url).succeeds("doctor", &[]);
+        assert!(
+            !findings.stdout.contains("could not be tried"),
+            "{findings:?}"
         );
     }
 }

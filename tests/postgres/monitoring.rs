@@ -172,3 +172,91 @@ fn no_lag_is_small_enough_without_a_first_copy_or_a_slot() {
         .sql("select pg_drop_replication_slot(slot_name) from pg_replication_slots");
     fails("slot");
 }
+
+/// On the target, `gate(n)` waits while a session holds the advisory lock `n`.
+const GATED: &str = "
+    create function gate(int) returns boolean language plpgsql immutable
+      as 'begin perform pg_advisory_xact_lock_shared($1); return true; end';
+    create table narrow (id int primary key);
+    insert into narrow select generate_series(1, 20000);
+    create table slow (id int, passed boolean generated always as (gate(id)) stored);
+    insert into slow values (1);
+    create table indexed as select 2 as id;
+    create index on indexed (gate(id));";
+
+#[test]
+fn a_first_copy_shows_its_phase_its_tables_and_what_it_waits_for() {
+    let trial = Trial::new(GATED);
+    let mut gates = trial.target.session();
+    gates.sql("select pg_advisory_lock(1), pg_advisory_lock(2)");
+    let mut writer = trial.source.session();
+    let pid = writer.sql("select pg_backend_pid()");
+    writer.sql("begin; insert into narrow values (0)");
+    let port = free_port().unwrap();
+    let ferry = trial.ferry.with_flags(&["--listen", &port.to_string()]);
+    let mut runner = ferry.follow();
+    let status_says = |words: &str| {
+        wait_for(words, || ferry.call("status", &[]).stdout.contains(words));
+    };
+
+    let waiting = format!("for the source's process {pid} ");
+    status_says(&waiting);
+    assert_eq!(ferry.status()["state"], "copying");
+    assert_eq!(ferry.status()["copy"]["phase"], "slot");
+    assert!(runner.text().contains(&waiting), "{}", runner.text());
+    assert!(rendered_page(port, ferry.folder()).contains(&waiting));
+
+    writer.sql("commit");
+    status_says("2 of 3 tables done, ");
+    let status = ferry.status();
+    assert_eq!(status["copy"]["phase"], "rows");
+    assert!(status["copy"]["waiting_for"].is_null());
+    assert!(status["copy"]["seconds_left"].is_number());
+    let narrow = &status["tables"][1];
+    assert_eq!(narrow["name"], "public.narrow");
+    assert_eq!(narrow["copied"], true);
+    assert_eq!(narrow["bytes_copied"], narrow["bytes_total"]);
+    assert!(rendered_page(port, ferry.folder()).contains("<dd>2 of 3</dd>"));
+    let elsewhere = ferry.with(|ferry| ferry.state.push("elsewhere"));
+    trial.source.sql("insert into narrow values (-1)");
+    for status in [status, elsewhere.status()] {
+        assert!(status["lag_seconds"].as_f64().unwrap() > 0.0, "{status}");
+    }
+
+    gates.sql("select pg_advisory_unlock(1)");
+    status_says("building indexes");
+    assert_eq!(ferry.status()["copy"]["tables_done"], 3);
+    assert_eq!(ferry.status()["copy"]["rows_copied"], 20003);
+
+    gates.sql("select pg_advisory_unlock(2)");
+    trial.settle(&mut runner);
+    wait_for("the copy is no longer shown", || {
+        ferry.status()["copy"].is_null()
+    });
+}
+
+#[test]
+fn a_first_copy_keeps_to_its_threads_and_its_bandwidth() {
+    let trial = Trial::new(
+        "create table a as select repeat('x', 1000) as note from generate_series(1, 1000);
+         create table b as table a;
+         create table c as table a",
+    );
+    // At one byte a second, the copy does not get past its first chunk.
+    let limits = ["--copy-threads", "2", "--max-bandwidth", "1"];
+    for verb in ["run", "dump"] {
+        let runner = Background::start(&mut trial.ferry.command(verb, &limits));
+        let readers = "select count(*) from pg_stat_activity where query like 'copy (%'";
+        wait_for("two tables are being read", || {
+            trial.source.sql(readers) == "2"
+        });
+        std::thread::sleep(std::time::Duration::from_secs(1));
+        assert_eq!(trial.source.sql(readers), "2");
+        runner.terminate();
+        wait_for("the readers have gone", || trial.source.sql(readers) == "0");
+    }
+    let limits = ["--copy-threads", "1", "--max-bandwidth", "50MB"];
+    trial.ferry.succeeds("dump", &limits);
+    trial.ferry.succeeds("load", &limits);
+    trial.assert_equal();
+}

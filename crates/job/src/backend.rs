@@ -6,7 +6,7 @@ use serde::Serialize;
 use txferry_core::nullify::Rule;
 use txferry_core::{EventId, Result, Scope, SourceTxnId, Stop, TargetTxnId};
 
-use crate::{Monitor, State, TableProgress};
+use crate::{CopyLimits, CopyProgress, Monitor, State, TableProgress};
 
 /// The checked settings of one replication.
 #[derive(Clone)]
@@ -18,6 +18,7 @@ pub struct Job {
     pub scope: Scope,
     pub nullify: bool,
     pub until_caught_up: bool,
+    pub copy_limits: CopyLimits,
     pub stop: Stop,
     pub monitor: Monitor,
 }
@@ -93,6 +94,7 @@ pub struct Status {
     pub blocked_by: Option<String>,
     pub txn_map: Vec<MapEntry>,
     pub tables: Vec<TableProgress>,
+    pub copy: Option<CopyProgress>,
     /// Why the target is no working replica, however small its lag.
     #[serde(skip)]
     pub unfit: Option<&'static str>,

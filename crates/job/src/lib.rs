@@ -1,8 +1,10 @@
 //! What the command line and a back end tell one another, and the tools that both engines use to
-//! run a job: retries, a pool of workers and a folder lock.
+//! run a job: retries, a pool of workers, a throttle and a folder lock.
 
 mod backend;
+mod copy_progress;
 mod findings;
+mod limits;
 mod lock;
 mod monitor;
 mod retry;
@@ -11,7 +13,9 @@ pub mod workers;
 pub use backend::{
     Backend, Difference, EventQuery, Finding, Job, ListedEvent, MapEntry, Severity, Status,
 };
+pub use copy_progress::{CopyPhase, CopyProgress};
 pub use findings::Findings;
+pub use limits::{CopyLimits, Throttle};
 pub use lock::FolderLock;
 pub use monitor::{Activity, Monitor, State, TableProgress};
 pub use retry::retry_transient;

@@ -3,12 +3,13 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Instant;
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use txferry_core::nullify::{Rule, Tally};
 
-use crate::MapEntry;
+use crate::{CopyProgress, MapEntry};
 
 const MAX_TABLES: usize = 100_000;
 const OTHER_TABLES: &str = "(others)";
@@ -67,9 +68,11 @@ pub struct Activity {
     pub events_nullified: BTreeMap<Rule, u64>,
     pub decodes_cut_short: u64,
     pub lag_seconds: f64,
-    /// The work in hand while copying or catching up, in bytes.
+    /// The work in hand while copying or catching up. It is in bytes, except in those phases of
+    /// a first copy that move no rows.
     pub done: u64,
     pub total: u64,
+    pub copy: Option<CopyProgress>,
     pub last_error: Option<String>,
     pub blocked_by: Option<String>,
     pub open_txns: Vec<MapEntry>,
@@ -113,7 +116,13 @@ impl Monitor {
 
     /// A copy of the activity as it is now.
     pub fn snapshot(&self) -> Activity {
-        self.0.lock().clone()
+        let mut activity = self.0.lock().clone();
+        if let Some(copy) = &mut activity.copy {
+            let now = Instant::now();
+            copy.estimate(activity.done, activity.total, now);
+            activity.lag_seconds = copy.lag_seconds(now);
+        }
+        activity
     }
 }
 

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use txferry_core::{Error, ErrorKind, Result, Stop};
 
 /// How many threads copy or compare tables at once.
-const DEFAULT_THREADS: usize = 4;
+pub const DEFAULT_THREADS: usize = 4;
 
 /// Runs `work` on every item, on the default number of threads. See [`map`].
 pub fn for_each<T: Sync, W>(

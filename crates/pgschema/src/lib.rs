@@ -15,6 +15,7 @@ mod compare;
 mod control;
 pub mod install;
 mod record;
+mod rehearsal;
 mod reload;
 mod render;
 mod routing;
@@ -25,4 +26,5 @@ mod tasks;
 
 pub use control::{Change, ControlEvent};
 pub use record::{Column, FORMAT, Generated, Record, Table};
+pub use rehearsal::{Rehearsal, Step};
 pub use schema::{FirstCopy, Roles, Schema, SchemaUpdate, Settings};

@@ -153,6 +153,12 @@ impl Schema {
         )
     }
 
+    /// What messages call an object, such as "the index shop.by_name".
+    pub fn label(&self, record: &Record) -> String {
+        let path = self.path(record.id).unwrap_or_default();
+        format!("the {} {path}", record.keyword.to_lowercase())
+    }
+
     /// The object's present name, quoted and qualified.
     pub fn sql_name(&self, id: ObjectId) -> Option<String> {
         self.get(id).map(|record| self.name_of(record))

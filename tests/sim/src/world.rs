@@ -105,6 +105,7 @@ impl World {
             scope: Scope::default(),
             nullify: rng.u8(..8) > 0,
             until_caught_up: false,
+            copy_limits: Default::default(),
             stop: Stop::default(),
             monitor: Monitor::default(),
         };

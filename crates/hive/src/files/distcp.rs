@@ -210,7 +210,7 @@ fn run(files: &Files, sources: &[String], home: &Store) -> Result<Exit> {
     if home.keeps_times() {
         command.arg("-pt");
     }
-    if let Some(rate) = files.options.max_bytes_per_second {
+    if let Some(rate) = files.limits.max_bytes_per_second {
         // DistCp's limit is for each of its maps, in whole megabytes.
         let megabytes = (rate >> 20).max(1);
         let maps = megabytes.min(20);

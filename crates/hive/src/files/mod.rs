@@ -9,24 +9,22 @@ mod sync;
 mod transfer;
 
 use std::collections::HashMap;
-use std::time::Instant;
 
 use parking_lot::Mutex;
 use txferry_core::{Error, Result, Stop};
-use txferry_job::{Job, Monitor, workers};
+use txferry_job::{CopyLimits, Job, Monitor, Throttle, workers};
 use txferry_store::Store;
 
 pub use self::plan::FolderSync;
 pub use self::sync::{FileOrigin, SyncOutcome};
 pub use self::transfer::{Copied, changed_while_copied};
 
-/// How files are copied.
+const DEFAULT_THREADS: usize = 8;
+
+/// When and how files are handed to DistCp.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct CopyOptions {
-    pub threads: usize,
-    /// The limit for all threads together.
-    pub max_bytes_per_second: Option<u64>,
     /// A table's copies that come to more than this go to DistCp.
     pub distcp_above_bytes: Option<u64>,
     /// The program, and its first arguments.
@@ -36,8 +34,6 @@ pub struct CopyOptions {
 impl Default for CopyOptions {
     fn default() -> Self {
         Self {
-            threads: 8,
-            max_bytes_per_second: None,
             distcp_above_bytes: None,
             distcp_command: vec!["hadoop".to_owned(), "distcp".to_owned()],
         }
@@ -51,8 +47,8 @@ pub struct Files {
     monitor: Monitor,
     /// One store for each file system, by the URL of its root.
     roots: Mutex<HashMap<String, Store>>,
-    /// When the bandwidth limit will have allowed all the bytes that have been read so far.
-    busy_until: Mutex<Instant>,
+    limits: CopyLimits,
+    throttle: Throttle,
 }
 
 impl Files {
@@ -62,7 +58,8 @@ impl Files {
             stop: job.stop.clone(),
             monitor: job.monitor.clone(),
             roots: Mutex::default(),
-            busy_until: Mutex::new(Instant::now()),
+            limits: job.copy_limits,
+            throttle: Throttle::new(job.copy_limits),
         }
     }
 
@@ -106,7 +103,7 @@ impl Files {
         work: impl Fn(&T) -> Result<R> + Sync,
     ) -> Result<Vec<R>> {
         let no_state = |_: &Stop| Ok(());
-        let threads = self.options.threads;
+        let threads = self.limits.threads.unwrap_or(DEFAULT_THREADS);
         workers::map(&self.stop, threads, items, no_state, |(), item| work(item))
     }
 }

@@ -1,7 +1,6 @@
 //! Moves the bytes of one file, within the bandwidth limit, and counts them as progress.
 
 use std::io::{Read, Write};
-use std::time::{Duration, Instant};
 
 use txferry_core::{Error, Result};
 use txferry_dump::{BlobReader, Dump};
@@ -59,7 +58,7 @@ impl Files {
     fn copy_bytes(&self, input: &mut dyn Read, out: &mut dyn Write, file: &File) -> Result<Copied> {
         let size = file.size.unwrap_or(0);
         // Under a bandwidth limit, each read takes at most an eighth of a second's share.
-        let most = match self.options.max_bytes_per_second {
+        let most = match self.limits.max_bytes_per_second {
             Some(rate) => (rate / 8).clamp(1, BUFFER_BYTES),
             None => BUFFER_BYTES,
         };
@@ -82,17 +81,7 @@ impl Files {
     /// Counts bytes that have been read, and waits if they came too fast.
     pub fn throttle(&self, bytes: u64) -> Result<()> {
         self.monitor.update(|now| now.done += bytes);
-        let Some(rate) = self.options.max_bytes_per_second else {
-            return self.stop.check();
-        };
-        let cost = Duration::from_secs_f64(bytes as f64 / rate.max(1) as f64);
-        let wait = {
-            let mut busy_until = self.busy_until.lock();
-            let now = Instant::now();
-            *busy_until = now.max(*busy_until) + cost;
-            *busy_until - now
-        };
-        self.stop.sleep(wait)
+        self.throttle.wait(bytes, &self.stop)
     }
 }
 

@@ -12,6 +12,7 @@ mod broken_indexes;
 mod columns;
 mod event_triggers;
 mod extensions;
+mod first_copy;
 mod objects;
 mod order;
 mod parts;
@@ -28,12 +29,13 @@ use txferry_core::ObjectId;
 
 pub(crate) use access::roles_named;
 pub(crate) use event_triggers::without_event_triggers;
+pub(crate) use first_copy::{first_copy, without_rows};
 pub(crate) use parts::{lift_domain_checks, silence};
 pub(crate) use validity::lift_checks;
 
 use crate::advance::Delta;
 use crate::record::Def;
-use crate::{FirstCopy, Record, Schema, Settings};
+use crate::{Record, Schema, Settings};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Phase {
@@ -110,38 +112,6 @@ fn from_nothing(schema: &Schema, describing: bool) -> Vec<Action> {
     };
     planner.plan();
     planner.finish()
-}
-
-pub(crate) fn first_copy(schema: &Schema) -> FirstCopy {
-    let late = order::after_rows(schema);
-    let mut copy = FirstCopy {
-        undo: teardown::undo(schema),
-        ..FirstCopy::default()
-    };
-    let mut indexes: BTreeMap<ObjectId, Vec<String>> = BTreeMap::new();
-    if schema.settings.scope.is_everything() && !schema.records().any(objects::is_public_schema) {
-        copy.before_rows.push(sql::tolerant(
-            "DROP SCHEMA IF EXISTS public",
-            "dependent_objects_still_exist OR insufficient_privilege",
-        ));
-    }
-    for action in from_nothing(schema, false) {
-        let Some(record) = schema.get(action.object) else {
-            continue;
-        };
-        let stage = match late.contains(&action.object) {
-            _ if action.after_rows || action.phase >= Phase::Attach => &mut copy.after_rows,
-            false => &mut copy.before_rows,
-            true if order::builds_in_parallel(schema, record) => {
-                indexes.entry(action.object).or_default()
-            }
-            true if order::can_be_named(schema, record) => &mut copy.after_indexes,
-            true => &mut copy.after_rows,
-        };
-        stage.push(action.sql);
-    }
-    copy.indexes = indexes.into_values().collect();
-    copy
 }
 
 /// The statements that make each object.
@@ -313,11 +283,7 @@ impl<'a> Planner<'a> {
 
     /// What messages call an object.
     fn label(&self, record: &Record) -> String {
-        format!(
-            "the {} {}",
-            record.keyword.to_lowercase(),
-            self.after.path(record.id).unwrap_or_default()
-        )
+        self.after.label(record)
     }
 
     fn reference(&self, record: &Record) -> String {

@@ -5,14 +5,13 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 use txferry_core::{Error, ErrorKind, ObjectId, Result};
-use txferry_pgwire::sqlstate::UNDEFINED_OBJECT;
 use txferry_pgwire::{Conn, encode, literal};
-use txferry_stream::loader::retry::encoding_help;
 use txferry_stream::model::Model;
 use txferry_stream::row::Format;
 use txferry_stream::setup::Setup;
 use txferry_stream::target::{LoadedTable, ROW_MISSING};
 
+use super::refusal::schema_error;
 use super::statements::Statements;
 use crate::state::store::Write;
 
@@ -265,25 +264,4 @@ impl Link {
         self.tables.insert(table.id, statements.clone());
         Ok(statements)
     }
-}
-
-/// Names the statement that the target refused, and the way out.
-pub fn schema_error(error: Error, sql: &str) -> Error {
-    const SHOWN_CHARS: usize = 200;
-    if error.kind() != ErrorKind::Failed {
-        return error;
-    }
-    // The options of a user mapping hold passwords.
-    let before_options = sql.split(" OPTIONS").next().unwrap_or_default();
-    let head: String = before_options.chars().take(SHOWN_CHARS).collect();
-    let help = if error.code() == Some(UNDEFINED_OBJECT) {
-        "create what is missing on the target, and run again; for a role, --map-role or \
-         --no-owner will do too"
-    } else {
-        encoding_help(&error)
-            .unwrap_or("put that right on the target, and run again; nothing is lost meanwhile")
-    };
-    error
-        .context(format!("the target refused `{head}`"))
-        .with_help(help)
 }

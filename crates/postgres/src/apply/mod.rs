@@ -3,6 +3,7 @@
 
 mod copy;
 pub mod link;
+pub mod refusal;
 mod rows;
 mod session;
 pub mod statements;

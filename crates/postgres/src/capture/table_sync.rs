@@ -28,7 +28,7 @@ impl Capture<'_> {
         let Some(request) = self.sync_request.clone() else {
             return Ok(());
         };
-        let snapshot = SlotSnapshot::take(self.info, conn, None, &self.job.stop)?;
+        let snapshot = SlotSnapshot::take(self.info, conn, None, self.job)?;
         if self.read_slices(conn, snapshot.position, Pace::Backlog)? == Slices::NoSpareSlot {
             return Err(
                 Error::failed("copying a table anew takes two spare replication slots").with_help(

@@ -3,16 +3,16 @@
 
 use txferry_core::Result;
 use txferry_job::{Finding, Findings, Job, Severity};
-use txferry_pgschema::{Record, Roles, Schema, Settings, install};
+use txferry_pgschema::{Record, Roles, Schema, install};
 use txferry_pgwire::sqlstate::INSUFFICIENT_PRIVILEGE;
 use txferry_pgwire::{Conn, ConnInfo};
-use txferry_stream::setup::check_source;
+use txferry_stream::setup::{Setup, check_source};
 
 use crate::server::session;
 use crate::state::fence::WriteFence;
 use crate::state::slot::{self, Slot};
 use crate::state::store::{self, Stored};
-use crate::sync::{bootstrap, preflight, snapshot};
+use crate::sync::{bootstrap, preflight, rehearsal, snapshot};
 
 /// The remedy for a check that has failed with an error that brings no help of its own.
 const SEE_LOG: &str = "see the server's log";
@@ -34,32 +34,30 @@ pub fn doctor(job: &Job, from: &ConnInfo, to: &ConnInfo, roles: &Roles) -> Resul
         stored = read.flatten();
     }
 
-    let mut settings = Settings {
-        scope: job.scope.clone(),
-        roles: roles.clone(),
-        ..Settings::default()
-    };
-    let mut records = Vec::new();
+    let mut planned = None;
     if let Some(source) = &mut source {
-        settings.source_version = source.version();
         found.check(SEE_LOG, replication_right(job, from, source))?;
         found.check(SEE_LOG, source_state(source, &job.name))?;
         match &stored {
             Some(stored) => found.check(SEE_LOG, existing_replication(job, source, stored))?,
-            None => records = check_new_source(&mut found, job, source, target.as_ref())?,
+            None => planned = check_new_source(&mut found, job, source, target.as_ref())?,
         }
     }
     if let Some(target) = &mut target {
-        settings.target_version = target.version();
         if stored.is_none() {
-            let schema = Schema::new(records, settings);
-            found.check(SEE_LOG, preflight::target(target, &schema, &job.stop))?;
+            found.check(SEE_LOG, check_new_target(job, to, target, planned, roles))?;
         }
         if let Some(source) = &mut source {
             found.check(SEE_LOG, database_differences(source, target, roles))?;
         }
     }
     Ok(found.0)
+}
+
+/// What a first copy would start from.
+struct Planned {
+    setup: Setup,
+    records: Vec<Record>,
 }
 
 fn warning(problem: impl Into<String>, remedy: &str) -> Finding {
@@ -70,26 +68,49 @@ fn note(problem: impl Into<String>, remedy: &str) -> Finding {
     Finding::new(Severity::Note, problem, remedy)
 }
 
-/// Checks the source for a replication that has not been set up. Returns the records of its schema,
-/// or none if they cannot be read.
+/// Checks the source for a replication that has not been set up. Returns `None` if its schema
+/// cannot be read.
 fn check_new_source(
     found: &mut Findings,
     job: &Job,
     source: &mut Conn,
     target: Option<&Conn>,
-) -> Result<Vec<Record>> {
+) -> Result<Option<Planned>> {
     found.check(SEE_LOG, preflight::source(source, &job.scope))?;
     let planned = found.attempt(SEE_LOG, |_| bootstrap::plan(job, source))?;
     // If the target is out of reach, a slot of this name may well be this replication's own.
-    if let Some(setup) = planned
+    if let Some(setup) = &planned
         && target.is_some()
     {
         found.attempt(SEE_LOG, |_| {
-            bootstrap::check_name_is_free(source, &setup, &job.name)
+            bootstrap::check_name_is_free(source, setup, &job.name)
         })?;
     }
     let records = found.attempt(SEE_LOG, |_| snapshot::read_present(source, &job.stop))?;
-    Ok(records.unwrap_or_default())
+    let both = planned.zip(records);
+    Ok(both.map(|(setup, records)| Planned { setup, records }))
+}
+
+/// Checks the target for a replication that has not been set up.
+fn check_new_target(
+    job: &Job,
+    to: &ConnInfo,
+    target: &mut Conn,
+    planned: Option<Planned>,
+    roles: &Roles,
+) -> Result<Vec<Finding>> {
+    let Some(Planned { mut setup, records }) = planned else {
+        return preflight::target_rights(target);
+    };
+    setup.set_roles(roles);
+    let schema = Schema::new(records, setup.settings(target.version()));
+    let mut findings = preflight::target(target, &schema, &job.stop)?;
+    // The rehearsal would only find the same errors again.
+    if preflight::refuse(&findings).is_ok() {
+        let conn = session::target(to, &job.stop)?;
+        findings.extend(rehearsal::rehearse(conn, &setup, &schema)?);
+    }
+    Ok(findings)
 }
 
 /// Tries to open a replication connection. The role's attributes cannot tell whether it may, since

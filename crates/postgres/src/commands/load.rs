@@ -23,6 +23,7 @@ use crate::commands::dump::{self, Copy};
 use crate::server::session::{self, End};
 use crate::state::store::{self, Stored, Write};
 use crate::sync::first_copy::{self, FirstCopyLoad, Rows};
+use crate::sync::meter::Meter;
 use crate::sync::preflight;
 
 pub fn load(job: &Job, place: &str, info: &ConnInfo, roles: &Roles) -> Result<()> {
@@ -103,6 +104,7 @@ fn first_copy(
         ranges,
         ..
     } = &rows.copy;
+    let meter = Meter::start(job);
     if let Some(stored) = &unfinished {
         first_copy::undo(conn, &job.name, stored)?;
     }
@@ -128,6 +130,7 @@ fn first_copy(
         ranges,
         position: *position,
         taken_at: Time(*taken_at_micros),
+        meter: &meter,
     };
     if let Err(error) = copy.run(conn, rows) {
         // A transient error is retried on the same copy. Any other leaves nothing behind.
@@ -215,6 +218,7 @@ struct DumpedRows<'a> {
 
 impl Rows for DumpedRows<'_> {
     type Reader = ();
+    const ROWS_PER_PIECE: u64 = 0;
 
     fn open(&self, _: &Stop) -> Result<()> {
         Ok(())

@@ -3,6 +3,7 @@
 use txferry_core::Result;
 use txferry_job::{Job, State, Status};
 use txferry_pgwire::ConnInfo;
+use txferry_stream::payload::Time;
 use txferry_stream::setup::{check_source, gone};
 
 use crate::server::session::{self, End};
@@ -26,7 +27,9 @@ pub fn status(job: &Job, from: &ConnInfo, to: &ConnInfo) -> Result<Status> {
     let (source_position, _) = slot::head(&mut source)?;
     let applied_position = progress.checkpoint.position;
     let lag_bytes = source_position.0.saturating_sub(applied_position.0);
-    let lag_seconds = if stored.copied && lag_bytes > 0 {
+    // A first copy stores its time when it has a snapshot.
+    let has_time = progress.current_at != Time::default();
+    let lag_seconds = if has_time && lag_bytes > 0 {
         progress.current_at.seconds_ago()
     } else {
         0.0

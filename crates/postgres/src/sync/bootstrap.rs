@@ -2,7 +2,7 @@
 //! later maintains, widens and removes that installation.
 
 use txferry_core::{Error, Result, Scope, Stop};
-use txferry_job::{Finding, Job, Severity};
+use txferry_job::{CopyPhase, Finding, Job, Severity};
 use txferry_pgschema::{Schema, Table, install};
 use txferry_pgwire::{Conn, ConnInfo, Row};
 use txferry_stream::payload::Time;
@@ -12,6 +12,7 @@ use crate::server::session;
 use crate::state::slot::Slot;
 use crate::sync::copy_range::{self, CopyRange};
 use crate::sync::first_copy::Rows;
+use crate::sync::meter::Meter;
 use crate::sync::preflight;
 use crate::sync::snapshot::SlotSnapshot;
 
@@ -34,14 +35,16 @@ impl<'a> Bootstrap<'a> {
         conn: &mut Conn,
         setup: &mut Setup,
         target_version: u32,
+        meter: &Meter,
     ) -> Result<Self> {
+        meter.enter(CopyPhase::Slot, 0);
         setup.installed = install::install(conn, &job.name, &job.scope)?;
         for warning in setup.installed.warnings.drain(..) {
             tracing::warn!("{warning}");
         }
         let taken_at = Time::now();
         let slot = Slot::of(&setup.source, &job.name);
-        let snapshot = SlotSnapshot::take(info, conn, Some(&slot), &job.stop)?;
+        let snapshot = SlotSnapshot::take(info, conn, Some(&slot), job)?;
         // Transactions that are older than the triggers have ended by now. They may have made
         // tables that are not published yet.
         install::install(conn, &job.name, &job.scope)?;
@@ -59,6 +62,7 @@ impl<'a> Bootstrap<'a> {
 
 impl Rows for Bootstrap<'_> {
     type Reader = Conn;
+    const ROWS_PER_PIECE: u64 = 1;
 
     fn open(&self, stop: &Stop) -> Result<Conn> {
         session::source(self.info, stop)

@@ -17,7 +17,7 @@ pub struct CopyRange {
     pub table: ObjectId,
     /// Whether the rows are in COPY's binary format, and not in its text format.
     pub binary: bool,
-    /// An estimate of the size.
+    /// An estimate of the size on disk.
     pub bytes: u64,
     first_page: u64,
     /// The first page after the range. A table's last range has none.
@@ -63,6 +63,7 @@ pub fn plan(conn: &mut Conn, schema: &Schema) -> Result<Vec<CopyRange>> {
     for (table, size) in tables.iter().zip(read_sizes(conn, &tables)?) {
         let bytes: u64 = size.parse(0)?;
         let page_bytes: u64 = size.parse(1)?;
+        let toast_bytes: u64 = size.parse(2)?;
         let binary = can_copy_in_binary(schema, table);
         let count = bytes.div_ceil(MAX_RANGE_BYTES).max(1);
         let pages_each = (bytes / page_bytes.max(1)).div_ceil(count);
@@ -71,7 +72,7 @@ pub fn plan(conn: &mut Conn, schema: &Schema) -> Result<Vec<CopyRange>> {
             ranges.push(CopyRange {
                 table: ObjectId(table.oid.into()),
                 binary,
-                bytes: bytes / count,
+                bytes: (bytes + toast_bytes) / count,
                 first_page: index * pages_each,
                 end_page: (!is_last).then_some((index + 1) * pages_each),
             });
@@ -88,24 +89,27 @@ fn can_copy_in_binary(schema: &Schema, table: &Table) -> bool {
     !belongs_to_extension && table.stored_columns().all(|column| column.binary)
 }
 
-/// A row for each table, with its size and the size of a page in bytes.
+/// A row for each table, with its size, that of a page and that of its TOAST table, in bytes.
 ///
 /// The exact size needs a lock on the table. If one is not to be had soon, the planner's estimates
 /// serve instead.
 fn read_sizes(conn: &mut Conn, tables: &[Table]) -> Result<Vec<Row>> {
     let oids = array::of_numbers(tables.iter().map(|table| table.oid));
-    let query = |size: &str| {
+    let query = |size: &str, toast_size: &str| {
         format!(
             "select set_config('lock_timeout', '100ms', true);
-             select coalesce({size}, 0), page
+             select coalesce({size}, 0), page, coalesce({toast_size}, 0)
              from unnest('{oids}'::oid[]) with ordinality as u(id, place)
-               left join pg_class on oid = id,
+               left join pg_class main on main.oid = id
+               left join pg_class toast on toast.oid = main.reltoastrelid,
                cast(current_setting('block_size') as int8) as page
              order by place"
         )
     };
-    match conn.simple(&query("pg_relation_size(id)")) {
-        Err(error) if error.kind() == ErrorKind::Failed => conn.simple(&query("relpages * page")),
+    let exact = query("pg_relation_size(id)", "pg_relation_size(toast.oid)");
+    let estimated = query("main.relpages * page", "toast.relpages * page");
+    match conn.simple(&exact) {
+        Err(error) if error.kind() == ErrorKind::Failed => conn.simple(&estimated),
         outcome => outcome,
     }
 }

@@ -6,4 +6,6 @@ mod copy_range;
 pub mod first_copy;
 pub mod meter;
 pub mod preflight;
+pub mod rehearsal;
+mod slot_wait;
 pub mod snapshot;

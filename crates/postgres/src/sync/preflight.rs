@@ -172,7 +172,8 @@ pub fn target(conn: &mut Conn, schema: &Schema, stop: &Stop) -> Result<Vec<Findi
     Ok(findings)
 }
 
-fn target_rights(conn: &mut Conn) -> Result<Vec<Finding>> {
+/// Checks what a target needs for any schema.
+pub fn target_rights(conn: &mut Conn) -> Result<Vec<Finding>> {
     let mut findings = Vec::new();
     if conn.query_one("select pg_is_in_recovery()", &[])?.bool(0)? {
         findings.push(error(

@@ -9,6 +9,7 @@
 use std::time::Duration;
 
 use txferry_core::{Error, ErrorKind, Position, Result, Stop};
+use txferry_job::Job;
 use txferry_pgschema::{Record, Table, install};
 use txferry_pgwire::sqlstate::{INVALID_SCHEMA_NAME, LOCK_NOT_AVAILABLE, UNDEFINED_TABLE};
 use txferry_pgwire::{Conn, ConnInfo, Row, ident, literal};
@@ -17,6 +18,7 @@ use crate::server::reading::{self, NeededPath};
 use crate::server::{array, session};
 use crate::state::slot::{self, Slot};
 pub use crate::sync::copy_range::CopyRange;
+use crate::sync::slot_wait;
 
 /// How long a schema may keep changing while it is being read.
 const PATIENCE: Duration = Duration::from_secs(120);
@@ -36,18 +38,14 @@ pub struct SlotSnapshot {
 
 impl SlotSnapshot {
     /// Takes a snapshot by making `slot` anew, or a temporary slot if none is given.
-    pub fn take(
-        info: &ConnInfo,
-        conn: &mut Conn,
-        slot: Option<&Slot>,
-        stop: &Stop,
-    ) -> Result<Self> {
+    pub fn take(info: &ConnInfo, conn: &mut Conn, slot: Option<&Slot>, job: &Job) -> Result<Self> {
+        let stop = &job.stop;
         let mut taken = None;
         session::wait_until(stop, PATIENCE, || {
             if let Some(slot) = slot {
                 slot.remove(conn, stop)?;
             }
-            taken = Self::try_take(info, conn, slot, stop)?;
+            taken = Self::try_take(info, conn, slot, job)?;
             Ok(taken.is_some())
         })?;
         taken.ok_or_else(|| {
@@ -61,11 +59,12 @@ impl SlotSnapshot {
         info: &ConnInfo,
         conn: &mut Conn,
         slot: Option<&Slot>,
-        stop: &Stop,
+        job: &Job,
     ) -> Result<Option<Self>> {
-        let mut exporter = session::replication(info, stop)?;
-        announce_wait(conn)?;
-        let created = create_slot(&mut exporter, slot)?;
+        let mut exporter = session::replication(info, &job.stop)?;
+        let pid = exporter.backend_pid();
+        let make_slot = || create_slot(&mut exporter, slot);
+        let created = slot_wait::watch(conn, pid, &job.monitor, make_slot)?;
         let position = slot::position(&created, 1)?;
         let name = created.text(2)?.to_owned();
 
@@ -169,21 +168,6 @@ fn was_disturbed<T>(outcome: &Result<T>) -> bool {
     outcome.as_ref().is_err_and(|error| {
         error.code() == Some(LOCK_NOT_AVAILABLE) || error.kind() == ErrorKind::Transient
     })
-}
-
-/// Names the transactions that making a slot will wait for, since that wait can look like a hang.
-fn announce_wait(conn: &mut Conn) -> Result<()> {
-    let sql = "
-        select format('process %s', pid) from pg_stat_activity
-        where backend_xid is not null and xact_start < now() - interval '5s'
-        union all
-        select format('prepared transaction %L', gid) from pg_prepared_xacts
-        limit 5";
-    for row in conn.query(sql, &[])? {
-        let transaction = row.text(0)?;
-        tracing::info!("waiting for the source's {transaction} to commit or roll back");
-    }
-    Ok(())
 }
 
 /// Makes a slot. The row holds the slot's name, its position and the name of its snapshot.

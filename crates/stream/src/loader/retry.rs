@@ -166,9 +166,14 @@ fn explain(
     };
     let help = match encoding_help(&error) {
         Some(help) => help.to_owned(),
-        None => format!(
+        None if is_drift(&error) => format!(
             "put the target right and run again, or copy the table anew with \
              `txferry resync {table}`; `txferry verify` lists what differs"
+        ),
+        None => format!(
+            "remove the cause that the server names, such as a change to the table on the target \
+             or a setting that one of its functions needs, and run again; if the source no longer \
+             has the row, `txferry resync {table}` gets past it"
         ),
     };
     error.context(what).with_help(help)

@@ -10,11 +10,12 @@ mod sink;
 
 use std::collections::BTreeSet;
 use std::io::Write;
+use std::mem::take;
 
 use parking_lot::Mutex;
 use txferry_core::{Error, ErrorKind, Result, Stop};
 use txferry_dump::{Dump, IncrementWriter};
-use txferry_job::{Job, State, retry_transient, workers};
+use txferry_job::{CopyPhase, Job, State, retry_transient};
 use txferry_pgwire::{Conn, ConnInfo};
 use txferry_store::failure;
 use txferry_stream::compact::Compactor;
@@ -78,6 +79,7 @@ fn begin(
     marker: &FirstDump,
     mut setup: Setup,
 ) -> Result<Meta> {
+    let meter = Meter::start(job);
     if !marker.was_begun() {
         bootstrap::check_name_is_free(conn, &setup, &job.name)?;
     }
@@ -87,8 +89,8 @@ fn begin(
     marker.write()?;
 
     let version = conn.version();
-    let meta = Bootstrap::start(job, info, conn, &mut setup, version)
-        .and_then(|rows| write_copy(job, increment, &rows, setup));
+    let meta = Bootstrap::start(job, info, conn, &mut setup, version, &meter)
+        .and_then(|rows| write_copy(increment, &rows, setup, &meter));
     if meta
         .as_ref()
         .is_err_and(|error| error.kind() != ErrorKind::Transient)
@@ -100,28 +102,34 @@ fn begin(
 }
 
 fn write_copy(
-    job: &Job,
     increment: &IncrementWriter,
     rows: &Bootstrap,
     setup: Setup,
+    meter: &Meter,
 ) -> Result<Meta> {
     let mut blob = increment.blob(RECORDS_BLOB)?;
     blob.write_all(to_json(&rows.schema.records().collect::<Vec<_>>())?.as_bytes())
         .map_err(failure)?;
     blob.finish()?;
-    let meter = Meter::start(job, &rows.schema, &rows.ranges);
+    meter.expect(&rows.schema, &rows.ranges);
+    let size = rows.ranges.iter().map(|range| range.bytes).sum();
+    meter.enter(CopyPhase::Rows, size);
     let indexes: Vec<_> = (0..rows.ranges.len()).collect();
     let missed = Mutex::new(BTreeSet::new());
-    let open = |stop: &Stop| rows.open(stop);
-    workers::for_each(&job.stop, &indexes, open, |conn, index| {
+    let open = |stop: &Stop| Ok((rows.open(stop)?, stop.clone()));
+    meter.in_parallel(&indexes, open, |(conn, stop), index| {
         let range = &rows.ranges[*index];
         let mut blob = increment.blob(&rows_blob(*index))?;
+        let mut progress = meter.range(range);
+        let mut pieces: u64 = 0;
         let mut unshown_bytes = 0;
+        let mut unshown_rows = 0;
         let is_whole = rows.read(conn, *index, &mut |data| {
+            pieces += 1;
+            unshown_rows += 1;
             unshown_bytes += data.len();
             if unshown_bytes >= CHUNK_BYTES {
-                meter.add(range, unshown_bytes);
-                unshown_bytes = 0;
+                progress.add(take(&mut unshown_bytes), take(&mut unshown_rows), stop)?;
             }
             blob.write_all(data).map_err(failure)
         })?;
@@ -129,9 +137,11 @@ fn write_copy(
             missed.lock().insert(range.table);
         }
         blob.finish()?;
+        progress.add(unshown_bytes, unshown_rows, stop)?;
+        // In the binary format, the last piece only marks the end.
+        progress.finish(pieces.saturating_sub(range.binary.into()));
         Ok(())
     })?;
-    meter.finish();
 
     let position = rows.snapshot.position;
     let missed = missed.into_inner();

@@ -77,6 +77,7 @@ fn play(begin: &str, abort: &str, end: &str, ticks: &str) {
         scope: Default::default(),
         nullify: true,
         until_caught_up: false,
+        copy_limits: Default::default(),
         stop: Stop::default(),
         monitor: Default::default(),
     };

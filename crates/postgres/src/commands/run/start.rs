@@ -21,6 +21,7 @@ use crate::state::slot::Slot;
 use crate::state::store::{self, Stored, Write};
 use crate::sync::bootstrap::{self, Bootstrap};
 use crate::sync::first_copy::{self, FirstCopyLoad};
+use crate::sync::meter::Meter;
 use crate::sync::{preflight, snapshot};
 
 pub(super) struct Start {
@@ -165,6 +166,7 @@ impl Run<'_> {
         unfinished: Option<Stored>,
     ) -> Result<Stored> {
         let Job { name, stop, .. } = self.job;
+        let meter = Meter::start(self.job);
         match unfinished {
             Some(stored) => {
                 tracing::info!("the first copy did not finish, and starts afresh");
@@ -183,7 +185,7 @@ impl Run<'_> {
         bootstrap::announce(&findings);
 
         store::begin(target, name, &setup)?;
-        if let Err(error) = self.copy(source, target, setup) {
+        if let Err(error) = self.copy(source, target, setup, &meter) {
             // After a lost connection the copy may have been finished all the same, so the next
             // attempt decides. Any other failure leaves nothing behind.
             if error.kind() != ErrorKind::Transient {
@@ -197,8 +199,21 @@ impl Run<'_> {
         store::read(target, name)?.ok_or_else(|| gone(name))
     }
 
-    fn copy(&self, source: &mut Conn, target: &mut Conn, mut setup: Setup) -> Result<()> {
-        let rows = Bootstrap::start(self.job, self.from, source, &mut setup, target.version())?;
+    fn copy(
+        &self,
+        source: &mut Conn,
+        target: &mut Conn,
+        mut setup: Setup,
+        meter: &Meter,
+    ) -> Result<()> {
+        let rows = Bootstrap::start(
+            self.job,
+            self.from,
+            source,
+            &mut setup,
+            target.version(),
+            meter,
+        )?;
         let copy = FirstCopyLoad {
             job: self.job,
             info: self.to,
@@ -207,6 +222,7 @@ impl Run<'_> {
             ranges: &rows.ranges,
             position: rows.snapshot.position,
             taken_at: rows.taken_at,
+            meter,
         };
         let Err(error) = copy.run(target, &rows) else {
             return Ok(());

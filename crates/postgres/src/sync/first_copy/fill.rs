@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 
 use parking_lot::Mutex;
-use txferry_core::{Error, ObjectId, Result};
-use txferry_job::workers;
+use txferry_core::{Error, ObjectId, Result, Stop};
+use txferry_job::CopyPhase;
 use txferry_pgschema::Record;
 use txferry_pgwire::Conn;
 use txferry_stream::loader::retry::encoding_help;
@@ -12,7 +12,7 @@ use txferry_stream::loader::retry::encoding_help;
 use super::{CHUNK_BYTES, FirstCopyLoad, Rows, run_statements};
 use crate::apply::statements;
 use crate::sync::copy_range::CopyRange;
-use crate::sync::meter::Meter;
+use crate::sync::meter::RangeMeter;
 
 /// When a table is filled.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -33,25 +33,45 @@ enum RangeCopy {
 }
 
 impl FirstCopyLoad<'_> {
-    /// Fills the tables of one stage. Returns those that could not be read, which it leaves empty.
+    /// Fills the tables of these stages, one stage after another. Returns those that could not be
+    /// read, which it leaves empty.
     pub(super) fn fill(
         &self,
         conn: &mut Conn,
         rows: &impl Rows,
-        stage: Stage,
-        meter: &Meter,
+        stages: &[Stage],
     ) -> Result<BTreeSet<ObjectId>> {
-        let ranges: Vec<usize> = (0..self.ranges.len())
+        let stages: Vec<Vec<usize>> = stages.iter().map(|stage| self.ranges_of(*stage)).collect();
+        let sizes = stages
+            .iter()
+            .flatten()
+            .map(|index| self.ranges[*index].bytes);
+        self.meter.enter(CopyPhase::Rows, sizes.sum());
+        let mut needs_sync = BTreeSet::new();
+        for ranges in &stages {
+            needs_sync.extend(self.fill_ranges(conn, rows, ranges)?);
+        }
+        Ok(needs_sync)
+    }
+
+    fn ranges_of(&self, stage: Stage) -> Vec<usize> {
+        (0..self.ranges.len())
             .filter(|index| self.stage_of(self.ranges[*index].table) == stage)
-            .collect();
+            .collect()
+    }
+
+    fn fill_ranges(
+        &self,
+        conn: &mut Conn,
+        rows: &impl Rows,
+        ranges: &[usize],
+    ) -> Result<BTreeSet<ObjectId>> {
         let needs_sync = Mutex::new(BTreeSet::new());
-        workers::for_each(
-            &self.job.stop,
-            &ranges,
-            |stop| Ok((rows.open(stop)?, self.connect(stop)?)),
-            |(reader, conn), &index| {
-                if self.copy_range(rows, reader, conn, index, meter)? == RangeCopy::TableHasChanged
-                {
+        self.meter.in_parallel(
+            ranges,
+            |stop| Ok((rows.open(stop)?, self.connect(stop)?, stop.clone())),
+            |(reader, conn, stop), &index| {
+                if self.copy_range(rows, reader, conn, index, stop)? == RangeCopy::TableHasChanged {
                     let receivers = self.schema.receivers(self.ranges[index].table);
                     needs_sync.lock().extend(receivers);
                 }
@@ -83,24 +103,33 @@ impl FirstCopyLoad<'_> {
         reader: &mut R::Reader,
         conn: &mut Conn,
         index: usize,
-        meter: &Meter,
+        stop: &Stop,
     ) -> Result<RangeCopy> {
         let range = &self.ranges[index];
         let mut writer = RangeWriter {
             conn,
-            range,
-            meter,
+            meter: self.meter.range(range),
+            stop,
             unsent_statement: Some(self.copy_statement(range)?),
             chunk: Vec::new(),
+            rows_in_chunk: 0,
         };
-        let was_readable = rows.read(reader, index, &mut |data| writer.write(data))?;
+        let was_readable = rows.read(reader, index, &mut |data| {
+            writer.write(data, R::ROWS_PER_PIECE)
+        })?;
         if !was_readable {
+            writer.meter.finish(0);
             return Ok(RangeCopy::TableHasChanged);
         }
         writer.send_chunk()?;
-        conn.queue_copy_done()?;
-        conn.finish()
+        writer.conn.queue_copy_done()?;
+        let outcomes = writer
+            .conn
+            .finish()
             .map_err(|failure| self.copy_error(failure.error, range.table))?;
+        writer
+            .meter
+            .finish(outcomes.iter().map(|outcome| outcome.count).sum());
         Ok(RangeCopy::Loaded)
     }
 
@@ -136,16 +165,18 @@ impl FirstCopyLoad<'_> {
 /// Gathers the COPY data of one range into chunks, and sends them to the target.
 struct RangeWriter<'a> {
     conn: &'a mut Conn,
-    range: &'a CopyRange,
-    meter: &'a Meter<'a>,
+    meter: RangeMeter<'a>,
+    stop: &'a Stop,
     /// The COPY statement goes with the first chunk, so that an unreadable range starts no COPY.
     unsent_statement: Option<String>,
     chunk: Vec<u8>,
+    rows_in_chunk: u64,
 }
 
 impl RangeWriter<'_> {
-    fn write(&mut self, data: &[u8]) -> Result<()> {
+    fn write(&mut self, data: &[u8], rows: u64) -> Result<()> {
         self.chunk.extend_from_slice(data);
+        self.rows_in_chunk += rows;
         if self.chunk.len() >= CHUNK_BYTES {
             self.send_chunk()?;
         }
@@ -156,9 +187,11 @@ impl RangeWriter<'_> {
         if let Some(statement) = self.unsent_statement.take() {
             self.conn.queue(&statement, &[])?;
         }
-        self.meter.add(self.range, self.chunk.len());
+        self.meter
+            .add(self.chunk.len(), self.rows_in_chunk, self.stop)?;
         self.conn.queue_copy_data(&self.chunk)?;
         self.chunk.clear();
+        self.rows_in_chunk = 0;
         Ok(())
     }
 }

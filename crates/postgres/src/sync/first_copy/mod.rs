@@ -9,7 +9,7 @@ mod fill;
 use std::collections::BTreeSet;
 
 use txferry_core::{ErrorKind, EventId, ObjectId, Position, Result, Stop};
-use txferry_job::{Job, workers};
+use txferry_job::{CopyPhase, Job};
 use txferry_pgschema::install::quiet_transaction;
 use txferry_pgschema::{Schema, Table};
 use txferry_pgwire::{Conn, ConnInfo, Row, encode, literal};
@@ -19,7 +19,8 @@ use txferry_stream::setup::Setup;
 use txferry_stream::target::Progress;
 
 use self::fill::Stage;
-use crate::apply::link::{prepare_session, schema_error};
+use crate::apply::link::prepare_session;
+use crate::apply::refusal::schema_error;
 use crate::server::reading::{self, NeededPath};
 use crate::server::{generated, session};
 use crate::state::scheduled_jobs;
@@ -38,6 +39,8 @@ const STATEMENTS_PER_TRANSACTION: usize = 100;
 pub trait Rows: Sync {
     /// What each worker reads with, such as a connection.
     type Reader;
+    /// 1 if [`Rows::read`] passes on one row at a time, and 0 if it cuts the data anywhere.
+    const ROWS_PER_PIECE: u64;
 
     fn open(&self, stop: &Stop) -> Result<Self::Reader>;
 
@@ -67,34 +70,37 @@ pub struct FirstCopyLoad<'a> {
     /// The source's position that the schema and the rows belong to.
     pub position: Position,
     pub taken_at: Time,
+    pub meter: &'a Meter<'a>,
 }
 
 impl FirstCopyLoad<'_> {
     /// Loads the copy. The session `control` must hold the replication's lock on the target, and
     /// `store::begin` must have run.
     pub fn run(&self, control: &mut Conn, rows: &impl Rows) -> Result<()> {
+        self.meter.show_age(self.taken_at);
+        self.meter.expect(self.schema, self.ranges);
+        self.meter.enter(CopyPhase::Schema, 0);
         self.store_records(control)?;
         let mut conn = self.connect(&self.job.stop)?;
         let steps = self.schema.first_copy();
-        run_statements(&mut conn, &steps.before_rows)?;
+        self.run_phase(&mut conn, CopyPhase::Schema, &steps.before_rows)?;
         if scheduled_jobs::are_carried(self.schema) {
             run_statements(&mut conn, &[scheduled_jobs::pause()])?;
         }
 
-        let meter = Meter::start(self.job, self.schema, self.ranges);
-        let mut needs_sync = self.fill(&mut conn, rows, Stage::First, &meter)?;
-        needs_sync.extend(self.fill(&mut conn, rows, Stage::AfterOtherRows, &meter)?);
+        let early = [Stage::First, Stage::AfterOtherRows];
+        let mut needs_sync = self.fill(&mut conn, rows, &early)?;
         self.create_indexes(&steps.indexes)?;
         run_statements(&mut conn, &steps.after_indexes)?;
-        needs_sync.extend(self.fill(&mut conn, rows, Stage::AfterIndexes, &meter)?);
-        meter.finish();
+        needs_sync.extend(self.fill(&mut conn, rows, &[Stage::AfterIndexes])?);
 
         // The last steps depend on which tables have been left empty.
         let mut schema = self.schema.clone();
         for id in &needs_sync {
             schema.set_needs_sync(*id, true);
         }
-        run_statements(&mut conn, &schema.first_copy().after_rows)?;
+        let last_steps = schema.first_copy().after_rows;
+        self.run_phase(&mut conn, CopyPhase::Constraints, &last_steps)?;
         self.analyze_tables(&schema)?;
         self.compare_generated_columns(rows, &needs_sync)?;
         self.store_success(control, &needs_sync)
@@ -106,6 +112,15 @@ impl FirstCopyLoad<'_> {
         prepare_session(&mut conn, self.setup)?;
         conn.execute("set synchronous_commit = off")?;
         Ok(conn)
+    }
+
+    fn run_phase(&self, conn: &mut Conn, phase: CopyPhase, statements: &[String]) -> Result<()> {
+        self.meter.enter(phase, statements.len() as u64);
+        for chunk in statements.chunks(STATEMENTS_PER_TRANSACTION) {
+            run_statements(conn, chunk)?;
+            self.meter.advance(chunk.len() as u64);
+        }
+        Ok(())
     }
 
     /// A table's name for messages.
@@ -120,6 +135,12 @@ impl FirstCopyLoad<'_> {
             writes.push(Write::record(name, record.id(), Some(record))?);
         }
         writes.push(Write::setup(name, self.setup)?);
+        // `status` counts the lag from this time, on any machine.
+        let begun = Progress {
+            current_at: self.taken_at,
+            ..Progress::default()
+        };
+        writes.push(Write::progress(name, &Progress::default(), &begun));
         commit_durably(control, &writes)
     }
 
@@ -148,11 +169,15 @@ impl FirstCopyLoad<'_> {
 
     /// The groups run in parallel, and the statements of each group in order.
     fn create_indexes(&self, groups: &[Vec<String>]) -> Result<()> {
-        workers::for_each(
-            &self.job.stop,
+        self.meter.enter(CopyPhase::Indexes, groups.len() as u64);
+        self.meter.in_parallel(
             groups,
             |stop| self.connect(stop),
-            |conn, statements| run_statements(conn, statements),
+            |conn, statements| {
+                run_statements(conn, statements)?;
+                self.meter.advance(1);
+                Ok(())
+            },
         )
     }
 
@@ -161,11 +186,15 @@ impl FirstCopyLoad<'_> {
             .tables()
             .filter_map(|id| schema.sql_name(id))
             .collect();
-        workers::for_each(
-            &self.job.stop,
+        self.meter.enter(CopyPhase::Statistics, tables.len() as u64);
+        self.meter.in_parallel(
             &tables,
             |stop| self.connect(stop),
-            |conn, table| analyze(conn, table, &self.setup.search_path),
+            |conn, table| {
+                analyze(conn, table, &self.setup.search_path)?;
+                self.meter.advance(1);
+                Ok(())
+            },
         )
     }
 
@@ -188,8 +217,7 @@ impl FirstCopyLoad<'_> {
                 tables.push((id, table));
             }
         }
-        workers::for_each(
-            &self.job.stop,
+        self.meter.in_parallel(
             &tables,
             |stop| Ok((rows.open(stop)?, session::target(self.info, stop)?)),
             |(reader, conn), (id, table)| self.compare_generated_of(rows, reader, conn, *id, table),

@@ -1,0 +1,82 @@
+//! What the user is told when the target refuses a DDL statement. The server's code decides the
+//! remedy, since not every refusal can be put right on the target.
+
+use txferry_core::{Error, ErrorKind};
+use txferry_pgwire::sqlstate::{
+    CLASS_DATA_EXCEPTION, CLASS_INSUFFICIENT_RESOURCES, CLASS_INTEGRITY_VIOLATION,
+    DEPENDENT_OBJECTS_STILL_EXIST, DUPLICATE_COLUMN, DUPLICATE_FUNCTION, DUPLICATE_OBJECT,
+    DUPLICATE_SCHEMA, DUPLICATE_TABLE, FEATURE_NOT_SUPPORTED, INSUFFICIENT_PRIVILEGE,
+    INVALID_SCHEMA_NAME, RAISE_EXCEPTION, READ_ONLY_SQL_TRANSACTION, SYNTAX_ERROR,
+    UNDEFINED_COLUMN, UNDEFINED_FILE, UNDEFINED_FUNCTION, UNDEFINED_OBJECT, UNDEFINED_TABLE,
+};
+use txferry_stream::loader::retry::encoding_help;
+
+/// Names the statement that the target refused, and the way out.
+pub fn schema_error(error: Error, sql: &str) -> Error {
+    const SHOWN_CHARS: usize = 200;
+    if error.kind() != ErrorKind::Failed {
+        return error;
+    }
+    // The options of a user mapping hold passwords.
+    let before_options = sql.split(" OPTIONS").next().unwrap_or_default();
+    let head: String = before_options.chars().take(SHOWN_CHARS).collect();
+    let help = remedy(&error);
+    error
+        .context(format!("the target refused `{head}`"))
+        .with_help(help)
+}
+
+pub fn remedy(error: &Error) -> &'static str {
+    if let Some(help) = encoding_help(error) {
+        return help;
+    }
+    let code = error.code().unwrap_or_default();
+    let is_about_rows =
+        code.starts_with(CLASS_INTEGRITY_VIOLATION) || code.starts_with(CLASS_DATA_EXCEPTION);
+    match code {
+        UNDEFINED_OBJECT => {
+            "create what is missing on the target, and run again; for a role, --map-role or \
+             --no-owner will do too"
+        }
+        UNDEFINED_TABLE | UNDEFINED_COLUMN | INVALID_SCHEMA_NAME => {
+            "if what is missing was dropped or renamed on the target, put it back and run again"
+        }
+        UNDEFINED_FUNCTION => {
+            "if the function was dropped on the target, put it back and run again; if the \
+             target's version of PostgreSQL lacks it, stop using it on the source and start afresh"
+        }
+        UNDEFINED_FILE => "install the missing file on the target's server, and run again",
+        DUPLICATE_TABLE
+        | DUPLICATE_COLUMN
+        | DUPLICATE_FUNCTION
+        | DUPLICATE_OBJECT
+        | DUPLICATE_SCHEMA
+        | DEPENDENT_OBJECTS_STILL_EXIST => {
+            "drop or rename the target's own object that is in the way, and run again"
+        }
+        INSUFFICIENT_PRIVILEGE => {
+            "give txferry's role that right on the target, or connect as a superuser, and run again"
+        }
+        RAISE_EXCEPTION => {
+            "a function raised this on the target, such as that of an event trigger: put that \
+             right there, and run again"
+        }
+        SYNTAX_ERROR | FEATURE_NOT_SUPPORTED => {
+            "the target's server may lack this feature: use one with the source's version and \
+             build, or stop using the feature on the source and start afresh"
+        }
+        _ if code == READ_ONLY_SQL_TRANSACTION
+            || code.starts_with(CLASS_INSUFFICIENT_RESOURCES) =>
+        {
+            "put that right on the target's server, and run again"
+        }
+        _ if is_about_rows => {
+            "a value does not fit: if it was changed on the target, undo that and run again; if \
+             the source has it too, correct it there and start afresh"
+        }
+        _ => {
+            "if a change on the target explains this, undo it and run again; otherwise change or \
+             exclude the object on the source, and start afresh"
+        }
+    }
+}
