@@ -136,6 +136,32 @@ fn postgis_moves_to_a_newer_server_and_a_newer_postgis() {
 }
 
 #[test]
+fn a_first_copy_that_failed_is_undone_around_an_extensions_own_objects() {
+    let trial = Trial::on(
+        Version::Usual,
+        "create extension postgis_topology cascade;
+         create sequence ticket;
+         alter extension postgis add sequence ticket;
+         create function tenant(int) returns text language plpgsql immutable
+           as 'begin return current_setting(''app.tenant''); end';
+         set app.tenant = 'north';
+         create table site (id int primary key, tenant text generated always as (tenant(id)) stored);
+         insert into site values (1)",
+    );
+    let failure = trial
+        .ferry
+        .call("run", &[])
+        .exits_with(1)
+        .names("app.tenant");
+    assert!(!failure.text().contains("stays until"), "{failure:?}");
+    trial
+        .target
+        .sql("alter database trial set app.tenant = north");
+    trial.ferry.catch_up();
+    assert_eq!(trial.target.sql("table site"), "1|north");
+}
+
+#[test]
 fn verify_sees_into_an_extension() {
     let trial = Trial::started(
         "create extension hstore;

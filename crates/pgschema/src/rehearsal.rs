@@ -55,6 +55,17 @@ impl<'a> Rehearsal<'a> {
         self.rounds.len() > 1 && (calls_a_function || record.foreign_key().is_some())
     }
 
+    /// Whether an object uses an extension whose tables a first copy would have filled by then.
+    pub fn may_need_rows(&self, record: &Record) -> bool {
+        let schema = self.schema;
+        let tables = schema
+            .tables()
+            .filter(|id| schema.configures_extension(*id));
+        let extensions: BTreeSet<ObjectId> =
+            tables.filter_map(|id| schema.get(id)?.extension).collect();
+        record.references().any(|id| extensions.contains(&id))
+    }
+
     /// An object, and all that cannot be made without it.
     pub fn with_dependents(&self, id: ObjectId) -> impl Iterator<Item = ObjectId> {
         let referrers = |record: &Record| self.schema.referrers(record.id).collect();

@@ -9,7 +9,7 @@ use txferry_core::{ObjectId, ObjectPath, Scope};
 use txferry_pgwire::ident;
 
 use crate::Record;
-use crate::record::{Attribute, Def};
+use crate::record::{Attribute, Column, Def};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Roles {
@@ -37,6 +37,9 @@ pub struct Settings {
 /// The DDL of a first copy. Each string is one statement.
 #[derive(Clone, Debug, Default)]
 pub struct FirstCopy {
+    /// The schemas, the extensions, and the tables that
+    /// [configure](Schema::configures_extension) those. The rows of these tables come next.
+    pub extensions: Vec<String>,
     pub before_rows: Vec<String>,
     /// Groups that may run in parallel.
     pub indexes: Vec<Vec<String>>,
@@ -199,6 +202,23 @@ impl Schema {
                 .iter()
                 .filter_map(|id| self.get(*id))
                 .any(|need| need.keyword == "ROUTINE")
+    }
+
+    /// Whether the table belongs to an extension, and can be made and filled before any of the
+    /// user's objects. Those may need its rows, as a `geography` column needs PostGIS's
+    /// `spatial_ref_sys`.
+    pub fn configures_extension(&self, table: ObjectId) -> bool {
+        let Some(record) = self.get(table).filter(|record| record.is_member()) else {
+            return false;
+        };
+        let is_built_in = |column: &Column| column.member_type.is_some();
+        let has_built_in_types = record
+            .table()
+            .is_some_and(|table| table.columns.iter().all(is_built_in));
+        let mut referred = record.references().filter_map(|id| self.get(id));
+        has_built_in_types
+            && referred.all(|other| matches!(other.def, Def::Schema | Def::Extension { .. }))
+            && !self.names_objects(table)
     }
 
     /// Whether this is the table of that name which belongs to the extension.

@@ -5,11 +5,13 @@ use std::collections::BTreeMap;
 use txferry_core::ObjectId;
 
 use super::{Action, Phase, from_nothing, objects, order, sql, teardown};
+use crate::record::Def;
 use crate::{FirstCopy, Schema};
 
 /// The lists of a [`FirstCopy`], in the order in which they run.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Stage {
+    Extensions,
     BeforeRows,
     Indexes,
     AfterIndexes,
@@ -18,13 +20,14 @@ enum Stage {
 
 pub(crate) fn first_copy(schema: &Schema) -> FirstCopy {
     let mut copy = FirstCopy {
-        before_rows: drop_public_schema(schema).into_iter().collect(),
+        extensions: drop_public_schema(schema).into_iter().collect(),
         undo: teardown::undo(schema),
         ..FirstCopy::default()
     };
     let mut indexes: BTreeMap<ObjectId, Vec<String>> = BTreeMap::new();
     for (stage, action) in staged(schema) {
         let statements = match stage {
+            Stage::Extensions => &mut copy.extensions,
             Stage::BeforeRows => &mut copy.before_rows,
             Stage::Indexes => indexes.entry(action.object).or_default(),
             Stage::AfterIndexes => &mut copy.after_indexes,
@@ -70,6 +73,10 @@ fn staged(schema: &Schema) -> Vec<(Stage, Action)> {
         };
         let stage = if action.after_rows || action.phase >= Phase::Attach {
             Stage::AfterRows
+        } else if matches!(record.def, Def::Schema | Def::Extension { .. })
+            || schema.configures_extension(record.id)
+        {
+            Stage::Extensions
         } else if !late.contains(&action.object) {
             Stage::BeforeRows
         } else if order::builds_in_parallel(schema, record) {

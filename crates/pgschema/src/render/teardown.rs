@@ -13,7 +13,7 @@ use crate::{Record, Schema};
 pub(super) fn undo(schema: &Schema) -> Vec<String> {
     let is_whole = |record: &&Record| match &record.def {
         Def::Schema | Def::Extension { .. } | Def::DefaultPrivileges { .. } => false,
-        Def::Sequence(sequence) => !sequence.identity,
+        Def::Sequence(sequence) => !sequence.identity && !record.is_member(),
         _ => record.parent.or(record.extension).is_none() && !schema.is_shared(record),
     };
     let (ordered, _) = order::creation(schema, schema.records().filter(is_whole).collect());
@@ -26,15 +26,18 @@ pub(super) fn undo(schema: &Schema) -> Vec<String> {
         format!("{sql} CASCADE")
     };
     let mut statements: Vec<String> = ordered.into_iter().rev().map(drop).collect();
-    // The copy may have made a table, and ended before it added that to its extension.
-    for table in schema
-        .records()
-        .filter(|record| record.is_member() && record.keyword == "TABLE" && !record.brought)
-    {
-        let is_ours = super::extensions::is_no_member(&schema.name_of(table));
+    // The copy may have made a table or a sequence, and ended before it added that to its
+    // extension.
+    let may_be_left = |record: &&Record| match record.sequence() {
+        Some(sequence) => !sequence.identity,
+        None => record.keyword == "TABLE" && !record.brought,
+    };
+    let members = schema.records().filter(|record| record.is_member());
+    for member in members.filter(may_be_left) {
+        let is_ours = super::extensions::is_no_member(&schema.name_of(member));
         statements.push(sql::block(&format!(
             "IF {is_ours} THEN {} END IF;",
-            sql::execute(&drop(table))
+            sql::execute(&drop(member))
         )));
     }
     statements

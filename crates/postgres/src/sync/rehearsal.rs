@@ -7,8 +7,9 @@ use txferry_core::{Error, ErrorKind, ObjectId, Result};
 use txferry_job::{Finding, Severity};
 use txferry_pgschema::{Rehearsal, Schema, Step};
 use txferry_pgwire::sqlstate::{
-    INVALID_FOREIGN_KEY, INVALID_SCHEMA_NAME, LOCK_NOT_AVAILABLE, OUT_OF_MEMORY,
-    UNDEFINED_FUNCTION, UNDEFINED_OBJECT, UNDEFINED_TABLE, UNSAFE_NEW_ENUM_VALUE_USAGE,
+    CLASS_DATA_EXCEPTION, INTERNAL_ERROR, INVALID_FOREIGN_KEY, INVALID_SCHEMA_NAME,
+    LOCK_NOT_AVAILABLE, OUT_OF_MEMORY, UNDEFINED_FUNCTION, UNDEFINED_OBJECT, UNDEFINED_TABLE,
+    UNSAFE_NEW_ENUM_VALUE_USAGE,
 };
 use txferry_pgwire::{Conn, Failure};
 use txferry_stream::setup::Setup;
@@ -98,26 +99,38 @@ impl Attempt<'_> {
             Some(record) => self.schema.label(record),
             None => "the schema".to_owned(),
         };
-        let may_lack_something =
-            record.is_some_and(|record| self.plan.may_need_another_round(record));
-        match error.code() {
-            Some(
-                UNDEFINED_TABLE | UNDEFINED_OBJECT | UNDEFINED_FUNCTION | INVALID_SCHEMA_NAME
-                | INVALID_FOREIGN_KEY,
-            ) if may_lack_something => None,
-            // The copy would wait for the lock, and would commit long before it came to this.
-            Some(LOCK_NOT_AVAILABLE | OUT_OF_MEMORY | UNSAFE_NEW_ENUM_VALUE_USAGE) => {
-                Some(Finding::new(
-                    Severity::Warning,
-                    format!("{object} and what needs it could not be tried on the target: {error}"),
-                    "nothing: the first copy may make it all the same",
-                ))
-            }
-            _ => Some(Finding::new(
+        let code = error.code().unwrap_or_default();
+        let is_missing = matches!(
+            code,
+            UNDEFINED_TABLE
+                | UNDEFINED_OBJECT
+                | UNDEFINED_FUNCTION
+                | INVALID_SCHEMA_NAME
+                | INVALID_FOREIGN_KEY
+        );
+        if is_missing && record.is_some_and(|record| self.plan.may_need_another_round(record)) {
+            return None;
+        }
+        // A copy would wait for a lock, and would commit before it met the other two errors.
+        let is_due_to_rehearsal = matches!(
+            code,
+            LOCK_NOT_AVAILABLE | OUT_OF_MEMORY | UNSAFE_NEW_ENUM_VALUE_USAGE
+        );
+        let is_extensions_error = code == INTERNAL_ERROR || code.starts_with(CLASS_DATA_EXCEPTION);
+        let may_lack_rows =
+            is_extensions_error && record.is_some_and(|record| self.plan.may_need_rows(record));
+        Some(if is_due_to_rehearsal || may_lack_rows {
+            Finding::new(
+                Severity::Warning,
+                format!("{object} and what needs it could not be tried on the target: {error}"),
+                "nothing: the first copy may make it all the same",
+            )
+        } else {
+            Finding::new(
                 Severity::Error,
                 format!("the target would refuse {object}: {error}"),
                 refusal::remedy(error),
-            )),
-        }
+            )
+        })
     }
 }

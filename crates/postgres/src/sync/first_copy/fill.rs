@@ -17,7 +17,9 @@ use crate::sync::meter::RangeMeter;
 /// When a table is filled.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Stage {
-    First,
+    /// It configures an extension, and the user's objects may need its rows.
+    Extensions,
+    Main,
     /// Its generated columns call functions, which may read other tables.
     AfterOtherRows,
     /// Its values name objects, as a `regclass` does, and those may be indexes.
@@ -88,12 +90,14 @@ impl FirstCopyLoad<'_> {
     }
 
     fn stage_of(&self, table: ObjectId) -> Stage {
-        if self.schema.names_objects(table) {
+        if self.schema.configures_extension(table) {
+            Stage::Extensions
+        } else if self.schema.names_objects(table) {
             Stage::AfterIndexes
         } else if self.schema.computes_with_functions(table) {
             Stage::AfterOtherRows
         } else {
-            Stage::First
+            Stage::Main
         }
     }
 

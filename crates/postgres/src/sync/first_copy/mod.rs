@@ -83,13 +83,15 @@ impl FirstCopyLoad<'_> {
         self.store_records(control)?;
         let mut conn = self.connect(&self.job.stop)?;
         let steps = self.schema.first_copy();
-        self.run_phase(&mut conn, CopyPhase::Schema, &steps.before_rows)?;
+        self.run_phase(&mut conn, CopyPhase::Schema, &steps.extensions)?;
         if scheduled_jobs::are_carried(self.schema) {
             run_statements(&mut conn, &[scheduled_jobs::pause()])?;
         }
+        let mut needs_sync = self.fill(&mut conn, rows, &[Stage::Extensions])?;
+        self.run_phase(&mut conn, CopyPhase::Schema, &steps.before_rows)?;
 
-        let early = [Stage::First, Stage::AfterOtherRows];
-        let mut needs_sync = self.fill(&mut conn, rows, &early)?;
+        let main_stages = [Stage::Main, Stage::AfterOtherRows];
+        needs_sync.extend(self.fill(&mut conn, rows, &main_stages)?);
         self.create_indexes(&steps.indexes)?;
         run_statements(&mut conn, &steps.after_indexes)?;
         needs_sync.extend(self.fill(&mut conn, rows, &[Stage::AfterIndexes])?);
