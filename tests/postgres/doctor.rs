@@ -142,7 +142,9 @@ fn a_large_schema_is_tried_in_several_transactions() {
          create table t0_rest partition of t0 default;
          create function is_known(int) returns boolean language sql immutable
            as 'select $1 in (select id from public.t0)';
-         create table early (id int)",
+         create table early (id int);
+         create extension unaccent;
+         alter function unaccent(text) immutable",
     );
     let locks = "select current_setting('max_locks_per_transaction')::int
                         * current_setting('max_connections')::int";
@@ -154,6 +156,7 @@ fn a_large_schema_is_tried_in_several_transactions() {
     trial.source.sql(
         "alter table t1 add foreign key (id) references t0;
          create index on early (is_known(id));
+         create index on t2 (unaccent(note));
          create policy last on t1 using (true)",
     );
     refuse_on_target(&trial, "CREATE POLICY");

@@ -295,6 +295,32 @@ fn rewrites_during_the_first_copy() {
 
 /// txferry is killed later each time, with the source moving on in between, until one run gets to
 /// the end.
+/// The kill comes during ANALYZE, when every object has been made.
+#[test]
+fn a_kill_at_the_end_of_the_first_copy() {
+    let trial = Trial::new(
+        "create function gate(int) returns int language plpgsql immutable
+           as 'begin perform pg_advisory_xact_lock_shared(1); return $1; end';
+         create table private as select 1 as id;
+         create statistics gated on (gate(id)) from private;
+         alter default privileges grant select on tables to public;
+         alter default privileges in schema public grant insert on tables to public;
+         create function notice() returns event_trigger language plpgsql as 'begin end';
+         create event trigger notice on ddl_command_end execute function notice();
+         alter event trigger notice enable always",
+    );
+    let mut gate = trial.target.session();
+    gate.sql("select pg_advisory_lock(1)");
+    let runner = trial.ferry.follow();
+    trial.target.wait_until(
+        "ANALYZE waits",
+        "select count(*) > 0 from pg_stat_activity where wait_event = 'advisory'",
+    );
+    drop(runner);
+    gate.sql("select pg_advisory_unlock(1)");
+    trial.carry().names("starts afresh");
+}
+
 #[test]
 fn kills_during_the_first_copy() {
     let trial = Trial::new(&format!(

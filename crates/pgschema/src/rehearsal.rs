@@ -4,7 +4,7 @@
 //! So a large schema is tried in several rounds, each of which makes some objects and all that they
 //! refer to.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use txferry_core::ObjectId;
 
@@ -77,6 +77,13 @@ impl<'a> Rehearsal<'a> {
 }
 
 fn rounds(schema: &Schema, round_size: usize) -> Vec<BTreeSet<ObjectId>> {
+    // What needs a member of an extension refers only to the extension.
+    let mut members: BTreeMap<ObjectId, Vec<&Record>> = BTreeMap::new();
+    for record in schema.records() {
+        if let Some(extension) = record.extension {
+            members.entry(extension).or_default().push(record);
+        }
+    }
     let mut rounds = Vec::new();
     let mut round = BTreeSet::new();
     let mut planned = BTreeSet::new();
@@ -89,7 +96,8 @@ fn rounds(schema: &Schema, round_size: usize) -> Vec<BTreeSet<ObjectId>> {
         }
         let added = schema.closure(id, |record| {
             let referred = record.references().filter_map(|id| schema.get(id));
-            let needed = referred.chain(schema.origin(record));
+            let members = members.get(&record.id).into_iter().flatten().copied();
+            let needed = referred.chain(schema.origin(record)).chain(members);
             needed.filter(|other| !round.contains(&other.id)).collect()
         });
         for record in added {

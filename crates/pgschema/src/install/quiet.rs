@@ -24,7 +24,7 @@ pub fn without_event_triggers<T>(
     }
     // Ordinary triggers do not fire for a replica. Those that still would are disabled.
     let becoming_replica = attempt(conn, "set local session_replication_role = replica")?;
-    let mut restore = String::new();
+    let mut disabled = Vec::new();
     for trigger in &triggers {
         let enable = match (trigger.text(1)?, becoming_replica) {
             ("A", _) => "enable always",
@@ -33,13 +33,20 @@ pub fn without_event_triggers<T>(
             _ => continue,
         };
         // No other session sees it disabled, since it is enabled again before the commit.
-        let alter = format!("alter event trigger {}", ident(trigger.text(0)?));
+        let name = trigger.text(0)?;
+        let alter = format!("alter event trigger {}", ident(name));
         if attempt(conn, &format!("{alter} disable"))? == Attempt::Done {
-            restore += &format!("{alter} {enable};");
+            disabled.push((name, format!("{alter} {enable}")));
         }
     }
     let value = work(conn)?;
-    conn.execute(&restore)?;
+    // Undoing a first copy drops the triggers that it made.
+    let exists = "select from pg_catalog.pg_event_trigger where evtname = $1";
+    for (name, enable) in disabled {
+        if !conn.query(exists, &[name])?.is_empty() {
+            conn.execute(&enable)?;
+        }
+    }
     Ok(value)
 }
 

@@ -6,7 +6,9 @@ use txferry_pgwire::{ident, literal};
 
 use super::sql::{self, when};
 use super::{Phase, Planner, order, silence};
+use crate::advance::Delta;
 use crate::record::{Attribute, Def, Relation};
+use crate::schema::DEFAULT_PRIVILEGES;
 use crate::{Record, Schema};
 
 /// Drops what a first copy made, however far it got.
@@ -40,7 +42,26 @@ pub(super) fn undo(schema: &Schema) -> Vec<String> {
             sql::execute(&drop(member))
         )));
     }
+    statements.extend(reset_default_privileges(schema));
     statements
+}
+
+/// A copy sets the default privileges last. If they stayed, they would be granted on all that the
+/// next copy makes.
+fn reset_default_privileges(schema: &Schema) -> Vec<String> {
+    let nothing = Schema::empty(schema.settings.clone());
+    let delta = Delta::default();
+    let mut planner = Planner::new(schema, &nothing, &delta);
+    for record in schema.referrers(DEFAULT_PRIVILEGES) {
+        if !schema.is_shared(record) {
+            planner.default_privileges(Some(record), None);
+        }
+    }
+    let never_set = "invalid_schema_name OR undefined_object OR insufficient_privilege";
+    let actions = planner.finish().into_iter();
+    actions
+        .map(|action| sql::tolerant(&action.sql, never_set))
+        .collect()
 }
 
 impl<'a> Planner<'a> {
