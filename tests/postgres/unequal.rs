@@ -193,6 +193,26 @@ fn a_generated_value_that_comes_out_otherwise_is_named() {
 }
 
 #[test]
+fn indexes_that_share_such_a_function_are_all_built() {
+    let [source, target] = [Version::Usual, Version::Newest].map(Cluster::lease);
+    let trial = Trial::between(
+        source,
+        target,
+        "create function trimmed(text) returns text language sql immutable as 'select btrim($1)';
+         create function plain(text) returns text language sql immutable
+           as 'select lower(trimmed($1))';
+         create table place as select md5(n::text) as name from generate_series(1, 20000) n;
+         create index on place (plain(name));
+         create index on place (plain(name) desc);
+         create index on place using hash (plain(name));
+         create unique index on place (plain(name))",
+    );
+    trial.ferry.catch_up().names("SET search_path");
+    let indexes = "select count(*) from pg_indexes where tablename = 'place'";
+    assert_eq!(trial.target.sql(indexes), "4");
+}
+
+#[test]
 fn an_indexed_function_with_unqualified_names_reaches_a_newer_server() {
     let [source, target] = [Version::Usual, Version::Newest].map(Cluster::lease);
     let trial = Trial::between(

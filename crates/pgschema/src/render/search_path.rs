@@ -15,6 +15,9 @@ const NOT_FOUND: &str = "undefined_function OR undefined_table OR undefined_obje
 const OWN_PATH: &str = "(SELECT pg_catalog.substr(setting, 13) \
     FROM pg_catalog.unnest(proconfig) setting \
     WHERE setting LIKE 'search\\_path=%')";
+/// Indexes are built in parallel, and of two sessions that alter one function, one fails. So they
+/// take turns, by an advisory lock of this class on the function.
+const LOCK_CLASS: u32 = u32::from_be_bytes(*b"txfp");
 
 impl Planner<'_> {
     fn narrows_search_path(&self) -> bool {
@@ -55,7 +58,11 @@ impl Planner<'_> {
         let body = format!(
             "DECLARE routine pg_catalog.regprocedure; BEGIN {run} EXCEPTION WHEN {NOT_FOUND} THEN \
              FOR routine IN SELECT oid FROM pg_catalog.pg_proc WHERE oid IN ({routines}) \
-             AND prokind = 'f' AND {OWN_PATH} IS NULL LOOP \
+             AND prokind = 'f' AND {OWN_PATH} IS NULL ORDER BY oid LOOP \
+             PERFORM pg_catalog.pg_advisory_xact_lock({LOCK_CLASS}, \
+             routine::pg_catalog.oid::pg_catalog.int4); \
+             CONTINUE WHEN (SELECT {OWN_PATH} FROM pg_catalog.pg_proc WHERE oid = routine) \
+             IS NOT NULL; \
              EXECUTE pg_catalog.format('ALTER FUNCTION %s SET search_path \
              FROM CURRENT', routine); {warning} END LOOP; {run} END;",
             run = sql::execute(&statement),
