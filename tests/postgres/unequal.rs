@@ -192,16 +192,20 @@ fn a_generated_value_that_comes_out_otherwise_is_named() {
     }
 }
 
-#[test]
-fn indexes_that_share_such_a_function_are_all_built() {
+/// A move to the newest server. `setup` may use `plain`, which calls a function without its schema.
+fn upgrade_with_unqualified_function(setup: &str) -> Trial {
+    let functions = "
+        create function trimmed(text) returns text language sql immutable as 'select btrim($1)';
+        create function plain(text) returns text language sql immutable
+          as 'select lower(trimmed($1))'";
     let [source, target] = [Version::Usual, Version::Newest].map(Cluster::lease);
-    let trial = Trial::between(
-        source,
-        target,
-        "create function trimmed(text) returns text language sql immutable as 'select btrim($1)';
-         create function plain(text) returns text language sql immutable
-           as 'select lower(trimmed($1))';
-         create table place as select md5(n::text) as name from generate_series(1, 20000) n;
+    Trial::between(source, target, &format!("{functions}; {setup}"))
+}
+
+#[test]
+fn indexes_that_share_an_unqualified_function_are_all_built() {
+    let trial = upgrade_with_unqualified_function(
+        "create table place as select md5(n::text) as name from generate_series(1, 20000) n;
          create index on place (plain(name));
          create index on place (plain(name) desc);
          create index on place using hash (plain(name));
@@ -214,14 +218,8 @@ fn indexes_that_share_such_a_function_are_all_built() {
 
 #[test]
 fn an_indexed_function_with_unqualified_names_reaches_a_newer_server() {
-    let [source, target] = [Version::Usual, Version::Newest].map(Cluster::lease);
-    let trial = Trial::between(
-        source,
-        target,
-        "create function trimmed(text) returns text language sql immutable as 'select btrim($1)';
-         create function plain(text) returns text language sql immutable
-           as 'select lower(trimmed($1))';
-         create table place (id int primary key, name text);
+    let trial = upgrade_with_unqualified_function(
+        "create table place (id int primary key, name text);
          create unique index on place (plain(name));
          insert into place values (1, ' A ');
          create materialized view names as select plain(name) from place",
