@@ -4,7 +4,7 @@ use txferry_core::{Error, Result};
 use txferry_hive::Hive;
 use txferry_job::Backend;
 use txferry_pgwire::ConnInfo;
-use txferry_postgres::{Postgres, Roles};
+use txferry_postgres::{Options, Postgres, Roles};
 
 use crate::cli::{HiveFlags, Mapping};
 
@@ -53,6 +53,14 @@ impl Engine {
         }
     }
 
+    /// Refuses a command or a flag that only PostgreSQL's engine has.
+    pub fn expect_postgres(self, word: &str) -> Result<()> {
+        match self {
+            Engine::Postgres => Ok(()),
+            Engine::Hive => Err(Error::usage(format!("{word} is for PostgreSQL"))),
+        }
+    }
+
     /// The back end, for a command that has no flags for Hive's copying.
     pub fn backend(self, mapping: &Mapping) -> Result<Box<dyn Backend + Send + Sync>> {
         self.backend_with(mapping, &())
@@ -77,6 +85,9 @@ impl Engine {
                 if mapping.no_owner || !mapping.map_role.is_empty() {
                     return Err(Error::usage("--no-owner and --map-role are for PostgreSQL"));
                 }
+                if mapping.rows_only {
+                    return Err(Error::usage("--rows-only is for PostgreSQL"));
+                }
                 let mut hive = Hive::default();
                 hive.target_db.clone_from(&mapping.target_db);
                 flags.apply(&mut hive);
@@ -88,10 +99,15 @@ impl Engine {
 
 /// PostgreSQL's back end as itself, for the commands that only it has.
 pub fn postgres(mapping: &Mapping) -> Postgres {
+    let roles = Roles {
+        no_owner: mapping.no_owner,
+        map: mapping.map_role.iter().cloned().collect(),
+    };
     Postgres {
-        roles: Roles {
-            no_owner: mapping.no_owner,
-            map: mapping.map_role.iter().cloned().collect(),
+        options: Options {
+            roles,
+            rows_only: mapping.rows_only,
+            reconcile: false,
         },
     }
 }

@@ -240,6 +240,15 @@ impl Readable for Status {
             self.events_read, self.events_nullified, self.last_event_id
         );
         add("events", &events);
+        for (label, names) in [("skipped", &self.skipped), ("syncing", &self.syncing)] {
+            for name in names.iter().take(TABLES_SHOWN) {
+                add(label, name);
+            }
+            if names.len() > TABLES_SHOWN {
+                let hidden = names.len() - TABLES_SHOWN;
+                add("", &format!("and {hidden} more, which --json lists"));
+            }
+        }
         for entry in &self.txn_map {
             let transaction = format!(
                 "{} is {} on the target as {} ({})",

@@ -102,10 +102,14 @@ pub enum Command {
     #[command(after_help = "Example:
   txferry doctor --from postgres://old/shop --to postgres://new/shop")]
     Doctor(InspectArgs),
-    /// Copy one table again (PostgreSQL)
+    /// Make one object equal again, or bring back a skipped or missing one (PostgreSQL)
     #[command(after_help = "Example:
   txferry resync public.orders --from postgres://old/shop --to postgres://new/shop")]
     Resync(ResyncArgs),
+    /// Set an object aside, with what depends on it, so that the rest goes on (PostgreSQL)
+    #[command(after_help = "Example:
+  txferry skip public.report --from postgres://old/shop --to postgres://new/shop --yes")]
+    Skip(SkipArgs),
     /// Block writes on the source, and make the target exact and ready (PostgreSQL)
     #[command(after_help = "Examples:
   txferry cutover --from postgres://old/shop --to postgres://new/shop --timeout 10s --yes
@@ -185,6 +189,9 @@ pub struct Mapping {
     #[arg(long, value_name = "OLD=NEW", help_heading = "PostgreSQL")]
     #[arg(value_parser = values::role_pair)]
     pub map_role: Vec<(String, String)>,
+    /// Leave the target's schema to its owner: match tables and columns by name, and cast values
+    #[arg(long, help_heading = "PostgreSQL")]
+    pub rows_only: bool,
     /// The database's name on the target, if not the source's
     #[arg(long, value_name = "NAME", help_heading = "Hive")]
     pub target_db: Option<String>,
@@ -195,7 +202,7 @@ pub struct CopyArgs {
     /// How many tables or files to copy at once [default: 4 for PostgreSQL, 8 for Hive]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=256))]
     copy_threads: Option<u16>,
-    /// Copy at most so much a second (500kB, 20MB, 1GiB); for PostgreSQL, in the first copy
+    /// Copy at most so much a second (500kB, 20MB, 1GiB); for PostgreSQL, in a copy or a sync
     #[arg(long, value_name = "SIZE", value_parser = values::rate)]
     max_bandwidth: Option<u64>,
 }
@@ -238,6 +245,9 @@ pub struct RunArgs {
     /// Exit once the target holds all that was committed when the command started
     #[arg(long)]
     pub until_caught_up: bool,
+    /// First make a target that already holds the objects equal, changing only what differs
+    #[arg(long, help_heading = "PostgreSQL")]
+    pub reconcile: bool,
     /// Apply every event, even those that a later one undoes
     #[arg(long)]
     pub no_nullify: bool,
@@ -348,10 +358,30 @@ pub struct InspectArgs {
 
 #[derive(Args)]
 pub struct ResyncArgs {
-    /// The table, as schema.table
-    pub table: String,
+    /// A table or any other object, as schema.name
+    pub object: String,
     #[command(flatten)]
     pub ends: Ends,
+    #[command(flatten)]
+    pub copy: CopyArgs,
+}
+
+#[derive(Args)]
+pub struct SkipArgs {
+    /// A table or any other object, as the error names it
+    pub object: String,
+    /// The source, which a target that is fed by a dump does not need
+    #[arg(long, value_name = "URL")]
+    pub from: Option<String>,
+    #[command(flatten)]
+    pub target: TargetArg,
+    #[command(flatten)]
+    pub identity: Identity,
+    #[command(flatten)]
+    pub mapping: Mapping,
+    /// Do not ask for confirmation
+    #[arg(long, short)]
+    pub yes: bool,
 }
 
 #[derive(Args)]
@@ -368,6 +398,9 @@ pub struct CutoverArgs {
     /// Give up, and let the source take writes again, if the whole cutover takes longer than this
     #[arg(long, value_name = "TIME", default_value = "2m", value_parser = values::duration)]
     pub timeout: Duration,
+    /// Go ahead although some objects are skipped
+    #[arg(long)]
+    pub allow_skipped: bool,
     /// Let the source take writes again
     #[arg(long)]
     pub undo: bool,

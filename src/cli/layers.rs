@@ -13,8 +13,9 @@ use toml::{Table, Value};
 use txferry_core::{Error, Result};
 
 /// Flags that say what one call does, not how a replication is set up.
-const NEVER_STORED: [&str; 11] = [
+const NEVER_STORED: [&str; 13] = [
     "after",
+    "allow-skipped",
     "bootstrap",
     "config",
     "explain",
@@ -22,6 +23,7 @@ const NEVER_STORED: [&str; 11] = [
     "json",
     "max",
     "nullify",
+    "reconcile",
     "undo",
     "version",
     "yes",

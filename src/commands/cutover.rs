@@ -1,10 +1,8 @@
 //! `txferry cutover`, and its `--undo`.
 
-use std::time::Duration;
-
 use txferry_core::{Error, Result, Stop};
 use txferry_job::Job;
-use txferry_postgres::Postgres;
+use txferry_postgres::{CutoverTerms, Postgres};
 
 use super::confirm::confirm;
 use super::job::new_job;
@@ -26,7 +24,11 @@ pub fn cutover(args: CutoverArgs, stop: &Stop) -> Result<()> {
             if !args.yes {
                 confirm(&format!("block all writes to {}", describe(from)?), stop)?;
             }
-            cut_over(&postgres, &job, from, to, args.timeout)?
+            let terms = CutoverTerms {
+                timeout: args.timeout,
+                allow_skipped: args.allow_skipped,
+            };
+            cut_over(&postgres, &job, from, to, terms)?
         }
         _ => undo(&postgres, &job, from)?,
     };
@@ -39,9 +41,9 @@ fn cut_over(
     job: &Job,
     from: &str,
     to: &str,
-    timeout: Duration,
+    terms: CutoverTerms,
 ) -> Result<Vec<String>> {
-    let Some(report) = watch::shown(job, || postgres.cutover(job, from, to, timeout))? else {
+    let Some(report) = watch::shown(job, || postgres.cutover(job, from, to, terms))? else {
         let line = "this replication was cut over already; nothing was changed";
         return Ok(vec![line.to_owned()]);
     };

@@ -8,6 +8,7 @@ mod job;
 mod manual;
 mod remove;
 mod replicate;
+mod skip;
 
 use txferry_core::{Result, Stop};
 
@@ -30,6 +31,7 @@ pub fn perform(command: Command, stop: &Stop) -> Result<Verdict> {
         Command::Dump(args) => replicate::dump(args, stop)?,
         Command::Load(args) => replicate::load(args, stop)?,
         Command::Resync(args) => replicate::resync(args, stop)?,
+        Command::Skip(args) => skip::skip(args, stop)?,
         Command::Cutover(args) => cutover::cutover(args, stop)?,
         Command::Drop(args) => remove::remove(args, stop)?,
         Command::Demo => crate::demo::run(stop)?,

@@ -16,7 +16,13 @@ pub fn run(args: RunArgs, stop: &Stop) -> Result<()> {
     job.nullify = !args.no_nullify;
     job.until_caught_up = args.until_caught_up;
     job.copy_limits = args.copy.into();
-    let backend = engine.backend_with(&args.ends.mapping, &args.hive)?;
+    let mut backend = engine.backend_with(&args.ends.mapping, &args.hive)?;
+    if args.reconcile {
+        engine.expect_postgres("--reconcile")?;
+        let mut postgres = backends::postgres(&args.ends.mapping);
+        postgres.options.reconcile = true;
+        backend = Box::new(postgres);
+    }
     job.monitor.update(|now| now.state = State::CatchingUp);
     if let Some(address) = args.listen {
         start_listening(address, engine, &job, &args.ends)?;
@@ -56,6 +62,12 @@ pub fn dump(args: DumpArgs, stop: &Stop) -> Result<()> {
 
 pub fn load(args: LoadArgs, stop: &Stop) -> Result<()> {
     let to = &args.target.to;
+    if args.mapping.rows_only {
+        return Err(
+            Error::usage("--rows-only needs the source, to compare with")
+                .with_help("use `txferry run`"),
+        );
+    }
     let backend = Engine::of(None, Some(to))?.backend_with(&args.mapping, &args.hive)?;
     let mut job = new_job(&args.identity, to, stop)?;
     job.nullify = !args.no_nullify;
@@ -64,11 +76,10 @@ pub fn load(args: LoadArgs, stop: &Stop) -> Result<()> {
 }
 
 pub fn resync(args: ResyncArgs, stop: &Stop) -> Result<()> {
-    let (engine, job) = engine_and_job(&args.ends, stop)?;
-    if engine != Engine::Postgres {
-        return Err(Error::usage("resync is for PostgreSQL"));
-    }
+    let (engine, mut job) = engine_and_job(&args.ends, stop)?;
+    engine.expect_postgres("resync")?;
+    job.copy_limits = args.copy.into();
     let postgres = backends::postgres(&args.ends.mapping);
     let (from, to) = args.ends.urls();
-    watch::shown(&job, || postgres.resync(&job, from, to, &args.table))
+    watch::shown(&job, || postgres.resync(&job, from, to, &args.object))
 }

@@ -38,6 +38,7 @@ struct Details {
     code: Option<String>,
     note: Option<String>,
     help: Option<String>,
+    object: Option<String>,
 }
 
 impl Error {
@@ -48,6 +49,7 @@ impl Error {
             code: None,
             note: None,
             help: None,
+            object: None,
         }))
     }
 
@@ -106,6 +108,17 @@ impl Error {
     pub fn with_help(mut self, help: impl Into<String>) -> Self {
         self.0.help = Some(help.into());
         self
+    }
+
+    /// Names the object that the target has refused, as `skip` takes it.
+    #[must_use]
+    pub fn about(mut self, object: impl Into<String>) -> Self {
+        self.0.object = Some(object.into());
+        self
+    }
+
+    pub fn object(&self) -> Option<&str> {
+        self.0.object.as_deref()
     }
 
     pub fn kind(&self) -> ErrorKind {

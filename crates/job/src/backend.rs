@@ -95,6 +95,10 @@ pub struct Status {
     pub txn_map: Vec<MapEntry>,
     pub tables: Vec<TableProgress>,
     pub copy: Option<CopyProgress>,
+    /// The objects that were set aside on request, with those that depend on them.
+    pub skipped: Vec<String>,
+    /// The objects that do not follow the source until they have been made equal again.
+    pub syncing: Vec<String>,
     /// Why the target is no working replica, however small its lag.
     #[serde(skip)]
     pub unfit: Option<&'static str>,

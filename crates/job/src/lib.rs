@@ -1,6 +1,7 @@
 //! What the command line and a back end tell one another, and the tools that both engines use to
 //! run a job: retries, a pool of workers, a throttle and a folder lock.
 
+mod argument;
 mod backend;
 mod copy_progress;
 mod findings;
@@ -10,6 +11,7 @@ mod monitor;
 mod retry;
 pub mod workers;
 
+pub use argument::as_argument;
 pub use backend::{
     Backend, Difference, EventQuery, Finding, Job, ListedEvent, MapEntry, Severity, Status,
 };

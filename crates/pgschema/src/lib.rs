@@ -14,6 +14,8 @@ mod advance;
 mod compare;
 mod control;
 pub mod install;
+mod names;
+mod reconcile;
 mod record;
 mod rehearsal;
 mod reload;
@@ -25,6 +27,7 @@ mod statements;
 mod tasks;
 
 pub use control::{Change, ControlEvent};
+pub use reconcile::{Clearing, Completion, Reconciler};
 pub use record::{Column, FORMAT, Generated, Record, Table};
 pub use rehearsal::{Rehearsal, Step};
-pub use schema::{FirstCopy, Roles, Schema, SchemaUpdate, Settings};
+pub use schema::{Ddl, FirstCopy, Roles, Schema, SchemaUpdate, Settings};

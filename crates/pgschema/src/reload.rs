@@ -55,6 +55,21 @@ impl Schema {
         )
     }
 
+    /// As [`Schema::end_sync`], where some of those constraints may exist already.
+    pub fn restore_constraints(&mut self, table: ObjectId) -> Vec<String> {
+        let all_present = Schema {
+            needs_sync: RedBlackTreeSetSync::default(),
+            ..self.clone()
+        };
+        let delta = Delta {
+            touched: self.suspendable(table).collect(),
+            ..Delta::default()
+        };
+        let mut statements = render::statements(&all_present, self, &delta);
+        statements.extend(self.end_sync(table));
+        statements
+    }
+
     /// Puts back the constraints of emptied tables whose rows were nullified. To be called before
     /// each commit.
     pub fn finish_syncs(&mut self) -> Vec<String> {
@@ -103,6 +118,13 @@ impl Schema {
         }
         let mut held = self.emptied.iter().chain(self.needs_sync.iter());
         held.any(|held| self.lineage(*held).iter().any(|record| record.id == table))
+    }
+
+    /// The schema without the constraints that are lifted at this moment.
+    #[must_use]
+    pub fn standing(&self) -> Schema {
+        let lifted = self.around_held_tables();
+        self.without(&lifted.filter(|id| self.present(*id).is_none()).collect())
     }
 
     /// The record, if its object exists on the target at this moment.

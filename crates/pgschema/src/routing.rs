@@ -1,8 +1,8 @@
-//! Hash partitions whose rows lie otherwise on the target.
+//! Tables whose rows may lie in other partitions on the target.
 //!
 //! An enum's value hashes by its OID, as a `regclass` does, and OIDs differ between servers. So the
 //! rows of such a partition are written through the partitioned table, and only that table as a
-//! whole is equal at both ends.
+//! whole is equal at both ends. The same goes for every table of a target that has its own schema.
 
 use txferry_core::ObjectId;
 use txferry_pgwire::ident;
@@ -16,6 +16,9 @@ const TYPES: u64 = 1247 << 32;
 impl Schema {
     /// The table through which a partition's rows must be written, if they cannot be written to it.
     pub fn routing_root(&self, table: ObjectId) -> Option<ObjectId> {
+        if self.settings.rows_only {
+            return self.root_by_name(table);
+        }
         self.get(table)?.relation()?.bound.as_ref()?;
         let root = self
             .lineage(table)
@@ -33,6 +36,26 @@ impl Schema {
             .windows(2)
             .all(|pair| pair[0].logged == pair[1].logged)
             .then_some(root.id)
+    }
+
+    /// The table whose namesake takes the rows, where the target's partitions are its own. A table
+    /// that others inherit from has none, since its rows must be told from theirs.
+    fn root_by_name(&self, table: ObjectId) -> Option<ObjectId> {
+        let record = self
+            .get(table)
+            .filter(|record| record.relkind() == Some('r'))?;
+        if record.relation()?.bound.is_some() {
+            return self.lineage(table).last().map(|root| root.id);
+        }
+        self.children(table).next().is_none().then_some(table)
+    }
+
+    /// What follows FROM to reach a table's rows on the target, with those of its other receivers.
+    pub fn scan_name(&self, table: ObjectId) -> Option<String> {
+        match self.routing_root(table) {
+            Some(root) => self.sql_name(root),
+            None => Some(format!("ONLY {}", self.sql_name(table)?)),
+        }
     }
 
     /// The tables that can hold one of this table's rows on the target: itself, or all below its
@@ -55,6 +78,10 @@ impl Schema {
 
     /// SQL that deletes the rows of all of a table's receivers, whatever foreign keys there are.
     pub fn delete_all(&self, table: ObjectId) -> Vec<String> {
+        if self.settings.rows_only {
+            let delete = |name| format!("DELETE FROM {name}");
+            return Vec::from_iter(self.scan_name(table).map(delete));
+        }
         let mut statements = Vec::new();
         for receiver in self.receivers(table) {
             let (off, on) = render::silence(self, receiver, |_| true);

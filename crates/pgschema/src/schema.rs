@@ -32,30 +32,43 @@ pub struct Settings {
     /// Major versions.
     pub source_version: u32,
     pub target_version: u32,
+    /// The target's schema is its owner's, so no DDL is made for it.
+    pub rows_only: bool,
 }
 
-/// The DDL of a first copy. Each string is one statement.
+/// One statement for the target.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Ddl {
+    pub sql: String,
+    /// The name of the object that it is for, as `skip` takes it.
+    pub object: Option<String>,
+}
+
+impl From<String> for Ddl {
+    fn from(sql: String) -> Self {
+        Self { sql, object: None }
+    }
+}
+
+/// The DDL of a first copy.
 #[derive(Clone, Debug, Default)]
 pub struct FirstCopy {
     /// The schemas, the extensions, and the tables that
     /// [configure](Schema::configures_extension) those. The rows of these tables come next.
-    pub extensions: Vec<String>,
-    pub before_rows: Vec<String>,
+    pub extensions: Vec<Ddl>,
+    pub before_rows: Vec<Ddl>,
     /// Groups that may run in parallel.
-    pub indexes: Vec<Vec<String>>,
+    pub indexes: Vec<Vec<Ddl>>,
     /// The remaining objects that a value can name.
-    pub after_indexes: Vec<String>,
+    pub after_indexes: Vec<Ddl>,
     /// Constraints, triggers, privileges and refreshes, which wait for the rows of every table.
-    pub after_rows: Vec<String>,
-    /// Drops whatever part of all that exists, but for schemas, extensions and what replications
-    /// may share.
-    pub undo: Vec<String>,
+    pub after_rows: Vec<Ddl>,
 }
 
 /// What one command comes to on the target.
 #[derive(Clone, Debug, Default)]
 pub struct SchemaUpdate {
-    pub statements: Vec<String>,
+    pub statements: Vec<Ddl>,
     /// The records that changed, or with `None` went.
     pub stored: Vec<(ObjectId, Option<Record>)>,
     pub warnings: Vec<String>,
@@ -105,6 +118,10 @@ impl Schema {
             first_ids,
             settings,
         }
+    }
+
+    pub fn settings(&self) -> &Settings {
+        &self.settings
     }
 
     pub fn get(&self, id: ObjectId) -> Option<&Record> {
@@ -264,7 +281,7 @@ impl Schema {
     }
 
     /// The table and all its descendants.
-    pub(crate) fn family(&self, table: ObjectId) -> Vec<&Record> {
+    pub fn family(&self, table: ObjectId) -> Vec<&Record> {
         self.closure(table, |record| self.children(record.id).collect())
     }
 

@@ -26,6 +26,9 @@ impl Schema {
     pub fn always_triggers(&self, table: ObjectId) -> (Vec<String>, Vec<String>) {
         let mut lift = Vec::new();
         let mut restore = Vec::new();
+        if self.settings.rows_only {
+            return (lift, restore);
+        }
         for receiver in self.receivers(table) {
             let (off, on) = render::silence(self, receiver, |_| true);
             lift.extend(off);
@@ -45,6 +48,9 @@ impl Schema {
     /// back in the same transaction without looking at any row. `None` if there are no such
     /// checks.
     pub fn lift_checks(&self, table: ObjectId) -> Option<(Vec<String>, Vec<String>)> {
+        if self.settings.rows_only {
+            return None;
+        }
         let (lift, restore) = render::lift_checks(self, table)?;
         Some((
             render::without_event_triggers(self, vec![lift]),
@@ -58,7 +64,7 @@ impl Schema {
         let lent = self.records().filter(|record| {
             record
                 .relation()
-                .is_some_and(|table| table.full_for_nothing)
+                .is_some_and(|table| table.full_for_nothing && !self.settings.rows_only)
         });
         lent.map(|table| {
             format!(
@@ -70,7 +76,13 @@ impl Schema {
     }
 
     pub fn first_copy(&self) -> FirstCopy {
-        render::first_copy(self)
+        render::first_copy(&render::Gap::whole(self))
+    }
+
+    /// Drops whatever part of a first copy exists, but for schemas, extensions and what
+    /// replications may share.
+    pub fn undo(&self) -> Vec<String> {
+        render::undo(self)
     }
 
     /// Takes the changes of one command, and returns what makes the target follow.
@@ -109,7 +121,7 @@ impl Schema {
             .touched
             .extend(self.around_held_tables().chain(before.around_held_tables()));
         Ok(SchemaUpdate {
-            statements: render::statements(&before, self, &delta),
+            statements: render::ddl(&before, self, &delta),
             stored,
             warnings: delta.warnings,
         })

@@ -16,20 +16,21 @@ mod server;
 mod state;
 mod sync;
 
-use std::time::Duration;
-
 use txferry_core::Result;
 use txferry_job::{Backend, Difference, EventQuery, Finding, Job, ListedEvent, Status};
 use txferry_pgwire::ConnInfo;
 
-pub use commands::cutover::Report as CutoverReport;
+pub use commands::cutover::{Report as CutoverReport, Terms as CutoverTerms};
+pub use commands::run::Options;
 pub use txferry_pgschema::Roles;
 
-use crate::commands::{cutover, doctor, dump, events, load, remove, resync, run, status, verify};
+use crate::commands::{
+    cutover, doctor, dump, events, load, remove, resync, run, skip, status, verify,
+};
 
 #[derive(Clone, Debug, Default)]
 pub struct Postgres {
-    pub roles: Roles,
+    pub options: Options,
 }
 
 impl Postgres {
@@ -40,14 +41,14 @@ impl Postgres {
         job: &Job,
         from: &str,
         to: &str,
-        timeout: Duration,
+        terms: CutoverTerms,
     ) -> Result<Option<CutoverReport>> {
         cutover::cutover(
             job,
             &ConnInfo::parse(from)?,
             &ConnInfo::parse(to)?,
-            &self.roles,
-            timeout,
+            &self.options.roles,
+            terms,
         )
     }
 
@@ -56,14 +57,26 @@ impl Postgres {
         cutover::undo(job, &ConnInfo::parse(from)?)
     }
 
-    /// Copies one table anew, with `run` going or not.
-    pub fn resync(&self, job: &Job, from: &str, to: &str, table: &str) -> Result<()> {
+    /// Sets an object aside. Returns its name, and those of the objects that go with it.
+    pub fn skip(
+        &self,
+        job: &Job,
+        from: Option<&str>,
+        to: &str,
+        object: &str,
+    ) -> Result<Vec<String>> {
+        let from = from.map(ConnInfo::parse).transpose()?;
+        skip::skip(job, from.as_ref(), &ConnInfo::parse(to)?, object)
+    }
+
+    /// Makes one object equal again, with `run` going or not.
+    pub fn resync(&self, job: &Job, from: &str, to: &str, object: &str) -> Result<()> {
         resync::resync(
             job,
             &ConnInfo::parse(from)?,
             &ConnInfo::parse(to)?,
-            &self.roles,
-            table,
+            &self.options,
+            object,
         )
     }
 }
@@ -74,7 +87,7 @@ impl Backend for Postgres {
             job,
             &ConnInfo::parse(from)?,
             &ConnInfo::parse(to)?,
-            &self.roles,
+            &self.options,
         )
     }
 
@@ -84,7 +97,7 @@ impl Backend for Postgres {
 
     fn load(&self, job: &Job, place: &str, to: &str, prune: bool) -> Result<()> {
         let to = ConnInfo::parse(to)?;
-        load::load(job, place, &to, &self.roles)?;
+        load::load(job, place, &to, &self.options.roles)?;
         if prune {
             load::prune(job, place, &to)
         } else {
@@ -110,7 +123,7 @@ impl Backend for Postgres {
             job,
             &ConnInfo::parse(from)?,
             &ConnInfo::parse(to)?,
-            &self.roles,
+            &self.options,
         )
     }
 
@@ -119,7 +132,7 @@ impl Backend for Postgres {
             job,
             &ConnInfo::parse(from)?,
             &ConnInfo::parse(to)?,
-            &self.roles,
+            &self.options,
         )
     }
 

@@ -1,8 +1,7 @@
 //! The log between a capture and a loader in one process, and the messages that go with it.
 //!
 //! The capture holds the [`FeedWriter`], and sends a [`Delivery`]. The loader holds the
-//! [`FeedReader`], and sends [`Feedback`], and now and then a [`SyncRequest`]. Neither can change
-//! what the other has said.
+//! [`FeedReader`], and sends [`Feedback`]. Neither can change what the other has said.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -13,7 +12,6 @@ use txferry_core::{EventId, Position, Result};
 use txferry_log::Log;
 
 use crate::confirmation::{self, OpenPrepares};
-use crate::model::SyncRequest;
 use crate::payload::Time;
 use crate::schedule::Phase;
 
@@ -95,7 +93,6 @@ impl Delivered {
 struct Messages {
     delivered: Mutex<Delivered>,
     feedback: Mutex<Feedback>,
-    sync_request: Mutex<Option<SyncRequest>>,
 }
 
 /// The two ends of a feed. The loader counts as detached from `now` until its first feedback.
@@ -113,7 +110,6 @@ pub fn open(log: Log, now: Instant) -> (FeedWriter, FeedReader) {
     let messages = Arc::new(Messages {
         delivered: Mutex::new(delivered),
         feedback: Mutex::new(feedback),
-        sync_request: Mutex::new(None),
     });
     let writer = FeedWriter {
         log: log.clone(),
@@ -184,10 +180,6 @@ impl FeedWriter {
         }
         Ok(self.prepares.sync(&self.log)?.max(feedback.durable))
     }
-
-    pub fn take_sync_request(&mut self) -> Option<SyncRequest> {
-        self.messages.sync_request.lock().take()
-    }
 }
 
 /// The loader's end of a feed. Each new loader gets a clone.
@@ -222,9 +214,5 @@ impl FeedReader {
         if !matches!(feedback.loader, LoaderState::Detached(_)) {
             feedback.loader = LoaderState::Detached(now);
         }
-    }
-
-    pub fn request_sync(&self, request: SyncRequest) {
-        *self.messages.sync_request.lock() = Some(request);
     }
 }

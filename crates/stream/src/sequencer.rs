@@ -364,5 +364,5 @@ fn changes_missing(txn: SourceTxnId) -> Error {
     ))
     .with_code(CHANGES_MISSING)
     .with_note("the source no longer has them, and the log that did is gone")
-    .with_help("restore the state folder, or start afresh with `txferry drop` and an empty target")
+    .with_help("restore the state folder, or mend the target with `txferry run --reconcile`")
 }

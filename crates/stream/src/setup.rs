@@ -21,6 +21,9 @@ pub struct Setup {
     /// The dump whose event ids the target's progress refers to, if it is fed by one.
     #[serde(default)]
     pub dump: Option<String>,
+    /// The target's schema is its owner's.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub rows_only: bool,
 }
 
 impl Setup {
@@ -45,6 +48,7 @@ impl Setup {
             roles: self.roles.clone(),
             source_version: self.source_version,
             target_version,
+            rows_only: self.rows_only,
         }
     }
 }
@@ -72,7 +76,10 @@ pub fn check_source(name: &str, stored: &Setup, source: &str) -> Result<()> {
         "the target's replication {name:?} belongs to another source"
     ))
     .with_note("nothing was changed")
-    .with_help("check which source and target were meant, or give this replication another --name"))
+    .with_help(
+        "check which source and target were meant, or give this replication another --name; to \
+         follow this source instead, run `txferry drop --to …` and then `txferry run --reconcile`",
+    ))
 }
 
 /// The error for a target that lacks the replication.

@@ -67,6 +67,7 @@ pub(crate) fn changed_unseen(table: &str) -> Error {
     ))
     .with_note("the target is as it was before the first row of the new shape")
     .with_help(format!(
-        "run `txferry resync {table}`, which brings the schema across and copies the table anew"
+        "run `txferry resync {}`, which brings the schema across and makes the table equal again",
+        txferry_job::as_argument(table)
     ))
 }

@@ -3,7 +3,6 @@
 //! A [`Session`] writes data within one transaction. The [`Target`] owns the loader's session,
 //! keeps the replication's stored state, and gives out further sessions for streaming workers.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use txferry_core::{ObjectId, Result, SourceTxnId, TargetTxnId};
@@ -81,7 +80,12 @@ pub trait Session {
 
     fn empty_tables(&mut self, model: &Model, tables: &[ObjectId], how: Emptying) -> Result<()>;
 
-    fn set_sequence(&mut self, sql_name: String, value: SequenceValue) -> Result<()>;
+    fn set_sequence(
+        &mut self,
+        model: &Model,
+        sequence: ObjectId,
+        value: SequenceValue,
+    ) -> Result<()>;
 
     /// Sets a savepoint. They are numbered by their depth.
     fn savepoint(&mut self, depth: usize) -> Result<()>;
@@ -150,9 +154,6 @@ pub trait Target {
 
     /// Stores a new time, at the same checkpoint.
     fn store_time(&mut self, progress: &Progress) -> Result<()>;
-
-    /// The tables that are stored as needing a sync. `txferry resync` adds to them.
-    fn tables_needing_sync(&mut self) -> Result<BTreeSet<ObjectId>>;
 
     /// Hears that a batch has started, and how fresh the target is until it ends.
     fn batch_started(&mut self, current_at: Time);

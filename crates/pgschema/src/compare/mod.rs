@@ -1,6 +1,7 @@
 //! Compares two databases' schemas, by the DDL that would make each object.
 
 mod locale;
+mod pairs;
 mod text;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -8,6 +9,7 @@ use std::sync::Arc;
 
 use txferry_core::ObjectPath;
 
+pub(crate) use self::pairs::are_same_text;
 use self::text::{Word, are_alike, essence, excerpt};
 use crate::record::Def;
 use crate::{Record, Roles, Schema, Settings, render};
@@ -57,35 +59,8 @@ impl Schema {
 
     /// Each object that `target` lacks, has too many or has otherwise, by name, with what differs.
     pub fn differences(&self, target: &Schema) -> Vec<(String, String)> {
-        let versions = [self, target].map(|schema| schema.settings.source_version);
-        let for_comparing = |schema: &Schema, map: &BTreeMap<String, String>| {
-            let roles = Roles {
-                no_owner: self.settings.roles.no_owner,
-                map: map.clone(),
-            };
-            let settings = Settings {
-                roles,
-                target_version: versions[0].min(versions[1]),
-                ..(*schema.settings).clone()
-            };
-            Schema {
-                settings: Arc::new(settings),
-                ..schema.clone()
-            }
-        };
-        let source = for_comparing(self, &self.settings.roles.map);
-        let target = for_comparing(target, &BTreeMap::new());
-        let source_extensions = source.extension_versions();
-        let target_extensions = target.extension_versions();
-        let comparison = Comparison {
-            between_versions: versions[0] != versions[1],
-            unlike_extensions: (source_extensions
-                .keys()
-                .chain(target_extensions.keys())
-                .copied())
-            .filter(|name| source_extensions.get(name) != target_extensions.get(name))
-            .collect(),
-        };
+        let (source, target) = self.for_comparing(target);
+        let comparison = Comparison::of(&source, &target);
         let mut theirs = target.described();
         let mut found = Vec::new();
         for (key, ours) in source.described() {
@@ -100,6 +75,30 @@ impl Schema {
             .filter(|object| !comparison.is_left_to_script(object));
         found.extend(extra.map(|object| (object.name, EXTRA.to_owned())));
         found
+    }
+
+    /// The two schemas, with settings under which equal objects have equal DDL.
+    fn for_comparing(&self, target: &Schema) -> (Schema, Schema) {
+        let oldest_version = (self.settings.source_version).min(target.settings.source_version);
+        let with_roles = |schema: &Schema, map: &BTreeMap<String, String>| {
+            let roles = Roles {
+                no_owner: self.settings.roles.no_owner,
+                map: map.clone(),
+            };
+            let settings = Settings {
+                roles,
+                target_version: oldest_version,
+                ..(*schema.settings).clone()
+            };
+            Schema {
+                settings: Arc::new(settings),
+                ..schema.clone()
+            }
+        };
+        (
+            with_roles(self, &self.settings.roles.map),
+            with_roles(target, &BTreeMap::new()),
+        )
     }
 
     /// As [`Schema::differences`], without the objects that are the target's own.
@@ -176,7 +175,19 @@ struct Comparison<'a> {
     unlike_extensions: BTreeSet<&'a str>,
 }
 
-impl Comparison<'_> {
+impl<'a> Comparison<'a> {
+    fn of(source: &'a Schema, target: &'a Schema) -> Self {
+        let on_source = source.extension_versions();
+        let on_target = target.extension_versions();
+        let names = on_source.keys().chain(on_target.keys()).copied();
+        Self {
+            between_versions: source.settings.source_version != target.settings.source_version,
+            unlike_extensions: names
+                .filter(|name| on_source.get(name) != on_target.get(name))
+                .collect(),
+        }
+    }
+
     fn has_other_script(&self, object: &Described) -> bool {
         object
             .extension

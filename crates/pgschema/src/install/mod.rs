@@ -50,7 +50,7 @@ pub const PORTABLE_ENCODING: &str =
     "CASE pg_catalog.getdatabaseencoding() WHEN 'SQL_ASCII' THEN 'SQL_ASCII' ELSE 'UTF8' END";
 
 /// A query for the number of a view's rows and a sum over them, the same in any encoding.
-pub(crate) fn digest_of(view: &str) -> String {
+pub fn digest_of(view: &str) -> String {
     let row = "pg_catalog.format('%s', ROW(v.*))";
     let hash = format!("pg_catalog.sha256(pg_catalog.convert_to({row}, {PORTABLE_ENCODING}))");
     let digits = format!("pg_catalog.left(pg_catalog.encode({hash}, 'hex'), 15)");

@@ -35,6 +35,11 @@ fn begins_here(relation: &Relation, column: &Attribute) -> bool {
     column.inherited == 0 && relation.of_type.is_none()
 }
 
+/// Whether the two have one type, whatever their modifiers and collations.
+fn is_same_type(one: &Attribute, other: &Attribute) -> bool {
+    one.type_key.0 == other.type_key.0
+}
+
 fn type_of(column: &Attribute) -> String {
     format!(
         "{}{}",
@@ -178,6 +183,10 @@ impl<'a> Planner<'a> {
             // The source rewrites nothing only if its session's time zone is UTC.
             [from, to] if from != to && TIMESTAMPS.contains(&from) && TIMESTAMPS.contains(&to) => {
                 format!(" USING {name} AT TIME ZONE 'UTC'")
+            }
+            // The source may have passed through other types, and any two meet in their text.
+            _ if self.disposable.is_some() && !is_same_type(known, column) => {
+                format!(" USING {name}::pg_catalog.text::{}", column.type_name)
             }
             _ => format!(" USING {name}::{}", column.type_name),
         }

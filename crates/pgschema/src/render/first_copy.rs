@@ -1,12 +1,12 @@
-//! Cuts the DDL that makes a whole schema into the stages of a first copy.
+//! Cuts the DDL that makes a schema, or what a target lacks of it, into the stages of a first copy.
 
 use std::collections::BTreeMap;
 
 use txferry_core::ObjectId;
 
-use super::{Action, Phase, from_nothing, objects, order, sql, teardown};
+use super::{Action, Gap, Phase, objects, order, sql};
 use crate::record::Def;
-use crate::{FirstCopy, Schema};
+use crate::{Ddl, FirstCopy, Record, Schema};
 
 /// The lists of a [`FirstCopy`], in the order in which they run.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -18,14 +18,16 @@ enum Stage {
     AfterRows,
 }
 
-pub(crate) fn first_copy(schema: &Schema) -> FirstCopy {
-    let mut copy = FirstCopy {
-        extensions: drop_public_schema(schema).into_iter().collect(),
-        undo: teardown::undo(schema),
-        ..FirstCopy::default()
-    };
-    let mut indexes: BTreeMap<ObjectId, Vec<String>> = BTreeMap::new();
-    for (stage, action) in staged(schema) {
+pub(crate) fn first_copy(gap: &Gap) -> FirstCopy {
+    let schema = &gap.after;
+    let mut copy = FirstCopy::default();
+    // A target that has held anything keeps the schema.
+    if gap.disposable.is_none() {
+        copy.extensions
+            .extend(drop_public_schema(schema).map(Ddl::from));
+    }
+    let mut indexes: BTreeMap<ObjectId, Vec<Ddl>> = BTreeMap::new();
+    for (stage, action) in staged(gap) {
         let statements = match stage {
             Stage::Extensions => &mut copy.extensions,
             Stage::BeforeRows => &mut copy.before_rows,
@@ -33,7 +35,10 @@ pub(crate) fn first_copy(schema: &Schema) -> FirstCopy {
             Stage::AfterIndexes => &mut copy.after_indexes,
             Stage::AfterRows => &mut copy.after_rows,
         };
-        statements.push(action.sql);
+        statements.push(Ddl {
+            sql: action.sql,
+            object: schema.path(action.object).map(|path| path.to_string()),
+        });
     }
     copy.indexes = indexes.into_values().collect();
     copy
@@ -42,7 +47,7 @@ pub(crate) fn first_copy(schema: &Schema) -> FirstCopy {
 /// The statements of a first copy in one list, each with the object that it is for. The refreshes
 /// are left out, since they run users' queries.
 pub(crate) fn without_rows(schema: &Schema) -> Vec<(Option<ObjectId>, String)> {
-    let mut actions = staged(schema);
+    let mut actions = staged(&Gap::whole(schema));
     actions.retain(|(_, action)| !matches!(action.phase, Phase::Refresh | Phase::RefreshAgain));
     actions.sort_by_key(|(stage, _)| *stage);
     let first = drop_public_schema(schema).map(|sql| (None, sql));
@@ -54,8 +59,9 @@ pub(crate) fn without_rows(schema: &Schema) -> Vec<(Option<ObjectId>, String)> {
 
 /// A new database has the schema `public`, which the source may have dropped.
 fn drop_public_schema(schema: &Schema) -> Option<String> {
-    let is_dropped =
-        schema.settings.scope.is_everything() && !schema.records().any(objects::is_public_schema);
+    let is_dropped = !schema.settings.rows_only
+        && schema.settings.scope.is_everything()
+        && !schema.records().any(objects::is_public_schema);
     is_dropped.then(|| {
         sql::tolerant(
             "DROP SCHEMA IF EXISTS public",
@@ -64,16 +70,38 @@ fn drop_public_schema(schema: &Schema) -> Option<String> {
     })
 }
 
-fn staged(schema: &Schema) -> Vec<(Stage, Action)> {
+/// Whether the record is an index or a check of a table that joins a parent which the target has.
+/// The table needs those first, or the server would make others or refuse it.
+fn is_needed_to_join(gap: &Gap, part: &Record) -> bool {
+    let joins = |table: &&Record| {
+        let known = gap.before.get(table.id).map_or(&[][..], Record::parents);
+        let is_new = |parent: &ObjectId| !known.contains(parent);
+        let mut new_parents = table.parents().iter().filter(|parent| is_new(parent));
+        new_parents.any(|parent| gap.before.get(*parent).is_some())
+    };
+    (part.index().is_some() || part.check().is_some())
+        && part
+            .parent
+            .is_some_and(|table| gap.after.lineage(table).iter().any(joins))
+}
+
+fn staged(gap: &Gap) -> Vec<(Stage, Action)> {
+    let schema = &gap.after;
     let late = order::after_rows(schema);
     let mut staged = Vec::new();
-    for action in from_nothing(schema, false) {
+    for action in gap.actions(false) {
         let Some(record) = schema.get(action.object) else {
             continue;
         };
-        let stage = if action.after_rows || action.phase >= Phase::Attach {
+        // A new label cannot be used in the transaction that adds it.
+        let is_known_enum =
+            matches!(record.def, Def::Enum { .. }) && gap.before.get(record.id).is_some();
+        let stage = if action.phase < Phase::Attach && is_needed_to_join(gap, record) {
+            Stage::BeforeRows
+        } else if action.after_rows || action.phase >= Phase::Attach {
             Stage::AfterRows
         } else if matches!(record.def, Def::Schema | Def::Extension { .. })
+            || is_known_enum
             || schema.configures_extension(record.id)
         {
             Stage::Extensions

@@ -13,6 +13,7 @@ mod columns;
 mod event_triggers;
 mod extensions;
 mod first_copy;
+mod misfits;
 mod objects;
 mod order;
 mod parts;
@@ -31,11 +32,12 @@ pub(crate) use access::roles_named;
 pub(crate) use event_triggers::without_event_triggers;
 pub(crate) use first_copy::{first_copy, without_rows};
 pub(crate) use parts::{lift_domain_checks, silence};
+pub(crate) use teardown::undo;
 pub(crate) use validity::lift_checks;
 
 use crate::advance::Delta;
 use crate::record::Def;
-use crate::{Record, Schema, Settings};
+use crate::{Ddl, Record, Schema, Settings};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Phase {
@@ -85,33 +87,71 @@ struct Planner<'a> {
     /// The SQL is only to be compared, so it leaves out what may differ between equal databases.
     describing: bool,
     is_first_copy: bool,
+    /// The tables whose rows are about to be compared with the source's, and so may be deleted.
+    disposable: Option<&'a BTreeSet<ObjectId>>,
     actions: Vec<Action>,
 }
 
-pub(crate) fn statements(before: &Schema, after: &Schema, delta: &Delta) -> Vec<String> {
-    let mut planner = Planner::new(before, after, delta);
-    planner.plan();
-    planner.silence_event_triggers();
-    planner
-        .finish()
-        .into_iter()
-        .map(|action| action.sql)
-        .collect()
+/// What a target lacks of a schema, where it has followed no commands.
+pub(crate) struct Gap {
+    pub before: Schema,
+    pub after: Schema,
+    pub delta: Delta,
+    /// See [`Planner::disposable`]. `None` for an empty target.
+    pub disposable: Option<BTreeSet<ObjectId>>,
 }
 
-fn from_nothing(schema: &Schema, describing: bool) -> Vec<Action> {
-    let nothing = Schema::empty(schema.settings.clone());
-    let delta = Delta {
-        touched: schema.records().map(Record::id).collect(),
-        ..Delta::default()
-    };
-    let mut planner = Planner {
-        describing,
-        is_first_copy: true,
-        ..Planner::new(&nothing, schema, &delta)
-    };
-    planner.plan();
-    planner.finish()
+impl Gap {
+    /// That of an empty target.
+    pub fn whole(schema: &Schema) -> Self {
+        Self {
+            before: Schema::empty(schema.settings.clone()),
+            after: schema.clone(),
+            delta: Delta {
+                touched: schema.records().map(Record::id).collect(),
+                ..Delta::default()
+            },
+            disposable: None,
+        }
+    }
+
+    fn planner(&self) -> Planner<'_> {
+        Planner {
+            disposable: self.disposable.as_ref(),
+            ..Planner::new(&self.before, &self.after, &self.delta)
+        }
+    }
+
+    /// The statements that close the gap in one transaction.
+    pub fn at_once(&self) -> Vec<Ddl> {
+        self.planner().into_ddl()
+    }
+
+    /// The objects that closing the gap takes any statement for.
+    pub fn changed_objects(&self) -> BTreeSet<ObjectId> {
+        let actions = self.actions(false).into_iter();
+        actions.map(|action| action.object).collect()
+    }
+
+    /// The actions that close the gap around the rows of a first copy.
+    fn actions(&self, describing: bool) -> Vec<Action> {
+        let mut planner = Planner {
+            describing,
+            is_first_copy: true,
+            ..self.planner()
+        };
+        planner.plan();
+        planner.finish()
+    }
+}
+
+pub(crate) fn ddl(before: &Schema, after: &Schema, delta: &Delta) -> Vec<Ddl> {
+    Planner::new(before, after, delta).into_ddl()
+}
+
+pub(crate) fn statements(before: &Schema, after: &Schema, delta: &Delta) -> Vec<String> {
+    let statements = ddl(before, after, delta).into_iter();
+    statements.map(|ddl| ddl.sql).collect()
 }
 
 /// The statements that make each object.
@@ -120,7 +160,7 @@ pub(crate) fn describe(schema: &Schema) -> BTreeMap<ObjectId, Vec<String>> {
         .records()
         .map(|record| (record.id, Vec::new()))
         .collect();
-    for action in from_nothing(schema, true) {
+    for action in Gap::whole(schema).actions(true) {
         objects.entry(action.object).or_default().push(action.sql);
     }
     objects
@@ -158,11 +198,30 @@ impl<'a> Planner<'a> {
             subject: None,
             describing: false,
             is_first_copy: false,
+            disposable: None,
             actions: Vec::new(),
         }
     }
 
+    fn into_ddl(mut self) -> Vec<Ddl> {
+        self.plan();
+        self.silence_event_triggers();
+        let (before, after) = (self.before, self.after);
+        let named = |action: Action| {
+            let path = after.path(action.object);
+            let path = path.or_else(|| before.path(action.object));
+            Ddl {
+                sql: action.sql,
+                object: path.map(|path| path.to_string()),
+            }
+        };
+        self.finish().into_iter().map(named).collect()
+    }
+
     fn plan(&mut self) {
+        if self.settings.rows_only && !self.describing {
+            return;
+        }
         self.tear_down();
         let records = self
             .delta
@@ -233,6 +292,7 @@ impl<'a> Planner<'a> {
     }
 
     fn emit(&mut self, mut phase: Phase, sql: String) {
+        let sql = self.despite_misfits(phase, sql);
         let sql = match self.subject.filter(|_| !self.describing) {
             Some(record) if self.may_be_done_by_script(record) => {
                 if self.old(record.id).is_none() && phase != Phase::Script {

@@ -12,7 +12,7 @@ use crate::schema::DEFAULT_PRIVILEGES;
 use crate::{Record, Schema};
 
 /// Drops what a first copy made, however far it got.
-pub(super) fn undo(schema: &Schema) -> Vec<String> {
+pub(crate) fn undo(schema: &Schema) -> Vec<String> {
     let is_whole = |record: &&Record| match &record.def {
         Def::Schema | Def::Extension { .. } | Def::DefaultPrivileges { .. } => false,
         Def::Sequence(sequence) => !sequence.identity && !record.is_member(),

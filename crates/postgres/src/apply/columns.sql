@@ -6,7 +6,8 @@ select a.attname,
        equality.leads_an_index,
        a.atttypid = any ('{int2, int4, int8, text, varchar, uuid, date, timestamp, timestamptz,
                            bool, numeric}'::regtype[]) as has_built_in_equality,
-       a.atttypid
+       a.atttypid,
+       format_type(a.atttypid, a.atttypmod)
 from pg_attribute a
 left join lateral (
   -- The equality of the best B-tree index that has the column. Strategy 3 is "equal".

@@ -5,13 +5,14 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 use txferry_core::{Error, ErrorKind, ObjectId, Result};
+use txferry_pgschema::Ddl;
 use txferry_pgwire::{Conn, encode, literal};
 use txferry_stream::model::Model;
 use txferry_stream::row::Format;
 use txferry_stream::setup::Setup;
 use txferry_stream::target::{LoadedTable, ROW_MISSING};
 
-use super::refusal::schema_error;
+use super::refusal::{schema_error, sequence_error};
 use super::statements::Statements;
 use crate::state::store::Write;
 
@@ -50,8 +51,10 @@ pub enum Purpose {
     Other,
     /// It moves the stored position.
     Progress,
-    /// It changes the schema, and this is its text.
-    Schema(String),
+    /// It changes the schema.
+    Schema(Ddl),
+    /// It sets the sequence of this name.
+    Sequence(String),
     /// It writes a table's rows. For a single row, there may be a query that prints the key.
     Rows(ObjectId, Option<Box<KeyQuery>>),
 }
@@ -136,16 +139,16 @@ impl Link {
     }
 
     /// Queues statements that change the schema.
-    pub fn alter(&mut self, statements: Vec<String>) -> Result<()> {
+    pub fn alter(&mut self, statements: Vec<impl Into<Ddl>>) -> Result<()> {
         if statements.is_empty() {
             return Ok(());
         }
         self.with_table_scans(|link| {
-            for sql in statements {
-                link.conn.queue(&sql, &[])?;
+            for ddl in statements.into_iter().map(Into::into) {
+                link.conn.queue(&ddl.sql, &[])?;
                 link.expected.push(Expected {
                     rows: None,
-                    purpose: Purpose::Schema(sql),
+                    purpose: Purpose::Schema(ddl),
                 });
             }
             Ok(())
@@ -196,7 +199,8 @@ impl Link {
                 Error::transient("the target's position was moved by someone else")
             }
             Purpose::Other | Purpose::Progress => error,
-            Purpose::Schema(sql) => schema_error(error, &sql),
+            Purpose::Schema(ddl) => schema_error(error, &ddl),
+            Purpose::Sequence(name) => sequence_error(error, &name),
             Purpose::Rows(table, key) => {
                 self.failed_table = Some(table);
                 if is_row_missing
@@ -251,12 +255,16 @@ impl Link {
             .schema
             .routing_root(table.id)
             .and_then(|root| model.schema.sql_name(root));
-        let statements = Arc::new(Statements::read(
+        // A target with its own schema need not have the source's partitions.
+        let described = routing_root.as_ref().filter(|_| model.setup.rows_only);
+        let described = described.unwrap_or(&table.sql_name).clone();
+        let read = Statements::read(
             &mut self.conn,
-            &table.sql_name,
+            &described,
             routing_root,
             table.shape.clone(),
-        )?);
+        );
+        let statements = Arc::new(read.inspect_err(|_| self.failed_table = Some(table.id))?);
         let path = literal(&self.search_path);
         self.send_plain(&format!(
             "select pg_catalog.set_config('search_path', {path}, true)"

@@ -2,28 +2,43 @@
 //! remedy, since not every refusal can be put right on the target.
 
 use txferry_core::{Error, ErrorKind};
+use txferry_job::as_argument;
+use txferry_pgschema::Ddl;
 use txferry_pgwire::sqlstate::{
-    CLASS_DATA_EXCEPTION, CLASS_INSUFFICIENT_RESOURCES, CLASS_INTEGRITY_VIOLATION,
-    DEPENDENT_OBJECTS_STILL_EXIST, DUPLICATE_COLUMN, DUPLICATE_FUNCTION, DUPLICATE_OBJECT,
-    DUPLICATE_SCHEMA, DUPLICATE_TABLE, FEATURE_NOT_SUPPORTED, INSUFFICIENT_PRIVILEGE,
-    INVALID_SCHEMA_NAME, RAISE_EXCEPTION, READ_ONLY_SQL_TRANSACTION, SYNTAX_ERROR,
-    UNDEFINED_COLUMN, UNDEFINED_FILE, UNDEFINED_FUNCTION, UNDEFINED_OBJECT, UNDEFINED_TABLE,
+    CLASS_INSUFFICIENT_RESOURCES, DEPENDENT_OBJECTS_STILL_EXIST, DUPLICATE_COLUMN,
+    DUPLICATE_FUNCTION, DUPLICATE_OBJECT, DUPLICATE_SCHEMA, DUPLICATE_TABLE, FEATURE_NOT_SUPPORTED,
+    INSUFFICIENT_PRIVILEGE, INVALID_SCHEMA_NAME, RAISE_EXCEPTION, READ_ONLY_SQL_TRANSACTION,
+    SYNTAX_ERROR, UNDEFINED_COLUMN, UNDEFINED_FILE, UNDEFINED_FUNCTION, UNDEFINED_OBJECT,
+    UNDEFINED_TABLE,
 };
-use txferry_stream::loader::retry::encoding_help;
+use txferry_stream::loader::retry::{encoding_help, is_about_rows, offer_skip};
 
 /// Names the statement that the target refused, and the way out.
-pub fn schema_error(error: Error, sql: &str) -> Error {
+pub fn schema_error(error: Error, ddl: &Ddl) -> Error {
     const SHOWN_CHARS: usize = 200;
     if error.kind() != ErrorKind::Failed {
         return error;
     }
     // The options of a user mapping hold passwords.
-    let before_options = sql.split(" OPTIONS").next().unwrap_or_default();
+    let before_options = ddl.sql.split(" OPTIONS").next().unwrap_or_default();
     let head: String = before_options.chars().take(SHOWN_CHARS).collect();
     let help = remedy(&error);
-    error
+    let error = error
         .context(format!("the target refused `{head}`"))
-        .with_help(help)
+        .with_help(help);
+    match &ddl.object {
+        Some(object) => offer_skip(error, object),
+        None => error,
+    }
+}
+
+pub fn sequence_error(error: Error, name: &str) -> Error {
+    let help = format!(
+        "if it was changed or dropped on the target, `txferry resync {}` makes it again",
+        as_argument(name)
+    );
+    let error = error.context(format!("cannot set the sequence {name}"));
+    offer_skip(error.with_help(help), name)
 }
 
 pub fn remedy(error: &Error) -> &'static str {
@@ -31,19 +46,19 @@ pub fn remedy(error: &Error) -> &'static str {
         return help;
     }
     let code = error.code().unwrap_or_default();
-    let is_about_rows =
-        code.starts_with(CLASS_INTEGRITY_VIOLATION) || code.starts_with(CLASS_DATA_EXCEPTION);
     match code {
         UNDEFINED_OBJECT => {
             "create what is missing on the target, and run again; for a role, --map-role or \
              --no-owner will do too"
         }
         UNDEFINED_TABLE | UNDEFINED_COLUMN | INVALID_SCHEMA_NAME => {
-            "if what is missing was dropped or renamed on the target, put it back and run again"
+            "if what is missing was dropped or renamed on the target, put it back and run again, or \
+             have `txferry resync` make it again"
         }
         UNDEFINED_FUNCTION => {
             "if the function was dropped on the target, put it back and run again; if the \
-             target's version of PostgreSQL lacks it, stop using it on the source and start afresh"
+             target's version of PostgreSQL lacks it, stop using it on the source and run with \
+             --reconcile"
         }
         UNDEFINED_FILE => "install the missing file on the target's server, and run again",
         DUPLICATE_TABLE
@@ -63,20 +78,20 @@ pub fn remedy(error: &Error) -> &'static str {
         }
         SYNTAX_ERROR | FEATURE_NOT_SUPPORTED => {
             "the target's server may lack this feature: use one with the source's version and \
-             build, or stop using the feature on the source and start afresh"
+             build, or stop using the feature on the source and run with --reconcile"
         }
         _ if code == READ_ONLY_SQL_TRANSACTION
             || code.starts_with(CLASS_INSUFFICIENT_RESOURCES) =>
         {
             "put that right on the target's server, and run again"
         }
-        _ if is_about_rows => {
+        _ if is_about_rows(error) => {
             "a value does not fit: if it was changed on the target, undo that and run again; if \
-             the source has it too, correct it there and start afresh"
+             the source has it too, correct it there and run with --reconcile"
         }
         _ => {
-            "if a change on the target explains this, undo it and run again; otherwise change or \
-             exclude the object on the source, and start afresh"
+            "if a change on the target explains this, undo it and run again; otherwise change the \
+             object on the source, and run with --reconcile"
         }
     }
 }

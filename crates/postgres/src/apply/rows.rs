@@ -26,7 +26,7 @@ pub fn write(
         return Err(Error::failed(format!(
             "values of {name} were captured in a form that holds OIDs"
         ))
-        .with_help("copy the table anew with `txferry resync`"));
+        .with_help("make the table equal again with `txferry resync`"));
     }
     let (disable, enable) = model.schema.always_triggers(table.id);
     link.alter(disable)?;

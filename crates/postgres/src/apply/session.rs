@@ -1,5 +1,7 @@
 //! The SQL for each thing that a loader does within a transaction.
 
+use std::collections::BTreeSet;
+
 use txferry_core::{ObjectId, Result};
 use txferry_pgwire::literal;
 use txferry_stream::model::{Model, SchemaChange};
@@ -8,10 +10,9 @@ use txferry_stream::payload::SequenceValue;
 use txferry_stream::row::Format;
 use txferry_stream::target::{Emptying, LoadedTable, Session};
 
-use super::link::{Expected, Link};
+use super::link::{Expected, Link, Purpose};
 use super::{rows, statements};
 use crate::state::scheduled_jobs;
-use crate::state::store::Write;
 
 impl Session for Link {
     fn begin(&mut self) -> Result<()> {
@@ -31,7 +32,7 @@ impl Session for Link {
             .iter()
             .any(|id| scheduled_jobs::is_their_table(&model.schema, *id))
         {
-            statements.push(scheduled_jobs::pause());
+            statements.push(scheduled_jobs::pause().into());
         }
         self.alter(statements)
     }
@@ -60,6 +61,13 @@ impl Session for Link {
     }
 
     fn empty_tables(&mut self, model: &Model, tables: &[ObjectId], how: Emptying) -> Result<()> {
+        // TRUNCATE would refuse a table that the target's own foreign keys refer to.
+        if model.setup.rows_only {
+            let deletes = tables
+                .iter()
+                .flat_map(|table| model.schema.delete_all(*table));
+            return self.alter(Vec::from_iter(BTreeSet::from_iter(deletes)));
+        }
         let mut names = Vec::new();
         let mut statements = Vec::new();
         let mut afterwards = Vec::new();
@@ -82,20 +90,15 @@ impl Session for Link {
         self.alter(statements)
     }
 
-    /// A value that was read just before its sequence was given new bounds is left for the next
-    /// reading to replace.
-    fn set_sequence(&mut self, sql_name: String, value: SequenceValue) -> Result<()> {
-        let sql = "
-            select pg_catalog.setval(seqrelid::pg_catalog.regclass, $2, $3)
-            from pg_catalog.pg_sequence
-            where seqrelid = $1::pg_catalog.regclass::pg_catalog.oid
-              and $2::pg_catalog.int8 between seqmin and seqmax";
-        let params = vec![
-            sql_name,
-            value.last_value.to_string(),
-            value.is_called.to_string(),
-        ];
-        self.write(&Write { sql, params }, Expected::default())
+    fn set_sequence(&mut self, model: &Model, id: ObjectId, value: SequenceValue) -> Result<()> {
+        let expected = Expected {
+            rows: None,
+            purpose: Purpose::Sequence(model.name(id)),
+        };
+        self.write(
+            &statements::set_sequence(&model.schema, id, value),
+            expected,
+        )
     }
 
     fn savepoint(&mut self, depth: usize) -> Result<()> {

@@ -6,10 +6,14 @@
 
 use std::sync::Arc;
 
-use txferry_core::{Error, Result};
-use txferry_pgschema::{Column, Generated};
+use txferry_core::{Error, ObjectId, Result};
+use txferry_pgschema::{Column, Generated, Schema};
+use txferry_pgwire::sqlstate::UNDEFINED_COLUMN;
 use txferry_pgwire::{Conn, Row, ident, literal};
+use txferry_stream::payload::SequenceValue;
 use txferry_stream::shape::Shape;
+
+use crate::state::store::Write;
 
 /// For each column of a table: its type, and the equality of a B-tree index that has it.
 const COLUMNS: &str = include_str!("columns.sql");
@@ -35,6 +39,8 @@ struct TargetColumn {
     name: String,
     /// What a parameter is cast to: the column's type, after the source's if that is another.
     type_name: String,
+    /// The column's type with its modifier, which can round or pad a value.
+    stored_type: String,
     is_cast: bool,
     equals: Option<String>,
     /// What both sides are cast to before they are compared: a domain over an enum has no
@@ -83,6 +89,7 @@ impl TargetColumn {
                 Some((_, sent_type)) => format!("{sent_type}::{type_name}"),
                 None => type_name.to_owned(),
             },
+            stored_type: row.text(7)?.to_owned(),
             is_cast: other_type.is_some(),
             equals: row.opt(2).or(built_in_equals).map(str::to_owned),
             cast: if is_enum { "::pg_catalog.anyenum" } else { "" },
@@ -102,10 +109,8 @@ impl Statements {
         let column = |sent: &Column| {
             let name = sent.name.as_str();
             let Some(row) = rows.iter().find(|row| row.opt(0) == Some(name)) else {
-                let message =
-                    format!("the target has drifted: {table} or its column {name:?} is missing");
-                return Err(Error::failed(message)
-                    .with_help("undo that change on the target, and run again"));
+                let message = format!("the target lacks {table} or its column {name:?}");
+                return Err(Error::failed(message).with_code(UNDEFINED_COLUMN));
             };
             TargetColumn::new(sent, row)
         };
@@ -300,6 +305,11 @@ impl Statements {
         self.text(|(_, cell)| format!("x.{}", self.columns[cell].name))
     }
 
+    /// The row of the `VALUES` list, as the table would store it.
+    fn given_text(&self) -> String {
+        self.text(|(value, cell)| format!("s.c{value}::{}", self.columns[cell].stored_type))
+    }
+
     /// Deletes one row like the given one, leaving alone a twin that a prepared transaction has
     /// deleted.
     pub fn delete_like(&self, is_null: impl Fn(usize) -> bool) -> String {
@@ -317,7 +327,7 @@ impl Statements {
         let table = self.scanned();
         let values = self.values(&self.content(), 1);
         let stored = self.stored_text();
-        let wanted = self.text(|(value, _)| format!("s.c{value}"));
+        let wanted = self.given_text();
         format!(
             "delete from {table} t where (t.tableoid, t.ctid) = (
                select x.tableoid, x.ctid from {table} x, {values}
@@ -327,7 +337,7 @@ impl Statements {
 
     /// Lists the digests of keyless rows, for [`Statements::delete_listed`].
     pub fn list_digests(&self, rows: usize) -> String {
-        let wanted = digest(&self.text(|(value, _)| format!("s.c{value}")));
+        let wanted = digest(&self.given_text());
         format!(
             "insert into txferry.target_scratch select {wanted} from {}",
             self.values(&self.content(), rows)
@@ -367,4 +377,22 @@ pub fn copy_in<'a>(table: &str, columns: impl Iterator<Item = &'a Column>, forma
         "" => format!("copy {table} from stdin (format {format})"),
         names => format!("copy {table} ({names}) from stdin (format {format})"),
     }
+}
+
+/// A value that was read just before its sequence was given new bounds is left for the next reading
+/// to replace. A target with its own schema need not have the sequence.
+pub fn set_sequence(schema: &Schema, id: ObjectId, value: SequenceValue) -> Write {
+    let sql = "
+        select pg_catalog.setval(seqrelid::pg_catalog.regclass, $2, $3)
+        from pg_catalog.pg_sequence
+        where seqrelid = case when $4 then pg_catalog.to_regclass($1)
+                              else $1::pg_catalog.regclass end::pg_catalog.oid
+          and $2::pg_catalog.int8 between seqmin and seqmax";
+    let params = vec![
+        schema.sql_name(id).unwrap_or_default(),
+        value.last_value.to_string(),
+        value.is_called.to_string(),
+        schema.settings().rows_only.to_string(),
+    ];
+    Write { sql, params }
 }

@@ -1,9 +1,8 @@
 //! One replication on a PostgreSQL target: its stored state and its txn map.
 
-use std::collections::BTreeSet;
 use std::time::Instant;
 
-use txferry_core::{Error, ErrorKind, ObjectId, Result, SourceTxnId, Stop, TargetTxnId};
+use txferry_core::{Error, ErrorKind, Result, SourceTxnId, Stop, TargetTxnId};
 use txferry_job::{Job, MapEntry};
 use txferry_pgwire::sqlstate::{OBJECT_NOT_IN_PREREQUISITE_STATE, UNDEFINED_OBJECT};
 use txferry_pgwire::{Conn, ConnInfo, literal};
@@ -33,13 +32,22 @@ impl Attached {
     pub fn new(mut conn: Conn, name: &str, stored: Stored) -> Result<Self> {
         store::share_with_owner(&mut conn)?;
         let records = store::records(&mut conn, name)?;
-        let needs_sync = store::needing_sync(&mut conn, name)?;
-        let model = Model::new(stored.setup, records, needs_sync, conn.version());
+        let states = store::states(&mut conn, name)?;
+        let model = Model::new(stored.setup, records, states, conn.version());
         Ok(Self {
             conn,
             model,
             progress: stored.progress,
         })
+    }
+
+    /// Stores the states that the model has been given outside any batch.
+    pub fn store_edits(&mut self, name: &str) -> Result<()> {
+        let writes = Write::edits(name, &self.model.take_edits())?;
+        if writes.is_empty() {
+            return Ok(());
+        }
+        store::commit_durably(&mut self.conn, &writes)
     }
 
     pub fn catalog(&self) -> Catalog<Shape> {
@@ -95,6 +103,15 @@ pub struct PgTarget {
 }
 
 impl PgTarget {
+    /// The connection that holds the replication's lock.
+    pub fn conn(&mut self) -> &mut Conn {
+        &mut self.link.conn
+    }
+
+    pub fn into_conn(self) -> Conn {
+        self.link.conn
+    }
+
     /// Returns `None` for a transaction that is still open, whose session is then told to end.
     fn ask_outcome(&mut self, txn: &str) -> Result<Option<Outcome>> {
         const STATUS: &str = "
@@ -150,17 +167,8 @@ impl Target for PgTarget {
             link.write(&Write::remove_entry(name, txn), Expected::default())?;
         }
         let edits = end.model.edits();
-        for (id, record) in &edits.records {
-            link.write(
-                &Write::record(name, *id, record.as_ref())?,
-                Expected::default(),
-            )?;
-        }
-        for (id, needs_sync) in &edits.needs_sync {
-            link.write(
-                &Write::needs_sync(name, *id, *needs_sync),
-                Expected::default(),
-            )?;
+        for write in Write::edits(name, edits)? {
+            link.write(&write, Expected::default())?;
         }
         if edits.synced {
             link.write(&Write::setup(name, &end.model.setup)?, Expected::default())?;
@@ -174,10 +182,6 @@ impl Target for PgTarget {
 
     fn store_time(&mut self, progress: &Progress) -> Result<()> {
         Write::progress(&self.name, progress, progress).run(&mut self.link.conn)
-    }
-
-    fn tables_needing_sync(&mut self) -> Result<BTreeSet<ObjectId>> {
-        store::needing_sync(&mut self.link.conn, &self.name)
     }
 
     fn batch_started(&mut self, current_at: Time) {

@@ -48,7 +48,7 @@ enum Following {
 }
 
 impl Capture<'_> {
-    /// Returns at `goal`, or when there is work for SQL: a table sync, or a new backlog.
+    /// Returns at `goal`, or when there is a new backlog.
     pub(super) fn follow(&mut self, conn: &mut Conn, goal: Option<Position>) -> Result<()> {
         let mut stream = self.start_stream()?;
         let pace = if goal.is_some() {
@@ -183,7 +183,7 @@ impl Capture<'_> {
         Ok(bytes)
     }
 
-    /// The following ends if there is work for SQL.
+    /// The following ends if there is a new backlog.
     fn tick(&mut self, conn: &mut Conn, stream: &mut Stream) -> Result<Following> {
         /// Reading sequences takes at most this share of the time, however many there are.
         const SEQUENCE_SHARE: u32 = 20;
@@ -205,10 +205,9 @@ impl Capture<'_> {
             }
         }
 
-        self.take_sync_request();
         let commits = self.out.events.commits - stream.commits_at_tick;
         stream.commits_at_tick = self.out.events.commits;
-        if self.sync_request.is_some() || self.has_new_backlog(head, commits) {
+        if self.has_new_backlog(head, commits) {
             return Ok(Following::Ends);
         }
         Ok(Following::GoesOn)

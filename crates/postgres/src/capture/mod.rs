@@ -19,13 +19,13 @@ use txferry_job::Job;
 use txferry_pgwire::sqlstate::{OBJECT_IN_USE, UNDEFINED_FUNCTION};
 use txferry_pgwire::{Conn, ConnInfo, format_lsn, ident};
 use txferry_stream::feed::Pace;
-use txferry_stream::model::SyncRequest;
 use txferry_stream::payload::{Payload, Time};
 use txferry_stream::setup::Setup;
 use txferry_stream::translate::Translator;
 
 use self::sink::Outbox;
 pub use self::sink::Sink;
+pub use self::table_sync::SyncRequest;
 use crate::server::sequences;
 use crate::server::session::{self, End};
 use crate::state::slot::{self, Slot};
@@ -53,6 +53,8 @@ pub struct Capture<'a> {
     out: Outbox<'a>,
     /// Whether the source is being asked for text.
     text: bool,
+    /// Whether it goes on when it has caught up.
+    follows: bool,
     sync_request: Option<SyncRequest>,
     missed: BTreeSet<ObjectId>,
     logged_sequences: sequences::Values,
@@ -82,11 +84,17 @@ impl<'a> Capture<'a> {
             slot: Slot::of(&setup.source, &job.name),
             out: Outbox::new(events, sink, job.stop.clone()),
             text: from.text,
+            follows: !job.until_caught_up,
             sync_request: None,
             missed: from.missed,
             logged_sequences: sequences::Values::default(),
             conn: Some(conn),
         }
+    }
+
+    /// Makes it go on until it is stopped, although its job ends by itself.
+    pub fn keep_following(&mut self) {
+        self.follows = true;
     }
 
     /// The next run starts with this table sync.
@@ -171,7 +179,7 @@ impl<'a> Capture<'a> {
                 )));
             }
             self.sync_tables(conn)?;
-            if self.job.until_caught_up {
+            if !self.follows {
                 return self.catch_up(conn);
             }
             if head.0.saturating_sub(self.position().0) > SMALL_BACKLOG_BYTES {

@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use txferry_core::{ErrorKind, Position, Result, Stop};
 use txferry_stream::feed::{Delivery, Pace};
-use txferry_stream::model::SyncRequest;
 use txferry_stream::payload::Time;
 use txferry_stream::translate::Translator;
 
@@ -16,10 +15,6 @@ pub trait Sink: Send {
 
     fn has_room(&self) -> bool {
         true
-    }
-
-    fn take_sync_request(&mut self) -> Option<SyncRequest> {
-        None
     }
 
     /// Whether a target has few events left to load.

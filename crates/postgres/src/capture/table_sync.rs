@@ -1,17 +1,16 @@
-//! Copies tables anew while the replication goes on: for `resync`, for a wider policy, and for
-//! tables that changed under the first copy.
+//! Adds whole tables to a dump: for a wider policy, and for tables that changed under its first
+//! copy.
 //!
-//! The rows come from a snapshot, and enter the log as one transaction at exactly that snapshot's
+//! The rows come from a snapshot, and enter the dump as one transaction at exactly that snapshot's
 //! position. Until then the loader leaves such a table alone, so every change of it arrives once:
 //! in the snapshot, or after it.
 
 use std::collections::BTreeSet;
 
-use txferry_core::{Error, ObjectId, Result};
+use txferry_core::{Error, ObjectId, Result, Scope};
 use txferry_pgschema::{Change, Record, Schema, Settings, Table};
 use txferry_pgwire::Conn;
 use txferry_stream::feed::Pace;
-use txferry_stream::model::SyncRequest;
 use txferry_stream::payload::Payload;
 
 use super::Capture;
@@ -21,10 +20,18 @@ use crate::sync::snapshot::{CopyRange, SlotSnapshot};
 
 const CHUNK_BYTES: usize = 1 << 20;
 
+/// The tables that a dump lacks.
+#[derive(Clone, Debug)]
+pub struct SyncRequest {
+    pub tables: BTreeSet<ObjectId>,
+    /// What the dump holds. The tables that `scope` adds to it are synced too.
+    pub held: Settings,
+    pub scope: Scope,
+}
+
 impl Capture<'_> {
     /// Does the table sync that was asked for, if one was. After a failure it is still due.
     pub(super) fn sync_tables(&mut self, conn: &mut Conn) -> Result<()> {
-        self.take_sync_request();
         let Some(request) = self.sync_request.clone() else {
             return Ok(());
         };
@@ -40,12 +47,6 @@ impl Capture<'_> {
         self.sync_request = None;
         self.check_format()?;
         self.out.flush(Pace::SliceEnd)
-    }
-
-    pub(super) fn take_sync_request(&mut self) {
-        if let Some(request) = self.out.sink.take_sync_request() {
-            self.sync_request = Some(request);
-        }
     }
 }
 
@@ -110,7 +111,7 @@ fn write_table(
         out.flush(Pace::Backlog)
     };
     let mut chunk = Vec::new();
-    let is_whole = snapshot.copy(conn, table, &CopyRange::whole_as_text(id), |row| {
+    let is_whole = snapshot.copy(conn, table, &CopyRange::whole(id, false), |row| {
         chunk.extend_from_slice(row);
         if chunk.len() >= CHUNK_BYTES {
             write(out, &mut chunk)?;

@@ -8,16 +8,23 @@ use txferry_pgwire::sqlstate::INSUFFICIENT_PRIVILEGE;
 use txferry_pgwire::{Conn, ConnInfo};
 use txferry_stream::setup::{Setup, check_source};
 
+use crate::commands::run::Options;
 use crate::server::session;
 use crate::state::fence::WriteFence;
 use crate::state::slot::{self, Slot};
 use crate::state::store::{self, Stored};
+use crate::sync::preflight::Held;
 use crate::sync::{bootstrap, preflight, rehearsal, snapshot};
 
 /// The remedy for a check that has failed with an error that brings no help of its own.
 const SEE_LOG: &str = "see the server's log";
 
-pub fn doctor(job: &Job, from: &ConnInfo, to: &ConnInfo, roles: &Roles) -> Result<Vec<Finding>> {
+pub fn doctor(
+    job: &Job,
+    from: &ConnInfo,
+    to: &ConnInfo,
+    options: &Options,
+) -> Result<Vec<Finding>> {
     let mut found = Findings::default();
     let mut source = found.attempt(SEE_LOG, |_| session::source(from, &job.stop))?;
     let mut target = found.attempt(SEE_LOG, |_| session::target(to, &job.stop))?;
@@ -45,10 +52,13 @@ pub fn doctor(job: &Job, from: &ConnInfo, to: &ConnInfo, roles: &Roles) -> Resul
     }
     if let Some(target) = &mut target {
         if stored.is_none() {
-            found.check(SEE_LOG, check_new_target(job, to, target, planned, roles))?;
+            found.check(SEE_LOG, check_new_target(job, to, target, planned, options))?;
         }
         if let Some(source) = &mut source {
-            found.check(SEE_LOG, database_differences(source, target, roles))?;
+            found.check(
+                SEE_LOG,
+                database_differences(source, target, &options.roles),
+            )?;
         }
     }
     Ok(found.0)
@@ -76,7 +86,7 @@ fn check_new_source(
     source: &mut Conn,
     target: Option<&Conn>,
 ) -> Result<Option<Planned>> {
-    found.check(SEE_LOG, preflight::source(source, &job.scope))?;
+    found.check(SEE_LOG, preflight::source(source, &job.scope, None))?;
     let planned = found.attempt(SEE_LOG, |_| bootstrap::plan(job, source))?;
     // If the target is out of reach, a slot of this name may well be this replication's own.
     if let Some(setup) = &planned
@@ -97,14 +107,16 @@ fn check_new_target(
     to: &ConnInfo,
     target: &mut Conn,
     planned: Option<Planned>,
-    roles: &Roles,
+    options: &Options,
 ) -> Result<Vec<Finding>> {
     let Some(Planned { mut setup, records }) = planned else {
         return preflight::target_rights(target);
     };
-    setup.set_roles(roles);
+    setup.set_roles(&options.roles);
+    setup.rows_only = options.rows_only;
     let schema = Schema::new(records, setup.settings(target.version()));
-    let mut findings = preflight::target(target, &schema, &job.stop)?;
+    let schema = store::states(target, &job.name)?.leave_out(&schema);
+    let mut findings = preflight::target(target, &schema, Held::Only(&[]), &job.stop)?;
     // The rehearsal would only find the same errors again.
     if preflight::refuse(&findings).is_ok() {
         let conn = session::target(to, &job.stop)?;

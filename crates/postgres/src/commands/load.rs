@@ -20,11 +20,15 @@ use txferry_stream::setup::{check_source, gone};
 
 use crate::apply::target::Attached;
 use crate::commands::dump::{self, Copy};
+use crate::commands::skip;
 use crate::server::session::{self, End};
+use crate::state::copiers;
 use crate::state::store::{self, Stored, Write};
-use crate::sync::first_copy::{self, FirstCopyLoad, Rows};
+use crate::sync::copy_range::CopyRange;
+use crate::sync::fill::{Holdings, RowPlan, Rows};
+use crate::sync::first_copy::{self, FirstCopyLoad, Remains};
 use crate::sync::meter::Meter;
-use crate::sync::preflight;
+use crate::sync::preflight::{self, Held};
 
 pub fn load(job: &Job, place: &str, info: &ConnInfo, roles: &Roles) -> Result<()> {
     let dump = Dump::open_existing(place)?;
@@ -37,6 +41,7 @@ pub fn load(job: &Job, place: &str, info: &ConnInfo, roles: &Roles) -> Result<()
         copy,
     };
     retry_transient(job, || attempt(job, info, roles, &rows))
+        .inspect_err(|error| skip::note_refusal(job, info, error))
 }
 
 fn attempt(job: &Job, info: &ConnInfo, roles: &Roles, rows: &DumpedRows) -> Result<()> {
@@ -61,6 +66,7 @@ fn attempt(job: &Job, info: &ConnInfo, roles: &Roles, rows: &DumpedRows) -> Resu
              database",
         ));
     }
+    store::upgrade(&mut conn)?;
     if stored.setup.set_roles(roles) {
         Write::setup(&job.name, &stored.setup)?.run(&mut conn)?;
     }
@@ -101,12 +107,26 @@ fn first_copy(
         setup,
         position,
         taken_at_micros,
-        ranges,
         ..
     } = &rows.copy;
     let meter = Meter::start(job);
+    let mut made = Vec::new();
     if let Some(stored) = &unfinished {
-        first_copy::undo(conn, &job.name, stored)?;
+        if stored.adopted {
+            return Err(
+                Error::failed("`txferry run` has not finished its copy into this target")
+                    .with_help("run that again, or load the dump into an empty database"),
+            );
+        }
+        copiers::evict(conn, &job.name, &job.stop)?;
+        store::upgrade(conn)?;
+        // The stored ranges are right only for the dump that they were copied from.
+        if stored.setup.dump == setup.dump && store::has_copied_rows(conn, &job.name)? {
+            tracing::info!("the first copy did not finish, and goes on from what the target has");
+            made = store::records(conn, &job.name)?;
+        } else {
+            first_copy::undo(conn, &job.name, stored)?;
+        }
     }
     if session::identity(conn)? == setup.source
         && !txferry_pgschema::install::replications(conn)?.is_empty()
@@ -120,22 +140,29 @@ fn first_copy(
         dump::records(rows.dump, rows.first)?,
         setup.settings(conn.version()),
     );
-    preflight::refuse(&preflight::target(conn, schema, &job.stop)?)?;
-    store::begin(conn, &job.name, setup)?;
+    let loaded = store::states(conn, &job.name)?.leave_out(schema);
+    preflight::refuse(&preflight::target(
+        conn,
+        &loaded,
+        Held::Only(&made),
+        &job.stop,
+    )?)?;
+    store::begin(conn, &job.name, setup, false)?;
     let copy = FirstCopyLoad {
         job,
         info,
         setup,
         schema,
-        ranges,
         position: *position,
         taken_at: Time(*taken_at_micros),
         meter: &meter,
     };
     if let Err(error) = copy.run(conn, rows) {
-        // A transient error is retried on the same copy. Any other leaves nothing behind.
-        if error.kind() != ErrorKind::Transient {
-            first_copy::abandon(info, &job.name);
+        if error.kind() != ErrorKind::Transient
+            && first_copy::abandon(info, &job.name) == Remains::Unfinished
+        {
+            let note = "what is copied stays on the target, and the next load goes on from it";
+            return Err(error.with_note(note));
         }
         return Err(error);
     }
@@ -220,6 +247,10 @@ impl Rows for DumpedRows<'_> {
     type Reader = ();
     const ROWS_PER_PIECE: u64 = 0;
 
+    fn plan(&self, schema: &Schema, holdings: &Holdings) -> RowPlan {
+        RowPlan::trusting(schema, &self.copy.ranges, holdings)
+    }
+
     fn open(&self, _: &Stop) -> Result<()> {
         Ok(())
     }
@@ -227,16 +258,13 @@ impl Rows for DumpedRows<'_> {
     fn read(
         &self,
         (): &mut (),
-        index: usize,
+        range: &CopyRange,
         each: &mut dyn FnMut(&[u8]) -> Result<()>,
     ) -> Result<bool> {
-        if self
-            .copy
-            .needs_sync
-            .contains(&self.copy.ranges[index].table)
-        {
+        let index = self.copy.ranges.iter().position(|dumped| dumped == range);
+        let Some(index) = index.filter(|_| !self.copy.needs_sync.contains(&range.table)) else {
             return Ok(false);
-        }
+        };
         let mut blob = self.dump.blob(self.first, &dump::rows_blob(index))?;
         loop {
             let data = blob.fill_buf().map_err(failure)?;

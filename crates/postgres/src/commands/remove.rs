@@ -12,6 +12,7 @@ use crate::commands::cutover;
 use crate::server::session::{self, End};
 use crate::state::fence::WriteFence;
 use crate::state::store::{self, Stored};
+use crate::sync::mend::SORT_FOLDER;
 use crate::sync::{bootstrap, first_copy};
 
 /// Cleans each end that is given, and the state folder.
@@ -27,7 +28,9 @@ pub fn remove(job: &Job, from: Option<&ConnInfo>, to: Option<&ConnInfo>) -> Resu
     }
 
     // Any of these may be absent, and one that cannot be removed does no harm.
-    let _ = fs::remove_dir_all(job.state.join("log"));
+    for folder in ["log", SORT_FOLDER] {
+        let _ = fs::remove_dir_all(job.state.join(folder));
+    }
     // Only the target's lock shows that no `load` is at work.
     if to.is_some() {
         let _ = fs::remove_dir_all(job.state.join("load"));
@@ -49,7 +52,9 @@ fn connect_and_lock(job: &Job, info: Option<&ConnInfo>, end: End) -> Result<Opti
 
 fn clean_target(conn: &mut Conn, name: &str) -> Result<()> {
     match store::read(conn, name)? {
-        Some(stored) if stored.copied => restore_replica_identities(conn, name, &stored)?,
+        Some(stored) if stored.copied || stored.adopted => {
+            restore_replica_identities(conn, name, &stored)?
+        }
         Some(unfinished) => first_copy::undo(conn, name, &unfinished)?,
         None => {}
     }

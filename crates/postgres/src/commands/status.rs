@@ -6,6 +6,7 @@ use txferry_pgwire::ConnInfo;
 use txferry_stream::payload::Time;
 use txferry_stream::setup::{check_source, gone};
 
+use crate::commands::objects;
 use crate::server::session::{self, End};
 use crate::state::slot::{self, Slot};
 use crate::state::store;
@@ -13,6 +14,7 @@ use crate::state::store;
 /// With more lag than this, a replication is catching up and not following.
 const MAX_FOLLOWING_LAG_SECONDS: f64 = 10.0;
 const SLOT_LOST: &str = "the source no longer has the replication slot";
+const SYNCING: &str = "some objects do not follow the source until they have been synced";
 
 pub fn status(job: &Job, from: &ConnInfo, to: &ConnInfo) -> Result<Status> {
     let name = &job.name;
@@ -45,10 +47,13 @@ pub fn status(job: &Job, from: &ConnInfo, to: &ConnInfo) -> Result<Status> {
     } else {
         State::Following
     };
-    let unfit = if stored.copied {
-        slot_is_lost.then_some(SLOT_LOST)
-    } else {
+    let (skipped, syncing) = objects::unfollowed(&mut target, name, &stored.setup)?;
+    let unfit = if !stored.copied {
         Some(Status::NOT_COPIED)
+    } else if slot_is_lost {
+        Some(SLOT_LOST)
+    } else {
+        (!syncing.is_empty()).then_some(SYNCING)
     };
     Ok(Status {
         name: name.clone(),
@@ -61,6 +66,8 @@ pub fn status(job: &Job, from: &ConnInfo, to: &ConnInfo) -> Result<Status> {
         lag_bytes: stored.copied.then_some(lag_bytes),
         wal_retained_bytes: slot.map(|slot| slot.retained_bytes),
         blocked_by: slot_is_lost.then(|| SLOT_LOST.to_owned()),
+        skipped: Vec::from_iter(skipped),
+        syncing: Vec::from_iter(syncing),
         unfit,
         txn_map: store::txn_map(&mut target, name)?,
         ..Status::default()

@@ -122,6 +122,11 @@ fn open(info: &ConnInfo, stop: &Stop, kind: SessionKind) -> Result<Conn> {
     Ok(conn)
 }
 
+/// Takes the users' schemas off the `search_path` of a session that has loaded.
+pub fn use_neutral_path(conn: &mut Conn) -> Result<()> {
+    conn.execute("set search_path = pg_catalog, pg_temp")
+}
+
 /// A SQL_ASCII database holds any bytes, and would refuse to send or take those that are not valid
 /// in the client's encoding. So only there is the client's encoding not UTF8.
 fn client_encoding(conn: &Conn) -> &'static str {

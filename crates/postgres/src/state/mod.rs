@@ -1,6 +1,8 @@
 //! What a replication keeps on the two servers.
 
+pub mod copiers;
 pub mod fence;
+pub mod pages;
 pub mod scheduled_jobs;
 pub mod slot;
 pub mod store;

@@ -160,7 +160,8 @@ pub fn gap(message: String) -> Error {
             "the changes since the last load cannot be read any more; the target is as it was",
         )
         .with_help(
-            "run `txferry drop --yes`, empty the target, and start again with a new first copy",
+            "`txferry run --reconcile` makes the target equal again, and writes only what differs; \
+             for a dump, run `txferry drop --yes` and start a new one",
         )
 }
 

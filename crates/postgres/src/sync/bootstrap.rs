@@ -11,7 +11,7 @@ use txferry_stream::setup::Setup;
 use crate::server::session;
 use crate::state::slot::Slot;
 use crate::sync::copy_range::{self, CopyRange};
-use crate::sync::first_copy::Rows;
+use crate::sync::fill::{Holdings, RowPlan, Rows};
 use crate::sync::meter::Meter;
 use crate::sync::preflight;
 use crate::sync::snapshot::SlotSnapshot;
@@ -49,7 +49,7 @@ impl<'a> Bootstrap<'a> {
         // tables that are not published yet.
         install::install(conn, &job.name, &job.scope)?;
         let schema = Schema::new(snapshot.records.clone(), setup.settings(target_version));
-        let ranges = copy_range::plan(conn, &schema)?;
+        let ranges = copy_range::plan(conn, &schema, schema.tables())?;
         Ok(Self {
             info,
             snapshot,
@@ -58,11 +58,36 @@ impl<'a> Bootstrap<'a> {
             ranges,
         })
     }
+
+    pub fn rows(&self) -> SnapshotRows<'_> {
+        SnapshotRows {
+            info: self.info,
+            snapshot: &self.snapshot,
+            schema: &self.schema,
+            ranges: &self.ranges,
+        }
+    }
 }
 
-impl Rows for Bootstrap<'_> {
+/// The rows of some of the source's tables under a snapshot.
+pub struct SnapshotRows<'a> {
+    pub info: &'a ConnInfo,
+    pub snapshot: &'a SlotSnapshot,
+    pub schema: &'a Schema,
+    pub ranges: &'a [CopyRange],
+}
+
+impl Rows for SnapshotRows<'_> {
     type Reader = Conn;
     const ROWS_PER_PIECE: u64 = 1;
+
+    fn plan(&self, schema: &Schema, holdings: &Holdings) -> RowPlan {
+        RowPlan::comparing(schema, self.ranges, holdings)
+    }
+
+    fn source(&self) -> Option<(&ConnInfo, &SlotSnapshot)> {
+        Some((self.info, self.snapshot))
+    }
 
     fn open(&self, stop: &Stop) -> Result<Conn> {
         session::source(self.info, stop)
@@ -71,17 +96,14 @@ impl Rows for Bootstrap<'_> {
     fn read(
         &self,
         conn: &mut Conn,
-        index: usize,
+        range: &CopyRange,
         each: &mut dyn FnMut(&[u8]) -> Result<()>,
     ) -> Result<bool> {
-        let range = &self.ranges[index];
         let Some(table) = self.schema.table(range.table) else {
             return Ok(false);
         };
-        let path = self.schema.path(range.table).unwrap_or_default();
-        self.snapshot
-            .copy(conn, &table, range, each)
-            .map_err(|error| error.context(format!("cannot copy {path}")))
+        let copied = self.snapshot.copy(conn, &table, range, each);
+        copied.map_err(|error| error.context("source"))
     }
 
     fn ask(&self, conn: &mut Conn, table: &Table, query: &str) -> Result<Option<Row>> {
@@ -100,6 +122,7 @@ pub fn plan(job: &Job, conn: &mut Conn) -> Result<Setup> {
         time_zone: session::default_time_zone(conn)?,
         roles: Default::default(),
         dump: None,
+        rows_only: false,
     })
 }
 
@@ -142,32 +165,32 @@ pub fn maintain(conn: &mut Conn, name: &str, setup: &Setup) -> Result<()> {
 }
 
 /// Publishes the tables that a wider scope adds.
-///
-/// A narrower scope is refused, since the tables that it leaves out would fall behind unnoticed.
 pub fn widen(conn: &mut Conn, name: &str, held: &Scope, wanted: &Scope) -> Result<()> {
     if held == wanted {
         return Ok(());
     }
-    if !wanted.includes(held) {
-        return Err(narrower_policy(held));
-    }
+    expect_no_narrower(held, wanted)?;
     preflight::refuse(&preflight::scope(conn, wanted)?)?;
     install::install(conn, name, wanted)?;
     Ok(())
 }
 
-fn narrower_policy(held: &Scope) -> Error {
+/// A narrower scope is refused, since the tables that it leaves out would fall behind unnoticed.
+pub fn expect_no_narrower(held: &Scope, wanted: &Scope) -> Result<()> {
+    if held == wanted || wanted.includes(held) {
+        return Ok(());
+    }
     let label = held.label();
     let mut message = format!("the policy is narrower than this replication's: {label}");
     for policy in &held.exclude {
         message += &format!(" without {policy}");
     }
-    Error::failed(message)
+    Err(Error::failed(message)
         .with_note("nothing was changed on either server")
         .with_help(
-            "give the same --policy and --exclude as before, or wider ones; to narrow them, drop \
-             it and start afresh",
-        )
+            "give the same --policy and --exclude as before, or wider ones; to narrow them, run \
+             `txferry drop` and then `txferry run --reconcile`",
+        ))
 }
 
 /// Removes the slot, so that it holds back no WAL, and then all else that was installed.
@@ -178,14 +201,16 @@ pub fn remove(conn: &mut Conn, name: &str, stop: &Stop) -> Result<()> {
 }
 
 /// Cleans up after a first copy that has failed or was stopped, if the source can be reached.
-pub fn abandon(info: &ConnInfo, name: &str) {
+/// Returns whether it could.
+pub fn abandon(info: &ConnInfo, name: &str) -> bool {
     // The job's own stop may have been requested already.
     let stop = Stop::default();
     let removed = session::source(info, &stop).and_then(|mut conn| remove(&mut conn, name, &stop));
-    if let Err(error) = removed {
+    if let Err(error) = &removed {
         tracing::warn!(
             "the source keeps the slot of the unfinished copy until the next run or \
              `txferry drop`: {error}"
         );
     }
+    removed.is_ok()
 }

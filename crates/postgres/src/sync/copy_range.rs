@@ -8,11 +8,12 @@ use txferry_pgschema::{Record, Schema, Table};
 use txferry_pgwire::{Conn, Row};
 
 use crate::server::array;
+use crate::state::pages::Pages;
 
 const MAX_RANGE_BYTES: u64 = 128 << 20;
 
 /// Rows that are copied in one go: a table, or a range of its pages. Dumps store this.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CopyRange {
     pub table: ObjectId,
     /// Whether the rows are in COPY's binary format, and not in its text format.
@@ -25,11 +26,11 @@ pub struct CopyRange {
 }
 
 impl CopyRange {
-    /// A whole table, in COPY's text format.
-    pub fn whole_as_text(table: ObjectId) -> Self {
+    /// A whole table, of no known size.
+    pub fn whole(table: ObjectId, binary: bool) -> Self {
         Self {
             table,
-            binary: false,
+            binary,
             bytes: 0,
             first_page: 0,
             end_page: None,
@@ -41,21 +42,37 @@ impl CopyRange {
         if self.binary { "binary" } else { "text" }
     }
 
-    /// The WHERE clause that selects the range's rows. It is empty for a whole table.
-    pub(super) fn where_clause(&self) -> String {
-        let first = self.first_page;
-        match self.end_page {
-            Some(end) => format!("where ctid >= '({first},0)' and ctid < '({end},0)'"),
-            None if first > 0 => format!("where ctid >= '({first},0)'"),
-            None => String::new(),
+    pub fn pages(&self) -> Pages {
+        Pages {
+            first: self.first_page,
+            end: self.end_page,
         }
+    }
+
+    /// What is left of the range without these pages, which are [merged](Pages::merged).
+    pub fn without(&self, taken: &[Pages]) -> Vec<CopyRange> {
+        let left = self.pages().without(taken);
+        let size = |pages: Pages| Some(pages.end? - pages.first);
+        let part = |pages: &Pages| Self {
+            bytes: match (size(*pages), size(self.pages())) {
+                (Some(part), Some(whole)) => self.bytes * part / whole.max(1),
+                _ => self.bytes / left.len() as u64,
+            },
+            first_page: pages.first,
+            end_page: pages.end,
+            ..*self
+        };
+        left.iter().map(part).collect()
     }
 }
 
-/// Cuts a schema's logged tables into ranges, and returns them with the largest first.
-pub fn plan(conn: &mut Conn, schema: &Schema) -> Result<Vec<CopyRange>> {
-    let tables: Vec<Table> = schema
-        .tables()
+/// Cuts the logged ones of these tables into ranges, and returns them with the largest first.
+pub fn plan(
+    conn: &mut Conn,
+    schema: &Schema,
+    tables: impl Iterator<Item = ObjectId>,
+) -> Result<Vec<CopyRange>> {
+    let tables: Vec<Table> = tables
         .filter_map(|id| schema.table(id))
         .filter(|table| table.logged)
         .collect();
@@ -86,7 +103,8 @@ fn can_copy_in_binary(schema: &Schema, table: &Table) -> bool {
     // The target's version of an extension may give its table's columns other types.
     let record = schema.get(ObjectId(table.oid.into()));
     let belongs_to_extension = record.is_some_and(Record::is_member);
-    !belongs_to_extension && table.stored_columns().all(|column| column.binary)
+    let may_have_other_types = belongs_to_extension || schema.settings().rows_only;
+    !may_have_other_types && table.stored_columns().all(|column| column.binary)
 }
 
 /// A row for each table, with its size, that of a page and that of its TOAST table, in bytes.

@@ -88,7 +88,7 @@ impl<'a> Meter<'a> {
     }
 
     /// Shows the tables that are to be copied.
-    pub fn expect(&self, schema: &Schema, ranges: &[CopyRange]) {
+    pub fn expect<'r>(&self, schema: &Schema, ranges: impl Iterator<Item = &'r CopyRange>) {
         let mut tables = self.tables.lock();
         for range in ranges {
             let table = tables.entry(range.table).or_insert_with(|| TableMeter {

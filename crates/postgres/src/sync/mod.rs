@@ -1,11 +1,18 @@
-//! Copying tables: the checks before a first copy, the snapshot on the source, and the load into
-//! the target.
+//! Copying and mending tables: the checks before a first copy, the snapshot on the source, and the
+//! load into the target.
 
+pub mod beside;
 pub mod bootstrap;
-mod copy_range;
+pub mod copy_range;
+mod ddl;
+pub mod fill;
 pub mod first_copy;
+pub mod mend;
 pub mod meter;
+pub mod own_schema;
 pub mod preflight;
 pub mod rehearsal;
+pub mod repair;
 mod slot_wait;
 pub mod snapshot;
+mod views;

@@ -5,13 +5,14 @@ use std::collections::BTreeSet;
 
 use txferry_core::{Error, Result, Scope, Stop};
 use txferry_job::{Finding, Severity};
-use txferry_pgschema::{Schema, Settings, install};
+use txferry_pgschema::{Record, Schema, Settings, install};
 use txferry_pgwire::Conn;
 use txferry_stream::payload::Time;
 
 use crate::server::{releases, session};
+use crate::state::slot::Slot;
 use crate::state::store;
-use crate::sync::snapshot;
+use crate::sync::{own_schema, snapshot};
 
 /// Fails if any finding is an error, naming the first few.
 pub fn refuse(findings: &[Finding]) -> Result<()> {
@@ -71,8 +72,9 @@ fn is_same_database(source: &mut Conn, target: &mut Conn) -> Result<bool> {
 }
 
 /// Checks the source's settings and rights, and says what a scope would alter or leave out there.
-pub fn source(conn: &mut Conn, scope: &Scope) -> Result<Vec<Finding>> {
-    let mut findings = decoding_prerequisites(conn)?;
+/// `replaced` is a slot that is dropped before the new one is made.
+pub fn source(conn: &mut Conn, scope: &Scope, replaced: Option<&Slot>) -> Result<Vec<Finding>> {
+    let mut findings = decoding_prerequisites(conn, replaced)?;
     if let Some(finding) = release(conn)? {
         findings.push(finding);
     }
@@ -80,15 +82,15 @@ pub fn source(conn: &mut Conn, scope: &Scope) -> Result<Vec<Finding>> {
     Ok(findings)
 }
 
-fn decoding_prerequisites(conn: &mut Conn) -> Result<Vec<Finding>> {
+fn decoding_prerequisites(conn: &mut Conn, replaced: Option<&Slot>) -> Result<Vec<Finding>> {
     let sql = "
         select current_setting('wal_level'),
                pg_is_in_recovery(),
-               (select count(*) from pg_replication_slots)
+               (select count(*) from pg_replication_slots where slot_name <> $1)
                  >= current_setting('max_replication_slots')::int,
                (select count(*) from pg_stat_replication)
                  >= current_setting('max_wal_senders')::int";
-    let row = conn.query_one(sql, &[])?;
+    let row = conn.query_one(sql, &[replaced.map_or("", |slot| &slot.name)])?;
     let wal_level = row.text(0)?;
     let is_standby = row.bool(1)?;
     let lacks_slot = row.bool(2)?;
@@ -141,15 +143,35 @@ pub fn scope(conn: &mut Conn, scope: &Scope) -> Result<Vec<Finding>> {
     Ok(findings)
 }
 
+/// What a target may have before a copy.
+#[derive(Clone, Copy)]
+pub enum Held<'a> {
+    /// Only these objects, which an unfinished copy has made.
+    Only(&'a [Record]),
+    /// Anything, which is to be reconciled.
+    Anything,
+}
+
 /// Checks that the target can take a first copy of `schema`.
-pub fn target(conn: &mut Conn, schema: &Schema, stop: &Stop) -> Result<Vec<Finding>> {
+pub fn target(conn: &mut Conn, schema: &Schema, held: Held, stop: &Stop) -> Result<Vec<Finding>> {
     let mut findings = target_rights(conn)?;
-    let clashes = name_clashes(conn, schema, stop)?;
-    if !clashes.is_empty() {
-        findings.push(error(
-            format!("the target already has {}", install::some_of(&clashes)),
-            "give --to an empty database, drop these there, or leave them out with --exclude",
-        ));
+    if schema.settings().rows_only {
+        findings.extend(own_tables(conn, schema, held)?);
+        return Ok(findings);
+    }
+    if let Held::Only(records) = held {
+        let made = Schema::new(records.iter().cloned(), Settings::default());
+        let made = BTreeSet::from_iter(made.records().filter_map(|record| made.name(record.id())));
+        let mut clashes = name_clashes(conn, schema, stop)?;
+        clashes.retain(|name| !made.contains(name));
+        if !clashes.is_empty() {
+            findings.push(error(
+                format!("the target already has {}", install::some_of(&clashes)),
+                "give --to an empty database, drop these there, or leave them out with --exclude; \
+                 if the target is a copy of the source, --reconcile makes it equal; if its schema \
+                 is its own, use --rows-only",
+            ));
+        }
     }
     let roles = missing(conn, "select rolname from pg_roles", schema.roles_needed())?;
     if !roles.is_empty() {
@@ -169,6 +191,28 @@ pub fn target(conn: &mut Conn, schema: &Schema, stop: &Stop) -> Result<Vec<Findi
         ));
     }
     findings.extend(background_workers(conn, schema)?);
+    Ok(findings)
+}
+
+/// Checks the tables of a target whose schema is its owner's.
+fn own_tables(conn: &mut Conn, schema: &Schema, held: Held) -> Result<Vec<Finding>> {
+    let mut findings = Vec::new();
+    for (table, reason) in own_schema::misfits(conn, schema, schema.tables())? {
+        findings.push(error(
+            format!("{table}: {reason}"),
+            "give the target each table with the source's columns, or leave it out with --exclude \
+             or `txferry skip`",
+        ));
+    }
+    if findings.is_empty() && matches!(held, Held::Only(_)) {
+        let tables = own_schema::tables_with_rows(conn, schema)?;
+        if !tables.is_empty() {
+            findings.push(error(
+                format!("the target has rows in {}", install::some_of(&tables)),
+                "empty them, or add --reconcile to make them equal to the source's",
+            ));
+        }
+    }
     Ok(findings)
 }
 

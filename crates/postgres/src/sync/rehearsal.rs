@@ -12,6 +12,7 @@ use txferry_pgwire::sqlstate::{
     UNSAFE_NEW_ENUM_VALUE_USAGE,
 };
 use txferry_pgwire::{Conn, Failure};
+use txferry_stream::loader::retry::offer_skip;
 use txferry_stream::setup::Setup;
 
 use crate::apply::link::prepare_session;
@@ -126,10 +127,14 @@ impl Attempt<'_> {
                 "nothing: the first copy may make it all the same",
             )
         } else {
+            let mut refused = error.clone().with_help(refusal::remedy(error));
+            if let Some(name) = step.object.and_then(|id| self.schema.name(id)) {
+                refused = offer_skip(refused, &name);
+            }
             Finding::new(
                 Severity::Error,
                 format!("the target would refuse {object}: {error}"),
-                refusal::remedy(error),
+                refused.help().unwrap_or_default(),
             )
         })
     }

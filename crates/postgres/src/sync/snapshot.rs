@@ -66,7 +66,7 @@ impl SlotSnapshot {
         let make_slot = || create_slot(&mut exporter, slot);
         let created = slot_wait::watch(conn, pid, &job.monitor, make_slot)?;
         let position = slot::position(&created, 1)?;
-        let name = created.text(2)?.to_owned();
+        let mut name = created.text(2)?.to_owned();
 
         begin_under(conn, &name)?;
         conn.execute("set local lock_timeout = '100ms'")?;
@@ -82,9 +82,18 @@ impl SlotSnapshot {
         if install::fingerprint(conn)? != fingerprint {
             return Ok(None);
         }
+        let records = records?;
+        // A temporary slot would hold a walsender and the WAL for as long as the rows take.
+        if slot.is_none() {
+            let mut holder = session::source(info, &job.stop)?;
+            begin_under(&mut holder, &name)?;
+            let exported = holder.query_one("select pg_export_snapshot()", &[])?;
+            name = exported.text(0)?.to_owned();
+            exporter = holder;
+        }
         Ok(Some(Self {
             position,
-            records: records?,
+            records,
             name,
             fingerprint,
             _exporter: exporter,
@@ -94,6 +103,11 @@ impl SlotSnapshot {
     /// Whether the source's schema has changed since the snapshot.
     pub fn is_outdated(&self, conn: &mut Conn) -> Result<bool> {
         Ok(install::fingerprint(conn)? != self.fingerprint)
+    }
+
+    /// Starts a transaction under the snapshot.
+    pub fn begin(&self, conn: &mut Conn) -> Result<()> {
+        begin_under(conn, &self.name)
     }
 
     /// Passes a range's rows to `each` in COPY's format, one message at a time.
@@ -107,17 +121,18 @@ impl SlotSnapshot {
         each: impl FnMut(&[u8]) -> Result<()>,
     ) -> Result<bool> {
         begin_under(conn, &self.name)?;
-        let select = lock_for_reading(conn, table)?;
-        if let Some(select) = &select {
+        let locked = lock_for_reading(conn, table)?;
+        if let Some(locked) = &locked {
             let sql = format!(
-                "copy ({select} {}) to stdout (format {})",
-                range.where_clause(),
+                "copy ({} where {}) to stdout (format {})",
+                locked.query(),
+                range.pages().condition(),
                 range.format()
             );
             conn.copy_out(&sql, each)?;
         }
         conn.execute("rollback")?;
-        Ok(select.is_some())
+        Ok(locked.is_some())
     }
 
     /// The one row of a query on a table. Returns `None` if the table or the names in the query
@@ -199,9 +214,24 @@ fn begin_under(conn: &mut Conn, snapshot_name: &str) -> Result<()> {
     ))
 }
 
-/// Locks a table under its present name, and returns the query for its rows. Returns `None` if
-/// those are no longer the snapshot's.
-fn lock_for_reading(conn: &mut Conn, table: &Table) -> Result<Option<String>> {
+/// A table under the names that it has at present. They are quoted.
+pub struct LockedTable {
+    pub oid: u32,
+    pub name: String,
+    /// Its stored columns.
+    pub columns: Vec<String>,
+}
+
+impl LockedTable {
+    /// The query for its rows.
+    pub fn query(&self) -> String {
+        format!("select {} from only {}", self.columns.join(", "), self.name)
+    }
+}
+
+/// Locks a table, in a transaction under a snapshot. Returns `None` if its rows are no longer the
+/// snapshot's.
+pub fn lock_for_reading(conn: &mut Conn, table: &Table) -> Result<Option<LockedTable>> {
     let oid = table.oid.to_string();
     let row = conn.query_one("select $1::oid::regclass", &[&oid])?;
     let name = row.text(0)?;
@@ -230,8 +260,11 @@ fn lock_for_reading(conn: &mut Conn, table: &Table) -> Result<Option<String>> {
         let users_path = install::users_path(conn)?;
         reading::use_path(conn, &users_path)?;
     }
-    let columns = columns.join(", ");
-    Ok(Some(format!("select {columns} from only {name}")))
+    Ok(Some(LockedTable {
+        oid: table.oid,
+        name: name.to_owned(),
+        columns,
+    }))
 }
 
 /// The present names of the table's stored columns, quoted. Returns `None` if one has been dropped.

@@ -37,6 +37,8 @@ pub struct Task<'a> {
     /// That of the source's transactions.
     pub state: TxnState,
     pub has_object_events: bool,
+    /// All but rows and the ends of transactions has been loaded before, and is passed over.
+    pub is_replay: bool,
 }
 
 #[derive(Default)]
@@ -158,6 +160,7 @@ impl<S: Session> Applier<'_, S> {
                 self.row(place, place.id, &event)?;
             }
             Item::Boundary(event) => return Ok(self.boundary(place.id, &event)),
+            _ if self.task.is_replay => {}
             Item::Command(command) => self.command(place, command)?,
             Item::Truncate(tables) => self.truncate(place.id, tables)?,
             Item::Payload(object, payload) => self.payload(place, object, payload)?,
@@ -332,6 +335,10 @@ impl<S: Session> Applier<'_, S> {
         }
         if !surviving.changes.is_empty() || surviving.sync_scope.is_some() {
             self.flush()?;
+            if self.task.mode.deletes_misfits {
+                let deletes = self.out.model.delete_misfits(&surviving.changes);
+                self.out.session.run_ddl(deletes)?;
+            }
             let change = self.out.model.command(surviving)?;
             self.out.session.change_schema(self.out.model, change)?;
         }
@@ -364,7 +371,10 @@ impl<S: Session> Applier<'_, S> {
 
         let RowOutput { session, model, .. } = &mut self.out;
         let mut tables: Vec<_> = truncated.into_iter().map(|(_, table)| table).collect();
-        tables.retain(|table| model.is_table(*table));
+        for table in &tables {
+            model.disturb(*table);
+        }
+        tables.retain(|table| model.follows(*table));
         let mut whole = Vec::new();
         for table in &tables {
             // On the target, the rows of a routed partition may lie in any of its siblings.
@@ -398,7 +408,7 @@ impl<S: Session> Applier<'_, S> {
                         .run_ddl(self.out.model.begin_sync(object))?;
                 }
             }
-            Payload::SyncRows(rows) if !is_removed => {
+            Payload::SyncRows(rows) if !is_removed && self.out.model.loads_reload(object) => {
                 self.lift_checks(object)?;
                 self.out.session.copy_rows(self.out.model, object, rows)?;
             }
@@ -460,8 +470,9 @@ impl<S: Session> Applier<'_, S> {
 
     fn set_sequences(&mut self) -> Result<()> {
         for (id, value) in &self.sequences {
-            if let Some(name) = self.out.model.schema.sql_name(*id) {
-                self.out.session.set_sequence(name, *value)?;
+            let model = &*self.out.model;
+            if model.schema.get(*id).is_some() && model.states().aside(*id).is_none() {
+                self.out.session.set_sequence(model, *id, *value)?;
             }
         }
         Ok(())

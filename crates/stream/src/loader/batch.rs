@@ -26,9 +26,7 @@ impl<T: Target> Loader<T> {
         self.target.batch_ended();
         let checkpoint = self.progress.checkpoint;
         self.catalog.prune(checkpoint.replay_from);
-        self.feed
-            .log()
-            .prune(checkpoint.replay_from, checkpoint.position)
+        self.prune_log()
     }
 
     /// Commits a transaction that has a target transaction of its own, and then stores its
@@ -51,6 +49,10 @@ impl<T: Target> Loader<T> {
         if batch.object_events > 0 {
             model.follow_loaded(log, &batch.runs)?;
             model.schema.finish_syncs();
+        }
+        // The transaction may have begun while these tables still followed.
+        for table in model.states().needing_sync() {
+            model.disturb(table);
         }
         let events = batch
             .runs
@@ -107,6 +109,7 @@ impl<T: Target> Loader<T> {
             mode,
             state: TxnState::Committed,
             has_object_events: batch.object_events > 0,
+            is_replay: false,
         };
         let session = self.target.session();
         session.begin()?;
@@ -153,12 +156,10 @@ impl<T: Target> Loader<T> {
         })?;
         self.target.session().commit()?;
 
+        self.held.follow(&model, after.checkpoint);
         let edits = model.take_edits();
         for warning in &edits.warnings {
             tracing::warn!("{warning}");
-        }
-        if edits.synced {
-            self.awaits_sync = false;
         }
         self.model = model;
         self.progress = after;

@@ -8,6 +8,7 @@
 
 mod apply;
 mod batch;
+mod catch_up;
 mod freshness;
 mod log_growth;
 pub mod retry;
@@ -22,6 +23,7 @@ use txferry_core::nullify::Tally;
 use txferry_core::{EventId, Position, Result};
 use txferry_job::Job;
 
+use self::catch_up::Held;
 use self::log_growth::LogGrowth;
 use self::retry::RetryHistory;
 use self::txn_map::TxnMap;
@@ -85,8 +87,9 @@ pub struct Loader<T: Target> {
     dropped: Tally,
     /// The monitor's count when it was last stored.
     decodes_cut_short: u64,
-    /// Whether the capture has been asked for a table sync that has not arrived.
-    awaits_sync: bool,
+    held: Held,
+    /// Whether a sync is under way, which may be of an object that is live.
+    is_syncing: bool,
     maintained_at: Instant,
 }
 
@@ -119,6 +122,7 @@ impl<T: Target> Loader<T> {
             loaded_at: sequencer.next_id(),
             sequencer,
             catalog,
+            held: Held::new(&model, progress.checkpoint),
             model,
             progress,
             current_at: progress.current_at,
@@ -127,7 +131,7 @@ impl<T: Target> Loader<T> {
             waiting_bytes: 0,
             dropped: Tally::default(),
             decodes_cut_short: job.monitor.update(|now| now.decodes_cut_short),
-            awaits_sync: false,
+            is_syncing: false,
             maintained_at: now,
         };
         loader.send_feedback(LoaderState::Loading);
@@ -144,6 +148,31 @@ impl<T: Target> Loader<T> {
         &self.progress
     }
 
+    /// The target, for use between steps.
+    pub fn target(&mut self) -> &mut T {
+        &mut self.target
+    }
+
+    /// Ends the loader, and leaves its connection open.
+    pub fn into_target(self) -> T {
+        self.target
+    }
+
+    /// While a sync is under way, no transaction is loaded before its commit.
+    pub fn set_syncing(&mut self, is_syncing: bool) -> Result<()> {
+        self.is_syncing = is_syncing;
+        if !is_syncing {
+            return Ok(());
+        }
+        self.txn_map
+            .abort_all(&mut self.target, &mut self.sequencer)
+    }
+
+    /// Waits until there are more events, or a short while has passed.
+    pub fn wait(&self) {
+        self.feed.wait(self.sequencer.next_id());
+    }
+
     /// When the source was in the state that the target holds.
     pub fn current_at(&self) -> Time {
         self.current_at
@@ -152,7 +181,7 @@ impl<T: Target> Loader<T> {
     /// Returns when the feed has ended and all of it is loaded.
     pub fn run(&mut self) -> Result<()> {
         while self.step(Instant::now())? == Step::Again {
-            self.feed.wait(self.sequencer.next_id());
+            self.wait();
         }
         Ok(())
     }
@@ -195,7 +224,13 @@ impl<T: Target> Loader<T> {
         if self.sequencer.next_id() == started_at {
             self.show_idle();
         }
-        self.send_feedback(LoaderState::Waiting);
+        // The log that is kept for a sync must not grow past its limit, so the capture waits then.
+        let holds_log = (self.held.from).is_some_and(|from| from != self.progress.checkpoint);
+        self.send_feedback(if holds_log {
+            LoaderState::Loading
+        } else {
+            LoaderState::Waiting
+        });
         Ok(Step::Again)
     }
 
@@ -271,11 +306,11 @@ impl<T: Target> Loader<T> {
     fn is_exact(&self) -> bool {
         match self.input() {
             Input::Dump => self.model.is_exact(&self.model.setup.scope),
-            Input::Source => self.model.is_exact(&self.job.scope),
+            Input::Source => self.model.is_exact(&self.job.scope) && !self.is_syncing,
         }
     }
 
-    /// Looks for what others have done on the target, and asks for the table syncs that are needed.
+    /// Looks for what others have done on the target.
     fn maintain(&mut self) -> Result<()> {
         self.txn_map
             .maintain(&mut self.target, &mut self.sequencer)?;
@@ -286,23 +321,13 @@ impl<T: Target> Loader<T> {
         };
         self.job.monitor.update(|now| now.open_txns = open_txns);
 
-        self.model
-            .learn_needs_sync(self.target.tables_needing_sync()?);
         if self.is_exact() {
             return Ok(());
         }
         // The snapshot of a table sync waits for every transaction in the source's cluster, which
         // may be the target's too.
         self.txn_map
-            .abort_all(&mut self.target, &mut self.sequencer)?;
-        // A job that ends by itself asks for its syncs before it starts.
-        if !self.job.until_caught_up && !self.awaits_sync {
-            if let Some(request) = self.model.sync_request(&self.job.scope) {
-                self.feed.request_sync(request);
-            }
-            self.awaits_sync = true;
-        }
-        Ok(())
+            .abort_all(&mut self.target, &mut self.sequencer)
     }
 
     fn send_feedback(&self, loader: LoaderState) {

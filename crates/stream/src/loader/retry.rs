@@ -9,8 +9,10 @@ use std::time::{Duration, Instant};
 
 use foldhash::{HashMap, HashSet};
 use txferry_core::{Error, ObjectId};
+use txferry_job::as_argument;
 use txferry_pgwire::sqlstate::{
-    CHARACTER_NOT_IN_REPERTOIRE, FEATURE_NOT_SUPPORTED, UNIQUE_VIOLATION, UNTRANSLATABLE_CHARACTER,
+    CHARACTER_NOT_IN_REPERTOIRE, CLASS_DATA_EXCEPTION, CLASS_INTEGRITY_VIOLATION,
+    FEATURE_NOT_SUPPORTED, UNIQUE_VIOLATION, UNTRANSLATABLE_CHARACTER,
 };
 
 use crate::model::Model;
@@ -33,6 +35,8 @@ pub(super) struct RetryMode {
     /// The tables whose CHECK constraints are lifted while their rows are written.
     pub unchecked: HashSet<ObjectId>,
     pub emptying: Emptying,
+    /// A table that needs a sync is emptied before DDL that its rows might not fit.
+    pub deletes_misfits: bool,
 }
 
 /// What earlier batches have shown of the tables.
@@ -122,6 +126,12 @@ impl RetryHistory {
             && mode.emptying == Emptying::Truncate
         {
             mode.emptying = Emptying::Delete;
+        } else if failure.table.is_none()
+            && !mode.deletes_misfits
+            && is_about_rows(&failure.error)
+            && failure.model.first_needing_sync().is_some()
+        {
+            mode.deletes_misfits = true;
         } else if mode.nullify {
             mode.nullify = false;
         } else {
@@ -150,6 +160,22 @@ fn is_drift(error: &Error) -> bool {
     matches!(error.code(), Some(ROW_MISSING | UNIQUE_VIOLATION))
 }
 
+/// Whether a value has not fitted its type or a constraint.
+pub fn is_about_rows(error: &Error) -> bool {
+    let code = error.code().unwrap_or_default();
+    code.starts_with(CLASS_INTEGRITY_VIOLATION) || code.starts_with(CLASS_DATA_EXCEPTION)
+}
+
+/// Adds `skip` to the ways out of an error that is about one object.
+pub fn offer_skip(error: Error, object: &str) -> Error {
+    let skip = format!("`txferry skip {}`", as_argument(object));
+    let help = match error.help() {
+        Some(help) => format!("{help}; or go on without it: {skip}"),
+        None => format!("remove the cause and run again, or go on without it: {skip}"),
+    };
+    error.with_help(help).about(object)
+}
+
 fn explain(
     Failure {
         error,
@@ -164,19 +190,24 @@ fn explain(
     } else {
         format!("cannot load {table}")
     };
+    let resync = format!("`txferry resync {}`", as_argument(&table));
     let help = match encoding_help(&error) {
         Some(help) => help.to_owned(),
         None if is_drift(&error) => format!(
-            "put the target right and run again, or copy the table anew with \
-             `txferry resync {table}`; `txferry verify` lists what differs"
+            "put the target right and run again, or make the table equal again with {resync}; \
+             `txferry verify` lists what differs"
+        ),
+        None if model.setup.rows_only => format!(
+            "give the target a table of that name which can hold the source's columns, and run \
+             again; if the source no longer has the row, {resync} gets past it"
         ),
         None => format!(
-            "remove the cause that the server names, such as a change to the table on the target \
-             or a setting that one of its functions needs, and run again; if the source no longer \
-             has the row, `txferry resync {table}` gets past it"
+            "remove the cause that the server names, such as a setting that one of the table's \
+             functions needs, and run again; if the table was changed or dropped on the target, or \
+             the source no longer has the row, {resync} gets past it"
         ),
     };
-    error.context(what).with_help(help)
+    offer_skip(error.context(what).with_help(help), &table)
 }
 
 /// The way out of text that the target's encoding cannot hold, if that is what the error is about.

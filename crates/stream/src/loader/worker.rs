@@ -168,6 +168,7 @@ impl<S: Session> StreamingWorker<S> {
             },
             state: TxnState::Uncommitted,
             has_object_events: assignment.has_object_events,
+            is_replay: false,
         };
         let applied = apply::apply(&mut self.session, &mut self.model, &task)?;
         self.session.wait()?;

@@ -11,7 +11,7 @@ use txferry_stream::setup::gone;
 
 use crate::commands::run;
 use crate::server::session::{self, End};
-use crate::state::store;
+use crate::state::store::{self, requests};
 
 /// A wait for the target to reach `goal`, with no table in need of a sync.
 pub struct Drain<'a> {
@@ -59,7 +59,9 @@ impl Drain<'_> {
         let name = &self.job.name;
         let stored = store::read(target, name)?.ok_or_else(|| gone(name))?;
         let applied = stored.progress.checkpoint.position;
-        Ok(applied >= self.goal && store::needing_sync(target, name)?.is_empty())
+        Ok(applied >= self.goal
+            && store::states(target, name)?.are_settled()
+            && !requests::any_is_pending(target, name)?)
     }
 
     fn another_run_is_going(&self, target: &mut Conn) -> Result<bool> {
@@ -81,7 +83,11 @@ impl Drain<'_> {
         };
         std::thread::scope(|scope| {
             scope.spawn(|| self.stop_on_arrival(target, &job.stop));
-            let outcome = run::run(&job, self.from, self.to, self.roles);
+            let options = run::Options {
+                roles: self.roles.clone(),
+                ..run::Options::default()
+            };
+            let outcome = run::run(&job, self.from, self.to, &options);
             // This ends the other thread.
             job.stop.request();
             outcome

@@ -38,6 +38,14 @@ pub struct Report {
     pub settings: usize,
 }
 
+/// What the user has allowed a cutover.
+#[derive(Clone, Copy, Debug)]
+pub struct Terms {
+    pub timeout: Duration,
+    /// It goes ahead although the target lacks what is skipped.
+    pub allow_skipped: bool,
+}
+
 /// Returns `None` if the replication was cut over already. Doing it again would overwrite the
 /// application's work on the target.
 pub fn cutover(
@@ -45,17 +53,17 @@ pub fn cutover(
     from: &ConnInfo,
     to: &ConnInfo,
     roles: &Roles,
-    timeout: Duration,
+    terms: Terms,
 ) -> Result<Option<Report>> {
     // This stop is requested by the user's, and also when the timeout has passed.
     let timed_stop = job.stop.child();
     std::thread::scope(|scope| {
         scope.spawn(|| {
-            if timed_stop.sleep(timeout).is_ok() {
+            if timed_stop.sleep(terms.timeout).is_ok() {
                 timed_stop.request();
             }
         });
-        let outcome = attempt(job, &timed_stop, from, to, roles);
+        let outcome = attempt(job, &timed_stop, from, to, roles, terms);
         // This ends the timer's thread.
         timed_stop.request();
         outcome
@@ -76,6 +84,7 @@ fn attempt(
     from: &ConnInfo,
     to: &ConnInfo,
     roles: &Roles,
+    terms: Terms,
 ) -> Result<Option<Report>> {
     let timed_job = Job {
         stop: timed_stop.clone(),
@@ -90,7 +99,7 @@ fn attempt(
         return Ok(None);
     }
     let was_blocked = cutover.fence_is_permanent()?;
-    match cutover.perform() {
+    match cutover.perform(terms) {
         Ok(report) => {
             finish(&mut cutover, job)?;
             Ok(Some(report))

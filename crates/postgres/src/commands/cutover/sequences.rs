@@ -8,7 +8,12 @@ use crate::server::sequences;
 
 /// Sets each of the target's sequences to the source's value. Returns how many there are.
 pub fn copy(source: &mut Conn, target: &mut Conn, schema: &Schema) -> Result<usize> {
-    let set_value = "select pg_catalog.setval($1::text::regclass, $2, $3)";
+    // A target with its own schema need not have the sequence.
+    let set_value = if schema.settings().rows_only {
+        "select pg_catalog.setval(pg_catalog.to_regclass($1), $2, $3)"
+    } else {
+        "select pg_catalog.setval($1::text::regclass, $2, $3)"
+    };
     let values = sequences::read(source)?.unwrap_or_default();
     for id in schema.sequences() {
         let name = schema.sql_name(id).unwrap_or_default();

@@ -25,7 +25,7 @@ const OUTDATED: &str = "
 
 /// Analyzes the tables and materialized views that need it.
 pub fn update(target: &mut Conn, schema: &Schema, users_path: &str) -> Result<()> {
-    let tables = array::of_texts(schema.tables().filter_map(|id| schema.sql_name(id)));
+    let tables = array::of_texts(schema.tables().filter_map(|id| schema.load_name(id)));
     for row in target.query(OUTDATED, &[&tables])? {
         first_copy::analyze(target, row.text(0)?, users_path)?;
     }

@@ -9,9 +9,11 @@ use txferry_pgschema::{Record, Roles, Schema, Settings, install};
 use txferry_pgwire::{Conn, ConnInfo};
 use txferry_stream::setup::{Setup, check_source, gone};
 
+use super::Terms;
 use super::drain::{Drain, DrainedBy};
 use super::large_objects::LargeObjects;
 use super::{Report, sequences, settings, statistics, unlogged};
+use crate::commands::objects;
 use crate::server::session;
 use crate::state::fence::{Blockers, Coverage, WriteFence};
 use crate::state::{scheduled_jobs, slot, store};
@@ -67,8 +69,9 @@ impl<'a> Cutover<'a> {
     }
 
     /// Takes the replication from following the source to a permanent fence and a ready target.
-    pub fn perform(&mut self) -> Result<Report> {
+    pub fn perform(&mut self, terms: Terms) -> Result<Report> {
         let mut report = Report::default();
+        let skipped = self.check_skipped(terms)?;
         self.begin_step("catching up");
         self.drain()?;
         self.check_schema()?;
@@ -102,6 +105,10 @@ impl<'a> Cutover<'a> {
         self.begin_step("blocking writes and draining");
         let blocked_at = Instant::now();
         let schema = self.block_writes_and_drain()?;
+        let schema = store::states(&mut self.target, &self.job.name)?.leave_out(&schema);
+        if skipped.is_empty() {
+            self.check_skipped(terms)?;
+        }
 
         // This step is not logged, but a timeout names it.
         self.step = "copying what the stream does not carry";
@@ -116,6 +123,25 @@ impl<'a> Cutover<'a> {
         self.fence.make_permanent(&mut self.fence_holder)?;
         report.blocked = blocked_at.elapsed();
         Ok(report)
+    }
+
+    /// Refuses a target that lacks something, unless that is allowed. Returns what it lacks.
+    fn check_skipped(&mut self, terms: Terms) -> Result<Vec<String>> {
+        let (skipped, _) = objects::unfollowed(&mut self.target, &self.job.name, &self.setup)?;
+        let skipped = Vec::from_iter(skipped);
+        if skipped.is_empty() {
+            return Ok(skipped);
+        }
+        let message = format!(
+            "the target does not follow what is skipped: {}",
+            install::some_of(&skipped)
+        );
+        if !terms.allow_skipped {
+            let help = "bring each back with `txferry resync`, or add --allow-skipped";
+            return Err(Error::failed(message).with_help(help));
+        }
+        tracing::warn!("{message}");
+        Ok(skipped)
     }
 
     /// Whether an earlier cutover has succeeded.
@@ -233,8 +259,9 @@ impl<'a> Cutover<'a> {
         let mut differences = Vec::new();
         for _ in 0..TRIES {
             let records = snapshot::read_present(&mut self.source, &self.job.stop)?;
-            let on_source = without_secrets(records, self.schema_settings());
-            differences = on_source.unrecorded(&self.applied_schema()?);
+            let states = store::states(&mut self.target, &self.job.name)?;
+            let on_source = states.leave_out(&without_secrets(records, self.schema_settings()));
+            differences = on_source.unrecorded(&states.leave_out(&self.applied_schema()?));
             if differences.is_empty() {
                 return self.warn_of_shortfalls(&on_source);
             }
@@ -246,6 +273,9 @@ impl<'a> Cutover<'a> {
 
     /// Names what the target could not be made to match, such as a constraint that stays NOT VALID.
     fn warn_of_shortfalls(&mut self, on_source: &Schema) -> Result<()> {
+        if self.setup.rows_only {
+            return Ok(());
+        }
         // These records are read from the target, and so are of its version.
         let settings = Settings {
             source_version: self.target.version(),

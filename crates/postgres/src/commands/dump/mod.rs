@@ -19,17 +19,17 @@ use txferry_job::{CopyPhase, Job, State, retry_transient};
 use txferry_pgwire::{Conn, ConnInfo};
 use txferry_store::failure;
 use txferry_stream::compact::Compactor;
-use txferry_stream::model::{self, SyncRequest};
+use txferry_stream::model;
 use txferry_stream::setup::{Setup, to_json};
 
 use self::first_dump::FirstDump;
 use self::format::{BACKEND, FORMAT, Meta, RECORDS_BLOB};
 use self::sink::IncrementSink;
-use crate::capture::{Capture, ResumePoint};
+use crate::capture::{Capture, ResumePoint, SyncRequest};
 use crate::server::session::{self, End};
 use crate::state::slot::Slot;
 use crate::sync::bootstrap::{self, Bootstrap};
-use crate::sync::first_copy::{CHUNK_BYTES, Rows};
+use crate::sync::fill::{CHUNK_BYTES, Rows};
 use crate::sync::meter::Meter;
 use crate::sync::preflight;
 
@@ -83,7 +83,7 @@ fn begin(
     if !marker.was_begun() {
         bootstrap::check_name_is_free(conn, &setup, &job.name)?;
     }
-    let findings = preflight::source(conn, &job.scope)?;
+    let findings = preflight::source(conn, &job.scope, None)?;
     preflight::refuse(&findings)?;
     bootstrap::announce(&findings);
     marker.write()?;
@@ -111,12 +111,12 @@ fn write_copy(
     blob.write_all(to_json(&rows.schema.records().collect::<Vec<_>>())?.as_bytes())
         .map_err(failure)?;
     blob.finish()?;
-    meter.expect(&rows.schema, &rows.ranges);
+    meter.expect(&rows.schema, rows.ranges.iter());
     let size = rows.ranges.iter().map(|range| range.bytes).sum();
     meter.enter(CopyPhase::Rows, size);
     let indexes: Vec<_> = (0..rows.ranges.len()).collect();
     let missed = Mutex::new(BTreeSet::new());
-    let open = |stop: &Stop| Ok((rows.open(stop)?, stop.clone()));
+    let open = |stop: &Stop| Ok((rows.rows().open(stop)?, stop.clone()));
     meter.in_parallel(&indexes, open, |(conn, stop), index| {
         let range = &rows.ranges[*index];
         let mut blob = increment.blob(&rows_blob(*index))?;
@@ -124,7 +124,7 @@ fn write_copy(
         let mut pieces: u64 = 0;
         let mut unshown_bytes = 0;
         let mut unshown_rows = 0;
-        let is_whole = rows.read(conn, *index, &mut |data| {
+        let is_whole = rows.rows().read(conn, range, &mut |data| {
             pieces += 1;
             unshown_rows += 1;
             unshown_bytes += data.len();
@@ -132,8 +132,9 @@ fn write_copy(
                 progress.add(take(&mut unshown_bytes), take(&mut unshown_rows), stop)?;
             }
             blob.write_all(data).map_err(failure)
-        })?;
-        if !is_whole {
+        });
+        let name = rows.schema.name(range.table).unwrap_or_default();
+        if !is_whole.map_err(|error| error.context(format!("cannot copy {name}")))? {
             missed.lock().insert(range.table);
         }
         blob.finish()?;

@@ -94,7 +94,8 @@ fn play(begin: &str, abort: &str, end: &str, ticks: &str) {
     };
     let adapt = |catalog: Catalog<_>| catalog.observed(hold_the_first.clone());
     std::thread::scope(|threads| {
-        let runner = threads.spawn(|| run::run_with(&job, &from, &to, &Roles::default(), &adapt));
+        let runner =
+            threads.spawn(|| run::run_with(&job, &from, &to, &run::Options::default(), &adapt));
         // A failed assertion drops these two, which lets the threads end.
         let _stop = StopOnDrop(job.stop.clone());
         let release = release;

@@ -8,7 +8,6 @@ use std::time::Instant;
 use txferry_core::{Error, Position, Result};
 use txferry_log::Limits;
 use txferry_stream::feed::{Delivery, FeedWriter};
-use txferry_stream::model::SyncRequest;
 
 use crate::capture::Sink;
 
@@ -57,10 +56,6 @@ impl Sink for LogSink {
 
     fn has_room(&self) -> bool {
         self.feed.has_room()
-    }
-
-    fn take_sync_request(&mut self) -> Option<SyncRequest> {
-        self.feed.take_sync_request()
     }
 
     fn runs_short(&self) -> bool {

@@ -6,63 +6,100 @@
 
 #[cfg(test)]
 mod abort_tests;
+mod background;
+mod copy;
 mod log_sink;
 mod start;
+mod syncs;
 
+use std::cell::Cell;
 use std::time::Instant;
 
-use txferry_core::{Error, Position, Result};
+use txferry_core::{Error, ErrorKind, Position, Result};
 use txferry_job::workers::{self, stop_on_error};
 use txferry_job::{Job, retry_transient};
 use txferry_log::{Limits, Log};
 use txferry_pgschema::Roles;
-use txferry_pgwire::ConnInfo;
+use txferry_pgwire::{Conn, ConnInfo};
 use txferry_stream::catalog::Catalog;
 use txferry_stream::feed::{self, FeedReader};
+use txferry_stream::loader::{Loader, Step};
 use txferry_stream::payload::Time;
 use txferry_stream::setup::{Setup, check_source, gone};
 use txferry_stream::shape::Shape;
 
 use self::log_sink::{LogSink, TextMarker};
 use self::start::Start;
-use crate::apply::target::Attached;
+use self::syncs::{Next, Syncs};
+use crate::apply::target::{Attached, PgTarget};
 use crate::capture::{Capture, ResumePoint};
+use crate::commands::skip;
 use crate::server::session::{self, End};
 use crate::state::slot::{self, Slot};
-use crate::state::store;
+use crate::state::store::{self, requests};
+use crate::sync::mend::SORT_FOLDER;
 
-pub fn run(job: &Job, from: &ConnInfo, to: &ConnInfo, roles: &Roles) -> Result<()> {
-    run_with(job, from, to, roles, &|catalog| catalog)
+/// How the target may differ from the source, and whether it is known to.
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    pub roles: Roles,
+    /// The target's schema is its owner's.
+    pub rows_only: bool,
+    /// The target is made equal to the source first, whatever it holds.
+    pub reconcile: bool,
+}
+
+pub fn run(job: &Job, from: &ConnInfo, to: &ConnInfo, options: &Options) -> Result<()> {
+    run_with(job, from, to, options, &|catalog| catalog)
+        .inspect_err(|error| skip::note_refusal(job, to, error))
 }
 
 /// `adapt` is given each loader's catalog, so that a test can hold a worker in it.
-fn run_with(job: &Job, from: &ConnInfo, to: &ConnInfo, roles: &Roles, adapt: Adapt) -> Result<()> {
-    /// Another round is needed when a table turns out to need a sync.
+fn run_with(
+    job: &Job,
+    from: &ConnInfo,
+    to: &ConnInfo,
+    options: &Options,
+    adapt: Adapt,
+) -> Result<()> {
+    /// A job that ends by itself takes a round for its syncs, and another to catch up.
     const MAX_ROUNDS: usize = 20;
+    let has_reconciled = Cell::new(false);
+    let mut failed_sync = None;
     for _ in 0..MAX_ROUNDS {
         let log = Log::open(job.state.join("log"), Limits::default())?;
+        // Only a killed run leaves anything there.
+        let _ = std::fs::remove_dir_all(job.state.join(SORT_FOLDER));
         // Until a replication has worked once, a server that cannot be reached is more likely a
         // typing error than an outage.
         let is_new = log.origin().is_none();
-        let starting = Job {
-            until_caught_up: job.until_caught_up || is_new,
-            ..job.clone()
-        };
         let run = Run {
             job,
             from,
             to,
-            roles,
+            options,
+            has_reconciled: &has_reconciled,
             adapt,
             log,
         };
-        let start = retry_transient(&starting, || run.start())?;
-        if run.replicate(start)?.is_exact {
+        let mut start = run.start_patiently(is_new)?;
+        let round = if !job.until_caught_up {
+            Round::Follow
+        } else if failed_sync.is_none() && run.is_sync_due(&mut start)? {
+            Round::Sync
+        } else {
+            Round::CatchUp
+        };
+        let end = run.replicate(start, round)?;
+        if round == Round::Sync {
+            failed_sync = end.failed_sync;
+        } else if end.is_exact {
             return Ok(());
+        } else if let Some(error) = failed_sync {
+            return Err(error.with_note("the other tables have caught up"));
         }
     }
-    let message =
-        "some tables were rewritten on the source each time that they were about to be copied";
+    let message = "some tables needed a sync again each time that they had got one";
     Err(Error::failed(message).with_help("run again when the source's schema is at rest"))
 }
 
@@ -72,18 +109,40 @@ struct Run<'a> {
     job: &'a Job,
     from: &'a ConnInfo,
     to: &'a ConnInfo,
-    roles: &'a Roles,
+    options: &'a Options,
+    has_reconciled: &'a Cell<bool>,
     adapt: Adapt<'a>,
     log: Log,
 }
 
-/// A target that has loaded all that the capture read.
-#[derive(Default)]
-struct CaughtUp {
+/// When a capture and its loaders end.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Round {
+    Follow,
+    /// When the syncs are done, or have failed. A sync needs a stream that goes on.
+    Sync,
+    /// When all is loaded that was committed at the start. No sync is begun.
+    CatchUp,
+}
+
+/// Where a round has left the target.
+struct RoundEnd {
     /// It needs nothing from before this position.
     resume: Position,
-    /// Whether no table needs a sync.
+    /// Whether no object needs a sync.
     is_exact: bool,
+    failed_sync: Option<Error>,
+}
+
+/// What the loaders of one round share.
+struct Loading<'a> {
+    job: &'a Job,
+    setup: &'a Setup,
+    feed: &'a FeedReader,
+    round: Round,
+    syncs: Syncs<'a>,
+    /// How fresh the last loader has left the target.
+    current_at: Option<Time>,
 }
 
 impl Run<'_> {
@@ -91,8 +150,35 @@ impl Run<'_> {
         TextMarker::in_folder(&self.job.state)
     }
 
-    /// It returns only if the job ends when caught up, or on a failure.
-    fn replicate(&self, start: Start) -> Result<CaughtUp> {
+    fn must_reconcile(&self) -> bool {
+        self.options.reconcile && !self.has_reconciled.get()
+    }
+
+    /// A new replication gives up on a server as soon as a job that ends by itself, until its copy
+    /// has begun. From then on it waits out an outage like any other.
+    fn start_patiently(&self, is_new: bool) -> Result<Start> {
+        if is_new && !self.job.until_caught_up {
+            let impatient = Job {
+                until_caught_up: true,
+                ..self.job.clone()
+            };
+            match retry_transient(&impatient, || self.start()) {
+                Err(error) if error.is_transient() && self.log.origin().is_some() => {}
+                outcome => return outcome,
+            }
+        }
+        retry_transient(self.job, || self.start())
+    }
+
+    fn is_sync_due(&self, start: &mut Start) -> Result<bool> {
+        let Some(target) = &mut start.target else {
+            return Ok(false);
+        };
+        Ok(!target.model.is_exact(&self.job.scope)
+            || requests::any_is_pending(&mut target.conn, &self.job.name)?)
+    }
+
+    fn replicate(&self, start: Start, round: Round) -> Result<RoundEnd> {
         let job = &Job {
             stop: self.job.stop.child(),
             ..self.job.clone()
@@ -114,43 +200,48 @@ impl Run<'_> {
             ..ResumePoint::default()
         };
         let mut capture = Capture::new(job, self.from, source, &setup, from, &mut sink);
-        if job.until_caught_up
-            && let Some(target) = &target
-            && let Some(request) = target.model.sync_request(&job.scope)
-        {
-            capture.request_sync(request);
+        if round == Round::Sync {
+            capture.keep_following();
         }
+        let mut loading = Loading {
+            job,
+            setup: &setup,
+            feed: &reader,
+            round,
+            syncs: Syncs::new(job, self.from, self.to, self.log.clone()),
+            current_at: None,
+        };
 
-        let mut caught_up = CaughtUp::default();
-        std::thread::scope(|scope| {
+        let (loaded, captured) = std::thread::scope(|scope| {
             let capturing = scope.spawn(|| stop_on_error(&job.stop, capture.run()));
-            let loaded = match stop_on_error(&job.stop, self.load(job, &setup, &reader, target)) {
-                Ok(end) => {
-                    caught_up = end;
-                    Ok(())
-                }
-                Err(error) => Err(error),
-            };
-            workers::first_cause([loaded, workers::joined(capturing.join())])
-        })?;
-        Slot::of(&setup.source, &job.name).advance(&mut capture.into_conn()?, caught_up.resume)?;
-        Ok(caught_up)
+            let loaded = stop_on_error(&job.stop, self.load(&mut loading, target));
+            if round == Round::Sync {
+                job.stop.request();
+            }
+            (loaded, workers::joined(capturing.join()))
+        });
+        match (loaded, captured) {
+            (_, Err(error)) if error.kind() != ErrorKind::Stopped => Err(error),
+            (Ok(end), _) if round == Round::Sync => Ok(end),
+            (loaded, captured) => {
+                let end = loaded?;
+                captured?;
+                Slot::of(&setup.source, &job.name)
+                    .advance(&mut capture.into_conn()?, end.resume)?;
+                Ok(end)
+            }
+        }
     }
 
-    /// Runs one loader after another, until one comes to the feed's end.
-    fn load(
-        &self,
-        job: &Job,
-        setup: &Setup,
-        feed: &FeedReader,
-        mut attached: Option<Attached>,
-    ) -> Result<CaughtUp> {
-        let mut current_at: Option<Time> = None;
+    /// Runs one loader after another, until one comes to the round's end.
+    fn load(&self, loading: &mut Loading, mut attached: Option<Attached>) -> Result<RoundEnd> {
+        let job = loading.job;
         retry_transient(job, || {
-            let loaded = self.load_once(job, setup, feed, attached.take(), &mut current_at);
+            let loaded = self.load_attached(loading, attached.take());
+            loading.syncs.interrupt();
             if loaded.is_err() {
-                feed.detach(Instant::now());
-                if let Some(time) = current_at {
+                loading.feed.detach(Instant::now());
+                if let Some(time) = loading.current_at {
                     job.monitor
                         .update(|now| now.lag_seconds = time.seconds_ago());
                 }
@@ -159,33 +250,41 @@ impl Run<'_> {
         })
     }
 
-    /// `current_at` is set to how fresh the loader leaves the target.
-    fn load_once(
-        &self,
-        job: &Job,
-        setup: &Setup,
-        feed: &FeedReader,
-        attached: Option<Attached>,
-        current_at: &mut Option<Time>,
-    ) -> Result<CaughtUp> {
-        let target = match attached {
+    /// Loads for as long as one connection to the target lasts.
+    fn load_attached(&self, loading: &mut Loading, attached: Option<Attached>) -> Result<RoundEnd> {
+        let job = loading.job;
+        let mut target = match attached {
             Some(target) => target,
-            None => self.attach(job, setup)?,
+            None => self.attach(job, loading.setup)?,
         };
-        let catalog = (self.adapt)(target.catalog());
-        let mut loader = target.into_loader(job, self.to, feed.clone(), catalog)?;
-        let loaded = loader.run();
-        *current_at = Some(loader.current_at());
-        loaded?;
-        Ok(CaughtUp {
-            resume: loader.progress().checkpoint.resume,
-            is_exact: loader.model().is_exact(&job.scope),
-        })
+        loop {
+            if loading.round != Round::CatchUp {
+                loading.syncs.prepare(&mut target)?;
+            }
+            let catalog = (self.adapt)(target.catalog());
+            let mut loader = target.into_loader(job, self.to, loading.feed.clone(), catalog)?;
+            let driven = drive(&mut loader, loading);
+            loading.current_at = Some(loader.current_at());
+            match driven {
+                Ok(Some(end)) => return Ok(end),
+                Ok(None) => {}
+                Err(error) if loading.syncs.can_get_past(&error) => {}
+                Err(error) => return Err(error),
+            }
+            loading.syncs.interrupt();
+            target = self.read_target(loader.into_target().into_conn(), job, loading.setup)?;
+        }
     }
 
     fn attach(&self, job: &Job, setup: &Setup) -> Result<Attached> {
         let mut conn = session::target(self.to, &job.stop)?;
         session::lock(&mut conn, End::Target, &job.name, &job.stop)?;
+        self.read_target(conn, job, setup)
+    }
+
+    /// `conn` holds the target's lock.
+    fn read_target(&self, mut conn: Conn, job: &Job, setup: &Setup) -> Result<Attached> {
+        session::use_neutral_path(&mut conn)?;
         let stored = store::read(&mut conn, &job.name)?;
         let stored = stored
             .filter(|stored| stored.copied)
@@ -195,6 +294,29 @@ impl Run<'_> {
             let cause = "there is a gap: the target has gone back, as if restored from a backup";
             return Err(slot::gap(cause.to_owned()));
         }
+        store::upgrade(&mut conn)?;
         Attached::new(conn, &job.name, stored)
+    }
+}
+
+/// Lets the loader and the syncs take turns. Returns `None` when a new loader is needed.
+fn drive(loader: &mut Loader<PgTarget>, loading: &mut Loading) -> Result<Option<RoundEnd>> {
+    loop {
+        let step = loader.step(Instant::now())?;
+        let has_ended = match loading.round {
+            Round::CatchUp => step == Step::Finished,
+            round => match loading.syncs.step(loader)? {
+                Next::NewLoader => return Ok(None),
+                next => next == Next::Rest && round == Round::Sync,
+            },
+        };
+        if has_ended {
+            return Ok(Some(RoundEnd {
+                resume: loader.progress().checkpoint.resume,
+                is_exact: loader.model().is_exact(&loading.job.scope),
+                failed_sync: loading.syncs.failure.take(),
+            }));
+        }
+        loader.wait();
     }
 }

@@ -8,8 +8,7 @@ use txferry_job::Job;
 use txferry_pgschema::install::quiet_transaction;
 use txferry_pgschema::{Record, Schema};
 use txferry_pgwire::Conn;
-use txferry_pgwire::sqlstate::{CLASS_DATA_EXCEPTION, DATATYPE_MISMATCH};
-use txferry_stream::setup::{Setup, check_source, from_json, gone, to_json};
+use txferry_stream::setup::{Setup, check_source, from_json, to_json};
 use txferry_stream::{confirmation, model};
 
 use super::Run;
@@ -19,10 +18,7 @@ use crate::state::fence::WriteFence;
 use crate::state::scheduled_jobs;
 use crate::state::slot::Slot;
 use crate::state::store::{self, Stored, Write};
-use crate::sync::bootstrap::{self, Bootstrap};
-use crate::sync::first_copy::{self, FirstCopyLoad};
-use crate::sync::meter::Meter;
-use crate::sync::{preflight, snapshot};
+use crate::sync::{bootstrap, preflight, snapshot};
 
 pub(super) struct Start {
     pub setup: Setup,
@@ -44,25 +40,30 @@ impl Run<'_> {
             (looking.join().unwrap_or(false), target)
         });
         let mut target = match target {
-            Err(error) if error.kind() == ErrorKind::Transient && !self.job.until_caught_up => {
+            Err(error)
+                if error.kind() == ErrorKind::Transient
+                    && !self.job.until_caught_up
+                    && !self.must_reconcile() =>
+            {
                 return self.start_without_target(source)?.ok_or(error);
             }
             target => target?,
         };
         preflight::refuse(&preflight::ends(&mut source, &mut target)?)?;
         session::lock(&mut target, End::Target, name, stop)?;
-        let mut planned = bootstrap::plan(self.job, &mut source)?;
+        let planned = bootstrap::plan(self.job, &mut source)?;
         let stored = store::read(&mut target, name)?;
         if let Some(stored) = &stored {
             check_source(name, &stored.setup, &planned.source)?;
         }
         session::lock(&mut source, End::Source, name, stop)?;
-        let mut stored = match stored {
-            Some(stored) if stored.copied => stored,
-            unfinished => {
-                planned.set_roles(self.roles);
-                self.first_copy(&mut source, &mut target, planned.clone(), unfinished)?
+        let (mut source, mut stored) = match stored {
+            Some(stored) if stored.copied && !self.must_reconcile() => {
+                self.expect_same_kind(&stored.setup)?;
+                store::upgrade(&mut target)?;
+                (source, stored)
             }
+            earlier => self.first_copy(source, &mut target, planned.clone(), earlier)?,
         };
         let slot = Slot::of(&planned.source, name);
         let confirmed = slot.claim(&mut source, stop)?;
@@ -80,6 +81,18 @@ impl Run<'_> {
             position,
             target: Some(target),
         })
+    }
+
+    /// The log may hold values in a form that only the source's own types can read.
+    fn expect_same_kind(&self, setup: &Setup) -> Result<()> {
+        if setup.rows_only || !self.options.rows_only {
+            return Ok(());
+        }
+        Err(
+            Error::failed("this replication carries the schema too, and --rows-only was given")
+                .with_note("nothing was changed")
+                .with_help("leave --rows-only out, or add --reconcile once to change over"),
+        )
     }
 
     /// Does what the target's schema calls for at each start.
@@ -134,7 +147,7 @@ impl Run<'_> {
         setup.search_path = now.search_path;
         setup.time_zone = now.time_zone;
         setup.dump = None;
-        setup.set_roles(self.roles);
+        setup.set_roles(&self.options.roles);
         let json = to_json(setup)?;
         if json != before {
             Write::setup(&self.job.name, setup)?.run(target)?;
@@ -158,88 +171,14 @@ impl Run<'_> {
         }
     }
 
-    fn first_copy(
-        &self,
-        source: &mut Conn,
-        target: &mut Conn,
-        setup: Setup,
-        unfinished: Option<Stored>,
-    ) -> Result<Stored> {
-        let Job { name, stop, .. } = self.job;
-        let meter = Meter::start(self.job);
-        match unfinished {
-            Some(stored) => {
-                tracing::info!("the first copy did not finish, and starts afresh");
-                Slot::of(&setup.source, name).remove(source, stop)?;
-                first_copy::undo(target, name, &stored)?;
-            }
-            None => bootstrap::check_name_is_free(source, &setup, name)?,
-        }
-        let mut findings = preflight::source(source, &self.job.scope)?;
-        let schema = Schema::new(
-            snapshot::read_present(source, stop)?,
-            setup.settings(target.version()),
-        );
-        findings.extend(preflight::target(target, &schema, stop)?);
-        preflight::refuse(&findings)?;
-        bootstrap::announce(&findings);
-
-        store::begin(target, name, &setup)?;
-        if let Err(error) = self.copy(source, target, setup, &meter) {
-            // After a lost connection the copy may have been finished all the same, so the next
-            // attempt decides. Any other failure leaves nothing behind.
-            if error.kind() != ErrorKind::Transient {
-                let is_target_clean = first_copy::abandon(self.to, name);
-                if is_target_clean {
-                    bootstrap::abandon(self.from, name);
-                }
-            }
-            return Err(error);
-        }
-        store::read(target, name)?.ok_or_else(|| gone(name))
-    }
-
-    fn copy(
-        &self,
-        source: &mut Conn,
-        target: &mut Conn,
-        mut setup: Setup,
-        meter: &Meter,
-    ) -> Result<()> {
-        let rows = Bootstrap::start(
-            self.job,
-            self.from,
-            source,
-            &mut setup,
-            target.version(),
-            meter,
-        )?;
-        let copy = FirstCopyLoad {
-            job: self.job,
-            info: self.to,
-            setup: &setup,
-            schema: &rows.schema,
-            ranges: &rows.ranges,
-            position: rows.snapshot.position,
-            taken_at: rows.taken_at,
-            meter,
-        };
-        let Err(error) = copy.run(target, &rows) else {
-            return Ok(());
-        };
-        // Values are printed by the present catalog, so an enum or a composite type that was
-        // altered spoils a copy. A new snapshot mends that.
-        if is_bad_value(&error) && rows.snapshot.is_outdated(source).unwrap_or(false) {
-            return Err(error.with_kind(ErrorKind::Transient));
-        }
-        Err(error)
-    }
-
     fn report_schema_changes(&self, source: &mut Conn, target: &Attached) -> Result<()> {
         let settings = target.model.setup.settings(target.conn.version());
         let records = snapshot::read_present(source, &self.job.stop)?;
         let present = Schema::new(records.into_iter().map(Record::without_secrets), settings);
-        for (object, detail) in present.unrecorded(&target.model.schema) {
+        let states = target.model.states();
+        let [present, held] =
+            [&present, &target.model.schema].map(|schema| states.leave_out(schema));
+        for (object, detail) in present.unrecorded(&held) {
             tracing::warn!(
                 "a schema change was not carried, for lack of event triggers: {object}: \
                  {detail}; run `txferry resync`"
@@ -247,10 +186,4 @@ impl Run<'_> {
         }
         Ok(())
     }
-}
-
-fn is_bad_value(error: &Error) -> bool {
-    error
-        .code()
-        .is_some_and(|code| code.starts_with(CLASS_DATA_EXCEPTION) || code == DATATYPE_MISMATCH)
 }

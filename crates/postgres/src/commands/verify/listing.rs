@@ -8,9 +8,9 @@ use txferry_pgschema::{Record, Schema, Table};
 use txferry_pgwire::{Row, ident};
 use txferry_stream::setup::from_json;
 
-use super::both_ends::BothEnds;
 use super::relation::{BUCKET_BYTES, ComparedRelation};
 use super::snapshot::SharedSnapshot;
+use crate::server::both_ends::BothEnds;
 use crate::server::generated;
 use crate::server::session::End;
 use crate::state::scheduled_jobs;
@@ -73,7 +73,7 @@ fn keep_common_columns(relation: &mut ComparedRelation, counterpart: &ComparedRe
 }
 
 /// The relations of one end that belong to `schema`.
-fn relations_by_sql_name(
+pub fn relations_by_sql_name(
     snapshot: &mut SharedSnapshot,
     schema: &Schema,
 ) -> Result<BTreeMap<String, ComparedRelation>> {

@@ -6,10 +6,10 @@
 use txferry_core::Result;
 use txferry_pgwire::{Conn, Row};
 
-use super::both_ends::BothEnds;
 use super::mismatches::Mismatches;
 use super::reference::ReferenceReader;
 use super::relation::ComparedRelation;
+use crate::server::both_ends::BothEnds;
 use crate::server::session::End;
 
 /// How many rows are fetched, or looked for under a reference snapshot, in one statement.

@@ -2,8 +2,8 @@
 
 use txferry_job::Difference;
 
-use super::both_ends::BothEnds;
 use super::relation::ComparedRelation;
+use crate::server::both_ends::BothEnds;
 use crate::server::session::End;
 
 /// How many of a relation's keys are named. The rest are only counted.

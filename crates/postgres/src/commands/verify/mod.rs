@@ -14,10 +14,10 @@
 //! What a schema change has got in the way of is compared again in another round, under new
 //! snapshots.
 
-mod both_ends;
 mod listing;
 mod merge;
 mod mismatches;
+mod own_schema;
 mod reference;
 mod relation;
 mod round;
@@ -30,18 +30,26 @@ use std::time::Duration;
 
 use txferry_core::{Error, ErrorKind, Result};
 use txferry_job::{Difference, Job};
-use txferry_pgschema::{Roles, Settings, install};
+use txferry_pgschema::{Settings, install};
 use txferry_pgwire::{Conn, ConnInfo};
 
-use self::both_ends::BothEnds;
 use self::snapshot::{ComparedDatabase, is_from_schema_change};
+use crate::commands::objects;
+use crate::commands::run::Options;
+use crate::server::both_ends::BothEnds;
 use crate::server::session::{self, End};
 use crate::state::store;
 
 const MAX_ROUNDS: u32 = 8;
 
 /// Returns the differences, in the order of their objects' names.
-pub fn verify(job: &Job, from: &ConnInfo, to: &ConnInfo, roles: &Roles) -> Result<Vec<Difference>> {
+pub fn verify(
+    job: &Job,
+    from: &ConnInfo,
+    to: &ConnInfo,
+    options: &Options,
+) -> Result<Vec<Difference>> {
+    let roles = &options.roles;
     let mut source = session::source(from, &job.stop)?;
     let mut target = session::target(to, &job.stop)?;
     let mut settings = Settings {
@@ -49,7 +57,9 @@ pub fn verify(job: &Job, from: &ConnInfo, to: &ConnInfo, roles: &Roles) -> Resul
         roles: roles.clone(),
         source_version: source.version(),
         target_version: target.version(),
+        rows_only: options.rows_only,
     };
+    let mut found = Vec::new();
     let mut is_followed = false;
     // Any two databases can be compared. If they are the ends of this replication, its stored
     // options are the defaults.
@@ -59,6 +69,12 @@ pub fn verify(job: &Job, from: &ConnInfo, to: &ConnInfo, roles: &Roles) -> Resul
     {
         is_followed = session::is_locked(&mut target, End::Target, &job.name)?;
         let mut setup = stored.setup;
+        let (skipped, _) = objects::unfollowed(&mut target, &job.name, &setup)?;
+        found.extend(skipped.into_iter().map(|object| Difference {
+            object,
+            detail: "it is skipped, and does not follow the source".to_owned(),
+        }));
+        settings.rows_only |= setup.rows_only;
         setup.set_roles(roles);
         settings.roles = setup.roles;
         if job.scope.is_everything() {
@@ -82,7 +98,7 @@ pub fn verify(job: &Job, from: &ConnInfo, to: &ConnInfo, roles: &Roles) -> Resul
         is_followed,
         settled: BTreeSet::new(),
         notes: BTreeSet::new(),
-        found: Vec::new(),
+        found,
     };
     verification.run_rounds()?;
     verification.finish()
@@ -164,7 +180,7 @@ impl Verification<'_> {
     /// Logs the notes, and returns the differences.
     fn finish(mut self) -> Result<Vec<Difference>> {
         // Under a policy, the target is not expected to have anything that is not carried.
-        if self.settings.scope.is_everything() {
+        if self.settings.scope.is_everything() && !self.settings.rows_only {
             self.add_omissions()?;
         }
         for note in &self.notes {

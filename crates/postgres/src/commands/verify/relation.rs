@@ -1,7 +1,8 @@
 //! A relation whose rows are compared, and the queries that hash those rows.
 
-use super::both_ends::BothEnds;
+use crate::server::both_ends::BothEnds;
 use crate::server::generated;
+use crate::server::hashing::HashFunction;
 use crate::server::session::End;
 
 /// Rows are summed into about one bucket for this many bytes of a relation.
@@ -43,25 +44,6 @@ pub struct ComparedRelation {
     pub bytes: u64,
     /// Why `run` does not keep it equal, if it does not.
     pub not_streamed: Option<&'static str>,
-}
-
-/// How rows are hashed.
-#[derive(Clone, Copy)]
-pub enum HashFunction {
-    /// The server's own, whose result depends on its encoding and byte order.
-    Quick,
-    /// A slower one that gives the same result on any server.
-    Portable,
-}
-
-impl HashFunction {
-    /// An SQL expression that hashes the expression `text`.
-    fn of(self, text: &str) -> String {
-        match self {
-            Self::Quick => format!("pg_catalog.hashtextextended({text} collate \"C\", 0)"),
-            Self::Portable => generated::portable_hash(text),
-        }
-    }
 }
 
 impl ComparedRelation {

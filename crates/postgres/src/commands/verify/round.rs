@@ -9,12 +9,12 @@ use txferry_job::{Difference, State, workers};
 use txferry_pgschema::{Schema, Settings, install};
 use txferry_pgwire::Conn;
 
-use super::both_ends::BothEnds;
 use super::relation::ComparedRelation;
 use super::rows::{RowComparer, Verdict};
 use super::sequences::{self, ValuesByName};
 use super::snapshot::{SharedSnapshot, is_from_schema_change};
-use super::{Doubts, Verification, listing};
+use super::{Doubts, Verification, listing, own_schema};
+use crate::server::both_ends::BothEnds;
 use crate::server::session::{self, End};
 use crate::state::{slot, store};
 
@@ -37,8 +37,12 @@ impl<'a> Verification<'a> {
     /// Adds the certain differences to `found`, and returns what needs another round.
     pub(super) fn round(&mut self) -> Result<Doubts> {
         let mut snapshots = self.take_snapshots()?;
-        self.notes = extension_notes(&snapshots.schemas);
-        let mut object_differences = schema_differences(&snapshots.schemas);
+        let mut object_differences = if self.settings.rows_only {
+            own_schema::differences(&mut snapshots.compared, &snapshots.schemas.source)?
+        } else {
+            self.notes = extension_notes(&snapshots.schemas);
+            schema_differences(&snapshots.schemas)
+        };
         object_differences.extend(self.compare_sequences(&snapshots)?);
         let objects_are_in_doubt = self.source_schema_has_changed(&snapshots)?;
 
@@ -152,8 +156,11 @@ impl<'a> Verification<'a> {
     /// Compares the rows of the relations that no earlier round has settled.
     fn compare_relations(&mut self, snapshots: &mut RoundSnapshots) -> Result<Doubts> {
         let scope = &self.settings.scope;
-        let mut relations =
-            listing::common_relations(&mut snapshots.compared, &snapshots.schemas, scope)?;
+        let mut relations = if self.settings.rows_only {
+            own_schema::relations(&mut snapshots.compared, &snapshots.schemas.source)?
+        } else {
+            listing::common_relations(&mut snapshots.compared, &snapshots.schemas, scope)?
+        };
         relations.retain(|relation| !self.settled.contains(relation.unique_name()));
         let outcomes = self.compare_in_parallel(&relations, snapshots)?;
         let schema_has_changed = self.source_schema_has_changed(snapshots)?;

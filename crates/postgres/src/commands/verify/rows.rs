@@ -7,15 +7,16 @@
 use std::collections::BTreeSet;
 
 use txferry_core::{Result, Stop};
-use txferry_job::{Difference, workers};
+use txferry_job::Difference;
 use txferry_pgwire::Conn;
 use txferry_pgwire::sqlstate::INSUFFICIENT_PRIVILEGE;
 
-use super::both_ends::BothEnds;
 use super::merge::{self, HashCursor, Merged};
 use super::reference::ReferenceReader;
-use super::relation::{ComparedRelation, HashFunction};
+use super::relation::ComparedRelation;
 use super::snapshot::SharedSnapshot;
+use crate::server::both_ends::BothEnds;
+use crate::server::hashing::{HashFunction, at_both_ends};
 use crate::server::session::End;
 use crate::server::{array, generated};
 
@@ -46,7 +47,7 @@ impl<'a> RowComparer<'a> {
             source: snapshots.source.connect(stop)?,
             target: snapshots.target.connect(stop)?,
         };
-        let hash = choose_hash_function(&mut conns)?;
+        let hash = HashFunction::choose(&mut conns.source, &mut conns.target)?;
         Ok(Self {
             snapshots,
             conns,
@@ -91,10 +92,14 @@ impl<'a> RowComparer<'a> {
     fn compare_in_transactions(&mut self, relation: &ComparedRelation) -> Result<Verdict> {
         let snapshots = self.snapshots;
         let hash = self.hash;
-        let sums = at_both_ends(&mut self.conns, |end, conn| {
-            snapshots[end].begin_reading(conn, relation)?;
-            bucket_sums(conn, relation, end, hash)
-        })?;
+        let sums = at_both_ends(
+            &mut self.conns.source,
+            &mut self.conns.target,
+            |end, conn| {
+                snapshots[end].begin_reading(conn, relation)?;
+                bucket_sums(conn, relation, end, hash)
+            },
+        )?;
         let unequal_buckets: BTreeSet<i64> = sums
             .source
             .symmetric_difference(&sums.target)
@@ -123,10 +128,14 @@ impl<'a> RowComparer<'a> {
         let hash = self.hash;
         let buckets = array::of_numbers(buckets);
         let in_buckets = format!("{} = any('{buckets}'::int8[])", relation.bucket());
-        let first_rows = at_both_ends(&mut self.conns, |end, conn| {
-            let rows = relation.hashed_rows(end, hash);
-            merge::declare_cursor(conn, &format!("{rows} where {in_buckets}"))
-        })?;
+        let first_rows = at_both_ends(
+            &mut self.conns.source,
+            &mut self.conns.target,
+            |end, conn| {
+                let rows = relation.hashed_rows(end, hash);
+                merge::declare_cursor(conn, &format!("{rows} where {in_buckets}"))
+            },
+        )?;
         let cursors = BothEnds {
             source: HashCursor::new(&mut self.conns.source, first_rows.source)?,
             target: HashCursor::new(&mut self.conns.target, first_rows.target)?,
@@ -139,9 +148,11 @@ impl<'a> RowComparer<'a> {
         &mut self,
         relation: &ComparedRelation,
     ) -> Result<Vec<Difference>> {
-        let sums = at_both_ends(&mut self.conns, |end, conn| {
-            conn.query_one(&relation.generated_sums(end), &[])
-        })?;
+        let sums = at_both_ends(
+            &mut self.conns.source,
+            &mut self.conns.target,
+            |end, conn| conn.query_one(&relation.generated_sums(end), &[]),
+        )?;
         let mut differences = Vec::new();
         for column in generated::differing(&relation.generated, &sums.source, &sums.target) {
             differences.push(Difference {
@@ -150,17 +161,6 @@ impl<'a> RowComparer<'a> {
             });
         }
         Ok(differences)
-    }
-}
-
-/// The quick function serves if both servers have the same encoding and byte order.
-fn choose_hash_function(conns: &mut BothEnds<Conn>) -> Result<HashFunction> {
-    let probe =
-        "select current_setting('server_encoding'), hashtextextended('the order of bytes', 0)";
-    if conns.source.query_one(probe, &[])? == conns.target.query_one(probe, &[])? {
-        Ok(HashFunction::Quick)
-    } else {
-        Ok(HashFunction::Portable)
     }
 }
 
@@ -182,23 +182,6 @@ fn bucket_sums(
         sums.insert((row.parse(0)?, row.text(1)?.to_owned()));
     }
     Ok(sums)
-}
-
-/// Runs `work` on the source and on the target at the same time.
-fn at_both_ends<T: Send>(
-    conns: &mut BothEnds<Conn>,
-    work: impl Fn(End, &mut Conn) -> Result<T> + Sync,
-) -> Result<BothEnds<T>> {
-    let BothEnds { source, target } = conns;
-    std::thread::scope(|scope| {
-        let target_thread = scope.spawn(|| work(End::Target, target));
-        let on_source = work(End::Source, source);
-        let on_target = workers::joined(target_thread.join());
-        Ok(BothEnds {
-            source: on_source.map_err(|error| error.context("source"))?,
-            target: on_target.map_err(|error| error.context("target"))?,
-        })
-    })
 }
 
 fn roll_back_if_open(conn: &mut Conn) -> Result<()> {

@@ -12,7 +12,7 @@ use txferry_pgschema::Schema;
 use txferry_pgwire::Conn;
 use txferry_stream::payload::SequenceValue;
 
-use super::both_ends::BothEnds;
+use crate::server::both_ends::BothEnds;
 use crate::server::{sequences, session};
 
 /// How long the target's values get to catch up. A `run` that follows reads them each second.

@@ -88,7 +88,10 @@ fn check_not_rewritten(conn: &mut Conn, relation: &ComparedRelation) -> Result<(
     };
     let oid = format!("to_regclass({})", literal(name));
     let tables = if relation.is_routed {
-        format!("select relid from pg_partition_tree({oid}) where isleaf")
+        format!(
+            "select relid from pg_partition_tree({oid}) where isleaf
+             union select oid from pg_class where oid = {oid} and relkind = 'r'"
+        )
     } else {
         format!("select {oid}")
     };

@@ -95,6 +95,17 @@ impl WriteFence {
         cutover_marker::has_view(conn, &self.name, cutover_marker::VIEW)
     }
 
+    /// Refuses what would overwrite the target's rows with the source's, once the application may
+    /// have written there.
+    pub fn expect_no_cutover(&self, conn: &mut Conn) -> Result<()> {
+        if !self.is_done(conn)? {
+            return Ok(());
+        }
+        Err(Error::failed("the replication has been cut over, so the target may hold the only copy of the application's writes")
+            .with_note("nothing was changed")
+            .with_help("to overwrite them all the same, run `txferry cutover --undo` first"))
+    }
+
     /// The two arguments of an advisory lock function, in SQL.
     fn lock_keys(&self, class: u32) -> String {
         format!("{class}, hashtext('{}')", self.name)

@@ -1,63 +1,32 @@
 //! The target's side of a first copy: the schema, the rows in parallel, and then indexes,
 //! constraints and statistics.
 //!
-//! The records are stored before any object is made, and the flag `copied` is set last. So what a
-//! killed copy has left behind is known exactly, and is dropped before the next one starts.
+//! The records are stored before any object is made, and the flag `copied` is set last. A copy that
+//! goes on from an unfinished one, or from a backup, takes the same steps, and does in each only
+//! what the target lacks.
 
-mod fill;
+mod generated;
+mod undo;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use txferry_core::{ErrorKind, EventId, ObjectId, Position, Result, Stop};
 use txferry_job::{CopyPhase, Job};
-use txferry_pgschema::install::quiet_transaction;
-use txferry_pgschema::{Schema, Table};
-use txferry_pgwire::{Conn, ConnInfo, Row, encode, literal};
+use txferry_pgschema::{Ddl, Reconciler, Record, Schema, Settings};
+use txferry_pgwire::{Conn, ConnInfo, literal};
 use txferry_stream::batch::Checkpoint;
+use txferry_stream::model::{State, States};
 use txferry_stream::payload::Time;
-use txferry_stream::setup::Setup;
+use txferry_stream::setup::{Setup, gone};
 use txferry_stream::target::Progress;
 
-use self::fill::Stage;
-use crate::apply::link::prepare_session;
-use crate::apply::refusal::schema_error;
-use crate::server::reading::{self, NeededPath};
-use crate::server::{generated, session};
+pub use self::undo::{Remains, abandon, undo};
 use crate::state::scheduled_jobs;
-use crate::state::store::{self, Stored, Write};
-use crate::sync::copy_range::CopyRange;
+use crate::state::store::{self, Stored, Write, commit_durably};
+use crate::sync::ddl::{self, Cleared, STATEMENTS_PER_TRANSACTION};
+use crate::sync::fill::{self, Filler, Holdings, Ledger, Rows, Stage};
 use crate::sync::meter::Meter;
-
-/// COPY data is passed on in chunks of about this size.
-pub const CHUNK_BYTES: usize = 256 << 10;
-
-/// A transaction holds a lock for each object that it makes or drops, and the server has room for
-/// only so many locks.
-const STATEMENTS_PER_TRANSACTION: usize = 100;
-
-/// Where the rows come from: the source's snapshot, or a dump.
-pub trait Rows: Sync {
-    /// What each worker reads with, such as a connection.
-    type Reader;
-    /// 1 if [`Rows::read`] passes on one row at a time, and 0 if it cuts the data anywhere.
-    const ROWS_PER_PIECE: u64;
-
-    fn open(&self, stop: &Stop) -> Result<Self::Reader>;
-
-    /// Passes the COPY data of one of [`FirstCopyLoad::ranges`] to `each`. Returns false, before
-    /// any data, if the table cannot be read any more and needs a sync later.
-    fn read(
-        &self,
-        reader: &mut Self::Reader,
-        index: usize,
-        each: &mut dyn FnMut(&[u8]) -> Result<()>,
-    ) -> Result<bool>;
-
-    /// The one row of a query on a table as it was copied, if that can still be asked.
-    fn ask(&self, _reader: &mut Self::Reader, _table: &Table, _query: &str) -> Result<Option<Row>> {
-        Ok(None)
-    }
-}
+use crate::sync::views;
 
 /// A first copy that is to be loaded into the target.
 pub struct FirstCopyLoad<'a> {
@@ -65,12 +34,40 @@ pub struct FirstCopyLoad<'a> {
     /// The target's address.
     pub info: &'a ConnInfo,
     pub setup: &'a Setup,
+    /// With what is skipped.
     pub schema: &'a Schema,
-    pub ranges: &'a [CopyRange],
     /// The source's position that the schema and the rows belong to.
     pub position: Position,
     pub taken_at: Time,
     pub meter: &'a Meter<'a>,
+}
+
+/// What the target has stored when a copy begins.
+struct Earlier {
+    stored: Stored,
+    known: Schema,
+    states: States,
+}
+
+impl Earlier {
+    fn read(control: &mut Conn, name: &str) -> Result<Self> {
+        let stored = store::read(control, name)?.ok_or_else(|| gone(name))?;
+        // The records that an earlier policy has let through all count.
+        let settings = Settings {
+            scope: Default::default(),
+            ..stored.setup.settings(control.version())
+        };
+        Ok(Self {
+            known: Schema::new(store::records(control, name)?, settings),
+            states: store::states(control, name)?,
+            stored,
+        })
+    }
+
+    /// Whether the target may have any of the source's objects.
+    fn has_objects(&self) -> bool {
+        self.stored.adopted || self.known.records().next().is_some()
+    }
 }
 
 impl FirstCopyLoad<'_> {
@@ -78,105 +75,214 @@ impl FirstCopyLoad<'_> {
     /// `store::begin` must have run.
     pub fn run(&self, control: &mut Conn, rows: &impl Rows) -> Result<()> {
         self.meter.show_age(self.taken_at);
-        self.meter.expect(self.schema, self.ranges);
         self.meter.enter(CopyPhase::Schema, 0);
-        self.store_records(control)?;
-        let mut conn = self.connect(&self.job.stop)?;
-        let steps = self.schema.first_copy();
-        self.run_phase(&mut conn, CopyPhase::Schema, &steps.extensions)?;
-        if scheduled_jobs::are_carried(self.schema) {
-            run_statements(&mut conn, &[scheduled_jobs::pause()])?;
-        }
-        let mut needs_sync = self.fill(&mut conn, rows, &[Stage::Extensions])?;
-        self.run_phase(&mut conn, CopyPhase::Schema, &steps.before_rows)?;
+        let earlier = Earlier::read(control, &self.job.name)?;
+        let mut states = earlier.states.clone();
+        states
+            .objects
+            .retain(|id, _| earlier.states.is_skipped(*id));
+        states.apply_skips(self.schema);
+        let schema = &self.schema.without(&states.set_aside());
+        let reconciler = Reconciler {
+            source: schema,
+            known: &earlier.known.without(&states.set_aside()),
+            only: None,
+            adopts: &|_| true,
+        };
 
-        let main_stages = [Stage::Main, Stage::AfterOtherRows];
-        needs_sync.extend(self.fill(&mut conn, rows, &main_stages)?);
+        let mut conn = self.connect(&self.job.stop)?;
+        let mut cleared = if earlier.has_objects() && !self.setup.rows_only {
+            let target = ddl::read_target(&mut conn)?;
+            Cleared::by(&reconciler, &mut conn, target)?
+        } else {
+            Cleared::from_nothing(schema)
+        };
+        self.store_records(control, &earlier, &reconciler, &states)?;
+        let holdings = self.holdings(&mut conn, schema, &cleared)?;
+        let plan = rows.plan(schema, &holdings);
+        self.meter.expect(schema, plan.work());
+        let filler = Filler {
+            job: self.job,
+            info: self.info,
+            setup: self.setup,
+            schema,
+            standing: &cleared.completion.standing(),
+            oids: &BTreeMap::new(),
+            plan: &plan,
+            meter: self.meter,
+            ledger: &Ledger::default(),
+        };
+
+        let steps = cleared.completion.in_stages();
+        self.run_phase(&mut conn, CopyPhase::Schema, &steps.extensions)?;
+        if scheduled_jobs::are_carried(schema) {
+            ddl::run(&mut conn, &[scheduled_jobs::pause().into()])?;
+        }
+        let mut missed = filler.fill(rows, &[Stage::Extensions])?;
+        self.run_phase(&mut conn, CopyPhase::Schema, &steps.before_rows)?;
+        cleared.drop_leftovers(&reconciler, &mut conn)?;
+        if earlier.stored.adopted {
+            for line in &cleared.report {
+                tracing::info!("{line}");
+            }
+        }
+        missed.extend(filler.fill(rows, &[Stage::Main, Stage::AfterOtherRows])?);
+        self.put_off(&mut conn, &missed, &earlier, &mut cleared, &mut states)?;
         self.create_indexes(&steps.indexes)?;
-        run_statements(&mut conn, &steps.after_indexes)?;
-        needs_sync.extend(self.fill(&mut conn, rows, &[Stage::AfterIndexes])?);
+        ddl::run(&mut conn, &steps.after_indexes)?;
+        missed.extend(filler.fill(rows, &[Stage::AfterIndexes])?);
+        self.put_off(&mut conn, &missed, &earlier, &mut cleared, &mut states)?;
 
         // The last steps depend on which tables have been left empty.
-        let mut schema = self.schema.clone();
-        for id in &needs_sync {
-            schema.set_needs_sync(*id, true);
-        }
-        let last_steps = schema.first_copy().after_rows;
+        let last_steps = cleared.completion.in_stages().after_rows;
         self.run_phase(&mut conn, CopyPhase::Constraints, &last_steps)?;
-        self.analyze_tables(&schema)?;
-        self.compare_generated_columns(rows, &needs_sync)?;
-        self.store_success(control, &needs_sync)
+        if let Some((source, _)) = rows.source()
+            && earlier.has_objects()
+            && !self.setup.rows_only
+        {
+            let views = schema.populated_views().collect();
+            views::refresh_differing(
+                [source, self.info],
+                &mut conn,
+                schema,
+                views,
+                &self.job.stop,
+            )?;
+        }
+        self.analyze_tables(schema)?;
+        filler.compare_generated_columns(rows, &missed)?;
+        self.store_success(control, &earlier.stored, &states)?;
+        if earlier.stored.adopted {
+            filler.report();
+            self.report_shortfalls(&mut conn, &reconciler)?;
+        }
+        Ok(())
     }
 
-    /// Opens a session whose commits do not wait for the disk. See [`Self::store_success`].
     fn connect(&self, stop: &Stop) -> Result<Conn> {
-        let mut conn = session::target(self.info, stop)?;
-        prepare_session(&mut conn, self.setup)?;
-        conn.execute("set synchronous_commit = off")?;
-        Ok(conn)
+        fill::connect(self.job, self.info, self.setup, stop)
     }
 
-    fn run_phase(&self, conn: &mut Conn, phase: CopyPhase, statements: &[String]) -> Result<()> {
+    fn holdings(&self, conn: &mut Conn, schema: &Schema, cleared: &Cleared) -> Result<Holdings> {
+        let name = &self.job.name;
+        let is_there =
+            |id: &ObjectId| self.setup.rows_only || cleared.completion.kept().get(*id).is_some();
+        for table in store::ranges(conn, name)?.keys().filter(|id| !is_there(id)) {
+            Write::forget_ranges(name, *table).run(conn)?;
+        }
+        // Routed partitions are there if any of them is.
+        let has_any = |id: &ObjectId| schema.receivers(*id).iter().any(is_there);
+        fill::holdings(conn, name, schema, schema.tables().filter(has_any))
+    }
+
+    fn run_phase(&self, conn: &mut Conn, phase: CopyPhase, statements: &[Ddl]) -> Result<()> {
         self.meter.enter(phase, statements.len() as u64);
         for chunk in statements.chunks(STATEMENTS_PER_TRANSACTION) {
-            run_statements(conn, chunk)?;
+            ddl::run(conn, chunk)?;
             self.meter.advance(chunk.len() as u64);
         }
         Ok(())
     }
 
-    /// A table's name for messages.
-    fn table_name(&self, table: ObjectId) -> String {
-        self.schema.path(table).unwrap_or_default().to_string()
+    /// Leaves the tables that could not be read to a later sync. Those that the copy has made are
+    /// emptied, so that their indexes can be built.
+    fn put_off(
+        &self,
+        conn: &mut Conn,
+        missed: &BTreeSet<ObjectId>,
+        earlier: &Earlier,
+        cleared: &mut Cleared,
+        states: &mut States,
+    ) -> Result<()> {
+        for table in missed {
+            if states.objects.contains_key(table) {
+                continue;
+            }
+            let name = self.schema.name(*table).unwrap_or_default();
+            tracing::info!("{name} changed during the first copy, and will be copied again");
+            let is_kept = earlier.has_objects() && cleared.completion.kept().get(*table).is_some();
+            if is_kept || self.setup.rows_only {
+                states.objects.insert(*table, State::Stale);
+                continue;
+            }
+            states.objects.insert(*table, State::Wanted);
+            cleared.completion.leave_empty(*table);
+            let sql_name = self.schema.sql_name(*table).unwrap_or_default();
+            // An extension's script has made its foreign keys already, and those forbid TRUNCATE.
+            let sql = if self.schema.get(*table).is_some_and(Record::is_member) {
+                format!("delete from only {sql_name}")
+            } else {
+                format!("truncate only {sql_name}")
+            };
+            Write::forget_ranges(&self.job.name, *table).queue(conn)?;
+            conn.queue(&sql, &[])?;
+            conn.finish()?;
+        }
+        Ok(())
     }
 
-    fn store_records(&self, control: &mut Conn) -> Result<()> {
+    /// An object that is set aside keeps its record.
+    fn store_records(
+        &self,
+        control: &mut Conn,
+        earlier: &Earlier,
+        reconciler: &Reconciler,
+        states: &States,
+    ) -> Result<()> {
         let name = &self.job.name;
-        let mut writes = Vec::new();
-        for record in self.schema.records() {
+        let mut writes = Write::states(name, &earlier.states, states);
+        for id in reconciler.known.records().map(Record::id) {
+            if reconciler.source.get(id).is_none() {
+                writes.push(Write::record(name, id, None)?);
+            }
+        }
+        for record in reconciler.source.records() {
             writes.push(Write::record(name, record.id(), Some(record))?);
         }
         writes.push(Write::setup(name, self.setup)?);
         // `status` counts the lag from this time, on any machine.
+        let before = earlier.stored.progress;
         let begun = Progress {
             current_at: self.taken_at,
-            ..Progress::default()
+            ..before
         };
-        writes.push(Write::progress(name, &Progress::default(), &begun));
+        writes.push(Write::progress(name, &before, &begun));
         commit_durably(control, &writes)
+    }
+
+    /// The checkpoint of a target that holds the copy. `last_event` is that of any earlier stream.
+    pub fn checkpoint(&self, last_event: EventId) -> Checkpoint {
+        Checkpoint {
+            position: self.position,
+            resume: self.position,
+            last_event,
+            replay_from: EventId(last_event.0 + 1),
+        }
     }
 
     /// Stores that the copy is finished. This commit is synchronous, and so makes all the earlier
     /// ones durable too.
-    fn store_success(&self, control: &mut Conn, needs_sync: &BTreeSet<ObjectId>) -> Result<()> {
+    fn store_success(&self, control: &mut Conn, stored: &Stored, states: &States) -> Result<()> {
         let name = &self.job.name;
         let progress = Progress {
-            checkpoint: Checkpoint {
-                position: self.position,
-                resume: self.position,
-                last_event: EventId(0),
-                replay_from: EventId(1),
-            },
+            checkpoint: self.checkpoint(stored.progress.checkpoint.last_event),
             current_at: self.taken_at,
-            ..Progress::default()
+            ..stored.progress
         };
-        let mut writes = Vec::new();
-        for id in needs_sync {
-            writes.push(Write::needs_sync(name, *id, true));
-        }
-        writes.push(Write::progress(name, &Progress::default(), &progress));
+        let mut writes = Write::states(name, &States::default(), states);
+        writes.push(Write::progress(name, &stored.progress, &progress));
         writes.push(Write::copied(name));
         commit_durably(control, &writes)
     }
 
     /// The groups run in parallel, and the statements of each group in order.
-    fn create_indexes(&self, groups: &[Vec<String>]) -> Result<()> {
+    fn create_indexes(&self, groups: &[Vec<Ddl>]) -> Result<()> {
         self.meter.enter(CopyPhase::Indexes, groups.len() as u64);
         self.meter.in_parallel(
             groups,
             |stop| self.connect(stop),
             |conn, statements| {
-                run_statements(conn, statements)?;
+                ddl::run(conn, statements)?;
                 self.meter.advance(1);
                 Ok(())
             },
@@ -184,13 +290,13 @@ impl FirstCopyLoad<'_> {
     }
 
     fn analyze_tables(&self, schema: &Schema) -> Result<()> {
-        let tables: Vec<String> = schema
+        let names: BTreeSet<String> = schema
             .tables()
-            .filter_map(|id| schema.sql_name(id))
+            .filter_map(|id| schema.load_name(id))
             .collect();
-        self.meter.enter(CopyPhase::Statistics, tables.len() as u64);
+        self.meter.enter(CopyPhase::Statistics, names.len() as u64);
         self.meter.in_parallel(
-            &tables,
+            &Vec::from_iter(names),
             |stop| self.connect(stop),
             |conn, table| {
                 analyze(conn, table, &self.setup.search_path)?;
@@ -200,101 +306,20 @@ impl FirstCopyLoad<'_> {
         )
     }
 
-    /// Warns of each stored generated column for which the target has computed other values than
-    /// the source has.
-    fn compare_generated_columns(
-        &self,
-        rows: &impl Rows,
-        needs_sync: &BTreeSet<ObjectId>,
-    ) -> Result<()> {
-        let mut tables = Vec::new();
-        for id in self.schema.tables() {
-            // A routed partition may hold other rows on the target than on the source.
-            let has_same_rows = !needs_sync.contains(&id) && self.schema.routing_root(id).is_none();
-            if has_same_rows
-                && let Some(table) = self.schema.table(id)
-                && table.logged
-                && !generated::columns(&table).is_empty()
-            {
-                tables.push((id, table));
-            }
-        }
-        self.meter.in_parallel(
-            &tables,
-            |stop| Ok((rows.open(stop)?, session::target(self.info, stop)?)),
-            |(reader, conn), (id, table)| self.compare_generated_of(rows, reader, conn, *id, table),
-        )
-    }
-
-    fn compare_generated_of<R: Rows>(
-        &self,
-        rows: &R,
-        reader: &mut R::Reader,
-        conn: &mut Conn,
-        id: ObjectId,
-        table: &Table,
-    ) -> Result<()> {
-        let columns = generated::columns(table);
-        let from = format!("only {}", self.schema.sql_name(id).unwrap_or_default());
-        let query = generated::sums(&from, &[], &columns);
-        let Some(on_source) = rows.ask(reader, table, &query)? else {
+    /// Names what still tells the target's schema from the source's.
+    fn report_shortfalls(&self, conn: &mut Conn, reconciler: &Reconciler) -> Result<()> {
+        if self.setup.rows_only {
             return Ok(());
-        };
-        conn.execute("begin")?;
-        if reading::lock(conn, &from)? == NeededPath::Users {
-            reading::use_path(conn, &self.setup.search_path)?;
         }
-        let on_target = conn.query_one(&query, &[])?;
-        conn.execute("rollback")?;
-        for column in generated::differing(&columns, &on_source, &on_target) {
-            tracing::warn!("{}: {}", self.table_name(id), generated::explain(column));
+        let target = ddl::read_target(conn)?;
+        for object in reconciler.own_objects(&target) {
+            tracing::warn!("{object} stays, although only the target has it");
+        }
+        for (object, detail) in reconciler.source.shortfalls(&target) {
+            tracing::warn!("{object} still differs: {detail}");
         }
         Ok(())
     }
-}
-
-/// Drops what an unfinished first copy has made.
-pub fn undo(conn: &mut Conn, name: &str, stored: &Stored) -> Result<()> {
-    let settings = stored.setup.settings(conn.version());
-    let schema = Schema::new(store::records(conn, name)?, settings);
-    for statements in schema.first_copy().undo.chunks(STATEMENTS_PER_TRANSACTION) {
-        quiet_transaction(conn, |conn| run_statements(conn, statements))?;
-    }
-    // From here on, an object of the same name is the user's, and must not be dropped.
-    let forget_records = "delete from txferry.target_records where name = $1";
-    conn.query(forget_records, &[name])?;
-    Ok(())
-}
-
-/// Cleans up after a first copy that has failed or was stopped.
-///
-/// Returns whether the target is rid of it. It is not if the copy turns out to have finished, or
-/// if the target cannot be cleaned.
-pub fn abandon(info: &ConnInfo, name: &str) -> bool {
-    match remove_if_unfinished(info, name) {
-        Ok(is_gone) => is_gone,
-        Err(error) => {
-            tracing::warn!(
-                "the unfinished copy stays until the next run or `txferry drop`: {error}"
-            );
-            false
-        }
-    }
-}
-
-/// Returns false if the copy has finished, and so stays.
-fn remove_if_unfinished(info: &ConnInfo, name: &str) -> Result<bool> {
-    let mut conn = session::target(info, &Stop::default())?;
-    conn.execute("set lock_timeout = '10s'")?;
-    let Some(stored) = store::read(&mut conn, name)? else {
-        return Ok(true);
-    };
-    if stored.copied {
-        return Ok(false);
-    }
-    undo(&mut conn, name, &stored)?;
-    store::remove(&mut conn, name)?;
-    Ok(true)
 }
 
 /// Runs ANALYZE on a table, and only warns if the server refuses.
@@ -311,32 +336,4 @@ pub fn analyze(conn: &mut Conn, table: &str, users_path: &str) -> Result<()> {
         }
         outcome => outcome,
     }
-}
-
-/// Runs DDL, several statements to a transaction, and logs the warnings that it raises.
-fn run_statements(conn: &mut Conn, statements: &[String]) -> Result<()> {
-    for chunk in statements.chunks(STATEMENTS_PER_TRANSACTION) {
-        for sql in chunk {
-            conn.queue(sql, &[])?;
-        }
-        conn.finish()
-            .map_err(|failure| schema_error(failure.error, &chunk[failure.index]))?;
-        for warning in conn.take_warnings() {
-            tracing::warn!("{warning}");
-        }
-    }
-    Ok(())
-}
-
-/// Runs the writes in one transaction, whose commit waits for the disk.
-fn commit_durably(conn: &mut Conn, writes: &[Write]) -> Result<()> {
-    let be_synchronous = "select pg_catalog.set_config('synchronous_commit', 'on', true)";
-    conn.queue(be_synchronous, &[])?;
-    for write in writes {
-        let encoded: Vec<_> = write.params.iter().map(|param| encode(param)).collect();
-        let params: Vec<Option<&[u8]>> = encoded.iter().map(|bytes| Some(&**bytes)).collect();
-        conn.queue_prepared_text(write.sql, &params)?;
-    }
-    conn.finish()?;
-    Ok(())
 }

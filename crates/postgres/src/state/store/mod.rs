@@ -1,6 +1,11 @@
-//! What a replication keeps on the target, in the schema `txferry`. `store.sql` has the tables.
+//! What a replication keeps on the target, in the schema `txferry`. The SQL files have the tables.
+//!
+//! What only reads takes any released format. What writes calls [`upgrade`] first.
 
-use std::collections::BTreeSet;
+pub mod requests;
+mod write;
+
+use std::collections::BTreeMap;
 
 use txferry_core::{Error, EventId, ObjectId, Position, Result, SourceTxnId, TargetTxnId};
 use txferry_job::MapEntry;
@@ -9,15 +14,26 @@ use txferry_pgschema::install::quiet_transaction;
 use txferry_pgwire::sqlstate::INSUFFICIENT_PRIVILEGE;
 use txferry_pgwire::{Conn, Row, literal};
 use txferry_stream::batch::Checkpoint;
+use txferry_stream::model::{Aside, State, States};
 use txferry_stream::payload::Time;
 use txferry_stream::setup::{Setup, from_json, to_json};
-use txferry_stream::target::NewEntry;
-
 use txferry_stream::target::Progress;
 
-const FORMAT: u32 = 1;
+pub use self::write::{Write, commit_durably};
+use super::pages::Pages;
+
+const FORMAT: u32 = 2;
 /// The tables that have rows of each replication, without their prefix `target_`.
-const NAMED_TABLES: [&str; 5] = ["replications", "progress", "records", "stale", "txn_map"];
+const NAMED_TABLES: [&str; 8] = [
+    "replications",
+    "progress",
+    "records",
+    "stale",
+    "txn_map",
+    "ranges",
+    "requests",
+    "skips",
+];
 /// Keeps two replications from making or dropping the tables at once.
 const SERIALIZE: &str =
     "select pg_catalog.pg_advisory_xact_lock(pg_catalog.hashtext('txferry.target'))";
@@ -27,36 +43,77 @@ pub struct Stored {
     pub setup: Setup,
     /// False while the first copy is unfinished.
     pub copied: bool,
+    /// Whether the target had objects before the copy began.
+    pub adopted: bool,
+    /// False if an unfinished copy has given up its slot.
+    pub has_slot: bool,
+    /// The object that the target last refused.
+    pub refused: Option<String>,
     pub progress: Progress,
 }
 
-fn is_installed(conn: &mut Conn) -> Result<bool> {
+/// `None` if the tables are not there.
+fn format(conn: &mut Conn) -> Result<Option<u32>> {
     let exists = "
         select from pg_catalog.pg_tables
         where schemaname = 'txferry' and tablename = 'target_format'";
     if conn.query(exists, &[])?.is_empty() {
-        return Ok(false);
+        return Ok(None);
     }
     match conn
         .query_one("select version from txferry.target_format", &[])?
         .parse(0)?
     {
-        FORMAT => Ok(true),
+        version @ 1..=FORMAT => Ok(Some(version)),
         version => Err(Error::failed(format!(
             "the target's schema txferry has format {version}, from a newer txferry"
         ))
-        .with_help(format!("upgrade txferry: this one reads format {FORMAT}"))),
+        .with_help(format!(
+            "upgrade txferry: this one reads up to format {FORMAT}"
+        ))),
     }
 }
 
+/// Whether the tables have a format that only an older txferry would be running on.
+pub fn is_outdated(conn: &mut Conn) -> Result<bool> {
+    Ok(format(conn)?.is_some_and(|version| version < FORMAT))
+}
+
+/// Brings the tables to the present format, if they are there.
+pub fn upgrade(conn: &mut Conn) -> Result<()> {
+    if is_outdated(conn)? {
+        install(conn)?;
+    }
+    Ok(())
+}
+
+/// Makes the tables, or brings them to the present format.
+pub fn install(conn: &mut Conn) -> Result<()> {
+    quiet_transaction(conn, install_within)?;
+    share_with_owner(conn)
+}
+
+fn install_within(conn: &mut Conn) -> Result<()> {
+    const SCRIPTS: [&str; FORMAT as usize] =
+        [include_str!("format_1.sql"), include_str!("format_2.sql")];
+    conn.execute(SERIALIZE)?;
+    let version = format(conn)?.unwrap_or(0);
+    for script in &SCRIPTS[version as usize..] {
+        conn.execute(script)?;
+    }
+    Ok(())
+}
+
 pub fn read(conn: &mut Conn, name: &str) -> Result<Option<Stored>> {
-    if !is_installed(conn)? {
+    if format(conn)?.is_none() {
         return Ok(None);
     }
     let sql = "
         select setup, copied, position, resume, last_event_id, replay_from, current_at_micros,
-               events_read, events_nullified, decodes_cut_short
-        from txferry.target_replications join txferry.target_progress using (name)
+               events_read, events_nullified, decodes_cut_short,
+               newer ->> 'adopted', newer ->> 'has_slot', newer ->> 'refused'
+        from txferry.target_replications r join txferry.target_progress using (name),
+          pg_catalog.to_jsonb(r) as newer
         where name = $1";
     let stored = |row: &Row| {
         let checkpoint = Checkpoint {
@@ -75,6 +132,9 @@ pub fn read(conn: &mut Conn, name: &str) -> Result<Option<Stored>> {
         Ok(Stored {
             setup: setup(row)?,
             copied: row.bool(1)?,
+            adopted: row.opt(10) == Some("true"),
+            has_slot: row.opt(11) != Some("false"),
+            refused: row.opt(12).map(str::to_owned),
             progress,
         })
     };
@@ -90,8 +150,8 @@ fn setup(row: &Row) -> Result<Setup> {
 
 /// The identities of the databases that this one is a target of.
 pub fn sources(conn: &mut Conn) -> Result<Vec<String>> {
-    match is_installed(conn) {
-        Ok(true) => {}
+    match format(conn) {
+        Ok(Some(_)) => {}
         Err(error) if error.code() != Some(INSUFFICIENT_PRIVILEGE) => return Err(error),
         _ => return Ok(Vec::new()),
     }
@@ -113,15 +173,52 @@ pub fn records(conn: &mut Conn, name: &str) -> Result<Vec<Record>> {
     records.map_err(|error| error.context("the target's table txferry.target_records"))
 }
 
-/// The tables that need a sync.
-pub fn needing_sync(conn: &mut Conn, name: &str) -> Result<BTreeSet<ObjectId>> {
-    let rows = conn.query(
-        "select id from txferry.target_stale where name = $1",
-        &[name],
-    )?;
-    rows.iter()
-        .map(|row| Ok(ObjectId(row.parse::<i64>(0)? as u64)))
-        .collect()
+pub fn states(conn: &mut Conn, name: &str) -> Result<States> {
+    let mut states = States {
+        skips: requests::skips(conn, name)?,
+        ..States::default()
+    };
+    if format(conn)?.is_none() {
+        return Ok(states);
+    }
+    let sql = "
+        select id, newer ->> 'state', newer ->> 'object', newer ->> 'cause'
+        from txferry.target_stale s, pg_catalog.to_jsonb(s) as newer where name = $1";
+    for row in conn.query(sql, &[name])? {
+        let state = match row.opt(1) {
+            Some("aside") => State::SetAside(Aside {
+                name: row.opt(2).map(str::to_owned),
+                cause: row.text(3)?.to_owned(),
+            }),
+            Some("stale") => State::Stale,
+            _ => State::Wanted,
+        };
+        let id = ObjectId(row.parse::<i64>(0)? as u64);
+        states.objects.insert(id, state);
+    }
+    Ok(states)
+}
+
+/// The pages that are copied of each table that is not live yet.
+pub fn ranges(conn: &mut Conn, name: &str) -> Result<BTreeMap<ObjectId, Vec<Pages>>> {
+    let sql = "select id, first_page, end_page from txferry.target_ranges where name = $1";
+    let mut ranges: BTreeMap<ObjectId, Vec<Pages>> = BTreeMap::new();
+    for row in conn.query(sql, &[name])? {
+        ranges
+            .entry(ObjectId(row.parse(0)?))
+            .or_default()
+            .push(Pages {
+                first: row.parse(1)?,
+                end: row.opt(2).map(|_| row.parse(2)).transpose()?,
+            });
+    }
+    Ok(ranges)
+}
+
+/// Whether an unfinished copy has stored any rows.
+pub fn has_copied_rows(conn: &mut Conn, name: &str) -> Result<bool> {
+    let sql = "select from txferry.target_ranges where name = $1 and bytes > 0 limit 1";
+    Ok(!conn.query(sql, &[name])?.is_empty())
 }
 
 /// All entries of the txn map.
@@ -154,22 +251,24 @@ pub fn txn_map(conn: &mut Conn, name: &str) -> Result<Vec<MapEntry>> {
     conn.query(sql, &[name])?.iter().map(entry).collect()
 }
 
-/// Records a replication whose first copy is about to start.
-pub fn begin(conn: &mut Conn, name: &str, setup: &Setup) -> Result<()> {
+/// Records that a copy is about to start, or to go on. The records, the skips and the counts of an
+/// earlier one stay.
+pub fn begin(conn: &mut Conn, name: &str, setup: &Setup, adopted: bool) -> Result<()> {
+    let replication = "
+        insert into txferry.target_replications (name, setup, adopted) values ($1, $2, $3)
+        on conflict (name) do update
+        set setup = excluded.setup, adopted = excluded.adopted, copied = false, has_slot = true";
+    let progress = "
+        with entries as (delete from txferry.target_txn_map where name = $1)
+        insert into txferry.target_progress (name) values ($1)
+        on conflict (name) do update set position = 0, resume = 0";
+    if format(conn)?.is_some() {
+        roll_back_prepared(conn, name)?;
+    }
     quiet_transaction(conn, |conn| {
-        conn.execute(SERIALIZE)?;
-        if !is_installed(conn)? {
-            conn.execute(include_str!("store.sql"))?;
-        }
-        conn.execute(&deletions(name))?;
-        conn.query(
-            "insert into txferry.target_replications (name, setup) values ($1, $2)",
-            &[name, &to_json(setup)?],
-        )?;
-        conn.query(
-            "insert into txferry.target_progress (name) values ($1)",
-            &[name],
-        )?;
+        install_within(conn)?;
+        conn.query(replication, &[name, &to_json(setup)?, &adopted.to_string()])?;
+        conn.query(progress, &[name])?;
         Ok(())
     })?;
     share_with_owner(conn)
@@ -180,9 +279,11 @@ pub fn begin(conn: &mut Conn, name: &str, setup: &Setup) -> Result<()> {
 /// Records of format 1 hold user mappings' passwords, so those are taken out first.
 pub fn share_with_owner(conn: &mut Conn) -> Result<()> {
     let is_due = "
-        select pg_catalog.pg_has_role(relowner, 'usage')
-               and not pg_catalog.has_table_privilege('pg_database_owner', oid, 'select')
-        from pg_catalog.pg_class where oid = 'txferry.target_records'::pg_catalog.regclass";
+        select pg_catalog.bool_or(pg_catalog.pg_has_role(relowner, 'usage')
+               and not pg_catalog.has_table_privilege('pg_database_owner', oid, 'select'))
+        from pg_catalog.pg_class
+        where oid in (pg_catalog.to_regclass('txferry.target_records'),
+                      pg_catalog.to_regclass('txferry.target_ranges'))";
     if !conn.query_one(is_due, &[])?.bool(0)? {
         return Ok(());
     }
@@ -208,22 +309,7 @@ pub fn share_with_owner(conn: &mut Conn) -> Result<()> {
     })
 }
 
-fn deletions(name: &str) -> String {
-    NAMED_TABLES
-        .map(|table| {
-            format!(
-                "delete from txferry.target_{table} where name = {};",
-                literal(name)
-            )
-        })
-        .concat()
-}
-
-/// Removes a replication, and with the last one the tables.
-pub fn remove(conn: &mut Conn, name: &str) -> Result<()> {
-    if !is_installed(conn)? {
-        return Ok(());
-    }
+fn roll_back_prepared(conn: &mut Conn, name: &str) -> Result<()> {
     let prepared = "
         select gid from txferry.target_txn_map
         join pg_catalog.pg_prepared_xacts on transaction = pg_catalog.xid(target_txn)
@@ -231,12 +317,34 @@ pub fn remove(conn: &mut Conn, name: &str) -> Result<()> {
     for row in conn.query(prepared, &[name])? {
         conn.execute(&format!("rollback prepared {}", literal(row.text(0)?)))?;
     }
+    Ok(())
+}
+
+/// Removes a replication, and with the last one the tables.
+pub fn remove(conn: &mut Conn, name: &str) -> Result<()> {
+    remove_from(conn, name, &NAMED_TABLES)
+}
+
+/// As [`remove`], but what is skipped stays so for the next copy.
+pub fn remove_copy(conn: &mut Conn, name: &str) -> Result<()> {
+    let tables = Vec::from_iter(NAMED_TABLES.into_iter().filter(|table| *table != "skips"));
+    remove_from(conn, name, &tables)
+}
+
+fn remove_from(conn: &mut Conn, name: &str, tables: &[&str]) -> Result<()> {
+    if format(conn)?.is_none() {
+        return Ok(());
+    }
+    roll_back_prepared(conn, name)?;
     quiet_transaction(conn, |conn| {
-        conn.execute(&format!("{SERIALIZE}; {}", deletions(name)))?;
-        if !conn
-            .query("select from txferry.target_replications", &[])?
-            .is_empty()
-        {
+        install_within(conn)?;
+        for table in tables {
+            let sql = format!("delete from txferry.target_{table} where name = $1");
+            conn.query(&sql, &[name])?;
+        }
+        let is_in_use = "
+            select from txferry.target_replications union all select from txferry.target_skips";
+        if !conn.query(is_in_use, &[])?.is_empty() {
             return Ok(());
         }
         super::scheduled_jobs::leave(conn)?;
@@ -254,121 +362,4 @@ pub fn remove(conn: &mut Conn, name: &str) -> Result<()> {
                  exception when dependent_objects_still_exist then null; end'",
         )
     })
-}
-
-/// A statement on the schema `txferry`, with its parameters as text, for the caller's own
-/// transaction.
-pub struct Write {
-    pub sql: &'static str,
-    pub params: Vec<String>,
-}
-
-impl Write {
-    fn new(sql: &'static str, name: &str, more: impl IntoIterator<Item = String>) -> Self {
-        Self {
-            sql,
-            params: std::iter::once(name.to_owned()).chain(more).collect(),
-        }
-    }
-
-    pub fn run(&self, conn: &mut Conn) -> Result<()> {
-        conn.query(
-            self.sql,
-            &self.params.iter().map(String::as_str).collect::<Vec<_>>(),
-        )?;
-        Ok(())
-    }
-
-    pub fn setup(name: &str, setup: &Setup) -> Result<Self> {
-        Ok(Self::new(
-            "update txferry.target_replications set setup = $2 where name = $1",
-            name,
-            [to_json(setup)?],
-        ))
-    }
-
-    pub fn copied(name: &str) -> Self {
-        Self::new(
-            "update txferry.target_replications set copied = true where name = $1",
-            name,
-            [],
-        )
-    }
-
-    /// Changes one row, unless someone else has moved the position on from `before`.
-    pub fn progress(name: &str, before: &Progress, after: &Progress) -> Self {
-        let sql = "
-            update txferry.target_progress
-            set position = $3, resume = $4, last_event_id = $5, replay_from = $6,
-                current_at_micros = $7, events_read = $8, events_nullified = $9,
-                decodes_cut_short = $10
-            where name = $1 and position = $2::int8";
-        let Progress {
-            checkpoint,
-            current_at,
-            events_read,
-            events_nullified,
-            decodes_cut_short,
-        } = *after;
-        let numbers = [
-            before.checkpoint.position.0,
-            checkpoint.position.0,
-            checkpoint.resume.0,
-            checkpoint.last_event.0,
-            checkpoint.replay_from.0,
-            current_at.0.max(0) as u64,
-            events_read,
-            events_nullified,
-            decodes_cut_short,
-        ];
-        Self::new(sql, name, numbers.map(|number| number.to_string()))
-    }
-
-    pub fn record(name: &str, id: ObjectId, record: Option<&Record>) -> Result<Self> {
-        let id = (id.0 as i64).to_string();
-        let put = "insert into txferry.target_records values ($1, $2, $3)
-                   on conflict (name, id) do update set record = excluded.record";
-        Ok(match record {
-            Some(record) => Self::new(put, name, [id, to_json(&record.clone().without_secrets())?]),
-            None => Self::new(
-                "delete from txferry.target_records where name = $1 and id = $2::int8",
-                name,
-                [id],
-            ),
-        })
-    }
-
-    pub fn needs_sync(name: &str, id: ObjectId, is_needed: bool) -> Self {
-        let sql = if is_needed {
-            "insert into txferry.target_stale values ($1, $2) on conflict do nothing"
-        } else {
-            "delete from txferry.target_stale where name = $1 and id = $2::int8"
-        };
-        Self::new(sql, name, [(id.0 as i64).to_string()])
-    }
-
-    pub fn insert_entry(name: &str, entry: NewEntry) -> Self {
-        let sql = "
-            insert into txferry.target_txn_map (name, source_txn, policy, target_txn, bytes)
-            values ($1, $2, $3, $4, $5)";
-        let values = [
-            entry.source_txn.to_string(),
-            entry.policy,
-            entry.target_txn.to_string(),
-            entry.bytes.to_string(),
-        ];
-        Self::new(sql, name, values)
-    }
-
-    pub fn resize_entry(name: &str, txn: SourceTxnId, bytes: u64) -> Self {
-        let sql = "
-            update txferry.target_txn_map set bytes = $3
-            where name = $1 and source_txn = $2::int8 and bytes <> $3::int8";
-        Self::new(sql, name, [txn.to_string(), bytes.to_string()])
-    }
-
-    pub fn remove_entry(name: &str, txn: SourceTxnId) -> Self {
-        let sql = "delete from txferry.target_txn_map where name = $1 and source_txn = $2::int8";
-        Self::new(sql, name, [txn.to_string()])
-    }
 }

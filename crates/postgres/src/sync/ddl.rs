@@ -1,0 +1,89 @@
+//! Runs the DDL of a copy, and the steps that reconcile a schema.
+
+use std::collections::BTreeSet;
+
+use txferry_core::{ObjectId, Result};
+use txferry_pgschema::{Completion, Ddl, Reconciler, Schema, Settings, install};
+use txferry_pgwire::Conn;
+
+use crate::apply::refusal::schema_error;
+
+/// A transaction holds a lock for each object that it makes or drops, and the server has room for
+/// only so many locks.
+pub const STATEMENTS_PER_TRANSACTION: usize = 100;
+
+/// Runs DDL, and logs the warnings that it raises. Outside a transaction, several statements
+/// commit together.
+pub fn run(conn: &mut Conn, statements: &[Ddl]) -> Result<()> {
+    for chunk in statements.chunks(STATEMENTS_PER_TRANSACTION) {
+        for ddl in chunk {
+            conn.queue(&ddl.sql, &[])?;
+        }
+        conn.finish()
+            .map_err(|failure| match chunk.get(failure.index) {
+                Some(ddl) => schema_error(failure.error, ddl),
+                None => failure.error,
+            })?;
+        for warning in conn.take_warnings() {
+            tracing::warn!("{warning}");
+        }
+    }
+    Ok(())
+}
+
+/// All that the target has, under its own identities.
+pub fn read_target(conn: &mut Conn) -> Result<Schema> {
+    let settings = Settings {
+        source_version: conn.version(),
+        target_version: conn.version(),
+        ..Settings::default()
+    };
+    Ok(Schema::new(install::read_with_members(conn)?, settings))
+}
+
+/// A target that has no object left in the way of the source's.
+pub struct Cleared {
+    /// Its drops have run, and the rest is for the caller to run.
+    pub completion: Completion,
+    /// What has been and will be done, in words.
+    pub report: Vec<String>,
+    leftovers: BTreeSet<ObjectId>,
+}
+
+impl Cleared {
+    /// That of a target for which no DDL is made, or which has nothing of the schema.
+    pub fn from_nothing(schema: &Schema) -> Self {
+        Self {
+            completion: Completion::from_nothing(schema),
+            report: Vec::new(),
+            leftovers: BTreeSet::new(),
+        }
+    }
+
+    /// Renames and drops. `target` is what [`read_target`] has returned.
+    pub fn by(reconciler: &Reconciler, conn: &mut Conn, mut target: Schema) -> Result<Self> {
+        let mut clearing = reconciler.follow(&target);
+        if !clearing.statements.is_empty() {
+            run(conn, &clearing.statements)?;
+            target = read_target(conn)?;
+        }
+        let mut completion = reconciler.complete(&target)?;
+        run(conn, &completion.drops)?;
+        clearing.report.append(&mut completion.report);
+        Ok(Self {
+            completion,
+            report: clearing.report,
+            leftovers: clearing.leftovers,
+        })
+    }
+
+    /// Drops what the source has dropped, and the tables needed until they were altered.
+    pub fn drop_leftovers(&mut self, reconciler: &Reconciler, conn: &mut Conn) -> Result<()> {
+        if self.leftovers.is_empty() {
+            return Ok(());
+        }
+        let clearing = reconciler.drop_leftovers(&read_target(conn)?, &self.leftovers);
+        self.report.extend(clearing.report);
+        run(conn, &clearing.statements)
+    }
+}

@@ -1,0 +1,27 @@
+//! `txferry skip`.
+
+use txferry_core::{Result, Stop};
+
+use super::confirm::confirm;
+use super::job::new_job;
+use crate::backends::{self, Engine};
+use crate::cli::SkipArgs;
+use crate::output::{Form, Output};
+
+pub fn skip(args: SkipArgs, stop: &Stop) -> Result<()> {
+    let from = args.from.as_deref();
+    let to = &args.target.to;
+    Engine::of(from, Some(to))?.expect_postgres("skip")?;
+    let job = new_job(&args.identity, from.unwrap_or(to), stop)?;
+    if !args.yes {
+        let object = &args.object;
+        confirm(
+            &format!("stop replicating {object}, and all that depends on it"),
+            stop,
+        )?;
+    }
+    let names = backends::postgres(&args.mapping).skip(&job, from, to, &args.object)?;
+    let mut lines = Vec::from_iter(names.iter().map(|name| format!("{name} is set aside")));
+    lines.push("`txferry resync` with the same name brings it back".to_owned());
+    Output::new(Form::Text).all(&lines, None)
+}
