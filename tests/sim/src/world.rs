@@ -1,7 +1,6 @@
 //! One seed's run: a random order of small steps and faults, with the promises checked after each.
 
 use std::cell::RefCell;
-use std::collections::BTreeSet;
 use std::ops::DerefMut;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
@@ -14,7 +13,7 @@ use txferry_log::{Limits, Log};
 use txferry_stream::confirmation::{self, Start};
 use txferry_stream::feed::{self, FeedReader, Pace};
 use txferry_stream::loader::{self, Loader, Step};
-use txferry_stream::model::Model;
+use txferry_stream::model::{Model, States};
 use txferry_stream::payload::Time;
 use txferry_stream::sequencer::CHANGES_MISSING;
 use txferry_stream::shape;
@@ -324,7 +323,7 @@ impl World {
         let model = Model::new(
             records::setup(),
             records,
-            BTreeSet::new(),
+            States::default(),
             records::SERVER_VERSION,
         );
         let start = loader::Start {

@@ -124,7 +124,7 @@ impl Session for SimSession {
     }
 
     fn change_schema(&mut self, _: &Model, change: SchemaChange) -> Result<()> {
-        self.run_ddl(change.statements)
+        self.run_ddl(change.statements.into_iter().map(|ddl| ddl.sql).collect())
     }
 
     /// Deletes, then updates, then inserts, with the unique indexes checked after each row.
@@ -184,9 +184,9 @@ impl Session for SimSession {
         self.run(tables.iter().map(truncate).collect())
     }
 
-    fn set_sequence(&mut self, sql_name: String, _: SequenceValue) -> Result<()> {
+    fn set_sequence(&mut self, _: &Model, sequence: ObjectId, _: SequenceValue) -> Result<()> {
         Err(Error::failed(format!(
-            "the simulated source has no sequence {sql_name}"
+            "the simulated source has no sequence {sequence}"
         )))
     }
 

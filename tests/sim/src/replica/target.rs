@@ -1,8 +1,6 @@
 //! txferry's stored state and txn map on the simulated server.
 
-use std::collections::BTreeSet;
-
-use txferry_core::{ObjectId, Result, SourceTxnId, TargetTxnId};
+use txferry_core::{Result, SourceTxnId, TargetTxnId};
 use txferry_job::MapEntry;
 use txferry_stream::model::Model;
 use txferry_stream::payload::Time;
@@ -39,7 +37,7 @@ impl Target for SimTarget {
     fn store_batch_end(&mut self, end: BatchEnd) -> Result<()> {
         let edits = end.model.edits();
         assert!(
-            edits.needs_sync.is_empty(),
+            edits.states.is_empty(),
             "the loader lost track of a table: {:?}",
             edits.warnings
         );
@@ -63,10 +61,6 @@ impl Target for SimTarget {
 
     fn store_time(&mut self, progress: &Progress) -> Result<()> {
         self.call(|server| server.stored.progress = *progress)
-    }
-
-    fn tables_needing_sync(&mut self) -> Result<BTreeSet<ObjectId>> {
-        self.call(|_| BTreeSet::new())
     }
 
     fn batch_started(&mut self, _: Time) {}
