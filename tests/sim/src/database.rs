@@ -27,7 +27,7 @@ pub struct Table {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Database {
     pub tables: BTreeMap<u32, Table>,
-    view: Vec<(u8, u8)>,
+    pub view: Vec<(u8, u8)>,
 }
 
 #[derive(Clone, Debug)]

@@ -45,6 +45,24 @@ hazards! {
     DecodeCutShort,
     /// A batch is spared a whole object, or all that was written to one.
     ObjectNullified,
+    /// A loader starts with a table that an earlier one left in need of a sync.
+    SyncOutlivedLoader,
+    RowsTamperedWith,
+    RowsMended,
+    /// A mended table gets changes from the log, and goes live.
+    MendedTableCaughtUp,
+    /// A catch-up passes the commit of a transaction that was prepared before the snapshot.
+    PrepareAcrossSnapshot,
+    /// A resync fails before it has written a table, which gets the changes since it was marked.
+    FailedResyncCaughtUp,
+    /// An attempt at a sync cannot use its snapshot, and begins again.
+    SyncOvertaken,
+    /// The log is full, and what it kept for a sync is let go.
+    FullLogReleased,
+    /// A table needs a sync when the position passes a transaction that was loaded before.
+    StreamedCommitDuringSync,
+    /// The target passes a change of a skipped table's columns.
+    SkippedTableAltered,
 }
 
 /// How often each hazard was met.

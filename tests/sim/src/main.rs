@@ -11,8 +11,10 @@ mod faults;
 mod hazards;
 mod promises;
 mod replica;
+mod requests;
 mod scenario;
 mod source;
+mod syncs;
 mod world;
 
 use std::process::ExitCode;

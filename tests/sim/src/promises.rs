@@ -1,5 +1,10 @@
 //! What must hold after every step, and at the end.
 
+use txferry_core::Position;
+
+use crate::database::Database;
+use crate::hazards::Hazard;
+use crate::replica::server::Sighting;
 use crate::world::{Ending, World};
 
 impl World {
@@ -26,8 +31,8 @@ impl World {
         let sightings = std::mem::take(&mut self.server.borrow_mut().sightings);
         for sighting in sightings {
             let mut position = sighting.position;
-            for txn in sighting.committed_entries {
-                let Some(commit) = self.source.commit_position(txn) else {
+            for txn in &sighting.committed_entries {
+                let Some(commit) = self.source.commit_position(*txn) else {
                     return Err(Ending::broken("an uncommitted write is visible"));
                 };
                 position = position.max(commit);
@@ -35,7 +40,7 @@ impl World {
             if position < self.seen {
                 return Err(Ending::broken("the target went back in time"));
             }
-            if !self.source.had_state_at(position, &sighting.data) {
+            if sighting.data != self.expected(position, &sighting) {
                 return Err(Ending::broken(format!(
                     "at position {position} the target has a state that the source did not"
                 )));
@@ -43,6 +48,31 @@ impl World {
             self.seen = position;
         }
         Ok(())
+    }
+
+    /// The source's state at a position, but for what does not follow the stream. A table that
+    /// needs a sync has the source's columns and any rows. A skipped table stays as it was.
+    fn expected(&mut self, position: Position, sighting: &Sighting) -> Database {
+        let mut expected = self.source.state_at(position);
+        for oid in &sighting.needing_sync {
+            if let Some(table) = expected.tables.get_mut(oid)
+                && let Some(seen) = sighting.data.tables.get(oid)
+            {
+                table.rows = seen.rows.clone();
+            }
+        }
+        if sighting.is_view_stale {
+            expected.view = sighting.data.view.clone();
+        }
+        for (oid, frozen) in &self.server.borrow().frozen {
+            let at_source = expected.tables.remove(oid);
+            let Some(frozen) = frozen else { continue };
+            if at_source.is_some_and(|table| table.columns != frozen.columns) {
+                self.hazards.meet(Hazard::SkippedTableAltered);
+            }
+            expected.tables.insert(*oid, frozen.clone());
+        }
+        expected
     }
 
     /// The lag is true: the target lacks no commit from before the time that it is said to be
@@ -63,14 +93,15 @@ impl World {
         }
     }
 
-    /// Whether txferry has caught up, and has let go of the source's WAL and of its transactions on
-    /// the target.
+    /// Whether txferry has caught up with every table that is not skipped, and has let go of the
+    /// source's WAL and of its transactions on the target.
     pub fn is_settled(&self) -> bool {
         let head = self.source.head();
         let server = self.server.borrow();
         self.source.is_idle()
             && self.target_position() == head
             && self.source.confirmed == head
+            && server.stored.needing_sync().is_empty()
             && server.map.is_empty()
             && server.open.is_empty()
     }

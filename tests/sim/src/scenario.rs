@@ -22,7 +22,11 @@ fn play(world: &mut World) -> Result<(), Ending> {
     with_faults(world, 1500)?;
     lose_folder_after_outage_with_prepare(world)?;
     with_faults(world, 1500)?;
+    if world.makes_requests {
+        with_many_requests(world, 1500)?;
+    }
     stop_faults(world);
+    world.makes_requests = false;
     let promise = "it never caught up and let go of the source's WAL and the target's transactions";
     until(world, Traffic::WindingDown, promise, World::is_settled)
 }
@@ -31,6 +35,19 @@ fn with_faults(world: &mut World, steps: u32) -> Result<(), Ending> {
     for _ in 0..steps {
         if world.rng.u8(..30) == 0 {
             world.inject_fault();
+        }
+        world.step(Traffic::Busy)?;
+    }
+    Ok(())
+}
+
+/// Faults are rarer here, so that more syncs come to their end while the source is busy.
+fn with_many_requests(world: &mut World, steps: u32) -> Result<(), Ending> {
+    for _ in 0..steps {
+        match world.rng.u8(..150) {
+            0 => world.inject_fault(),
+            1..=10 if world.server.borrow().stored.needing_sync().is_empty() => world.end_loader(),
+            _ => {}
         }
         world.step(Traffic::Busy)?;
     }

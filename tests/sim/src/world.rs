@@ -13,7 +13,7 @@ use txferry_log::{Limits, Log};
 use txferry_stream::confirmation::{self, Start};
 use txferry_stream::feed::{self, FeedReader, Pace};
 use txferry_stream::loader::{self, Loader, Step};
-use txferry_stream::model::{Model, States};
+use txferry_stream::model::Model;
 use txferry_stream::payload::Time;
 use txferry_stream::sequencer::CHANGES_MISSING;
 use txferry_stream::shape;
@@ -26,6 +26,7 @@ use crate::replica::server::{Connection, Server};
 use crate::replica::target::SimTarget;
 use crate::replica::workers::Workers;
 use crate::source::{Source, Traffic, records};
+use crate::syncs::{Syncs, Turn};
 
 /// How far the clock moves in each step.
 pub const STEP: Duration = Duration::from_millis(200);
@@ -50,6 +51,8 @@ pub struct Process {
     feed: FeedReader,
     /// `None` without a connection to the target.
     pub loader: Option<Loader<SimTarget>>,
+    /// Each loader gets new ones.
+    syncs: Syncs,
 }
 
 pub struct World {
@@ -73,6 +76,9 @@ pub struct World {
     pub took_over_with_prepare: bool,
     /// Whether the only copy of some changes may have been lost.
     pub may_refuse: bool,
+    /// Whether the user asks for resyncs and skips. Nothing streams during a sync, so some runs
+    /// have none.
+    pub makes_requests: bool,
     pub hazards: Hazards,
 }
 
@@ -111,6 +117,7 @@ impl World {
         let can_prepare = rng.u8(..6) > 0;
         Self {
             tuning: tiny_tuning(&mut rng),
+            makes_requests: rng.bool(),
             rng,
             clock: Duration::ZERO,
             epoch: Instant::now(),
@@ -206,12 +213,8 @@ impl World {
     /// Does what `run` does after an error, or ends the run if the error should not have been.
     fn fail(&mut self, error: Error) -> Result<(), Ending> {
         let is_disk_dead = self.platter().fuse == Some(0);
-        let now = self.now();
-        if error.kind() == ErrorKind::Transient
-            && let Some(process) = &mut self.process
-        {
-            process.loader = None;
-            process.feed.detach(now);
+        if error.kind() == ErrorKind::Transient && self.process.is_some() {
+            self.end_loader();
         } else if error.code() == Some(CHANGES_MISSING) && self.may_refuse {
             self.check()?;
             return Err(Ending::Refused);
@@ -221,6 +224,15 @@ impl World {
             return Err(Ending::broken(format!("txferry stopped: {error}")));
         }
         Ok(())
+    }
+
+    /// The process goes on, and will start a new loader.
+    pub fn end_loader(&mut self) {
+        let now = self.now();
+        if let Some(process) = &mut self.process {
+            process.loader = None;
+            process.feed.detach(now);
+        }
     }
 
     pub fn kill(&mut self) {
@@ -260,6 +272,7 @@ impl World {
             capture: Capture::new(writer, position, pace_at_head),
             feed,
             loader: None,
+            syncs: Syncs::default(),
         });
         Ok(())
     }
@@ -270,6 +283,7 @@ impl World {
             capture,
             feed,
             loader,
+            ..
         }) = &mut self.process
         else {
             return Ok(());
@@ -290,10 +304,12 @@ impl World {
 
     fn load(&mut self) -> txferry_core::Result<()> {
         let now = self.now();
-        let Some(loader) = self
-            .process
-            .as_mut()
-            .and_then(|process| process.loader.as_mut())
+        let Some(Process {
+            loader: Some(loader),
+            feed,
+            syncs,
+            ..
+        }) = &mut self.process
         else {
             return self.attach();
         };
@@ -304,37 +320,55 @@ impl World {
                 .max(loader.progress().checkpoint.resume);
             self.process = None;
             self.hazards.meet(Hazard::RunFinished);
+            return Ok(());
         }
-        Ok(())
+        syncs.step(&mut Turn {
+            loader,
+            log: feed.log(),
+            source: &self.source,
+            rng: &mut self.rng,
+            hazards: &mut self.hazards,
+            now,
+        })
     }
 
     /// Starts a loader on what the target has stored.
     fn attach(&mut self) -> txferry_core::Result<()> {
         let now = self.now();
         let is_target_up = self.is_target_up();
-        let Some(process) = self.process.as_mut().filter(|_| is_target_up) else {
+        let Some(process) = self.process.as_ref().filter(|_| is_target_up) else {
             return Ok(());
         };
+        let feed = process.feed.clone();
+        self.request_skip();
         let stored = self.server.borrow().stored.clone();
-        if stored.progress.checkpoint.position < process.feed.log().floor() {
+        if stored.progress.checkpoint.position < feed.log().floor() {
             return Err(Error::failed("the log has passed the target"));
         }
         let records = stored.records.into_values().collect();
-        let model = Model::new(
+        let mut model = Model::new(
             records::setup(),
             records,
-            States::default(),
+            stored.states,
             records::SERVER_VERSION,
         );
+        if model.first_needing_sync().is_some() {
+            self.hazards.meet(Hazard::SyncOutlivedLoader);
+        }
+        let mut target = SimTarget::new(Connection::to(&self.server));
+        let untouched = self.request_resyncs(&mut target, &mut model)?;
         let start = loader::Start {
-            target: SimTarget::new(Connection::to(&self.server)),
+            target,
             spawner: Box::new(self.workers.clone()),
             catalog: shape::catalog_of(&model.schema, &model.setup),
             model,
             progress: stored.progress,
             tuning: self.tuning,
         };
-        process.loader = Some(Loader::new(&self.job, process.feed.clone(), start, now)?);
+        let loader = Loader::new(&self.job, feed, start, now)?;
+        let process = self.process.as_mut().expect("it was there above");
+        process.loader = Some(loader);
+        process.syncs = Syncs::new(untouched, stored.progress.checkpoint.position);
         Ok(())
     }
 }

@@ -1,15 +1,16 @@
 //! The target's server: transactions, locks, txferry's stored state, and connections that break.
 
 use std::cell::RefCell;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
 use txferry_core::{Error, ObjectId, Position, Result, SourceTxnId, TargetTxnId};
 use txferry_pgschema::Record;
 use txferry_pgwire::sqlstate::{LOCK_NOT_AVAILABLE, UNDEFINED_TABLE, UNIQUE_VIOLATION};
+use txferry_stream::model::{Edits, States};
 use txferry_stream::target::{Progress, ROW_MISSING};
 
-use crate::database::{Database, Operation, Refusal};
+use crate::database::{Action, BASE_TABLE, Database, Operation, Refusal, Table};
 use crate::hazards::{Hazard, Hazards};
 use crate::source::records;
 
@@ -18,6 +19,29 @@ use crate::source::records;
 pub struct Stored {
     pub progress: Progress,
     pub records: BTreeMap<ObjectId, Record>,
+    pub states: States,
+}
+
+impl Stored {
+    pub fn edit(&mut self, edits: &Edits) {
+        for (id, record) in &edits.records {
+            match record {
+                Some(record) => self.records.insert(*id, record.clone()),
+                None => self.records.remove(id),
+            };
+        }
+        for (id, state) in &edits.states {
+            match state {
+                Some(state) => self.states.objects.insert(*id, state.clone()),
+                None => self.states.objects.remove(id),
+            };
+        }
+    }
+
+    pub fn needing_sync(&self) -> BTreeSet<u32> {
+        let tables = self.states.needing_sync();
+        tables.iter().map(|table| table.0 as u32).collect()
+    }
 }
 
 /// Whose transaction it is, which decides who gives way over a lock.
@@ -46,6 +70,8 @@ pub struct Sighting {
     pub position: Position,
     /// The transactions in the txn map that have committed here.
     pub committed_entries: Vec<SourceTxnId>,
+    pub needing_sync: BTreeSet<u32>,
+    pub is_view_stale: bool,
 }
 
 /// When the connections break.
@@ -57,7 +83,11 @@ pub struct Fuse {
 }
 
 pub struct Server {
-    data: Database,
+    pub data: Database,
+    /// Each skipped table as it was when it was skipped, or `None` if it had not been made.
+    pub frozen: BTreeMap<u32, Option<Table>>,
+    /// Whether the view was last refreshed while its table needed a sync.
+    is_view_stale: bool,
     pub stored: Stored,
     pub map: BTreeMap<SourceTxnId, TargetTxnId>,
     pub open: BTreeMap<TargetTxnId, Txn>,
@@ -80,9 +110,12 @@ impl Server {
             .collect();
         Self {
             data: Database::default(),
+            frozen: BTreeMap::new(),
+            is_view_stale: false,
             stored: Stored {
                 progress: Progress::default(),
                 records,
+                states: States::default(),
             },
             map: BTreeMap::new(),
             open: BTreeMap::new(),
@@ -183,6 +216,10 @@ impl Server {
     pub fn commit(&mut self, id: TargetTxnId) -> Result<()> {
         self.data = self.seen_by(id)?;
         self.committed[id.0 as usize] = true;
+        let mut operations = self.open[&id].operations.iter();
+        if operations.any(|operation| matches!(operation.action, Action::Refresh)) {
+            self.is_view_stale = self.stored.needing_sync().contains(&BASE_TABLE);
+        }
         if let Some(txn) = self.open.remove(&id)
             && let Some((stored, passed_entry)) = txn.batch_end
         {
@@ -194,6 +231,8 @@ impl Server {
             data: self.data.clone(),
             position: self.stored.progress.checkpoint.position,
             committed_entries: committed.map(|(txn, _)| *txn).collect(),
+            needing_sync: self.stored.needing_sync(),
+            is_view_stale: self.is_view_stale,
         });
         Ok(())
     }

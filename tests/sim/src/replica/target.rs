@@ -2,7 +2,7 @@
 
 use txferry_core::{Result, SourceTxnId, TargetTxnId};
 use txferry_job::MapEntry;
-use txferry_stream::model::Model;
+use txferry_stream::model::{Model, State};
 use txferry_stream::payload::Time;
 use txferry_stream::target::{BatchEnd, NewEntry, Outcome, Progress, Target};
 
@@ -15,6 +15,19 @@ pub struct SimTarget(SimSession);
 impl SimTarget {
     pub fn new(connection: Connection) -> Self {
         Self(SimSession::new(connection))
+    }
+
+    pub fn connection(&self) -> &Connection {
+        &self.0.connection
+    }
+
+    /// Stores what has been done to a model before its loader starts.
+    pub fn store_edits(&mut self, model: &mut Model) -> Result<()> {
+        let edits = model.take_edits();
+        if edits.states.is_empty() {
+            return Ok(());
+        }
+        self.call(|server| server.stored.edit(&edits))
     }
 
     /// One round trip outside any transaction.
@@ -37,7 +50,10 @@ impl Target for SimTarget {
     fn store_batch_end(&mut self, end: BatchEnd) -> Result<()> {
         let edits = end.model.edits();
         assert!(
-            edits.states.is_empty(),
+            !edits
+                .states
+                .values()
+                .any(|state| *state == Some(State::Wanted)),
             "the loader lost track of a table: {:?}",
             edits.warnings
         );
@@ -45,15 +61,13 @@ impl Target for SimTarget {
             let mut stored = server.stored.clone();
             assert_eq!(stored.progress.checkpoint, end.before.checkpoint);
             stored.progress = *end.after;
-            for (id, record) in &edits.records {
-                match record {
-                    Some(record) => stored.records.insert(*id, record.clone()),
-                    None => stored.records.remove(id),
-                };
-            }
+            stored.edit(edits);
             server.txn(txn)?.batch_end = Some((stored, end.passed_entry));
             if end.passed_entry.is_some() {
                 server.hazards.meet(Hazard::StreamedCommit);
+                if end.model.first_needing_sync().is_some() {
+                    server.hazards.meet(Hazard::StreamedCommitDuringSync);
+                }
             }
             Ok(())
         })

@@ -76,11 +76,28 @@ impl Source {
         Position(self.wal.len() as u64)
     }
 
-    pub fn had_state_at(&self, position: Position, state: &Database) -> bool {
-        match self.history.range(..=position).next_back() {
-            Some((_, then)) => then == state,
-            None => Database::default() == *state,
-        }
+    /// What had been committed at this position.
+    pub fn state_at(&self, position: Position) -> Database {
+        let last = self.history.range(..=position).next_back();
+        last.map(|(_, state)| state.clone()).unwrap_or_default()
+    }
+
+    /// Whether a transaction that was prepared at `from` has committed by `to`.
+    pub fn has_prepare_across(&self, from: Position, to: Position) -> bool {
+        let earlier = self.wal[..from.0 as usize].iter();
+        earlier
+            .filter(|entry| matches!(entry.record, WalRecord::Prepare))
+            .filter_map(|entry| self.commits.get(&entry.xid))
+            .any(|commit| from < *commit && *commit <= to)
+    }
+
+    pub fn open_txns(&self) -> Vec<u32> {
+        self.open.keys().copied().collect()
+    }
+
+    /// The OID that the next new table is likely to get.
+    pub fn next_table(&self) -> u32 {
+        self.author.next_table()
     }
 
     pub fn commit_position(&self, txn: SourceTxnId) -> Option<Position> {

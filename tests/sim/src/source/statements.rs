@@ -86,9 +86,13 @@ impl Author {
         }
     }
 
+    pub fn next_table(&self) -> u32 {
+        VIEW + 1 + self.tables.len() as u32
+    }
+
     /// Half are a `CREATE TABLE AS`, whose row is in the WAL before its table is.
     fn create(&mut self, rng: &mut Rng) -> Statement {
-        let id = VIEW + 1 + self.tables.len() as u32;
+        let id = self.next_table();
         self.tables.insert(id, FIRST_FURTHER_COLUMN - 1);
         let table = Table::default();
         let mut statement = Statement {
