@@ -42,6 +42,10 @@ enum Mode {
     Dump,
     /// The same, with `--compact`.
     Compact,
+    /// The slot is lost before the work, and `--reconcile` mends the target.
+    Reconciled,
+    /// The schema `public` is skipped during the work, and `resync` brings it back.
+    Skipped,
 }
 
 /// One folder of `tests/cases`.
@@ -104,7 +108,7 @@ impl Case {
                     .split(',')
                     .any(|listed| listed.eq_ignore_ascii_case(&name))
             }
-            None => mode == Mode::Batch || mode as usize == 1 + self.place / 2 % 5,
+            None => mode == Mode::Batch || mode as usize == 1 + self.place / 2 % 7,
         }
     }
 
@@ -148,7 +152,7 @@ fn configure(trial: &mut Trial, mode: Mode) {
                 );
             }
         }
-        Mode::Batch | Mode::Live | Mode::Dump => {}
+        Mode::Batch | Mode::Live | Mode::Dump | Mode::Reconciled | Mode::Skipped => {}
     }
 }
 
@@ -162,6 +166,30 @@ fn carry(trial: &Trial, mode: Mode) {
         trial.ferry.succeeds(verb, &[]);
     }
     trial.assert_equal();
+}
+
+/// Does the case's work on the source, with what the mode does around it.
+fn work(trial: &Trial, case: &Case, mode: Mode) {
+    let Trial { source, ferry, .. } = trial;
+    match mode {
+        Mode::Live | Mode::Streamed => {
+            let mut runner = ferry.follow();
+            source.file(&case.work());
+            trial.settle(&mut runner);
+        }
+        Mode::Reconciled => {
+            trial.lose_slot();
+            source.file(&case.work());
+            ferry.succeeds("run", &["--reconcile"]);
+        }
+        Mode::Skipped => {
+            ferry.succeeds("skip", &["public", "--yes"]);
+            source.file(&case.work());
+            ferry.catch_up();
+            ferry.succeeds("resync", &["public"]);
+        }
+        Mode::Batch | Mode::Plain | Mode::Dump | Mode::Compact => source.file(&case.work()),
+    }
 }
 
 fn replicate(case: &Case, mode: Mode) {
@@ -181,13 +209,7 @@ fn replicate(case: &Case, mode: Mode) {
     carry(&trial, mode);
     let stamp = || target.sql("select xmin, tableoid from bystander");
     let first_stamp = stamp();
-    if matches!(mode, Mode::Live | Mode::Streamed) {
-        let mut runner = ferry.follow();
-        source.file(&case.work());
-        trial.settle(&mut runner);
-    } else {
-        source.file(&case.work());
-    }
+    work(&trial, case, mode);
     carry(&trial, mode);
     if mode == Mode::Batch {
         ferry.succeeds("verify", &[]);
@@ -249,7 +271,8 @@ fn replicate_all(group: &str, mode: Mode) {
 macro_rules! in_every_mode {
     ($group:ident) => {
         in_every_mode!($group:
-            batch Batch, plain Plain, live Live, streamed Streamed, dump Dump, compact Compact);
+            batch Batch, plain Plain, live Live, streamed Streamed, dump Dump, compact Compact,
+            reconciled Reconciled, skipped Skipped);
     };
     ($group:ident: $($test:ident $mode:ident),*) => {
         mod $group {

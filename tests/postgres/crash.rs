@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::{scope, sleep};
 use std::time::Duration;
 
-use txferry_test_support::{Database, Dice, Trial, Version};
+use txferry_test_support::{Background, Database, Dice, Trial, Version};
 
 const SETUP: &str = "
     create table accounts (id int primary key, balance bigint not null);
@@ -97,10 +97,14 @@ fn assert_consistent(readings: &[String]) {
     );
 }
 
-fn the_books_balance(version: Version) {
+fn faults_and_seed() -> (u64, u64) {
     let number = |name, default| std::env::var(name).map_or(default, |text| text.parse().unwrap());
-    let faults = number("TEST_FAULTS", 15);
-    let seed = number("TEST_SEED", 1) + u64::from(version == Version::Newest);
+    (number("TEST_FAULTS", 15), number("TEST_SEED", 1))
+}
+
+fn the_books_balance(version: Version) {
+    let (faults, seed) = faults_and_seed();
+    let seed = seed + u64::from(version == Version::Newest);
     let trial = Trial::on(version, SETUP);
     let Trial {
         source,
@@ -151,4 +155,74 @@ fn the_books_balance_on_the_usual_version() {
 #[test]
 fn the_books_balance_on_the_newest_version() {
     the_books_balance(Version::Newest);
+}
+
+/// The faults fall within a first copy, resyncs, a skip and a reconcile. A table that is being synced
+/// lags behind the others, so the books need balance only at the end.
+#[test]
+fn nothing_is_lost_or_doubled_while_tables_change_their_states() {
+    let (faults, seed) = faults_and_seed();
+    let trial = Trial::new(&format!("{SETUP} call move(3000)"));
+    let Trial { source, ferry, .. } = &trial;
+    trial.stream_early();
+    let finished = AtomicBool::new(false);
+    scope(|scope| {
+        let _finish = Finish(&finished);
+        scope.spawn(|| write_until(&finished, source, Dice(seed)));
+        let mut dice = Dice(!seed);
+        let mut runner = ferry.follow();
+        for fault in 0..2 * faults {
+            // Any of these may find a server down, or the first copy unfinished.
+            let table = ["moves", "accounts"][dice.below(2)];
+            let _asker = match dice.below(6) {
+                0 => Background::start(&mut ferry.command("skip", &[table, "--yes"])),
+                _ => Background::start(&mut ferry.command("resync", &[table])),
+            };
+            let longest = if fault < 4 { 300 } else { 1500 };
+            sleep(Duration::from_millis(50 + dice.below(longest) as u64));
+            drop((runner, _asker));
+            match dice.below(6) {
+                0 => trial.source_cluster.restart().unwrap(),
+                1 => trial.target_cluster.restart().unwrap(),
+                _ => {}
+            }
+            let flags: &[&str] = if dice.below(8) == 0 {
+                &["--reconcile"]
+            } else {
+                &[]
+            };
+            runner = Background::start(&mut ferry.command("run", flags));
+        }
+    });
+    source.sql(&format!("{UNSETTLED}call move(1)"));
+    ferry.catch_up();
+    // Only what is skipped is resynced, since a resync would hide a table that had gone wrong.
+    for name in ferry.status()["skipped"].as_array().unwrap() {
+        ferry.succeeds("resync", &[name.as_str().unwrap()]);
+    }
+    trial.carry();
+}
+
+/// Each resync is checked before the next could hide what it has done wrong.
+#[test]
+fn each_resync_under_writes_and_kills_ends_exact() {
+    let (faults, seed) = faults_and_seed();
+    let trial = Trial::started(SETUP);
+    trial.stream_early();
+    let mut dice = Dice(!seed);
+    for round in 0..faults / 3 {
+        let finished = AtomicBool::new(false);
+        scope(|scope| {
+            let _finish = Finish(&finished);
+            scope.spawn(|| write_until(&finished, &trial.source, Dice(seed + round)));
+            let table = ["moves", "accounts"][dice.below(2)];
+            let runner = trial.ferry.follow();
+            sleep(Duration::from_millis(500));
+            let resync = Background::start(&mut trial.ferry.command("resync", &[table]));
+            sleep(Duration::from_millis(dice.below(2000) as u64));
+            drop(runner);
+            resync.wait().succeeded();
+        });
+        trial.carry();
+    }
 }

@@ -19,6 +19,7 @@ mod monitoring;
 mod network;
 mod nullify;
 mod policies;
+mod repair;
 mod samples;
 mod schema;
 mod sql_lint;

@@ -129,6 +129,78 @@ fn a_dump_and_a_target_of_format_2_load() {
     trial.assert_equal();
 }
 
+/// The sample's target has loaded that of `postgres-2`, with an index skipped.
+#[test]
+fn a_target_whose_tables_have_format_2_keeps_what_is_skipped() {
+    let (trial, _) = sample("postgres-2");
+    trial
+        .target
+        .file(&folder("postgres-states").join("target.sql"));
+    trial.ferry.succeeds("load", &[]);
+    trial
+        .target
+        .sql("create index queue_tags_idx on queue using gin (tags)");
+    trial.assert_equal();
+    let states = "select object, cause from txferry.target_stale";
+    assert_eq!(
+        trial.target.sql(states),
+        "public.queue_tags_idx|public.queue_tags_idx"
+    );
+}
+
+/// Turns the target's tables into those that the sample of format 1 has.
+fn downgrade_target(trial: &Trial) {
+    trial.target.sql(
+        "update txferry.target_format set version = 1;
+         drop table txferry.target_skips, txferry.target_requests, txferry.target_ranges;
+         alter table txferry.target_stale drop state, drop object, drop cause;
+         alter table txferry.target_replications drop adopted, drop has_slot, drop refused",
+    );
+    let columns = "
+        select table_name, column_name, data_type from information_schema.columns
+        where table_schema = 'txferry' order by table_name, ordinal_position";
+    let released = trial.target_cluster.create("released", "");
+    released.file(&folder("postgres-1").join("target.sql"));
+    assert_eq!(trial.target.sql(columns), released.sql(columns));
+}
+
+#[test]
+fn a_table_that_awaited_a_sync_in_format_1_gets_it_and_only_a_writer_upgrades() {
+    let trial = Trial::started(
+        "create table t (id int primary key); create table child (t int references t);
+         insert into t values (1), (2); insert into child values (1)",
+    );
+    downgrade_target(&trial);
+    let oid = trial.source.sql("select 't'::regclass::oid");
+    trial.target.sql(&format!(
+        "delete from t where id = 2; insert into txferry.target_stale values ('trial', {oid})"
+    ));
+    assert_eq!(trial.ferry.status()["syncing"][0], "public.t");
+    trial.ferry.succeeds("doctor", &[]);
+    assert_eq!(trial.target.sql("table txferry.target_format"), "1");
+    trial.carry();
+    assert_eq!(trial.target.sql("table txferry.target_format"), "2");
+}
+
+#[test]
+fn an_unfinished_copy_of_format_1_is_finished() {
+    for verb in ["run", "load"] {
+        let trial = Trial::new("create table t as select generate_series(1, 10) as n");
+        if verb == "load" {
+            trial.ferry.succeeds("dump", &[]);
+        }
+        trial.ferry.succeeds(verb, &[]);
+        downgrade_target(&trial);
+        trial.target.sql(
+            "update txferry.target_replications set copied = false;
+             update txferry.target_progress set position = 0, last_event_id = 0;
+             delete from t where n > 5",
+        );
+        trial.ferry.succeeds(verb, &[]);
+        trial.assert_equal();
+    }
+}
+
 #[test]
 fn a_source_of_format_2_serves() {
     let trial = Trial::new("");

@@ -318,7 +318,7 @@ fn a_kill_at_the_end_of_the_first_copy() {
     );
     drop(runner);
     gate.sql("select pg_advisory_unlock(1)");
-    trial.carry().names("starts afresh");
+    trial.carry().names("goes on from what the target has");
 }
 
 #[test]
@@ -350,7 +350,7 @@ fn kills_during_the_first_copy() {
 
 /// Waits until the slot needs none of the WAL that has been written so far. Slots move at
 /// checkpoints.
-fn assert_wal_released(trial: &Trial, runner: &mut Background) {
+pub fn assert_wal_released(trial: &Trial, runner: &mut Background) {
     let admin = trial.source_cluster.admin();
     let written = admin.sql("select pg_current_wal_insert_lsn()");
     wait_for("the source's WAL is released", || {

@@ -116,6 +116,13 @@ impl Trial {
         self.source.wait_until("the slot is released", is_idle);
     }
 
+    /// Drops the replication's slot, as an administrator whose disk fills up would.
+    pub fn lose_slot(&self) {
+        self.wait_for_idle_slot();
+        self.source
+            .sql("select pg_drop_replication_slot(slot_name) from pg_replication_slots");
+    }
+
     /// Checks that a command is refused, names its cause (see [`Outcome::names`]), and leaves both
     /// ends as they were.
     #[track_caller]

@@ -67,7 +67,8 @@ impl EventTrigger {
         let message =
             format!("the event trigger {name} has been disabled, so schema changes may be missing");
         let help = format!(
-            "run `alter event trigger {name} enable always` on the source, then `txferry verify`"
+            "run `alter event trigger {name} enable always` on the source, then `txferry verify`; \
+             if that finds differences, `txferry run --reconcile` mends them"
         );
         Error::failed(message).with_help(help)
     }
@@ -76,10 +77,13 @@ impl EventTrigger {
         let name = self.name();
         let message = format!("the event trigger {name} is gone, so schema changes may be missing");
         let help = if holds(conn, "to_regnamespace('txferry') is null")? {
-            "run `txferry drop`, and start the replication afresh".to_owned()
+            "`txferry run --reconcile` installs it again, and makes the target equal".to_owned()
         } else {
             let create = self.create_statements();
-            format!("run `{create}` on the source, then `txferry verify`")
+            format!(
+                "run `{create}` on the source, then `txferry verify`; if that finds differences, \
+                 `txferry run --reconcile` mends them"
+            )
         };
         Ok(Error::failed(message).with_help(help))
     }

@@ -60,7 +60,7 @@ impl Publication {
         Error::failed(format!(
             "the publication {name} has been dropped, so changes may be missing"
         ))
-        .with_help("run `txferry drop`, and start the replication afresh")
+        .with_help("`txferry run --reconcile` installs it again, and makes the target equal")
     }
 
     /// The reach that suits the scope, as far as the server's version and the role's rights allow.

@@ -46,15 +46,16 @@ pub fn resync(
             "make a new dump and load it into an empty database, or go on with `txferry run`";
         return Err(Error::failed(message).with_help(help));
     }
-    WriteFence::of(name).expect_no_cutover(&mut source)?;
+    // A cutover that begins later waits for the request.
+    WriteFence::of(name).keep_cutover_away(&mut source)?;
     let object = Objects::read(job, Some(&mut source), &mut target, Some(&stored))?.find(typed)?;
 
     objects::expect_no_older_run(&mut target, name)?;
     store::upgrade(&mut target)?;
     // Without event triggers, a new table is not published yet.
     install::install(&mut source, name, &setup.scope)?;
-    drop(source);
     requests::ask(&mut target, name, &object)?;
+    drop(source);
 
     let catch_up = Job {
         scope: setup.scope.clone(),

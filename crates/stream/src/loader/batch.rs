@@ -129,6 +129,9 @@ impl<T: Target> Loader<T> {
         let reached = applied
             .reached
             .ok_or_else(|| Error::failed("a batch ends without a commit"))?;
+        if batch.object_events > 0 {
+            model.keep_receivers_together();
+        }
         let rest = batch.after(reached.event);
         self.dropped.merge(&self.sequencer.take_dropped());
         let events = applied.events + self.dropped.total();

@@ -118,7 +118,11 @@ impl<T: Target> Loader<T> {
                     return self.prune_log();
                 }
                 Err(error) if error.kind() == ErrorKind::Failed => error,
-                Err(error) => return Err(error),
+                Err(error) => {
+                    // The loader goes on after a deadlock, and notices a lost connection itself.
+                    let _ = self.target.session().roll_back();
+                    return Err(error);
+                }
             };
             let table = self.target.session().take_failed_table();
             self.target.session().roll_back()?;

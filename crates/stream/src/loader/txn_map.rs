@@ -477,5 +477,5 @@ fn too_old(txn: SourceTxnId, target_txn: TargetTxnId, name: &str) -> Error {
     .with_note(format!(
         "it held the source's transaction {txn}, in the replication {name:?}"
     ))
-    .with_help("run `txferry drop --yes`, empty the target, and start again with a new first copy")
+    .with_help("`txferry run --reconcile` makes the target equal again")
 }

@@ -86,6 +86,7 @@ impl Model {
             edits: Edits::default(),
         };
         model.apply_skips();
+        model.keep_receivers_together();
         model
     }
 

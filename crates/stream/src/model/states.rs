@@ -194,6 +194,24 @@ impl Model {
         }
     }
 
+    /// A sync writes all partitions whose rows are routed together, so none of them may be live
+    /// while another needs one. To be called before each commit.
+    pub(crate) fn keep_receivers_together(&mut self) {
+        if self.setup.dump.is_some() {
+            return;
+        }
+        for table in self.states.needing_sync() {
+            if self
+                .schema
+                .receivers(table)
+                .iter()
+                .any(|id| self.follows(*id))
+            {
+                self.mark_stale(table);
+            }
+        }
+    }
+
     /// Notes that a table which needs a sync has changed in a way that its row events do not tell.
     pub(crate) fn disturb(&mut self, table: ObjectId) {
         if self.needs_sync(table) {

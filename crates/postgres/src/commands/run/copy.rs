@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use txferry_core::{Error, ErrorKind, EventId, Result, Stop};
 use txferry_job::{Job, Monitor};
-use txferry_pgschema::Schema;
+use txferry_pgschema::{Schema, install};
 use txferry_pgwire::sqlstate::{CLASS_DATA_EXCEPTION, DATATYPE_MISMATCH};
 use txferry_pgwire::{Conn, ConnInfo};
 use txferry_stream::setup::{Setup, gone};
@@ -47,6 +47,12 @@ impl Run<'_> {
         }
         setup.set_roles(&self.options.roles);
         setup.rows_only |= self.options.rows_only;
+        // No cutover may end between the checks and the moment at which the copy is stored.
+        let mut no_cutover = None;
+        if self.must_reconcile() {
+            let conn = no_cutover.insert(session::source(self.from, stop)?);
+            WriteFence::of(name).keep_cutover_away(conn)?;
+        }
         self.check_first_copy(&mut source, target, &setup, earlier.as_ref())?;
 
         let adopted = self.must_reconcile()
@@ -57,10 +63,14 @@ impl Run<'_> {
         }
         copiers::evict(target, name, stop)?;
         store::begin(target, name, &setup, adopted)?;
+        drop(no_cutover);
+        // A start must not take the earlier replication for one that can go on without its target.
+        let _ = std::fs::remove_file(self.setup_file());
         // From here on any run would finish it, and none must begin it again.
         self.has_reconciled.set(true);
         let source = self
-            .copy(source, target, setup, &meter)
+            .clear_source(&mut source, &setup, earlier.is_some())
+            .and_then(|()| self.copy(source, target, setup, &meter))
             .map_err(|error| self.give_up(error))?;
         let source = match source {
             Some(source) => source,
@@ -144,6 +154,19 @@ impl Run<'_> {
         Ok(source)
     }
 
+    /// Removes what an earlier copy has left on the source, as far as this one cannot use it.
+    fn clear_source(&self, source: &mut Conn, setup: &Setup, has_earlier: bool) -> Result<()> {
+        let Job { name, stop, .. } = self.job;
+        if !has_earlier {
+            return Ok(());
+        }
+        if install::is_sound(source, name) {
+            // The slot would hold back the WAL while installing waits for locks.
+            return Slot::of(&setup.source, name).remove(source, stop);
+        }
+        bootstrap::remove(source, name, stop)
+    }
+
     /// Returns `source`, unless a capture has used it up.
     fn copy(
         &self,
@@ -153,8 +176,6 @@ impl Run<'_> {
         meter: &Meter,
     ) -> Result<Option<Conn>> {
         let Job { name, stop, .. } = self.job;
-        // The slot goes first, since it holds back the WAL while installing waits for locks.
-        Slot::of(&setup.source, name).remove(&mut source, stop)?;
         let version = target.version();
         let bootstrap =
             Bootstrap::start(self.job, self.from, &mut source, &mut setup, version, meter)?;

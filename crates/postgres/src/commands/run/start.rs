@@ -136,7 +136,7 @@ impl Run<'_> {
         }))
     }
 
-    fn setup_file(&self) -> PathBuf {
+    pub(super) fn setup_file(&self) -> PathBuf {
         self.job.state.join("setup.json")
     }
 

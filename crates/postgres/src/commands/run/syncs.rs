@@ -74,6 +74,7 @@ pub struct Syncs<'a> {
     has_set_aside: bool,
     /// The tables that were live until those requests, and their position then.
     were_live: (BTreeSet<ObjectId>, Position),
+    /// What the latest attempt has written.
     ledger: Arc<Ledger>,
     /// Tables that have row events, and that no snapshot has shown.
     not_carried: BTreeSet<ObjectId>,
@@ -326,6 +327,7 @@ impl<'a> Syncs<'a> {
                 && model.states().aside(*view).is_none()
                 && !model.setup.rows_only
         };
+        self.close_ledger(&model);
         let conn = loader.target().conn();
         let sync = TableSync {
             job: self.own_job(),
@@ -384,20 +386,29 @@ impl<'a> Syncs<'a> {
         Ok(())
     }
 
+    /// A table that an attempt has written can no longer go on from where it was live.
+    fn close_ledger(&mut self, model: &Model) {
+        let ledger = std::mem::take(&mut self.ledger);
+        for table in ledger.lock().keys() {
+            for receiver in model.schema.receivers(*table) {
+                self.were_live.0.remove(&receiver);
+            }
+        }
+    }
+
     /// Lets the tables that the sync has not written follow again, and says why it has failed.
     fn fail(&mut self, loader: &mut PgLoader, error: Error) -> Result<()> {
         // A policy that cannot be carried is for the one who gave it to mend.
         if self.requests.is_empty() && loader.model().setup.scope != self.job.scope {
             return Err(error);
         }
+        self.close_ledger(loader.model());
         let (mut untouched, position) = std::mem::take(&mut self.were_live);
-        let schema = &loader.model().schema;
-        let written = self.ledger.lock().clone();
         untouched.retain(|table| {
-            let receivers = schema.receivers(*table);
-            let can_go_back =
-                |id: &ObjectId| !written.contains_key(id) && loader.can_catch_up(*id, position);
-            receivers.iter().all(can_go_back)
+            let receivers = loader.model().schema.receivers(*table);
+            receivers
+                .iter()
+                .all(|id| loader.can_catch_up(*id, position))
         });
         match loader.catch_up(&untouched, position, Instant::now()) {
             Err(error) if error.kind() == ErrorKind::Failed => {

@@ -95,6 +95,17 @@ impl WriteFence {
         cutover_marker::has_view(conn, &self.name, cutover_marker::VIEW)
     }
 
+    /// As [`WriteFence::expect_no_cutover`], and keeps any cutover away while this session lasts.
+    pub fn keep_cutover_away(&self, conn: &mut Conn) -> Result<()> {
+        let keys = self.lock_keys(CUTOVER_LOCK_CLASS);
+        let try_lock = format!("select pg_try_advisory_lock_shared({keys})");
+        if !conn.query_one(&try_lock, &[])?.bool(0)? {
+            let error = Error::failed("a cutover of this replication is under way");
+            return Err(error.with_help("wait for it to end"));
+        }
+        self.expect_no_cutover(conn)
+    }
+
     /// Refuses what would overwrite the target's rows with the source's, once the application may
     /// have written there.
     pub fn expect_no_cutover(&self, conn: &mut Conn) -> Result<()> {

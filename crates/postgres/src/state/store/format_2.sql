@@ -1,4 +1,6 @@
 -- Turns format 1 into format 2. A new target runs both scripts.
+-- The database may publish all its tables, as a backup of a source does.
+alter table txferry.target_format replica identity full;
 update txferry.target_format set version = 2;
 
 alter table txferry.target_replications

@@ -4,6 +4,7 @@
 //! A table that has rows already is [mended](super::mend). Then the pages that it has never had are
 //! copied, a range to a transaction.
 
+mod comparers;
 mod plan;
 mod range_writer;
 
@@ -18,6 +19,7 @@ use txferry_pgwire::{Conn, ConnInfo, Row, literal};
 use txferry_stream::loader::retry::{encoding_help, offer_skip};
 use txferry_stream::setup::Setup;
 
+use self::comparers::Comparers;
 pub use self::plan::{Comparison, Holdings, RowPlan, holdings};
 pub use self::range_writer::RangeWriter;
 use crate::apply::link::prepare_session;
@@ -26,7 +28,6 @@ use crate::server::session;
 use crate::state::copiers;
 use crate::state::store::Write;
 use crate::sync::copy_range::CopyRange;
-use crate::sync::mend::Mend;
 use crate::sync::meter::Meter;
 use crate::sync::snapshot::SlotSnapshot;
 
@@ -145,25 +146,8 @@ impl Filler<'_> {
             let is_due = |range: &CopyRange| self.stage_of(range.table) == *stage;
             if let Some((source, snapshot)) = rows.source() {
                 let tables = self.plan.comparisons.iter();
-                self.meter.in_parallel(
-                    &Vec::from_iter(tables.filter(|table| is_due(&table.whole))),
-                    |stop| {
-                        Ok((
-                            session::source(source, stop)?,
-                            self.connect(stop)?,
-                            stop.clone(),
-                        ))
-                    },
-                    |(source, target, stop), comparison| {
-                        let mend = Mend {
-                            filler: self,
-                            snapshot,
-                            comparison,
-                            stop,
-                        };
-                        note(comparison.whole.table, mend.run(source, target))
-                    },
-                )?;
+                let tables = Vec::from_iter(tables.filter(|table| is_due(&table.whole)));
+                Comparers::new(self, source, snapshot).mend(&tables, &note)?;
             }
             self.meter.in_parallel(
                 &Vec::from_iter(self.plan.ranges.iter().filter(|range| is_due(range))),
@@ -255,8 +239,12 @@ impl Filler<'_> {
             conn.queue(sql, &[])?;
         }
         Write::range(&self.job.name, range.table, range.pages(), range.bytes).queue(conn)?;
-        self.note_written(range.table, Written::default());
-        let outcomes = conn.finish()?;
+        let outcomes = conn.finish().inspect_err(|failure| {
+            // Only the server's refusal shows that nothing was committed.
+            if failure.error.kind() != ErrorKind::Failed {
+                self.note_written(range.table, Written::default());
+            }
+        })?;
         let inserted = outcomes.get(copy_at).map_or(0, |outcome| outcome.count);
         self.note_written(
             range.table,

@@ -52,7 +52,7 @@ impl OwnColumns {
         }
         let create = |temporary: &str, list: String| {
             format!(
-                "create table {temporary} on commit drop as select {list} from {name} with no data"
+                "create temporary table {temporary} on commit drop as select {list} from {name} with no data"
             )
         };
         target.execute(&create(INCOMING, columns.sent.join(", ")))?;
