@@ -9,6 +9,7 @@
 //! - `-- before 17`: no server of that version or later.
 //! - `-- on usual` or `-- on newest`: the server that has the case's extensions.
 //! - `-- modes batch,live`: these modes by default.
+//! - `-- never skipped`: not in that mode, for the reason that follows.
 //! - `-- unrestorable`: its `pg_dump` cannot be restored, so across versions only `verify` judges
 //!   its schema.
 
@@ -23,6 +24,11 @@ const IDENTITIES: &str = "
     where oid > 16383 and relkind = 'r' and relpersistence = 'p' order by 1";
 /// `initdb` imports this collation from ICU. The collation `unicode` exists even without ICU.
 const HAS_ICU: &str = "select exists (select from pg_collation where collname = 'und-x-icu')";
+
+/// A target that has missed the source's refreshes can only refresh a view as its tables are now.
+const REFRESH_VIEWS: &str = "
+    select format('refresh materialized view %s', oid::regclass) from pg_class
+    where relkind = 'm' and relispopulated order by oid \\gexec\n";
 
 /// A table that no case touches, and that therefore must be copied only once.
 const BYSTANDER: &str = "\ncreate table bystander as select 1 as id;";
@@ -91,6 +97,13 @@ impl Case {
     }
 
     fn runs_in(&self, mode: Mode) -> bool {
+        let name = format!("{mode:?}");
+        if self
+            .directives("-- never ")
+            .any(|word| word.eq_ignore_ascii_case(&name))
+        {
+            return false;
+        }
         if let Ok(chosen) = std::env::var("TEST_CASES") {
             return chosen.split(',').any(|name| name == self.name());
         }
@@ -102,12 +115,9 @@ impl Case {
             .lines()
             .find_map(|line| line.strip_prefix("-- modes "))
         {
-            Some(modes) => {
-                let name = format!("{mode:?}");
-                modes
-                    .split(',')
-                    .any(|listed| listed.eq_ignore_ascii_case(&name))
-            }
+            Some(modes) => modes
+                .split(',')
+                .any(|listed| listed.eq_ignore_ascii_case(&name)),
             None => mode == Mode::Batch || mode as usize == 1 + self.place / 2 % 7,
         }
     }
@@ -180,11 +190,13 @@ fn work(trial: &Trial, case: &Case, mode: Mode) {
         Mode::Reconciled => {
             trial.lose_slot();
             source.file(&case.work());
+            source.sql(REFRESH_VIEWS);
             ferry.succeeds("run", &["--reconcile"]);
         }
         Mode::Skipped => {
             ferry.succeeds("skip", &["public", "--yes"]);
             source.file(&case.work());
+            source.sql(REFRESH_VIEWS);
             ferry.catch_up();
             ferry.succeeds("resync", &["public"]);
         }

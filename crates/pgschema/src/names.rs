@@ -113,6 +113,14 @@ impl Record {
         self.references()
     }
 
+    /// Whether one database could not hold both, for their names.
+    pub fn is_namesake_of(&self, other: &Record) -> bool {
+        let is_in_one_place = self.keyword == "EXTENSION"
+            || (self.schema, self.parent) == (other.schema, other.parent);
+        (&self.keyword, &self.name, &self.suffix) == (&other.keyword, &other.name, &other.suffix)
+            && is_in_one_place
+    }
+
     /// The table or domain that it is a part of, or the table that owns it if it is a sequence.
     pub fn whole(&self) -> Option<ObjectId> {
         let owner = || Some(self.sequence()?.owned_by?.0);

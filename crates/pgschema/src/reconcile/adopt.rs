@@ -21,7 +21,7 @@ pub(super) enum Fit {
     Remake,
 }
 
-pub(super) fn fit(ours: &Record, theirs: &Record) -> Fit {
+pub(super) fn fit(source: &Schema, ours: &Record, theirs: &Record) -> Fit {
     let can_alter = match (&ours.def, &theirs.def) {
         (Def::Relation(ours), Def::Relation(theirs)) => return relation_fit(ours, theirs),
         (Def::Sequence(ours), Def::Sequence(theirs)) => ours.identity == theirs.identity,
@@ -29,6 +29,7 @@ pub(super) fn fit(ours: &Record, theirs: &Record) -> Fit {
             index.constraint == other.constraint
                 && are_same_text(&index.sql, &other.sql)
                 && ours.storage == theirs.storage
+                && !(other.identity && has_lost_identity_index(source, ours))
         }
         (Def::Statement(statement), Def::Statement(other)) => {
             let has_same_signature = are_same_text(heading(&statement.sql), heading(&other.sql));
@@ -51,6 +52,19 @@ pub(super) fn fit(ours: &Record, theirs: &Record) -> Fit {
         (ours, theirs) => std::mem::discriminant(ours) == std::mem::discriminant(theirs),
     };
     if can_alter { Fit::Alter } else { Fit::Remake }
+}
+
+/// Whether the index's table has a replica identity whose index was dropped. Only dropping that
+/// index again gets there.
+fn has_lost_identity_index(source: &Schema, index: &Record) -> bool {
+    let Some(table) = index.parent.and_then(|table| source.get(table)) else {
+        return false;
+    };
+    let is_identity = |part: &Record| part.index().is_some_and(|index| index.identity);
+    table
+        .relation()
+        .is_some_and(|relation| relation.identity == 'i')
+        && !source.parts(table.id).any(is_identity)
 }
 
 /// What CREATE OR REPLACE cannot change of a routine: its parameters and its result.
@@ -142,31 +156,25 @@ pub(super) fn has_own_columns(ours: &Record, theirs: &Record) -> bool {
     own_columns(ours, theirs).next().is_some()
 }
 
-/// The target's object as a record of the source's. `None` for a member of an extension, since the
-/// statements that make one also take over one that exists.
+/// The target's object as a record of the source's.
 pub(super) fn as_kept(
     source: &Schema,
     ours: &Record,
     theirs: &Record,
     pairs: &BTreeMap<ObjectId, ObjectId>,
-) -> Option<Record> {
-    if ours.is_member() && theirs.is_member() {
-        return None;
-    }
+) -> Record {
     let is_paired = |ours: &ObjectId, theirs: &ObjectId| pairs.get(ours) == Some(theirs);
+    let on_source = |theirs: &ObjectId| {
+        let pair = pairs.iter().find(|(_, paired)| *paired == theirs);
+        pair.map(|(ours, _)| *ours)
+    };
     let def = match (&ours.def, &theirs.def) {
-        (Def::Relation(relation), Def::Relation(other)) => {
-            let on_source = |theirs: &ObjectId| {
-                let pair = pairs.iter().find(|(_, paired)| *paired == theirs);
-                pair.map(|(ours, _)| *ours)
-            };
-            Def::Relation(Relation {
-                columns: renumbered(relation, other),
-                parents: other.parents.iter().filter_map(on_source).collect(),
-                of_type: other.of_type.as_ref().and_then(on_source),
-                ..other.clone()
-            })
-        }
+        (Def::Relation(relation), Def::Relation(other)) => Def::Relation(Relation {
+            columns: renumbered(relation, other),
+            parents: other.parents.iter().filter_map(on_source).collect(),
+            of_type: other.of_type.as_ref().and_then(on_source),
+            ..other.clone()
+        }),
         (Def::Sequence(sequence), Def::Sequence(other)) => {
             let has_same_owner = |(table, _): &(ObjectId, i16)| {
                 other
@@ -191,10 +199,10 @@ pub(super) fn as_kept(
     };
     let has_same_owner = (ours.owner.as_deref()).map(|role| source.settings.roles.on_target(role))
         == theirs.owner.as_deref();
-    Some(Record {
+    Record {
         def,
         from: ours.from.filter(|_| theirs.from.is_some()),
-        extension: ours.extension.filter(|_| theirs.is_member()),
+        extension: theirs.extension.as_ref().and_then(on_source),
         owner: if has_same_owner { ours } else { theirs }.owner.clone(),
         acl: theirs.acl.clone(),
         comment: theirs.comment.clone(),
@@ -202,7 +210,7 @@ pub(super) fn as_kept(
         options: theirs.options.clone(),
         clauses: theirs.clauses.clone(),
         ..ours.clone()
-    })
+    }
 }
 
 /// The target's columns under the source's numbers, without the target's own.

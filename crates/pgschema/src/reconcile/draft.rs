@@ -45,7 +45,13 @@ impl Draft {
     }
 
     pub fn dependents(&self, id: ObjectId) -> BTreeSet<ObjectId> {
-        self.schema.dependents([id])
+        // A check goes with the copies that its table's children have only by inheritance.
+        let check = self.get(id).filter(|record| record.check().is_some());
+        let copies = check
+            .into_iter()
+            .flat_map(|check| self.schema.copies(check));
+        let borrowed = copies.filter(|copy| copy.check().is_some_and(|check| check.borrowed));
+        self.schema.dependents(borrowed.map(Record::id).chain([id]))
     }
 
     pub fn put(&mut self, record: Record) {
@@ -98,6 +104,23 @@ impl Draft {
             if !self.holds_a_table(user, &BTreeSet::new()) {
                 let _stays_if_needed = self.remove(user);
             }
+        }
+    }
+
+    /// Drops, as far as it may, a partitioned table's indexes that some partition lacks. A change of
+    /// type would build those under names of the server's choosing.
+    pub fn remove_incomplete_indexes(&mut self, table: ObjectId) {
+        let schema = &self.schema;
+        let is_incomplete = |index: &&Record| {
+            index.index().is_some() && schema.copies(index).len() < schema.family(table).len()
+        };
+        let is_partitioned = self.get(table).and_then(Record::relkind) == Some('p');
+        let indexes = schema
+            .parts(table)
+            .filter(|_| is_partitioned)
+            .filter(is_incomplete);
+        for index in indexes.map(Record::id).collect::<Vec<_>>() {
+            let _stays_if_needed = self.remove(index);
         }
     }
 

@@ -33,47 +33,92 @@ impl Survivor<'_> {
 }
 
 impl Reconciler<'_> {
+    /// Detaches tables from their former parents, and updates and moves extensions. The server
+    /// changes many other objects with these, so the target must be read again afterwards.
+    pub fn loosen(&self, target: &Schema) -> Clearing {
+        let known_pairs = self.known.namesakes(target);
+        let mut survivors = self.survivors(&known_pairs);
+        let mut draft = Draft::new(target, self.changeable(&known_pairs));
+        let mut clearing = Clearing::default();
+        for survivor in &survivors {
+            detach(&mut draft, survivor, &known_pairs, &mut clearing.report);
+        }
+        survivors.retain(|survivor| survivor.now.keyword == "EXTENSION");
+        self.rename_all(&mut draft, &survivors, &known_pairs, &mut clearing.report);
+        clearing.statements = draft.ddl();
+        clearing
+    }
+
+    /// Drops and renames.
     pub fn follow(&self, target: &Schema) -> Clearing {
         let known_pairs = self.known.namesakes(target);
         let pairs = self.pairs(target);
-        let mut survivors = Vec::new();
-        let mut doomed = BTreeSet::new();
-        for (id, on_target) in known_pairs.iter().filter(|(id, _)| self.covers(**id)) {
-            let Some(known) = self.known.get(*id) else {
-                continue;
-            };
-            match self.source.get(*id) {
-                Some(now) if now.keyword == known.keyword => survivors.push(Survivor {
-                    known,
-                    now,
-                    on_target: *on_target,
-                }),
-                // Most members of an extension have a record only at times.
-                _ if known.is_member() && !known.is_always_recorded() => {}
-                _ => {
-                    doomed.insert(*on_target);
-                }
-            }
-        }
-        // What the source has dropped and made again under its old name is kept, and compared.
-        for (id, on_target) in &pairs {
-            if !known_pairs.contains_key(id) {
-                doomed.remove(on_target);
-            }
-        }
-
+        let survivors = self.survivors(&known_pairs);
+        let doomed = self.doomed(&known_pairs, &pairs);
         let mut ours = self.changeable(&known_pairs);
         ours.extend(self.changeable(&pairs));
         let mut draft = Draft::new(target, ours);
         let mut clearing = Clearing::default();
         for survivor in &survivors {
-            strip(&mut draft, survivor, &known_pairs, &mut clearing.report);
+            drop_columns(&mut draft, survivor, &mut clearing.report);
         }
         drop_all(&mut draft, target, &doomed, &mut clearing);
         draft.settle();
         self.rename_all(&mut draft, &survivors, &known_pairs, &mut clearing.report);
         clearing.statements = draft.ddl();
         clearing
+    }
+
+    fn survivor(&self, id: ObjectId, on_target: ObjectId) -> Option<Survivor<'_>> {
+        let known = self.known.get(id)?;
+        let now = self
+            .source
+            .get(id)
+            .filter(|now| now.keyword == known.keyword)?;
+        Some(Survivor {
+            known,
+            now,
+            on_target,
+        })
+    }
+
+    fn survivors(&self, known_pairs: &BTreeMap<ObjectId, ObjectId>) -> Vec<Survivor<'_>> {
+        let covered = known_pairs.iter().filter(|(id, _)| self.covers(**id));
+        covered
+            .filter_map(|(id, on_target)| self.survivor(*id, *on_target))
+            .collect()
+    }
+
+    /// The target's identities of the objects that the source has dropped.
+    fn doomed(
+        &self,
+        known_pairs: &BTreeMap<ObjectId, ObjectId>,
+        pairs: &BTreeMap<ObjectId, ObjectId>,
+    ) -> BTreeSet<ObjectId> {
+        let new_pairs = pairs.iter().filter(|(id, _)| !known_pairs.contains_key(id));
+        let successors: BTreeMap<ObjectId, &Record> = new_pairs
+            .filter_map(|(id, on_target)| Some((*on_target, self.source.get(*id)?)))
+            .collect();
+        let column_names = |record: &Record| {
+            let columns = record.relation().into_iter().flat_map(Relation::live);
+            Vec::from_iter(columns.map(|column| column.name.clone()))
+        };
+        let mut doomed = BTreeSet::new();
+        for (id, on_target) in known_pairs.iter().filter(|(id, _)| self.covers(**id)) {
+            let Some(known) = self.known.get(*id) else {
+                continue;
+            };
+            // Most members of an extension have a record only at times.
+            let is_unrecorded = known.is_member() && !known.is_always_recorded();
+            // What the source has dropped and made again just like that is kept, and compared.
+            let is_made_again = successors.get(on_target).is_some_and(|new| {
+                new.keyword != "EXTENSION" && column_names(new) == column_names(known)
+            });
+            if self.survivor(*id, *on_target).is_none() && !is_unrecorded && !is_made_again {
+                doomed.insert(*on_target);
+            }
+        }
+        doomed
     }
 
     fn rename_all(
@@ -99,6 +144,7 @@ impl Reconciler<'_> {
                 ..theirs.clone()
             };
             match holder_of_name(draft.schema(), &record) {
+                _ if record == theirs => continue,
                 Some(holder) if !leaving.contains(&holder) => continue,
                 holder => in_the_way.extend(holder),
             }
@@ -203,49 +249,51 @@ pub(super) fn drop_all(
     }
 }
 
-/// Takes from a table the parents and the columns that it has lost on the source.
-fn strip(
+/// Takes from a table the parents that it has lost on the source.
+fn detach(
     draft: &mut Draft,
     survivor: &Survivor,
     known_pairs: &BTreeMap<ObjectId, ObjectId>,
     report: &mut Vec<String>,
 ) {
+    let Some(mut theirs) = draft.get(survivor.on_target).cloned() else {
+        return;
+    };
+    let mut lost = survivor.known.parents().to_vec();
+    lost.retain(|parent| !survivor.now.parents().contains(parent));
+    let lost: Vec<&ObjectId> = lost.iter().filter_map(|id| known_pairs.get(id)).collect();
+    if let Def::Relation(relation) = &mut theirs.def
+        && relation.parents.iter().any(|parent| lost.contains(&parent))
+    {
+        relation.parents.retain(|parent| !lost.contains(&parent));
+        report.push(format!("detaching {}", draft.schema().label(&theirs)));
+        draft.put(theirs);
+    }
+}
+
+/// Takes from a table the columns that it has lost on the source.
+fn drop_columns(draft: &mut Draft, survivor: &Survivor, report: &mut Vec<String>) {
     let (Some(known), Some(now)) = (survivor.known.relation(), survivor.now.relation()) else {
         return;
     };
     let Some(mut theirs) = draft.get(survivor.on_target).cloned() else {
         return;
     };
+    let table = draft.schema().name(theirs.id).unwrap_or_default();
     let Def::Relation(relation) = &mut theirs.def else {
         return;
     };
-    for parent in known.parents.iter().filter(|id| !now.parents.contains(id)) {
-        let on_target = known_pairs.get(parent);
-        relation.parents.retain(|id| Some(id) != on_target);
-        theirs.needs.retain(|id| Some(id) != on_target);
-    }
     let mut loses_a_column = false;
     for lost in known.live().filter(|old| now.column(old.attnum).is_none()) {
         let mut columns = relation.columns.iter_mut();
         if let Some(column) = columns.find(|column| !column.dropped && column.name == lost.name) {
             column.dropped = true;
             loses_a_column = true;
-            let table = draft.schema().name(theirs.id).unwrap_or_default();
             report.push(format!("dropping the column {table}.{}", lost.name));
         }
     }
-    let is_detached = relation.parents.is_empty() && !survivor.known.parents().is_empty();
-    draft.put(theirs);
-    if is_detached {
-        // Its indexes and constraints are its own from now on.
-        let parts = draft.schema().parts(survivor.on_target).cloned();
-        for mut part in parts.collect::<Vec<_>>() {
-            let origin = part.from.take();
-            part.needs.retain(|id| Some(*id) != origin);
-            draft.put(part);
-        }
-    }
     if loses_a_column {
+        draft.put(theirs);
         draft.remove_users(survivor.on_target);
     }
 }

@@ -4,8 +4,8 @@
 //! copy that was cut short, from a backup, or by someone's hand. There are three steps, and the
 //! caller reads the target again after each that has any DDL.
 //!
-//! 1. [`Reconciler::follow`] renames and drops what the source has renamed and dropped, as far as
-//!    the stored records tell.
+//! 1. [`Reconciler::loosen`] and then [`Reconciler::follow`] detach, rename and drop what the source
+//!    has, as far as the stored records tell.
 //! 2. [`Reconciler::complete`] matches the rest by name, and alters, remakes or makes it.
 //! 3. [`Reconciler::drop_leftovers`] drops what the first step could not, since a table needed it.
 //!
@@ -23,6 +23,7 @@ use txferry_core::{Error, ObjectId, Result};
 use self::adopt::Fit;
 use self::draft::Draft;
 use crate::advance::Delta;
+use crate::record::Def;
 use crate::render::{self, Gap};
 use crate::{Ddl, FirstCopy, Record, Schema};
 
@@ -173,7 +174,8 @@ impl Reconciler<'_> {
             let is_equal = equal.contains(&ours.id);
             let kept = match theirs {
                 Some(_) if is_equal => Some(ours.clone()),
-                Some(theirs) => adopt::as_kept(self.source, ours, theirs, &pairs),
+                Some(theirs) if self.is_left_to_script(ours, theirs, target) => None,
+                Some(theirs) => Some(adopt::as_kept(self.source, ours, theirs, &pairs)),
                 None => None,
             };
             if theirs.is_some_and(|theirs| !adopt::has_own_columns(ours, theirs)) {
@@ -209,6 +211,18 @@ impl Reconciler<'_> {
         })
     }
 
+    /// The statements that make a member of an extension also take over one that exists. Only a
+    /// table of the same version can be altered like any other.
+    fn is_left_to_script(&self, ours: &Record, theirs: &Record, target: &Schema) -> bool {
+        let version = |schema: &Schema, member: &Record| match &schema.extension_of(member)?.def {
+            Def::Extension { version, .. } => Some(version.clone()),
+            _ => None,
+        };
+        let is_like_any_table =
+            ours.table().is_some() && version(self.source, ours) == version(target, theirs);
+        ours.is_member() && theirs.is_member() && !is_like_any_table
+    }
+
     /// Drops what stands between the target's object and the source's.
     fn make_way(
         &self,
@@ -220,9 +234,10 @@ impl Reconciler<'_> {
         if self.source.extension_of(ours).is_some() && ours.parent.is_none() {
             return Ok(());
         }
-        let fit = adopt::fit(ours, theirs);
+        let fit = adopt::fit(self.source, ours, theirs);
         if matches!(fit, Fit::Alter | Fit::Reorder) && adopt::is_retyped(ours, theirs) {
             draft.remove_users(theirs.id);
+            draft.remove_incomplete_indexes(theirs.id);
         }
         if fit == Fit::Alter {
             return Ok(());

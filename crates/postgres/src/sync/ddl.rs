@@ -62,18 +62,24 @@ impl Cleared {
 
     /// Renames and drops. `target` is what [`read_target`] has returned.
     pub fn by(reconciler: &Reconciler, conn: &mut Conn, mut target: Schema) -> Result<Self> {
-        let mut clearing = reconciler.follow(&target);
-        if !clearing.statements.is_empty() {
-            run(conn, &clearing.statements)?;
-            target = read_target(conn)?;
+        let mut report = Vec::new();
+        let mut leftovers = BTreeSet::new();
+        for step in [Reconciler::loosen, Reconciler::follow] {
+            let clearing = step(reconciler, &target);
+            if !clearing.statements.is_empty() {
+                run(conn, &clearing.statements)?;
+                target = read_target(conn)?;
+            }
+            report.extend(clearing.report);
+            leftovers.extend(clearing.leftovers);
         }
         let mut completion = reconciler.complete(&target)?;
         run(conn, &completion.drops)?;
-        clearing.report.append(&mut completion.report);
+        report.append(&mut completion.report);
         Ok(Self {
             completion,
-            report: clearing.report,
-            leftovers: clearing.leftovers,
+            report,
+            leftovers,
         })
     }
 

@@ -15,4 +15,4 @@ pub mod rehearsal;
 pub mod repair;
 mod slot_wait;
 pub mod snapshot;
-mod views;
+pub mod views;

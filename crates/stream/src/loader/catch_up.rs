@@ -85,7 +85,9 @@ impl<T: Target> Loader<T> {
 
     pub(super) fn prune_log(&self) -> Result<()> {
         let kept = self.held.from.unwrap_or(self.progress.checkpoint);
-        self.feed.log().prune(kept.replay_from, kept.position)
+        // A new loader reads the log from its start, and may not have come that far yet.
+        let before = kept.replay_from.min(self.sequencer.next_id());
+        self.feed.log().prune(before, kept.position)
     }
 
     /// Loads the changes of tables that hold the source's rows of `position`, and makes them live,

@@ -279,7 +279,14 @@ impl Model {
         if self.states.skips.contains(&name) {
             return Some(name);
         }
-        let mut required = preview.get(id)?.requires();
-        required.find_map(|other| Some(self.states.aside(other)?.cause.clone()))
+        let record = preview.get(id)?;
+        // The target still has an object that is set aside, although the source has replaced it.
+        let is_replaced = |other: &ObjectId| {
+            let known = self.schema.get(*other);
+            known.is_some_and(|known| known.is_namesake_of(record))
+        };
+        let replaced = self.states.objects.keys().copied().filter(is_replaced);
+        let mut others = record.requires().chain(replaced);
+        others.find_map(|other| Some(self.states.aside(other)?.cause.clone()))
     }
 }

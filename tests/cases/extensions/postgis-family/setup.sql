@@ -1,4 +1,5 @@
 -- modes batch,dump
+-- never skipped: a new column needs a row of a skipped table, and rows come after the schema.
 create extension postgis;
 create extension postgis_topology;
 create extension postgis_raster;

@@ -1,4 +1,5 @@
 -- modes batch,live
+-- never skipped: it drops what the skipped objects need on the target.
 create schema kinds;
 create function kinds.is_sane(n numeric) returns boolean language sql immutable return n < 1000;
 create domain price as numeric(8, 2) default 1 not null constraint positive check (value >= 0) check (kinds.is_sane(value));

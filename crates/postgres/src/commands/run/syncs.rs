@@ -26,9 +26,10 @@ use crate::server::session;
 use crate::state::fence::WriteFence;
 use crate::state::store::requests::{self, Request};
 use crate::sync::beside::{self, TableSync};
-use crate::sync::fill::Ledger;
+use crate::sync::fill::{self, Ledger};
 use crate::sync::repair::Repair;
 use crate::sync::snapshot::SlotSnapshot;
+use crate::sync::views;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(60);
@@ -58,6 +59,8 @@ enum Stage {
         position: Position,
         tables: BTreeSet<ObjectId>,
     },
+    /// The loader may have refreshed a view while its tables lagged behind.
+    RefreshingViews(Background<()>),
 }
 
 pub struct Syncs<'a> {
@@ -177,6 +180,17 @@ impl<'a> Syncs<'a> {
         tables
     }
 
+    /// The materialized views that are asked for, or read these tables.
+    fn views(&self, model: &Model, tables: &BTreeSet<ObjectId>) -> Vec<ObjectId> {
+        let affected = &self.requested(model) | &model.schema.dependents(tables.clone());
+        let is_due = |view: &ObjectId| {
+            affected.contains(view)
+                && model.states().aside(*view).is_none()
+                && !model.setup.rows_only
+        };
+        model.schema.populated_views().filter(is_due).collect()
+    }
+
     /// Does all that is due, without waiting.
     pub fn step(&mut self, loader: &mut PgLoader) -> Result<Next> {
         if self.has_news(loader)? {
@@ -215,7 +229,10 @@ impl<'a> Syncs<'a> {
         }
         Ok(self.requests.is_empty()
             && !pending.is_empty()
-            && !matches!(self.stage, Stage::Mending { .. }))
+            && !matches!(
+                self.stage,
+                Stage::Mending { .. } | Stage::RefreshingViews(_)
+            ))
     }
 
     fn advance(&mut self, loader: &mut PgLoader) -> Result<Next> {
@@ -246,6 +263,10 @@ impl<'a> Syncs<'a> {
                         tables,
                     }
                 }
+            },
+            Stage::RefreshingViews(mut thread) => match thread.take_outcome() {
+                Some(outcome) => outcome.and_then(|()| self.answer_requests(loader))?,
+                None => self.stage = Stage::RefreshingViews(thread),
             },
         }
         Ok(Next::GoOn)
@@ -321,12 +342,6 @@ impl<'a> Syncs<'a> {
         for table in tables.iter().take(MAX_NAMED) {
             tracing::info!("syncing {}", model.name(*table));
         }
-        let affected = &self.requested(&model) | &model.schema.dependents(tables.clone());
-        let is_due = |view: &ObjectId| {
-            affected.contains(view)
-                && model.states().aside(*view).is_none()
-                && !model.setup.rows_only
-        };
         self.close_ledger(&model);
         let conn = loader.target().conn();
         let sync = TableSync {
@@ -337,7 +352,7 @@ impl<'a> Syncs<'a> {
             schema: model.schema.clone(),
             snapshot,
             tables: beside::locate(conn, &model.schema, &tables)?,
-            views: model.schema.populated_views().filter(is_due).collect(),
+            views: self.views(&model, &tables),
             gives_way_to: (self.attempts < ATTEMPTS_THAT_GIVE_WAY).then(|| conn.backend_pid()),
             ledger: self.ledger.clone(),
         };
@@ -377,6 +392,24 @@ impl<'a> Syncs<'a> {
         if let Some(table) = tables.iter().find(|table| model.needs_sync(**table)) {
             return Err(overtaken(&model.name(*table)));
         }
+        self.refresh_views(model, tables);
+        Ok(())
+    }
+
+    fn refresh_views(&mut self, model: &Model, tables: &BTreeSet<ObjectId>) {
+        let views = self.views(model, tables);
+        let (job, from, to) = (self.own_job(), self.from.clone(), self.to.clone());
+        let (schema, setup) = (model.schema.clone(), model.setup.clone());
+        self.stage = Stage::RefreshingViews(Background::start(job.stop.clone(), move || {
+            if views.is_empty() {
+                return Ok(());
+            }
+            let mut loader = fill::connect(&job, &to, &setup, &job.stop)?;
+            views::refresh_differing([&from, &to], &mut loader, &schema, views, &job.stop)
+        }));
+    }
+
+    fn answer_requests(&mut self, loader: &mut PgLoader) -> Result<()> {
         for request in self.requests.drain(..) {
             request.done(&self.job.name).run(loader.target().conn())?;
         }
@@ -422,6 +455,9 @@ impl<'a> Syncs<'a> {
                 .run(loader.target().conn())?;
         }
         self.attempts = 0;
+        if !untouched.is_empty() {
+            self.refresh_views(loader.model(), &untouched);
+        }
         if loader.model().is_exact(&self.job.scope) {
             tracing::warn!("a resync has failed, and its tables follow as before: {error}");
             return Ok(());
