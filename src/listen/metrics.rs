@@ -50,6 +50,17 @@ fn add_backlog(out: &mut Exposition<'_>, now: &Activity, servers: &ServerFigures
         family.value(bytes);
     }
 
+    let mut family = out.family("skipped_objects", "Objects that are skipped.");
+    if let Some(count) = servers.skipped {
+        family.value(count);
+    }
+
+    let help = "Objects that do not follow the source until they have been synced.";
+    let mut family = out.family("syncing_objects", help);
+    if let Some(count) = servers.syncing {
+        family.value(count);
+    }
+
     let help = "Transactions open or prepared on the target.";
     out.family("open_transactions", help)
         .value(now.open_txns.len());

@@ -37,6 +37,9 @@ struct Sample {
 struct ServerFigures {
     lag_bytes: Option<u64>,
     wal_retained_bytes: Option<u64>,
+    /// How many objects are skipped, and how many await a sync.
+    skipped: Option<usize>,
+    syncing: Option<usize>,
     #[serde(skip)]
     lag_seconds: f64,
     #[serde(skip)]
@@ -113,6 +116,8 @@ impl Observer {
                 Ok(status) => ServerFigures {
                     lag_bytes: status.lag_bytes,
                     wal_retained_bytes: status.wal_retained_bytes,
+                    skipped: Some(status.skipped.len()),
+                    syncing: Some(status.syncing.len()),
                     lag_seconds: status.lag_seconds,
                     txn_map: status.txn_map,
                 },

@@ -14,7 +14,8 @@
  *   lag_seconds: number, done: number, total: number, last_error: ?string, blocked_by: ?string,
  *   open_txns: Txn[], copy: ?Copy }} Activity
  * @typedef {{ name: string, ends: string[], now: Activity, history: Sample[], tables: Table[],
- *   table_count: number, remote: { lag_bytes: ?number, wal_retained_bytes: ?number } }} Data
+ *   table_count: number, remote: { lag_bytes: ?number, wal_retained_bytes: ?number,
+ *   skipped: ?number, syncing: ?number } }} Data
  * @typedef {{ kind: string, points: [number, number][] }} Series
  */
 
@@ -206,6 +207,8 @@ function draw({ name, ends, now, remote, history, tables, table_count }) {
   const figures = {
     Lag: duration(now.lag_seconds),
     ...(now.copy ? copyFigures(now.copy, remote.wal_retained_bytes) : streamFigures),
+    ...(remote.syncing ? { "Objects syncing": whole(remote.syncing) } : {}),
+    ...(remote.skipped ? { "Objects skipped": whole(remote.skipped) } : {}),
   };
   show(
     "figures",

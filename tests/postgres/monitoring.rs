@@ -61,6 +61,7 @@ fn metrics_health_and_the_page_follow_the_replication() {
         r#"txferry_events_nullified_total{name="trial",rule="insert-update"} 1"#,
         r#"txferry_table_changes_applied_total{name="trial",table="public.<img src=x>\"\\"} 1"#,
         r#"txferry_wal_retained_bytes{name="trial"} "#,
+        r#"txferry_syncing_objects{name="trial"} 0"#,
     ] {
         wait_for(series, || get(port, "/metrics").contains(series));
     }

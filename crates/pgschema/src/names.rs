@@ -18,6 +18,14 @@ impl Schema {
         self.records().map(Record::id).filter(has_name).collect()
     }
 
+    /// The names of the objects among `all` that this schema lacks.
+    pub fn names_left_out(&self, all: &[Record]) -> BTreeSet<String> {
+        let all = Schema::new(all.iter().cloned(), Default::default());
+        let ids = all.records().map(Record::id);
+        let left_out = ids.filter(|id| self.get(*id).is_none());
+        left_out.filter_map(|id| all.name(id)).collect()
+    }
+
     /// The names that a user may mean, who can quote a name or leave its schema out.
     pub fn meanings(&self, typed: &str) -> BTreeSet<String> {
         if !self.named(typed).is_empty() {

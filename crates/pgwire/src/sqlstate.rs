@@ -19,6 +19,7 @@ pub const PROTOCOL_VIOLATION: &str = "08P01";
 pub const FEATURE_NOT_SUPPORTED: &str = "0A000";
 pub const CHARACTER_NOT_IN_REPERTOIRE: &str = "22021";
 pub const UNTRANSLATABLE_CHARACTER: &str = "22P05";
+pub const NOT_NULL_VIOLATION: &str = "23502";
 pub const UNIQUE_VIOLATION: &str = "23505";
 pub const READ_ONLY_SQL_TRANSACTION: &str = "25006";
 pub const IDLE_IN_TRANSACTION_SESSION_TIMEOUT: &str = "25P03";
@@ -47,6 +48,7 @@ pub const UNDEFINED_TABLE: &str = "42P01";
 pub const DUPLICATE_SCHEMA: &str = "42P06";
 pub const DUPLICATE_TABLE: &str = "42P07";
 /// Also raised when the server has no room for another lock.
+pub const INVALID_TABLE_DEFINITION: &str = "42P16";
 pub const OUT_OF_MEMORY: &str = "53200";
 pub const TOO_MANY_CONNECTIONS: &str = "53300";
 /// Raised, among other cases, when all replication slots are in use.

@@ -90,6 +90,44 @@ fn nothing_that_is_the_targets_own_is_dropped() {
     trial.assert_equal();
 }
 
+/// Nothing tells what the source has dropped or renamed since a backup from the target's own.
+#[test]
+fn what_a_backup_has_too_many_is_kept_out_of_the_way() {
+    let trial = from_a_backup(
+        "create extension citext; create table t (id int primary key, name citext, old_name text);
+         insert into t values (1, 'a', 'kept'); create table days (day int) partition by range (day);
+         create table days_1 partition of days for values from (1) to (2); insert into days values (1)",
+    );
+    trial.source.sql(
+        "create schema addons; alter extension citext set schema addons;
+         alter table t rename old_name to new_name; alter table t alter new_name set not null;
+         alter table t rename constraint t_pkey to t_key; drop table days_1;
+         create table days_rest partition of days default; insert into days values (1), (1)",
+    );
+    let outcome = trial.ferry.succeeds("run", &["--reconcile"]);
+    outcome.names("detaching the table public.days_1");
+    assert_eq!(
+        trial.target.sql("select old_name, day from t, days_1"),
+        "kept|1"
+    );
+    trial
+        .target
+        .sql("drop table days_1; alter table t drop old_name");
+    trial.assert_equal();
+}
+
+#[test]
+fn a_partition_that_is_excluded_stays_attached() {
+    let trial = from_a_backup(
+        "create table days (day int) partition by range (day);
+         create table days_1 partition of days for values from (1) to (2); insert into days values (1)",
+    );
+    trial
+        .ferry
+        .succeeds("run", &["--reconcile", "--exclude", "public.days_1"]);
+    trial.assert_equal();
+}
+
 #[test]
 fn a_lost_slot_names_it_and_only_the_command_line_gives_it() {
     let trial = Trial::started(&(table("t", 1000, "") + "create table gone (id int)"));

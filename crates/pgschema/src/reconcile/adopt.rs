@@ -200,6 +200,9 @@ pub(super) fn as_kept(
     let has_same_owner = (ours.owner.as_deref()).map(|role| source.settings.roles.on_target(role))
         == theirs.owner.as_deref();
     Record {
+        name: if ours.index().is_some() { theirs } else { ours }
+            .name
+            .clone(),
         def,
         from: ours.from.filter(|_| theirs.from.is_some()),
         extension: theirs.extension.as_ref().and_then(on_source),

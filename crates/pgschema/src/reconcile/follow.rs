@@ -43,10 +43,62 @@ impl Reconciler<'_> {
         for survivor in &survivors {
             detach(&mut draft, survivor, &known_pairs, &mut clearing.report);
         }
+        let pairs = self.pairs(target);
+        self.detach_strangers(&mut draft, &known_pairs, &pairs, &mut clearing.report);
         survivors.retain(|survivor| survivor.now.keyword == "EXTENSION");
+        // An extension keeps its name when it moves, so that is seen without any record.
+        for (id, on_target) in pairs.iter().filter(|(id, _)| self.covers(**id)) {
+            if let (Some(now), Some(known)) = (self.source.get(*id), target.get(*on_target))
+                && now.keyword == "EXTENSION"
+                && !known_pairs.values().any(|known| known == on_target)
+                && self.source.schema_name(now) != target.schema_name(known)
+            {
+                survivors.push(Survivor {
+                    known,
+                    now,
+                    on_target: *on_target,
+                });
+            }
+        }
         self.rename_all(&mut draft, &survivors, &known_pairs, &mut clearing.report);
         clearing.statements = draft.ddl();
         clearing
+    }
+
+    /// Detaches from the source's tables the partitions that only the target has. They stay, but
+    /// their rows must not show in those tables, nor their bounds turn rows away.
+    fn detach_strangers(
+        &self,
+        draft: &mut Draft,
+        known_pairs: &BTreeMap<ObjectId, ObjectId>,
+        pairs: &BTreeMap<ObjectId, ObjectId>,
+        report: &mut Vec<String>,
+    ) {
+        let carried: BTreeSet<&ObjectId> = known_pairs.values().chain(pairs.values()).collect();
+        let mut strangers = Vec::new();
+        for (id, on_target) in pairs.iter().filter(|(id, _)| self.covers(**id)) {
+            let is_whole = |table: &Record| table.relkind() == Some('p') && !table.brought;
+            if self.source.get(*id).is_some_and(is_whole) {
+                let partitions = draft.schema().children(*on_target);
+                strangers.extend(
+                    partitions
+                        .filter(|table| !carried.contains(&table.id))
+                        .cloned(),
+                );
+            }
+        }
+        for mut stranger in strangers {
+            let name = draft.schema().name(stranger.id).unwrap_or_default();
+            if let Def::Relation(relation) = &mut stranger.def
+                && !(self.is_left_out)(&name)
+            {
+                relation.parents.clear();
+                report.push(format!(
+                    "detaching the table {name}, which only the target has"
+                ));
+                draft.put(stranger);
+            }
+        }
     }
 
     /// Drops and renames.
@@ -153,7 +205,7 @@ impl Reconciler<'_> {
                 let name = self.source.name(survivor.now.id).unwrap_or_default();
                 report.push(format!(
                     "renaming {} to {name}",
-                    self.known.label(survivor.known)
+                    draft.schema().label(&theirs)
                 ));
             }
             wanted.push(record);

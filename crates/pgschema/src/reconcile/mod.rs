@@ -36,6 +36,8 @@ pub struct Reconciler<'a> {
     pub only: Option<&'a BTreeSet<ObjectId>>,
     /// Whether the target's object may be taken over, if it has the name of one that is not known.
     pub adopts: &'a dyn Fn(ObjectId) -> bool,
+    /// Whether the source has an object of this name that `source` lacks, such as a skipped one.
+    pub is_left_out: &'a dyn Fn(&str) -> bool,
 }
 
 /// The DDL of the first or the last step.
@@ -130,7 +132,32 @@ impl Reconciler<'_> {
                 || matches!(record.keyword.as_str(), "SCHEMA" | "EXTENSION")
         };
         pairs.retain(|id, _| self.source.get(*id).is_some_and(may_take));
+        let keys = Vec::from_iter(self.renamed_keys(target, &pairs));
+        pairs.extend(keys);
         pairs
+    }
+
+    /// The primary keys that the target has under another name, since a table can have only one.
+    fn renamed_keys<'s>(
+        &'s self,
+        target: &'s Schema,
+        pairs: &'s BTreeMap<ObjectId, ObjectId>,
+    ) -> impl Iterator<Item = (ObjectId, ObjectId)> {
+        let is_key = |part: &&Record| {
+            part.index()
+                .is_some_and(|index| index.constraint == Some('p'))
+        };
+        let unpaired = self
+            .source
+            .records()
+            .filter(is_key)
+            .filter(|key| !pairs.contains_key(&key.id));
+        unpaired.filter_map(move |ours| {
+            let theirs = target.parts(*pairs.get(&ours.parent?)?).find(is_key)?;
+            let is_free = !pairs.values().any(|paired| *paired == theirs.id);
+            (is_free && adopt::fit(self.source, ours, theirs) == Fit::Alter)
+                .then_some((ours.id, theirs.id))
+        })
     }
 
     /// The target's identities of the paired objects that may be changed.
@@ -295,6 +322,7 @@ impl Reconciler<'_> {
                 let columns = adopt::own_columns(ours, theirs);
                 own.extend(columns.map(|column| format!("the column {table}.{column}")));
             } else if target.extension_of(theirs).is_none()
+                && !(self.is_left_out)(&target.name(theirs.id).unwrap_or_default())
                 && theirs
                     .whole()
                     .is_none_or(|whole| paired.contains_key(&whole))

@@ -223,7 +223,8 @@ impl<'a> Planner<'a> {
             // A domain may have a default of its own.
             None => (column.type_key.0 >= FIRST_USER_OID).then(|| "NULL".to_owned()),
         };
-        let definition = self.column_definition(column, family.len() == 1);
+        let has_not_null = family.len() == 1 && !self.keeps_misfits(new);
+        let definition = self.column_definition(column, has_not_null);
         self.emit(
             Phase::Define,
             format!(
@@ -265,6 +266,7 @@ impl<'a> Planner<'a> {
             let inline = || {
                 former.is_none()
                     || (begins_here(relation, column)
+                        && !self.keeps_misfits(new)
                         && self.after.children(new.id).next().is_none())
             };
             let not_null = match known {
@@ -351,10 +353,8 @@ impl<'a> Planner<'a> {
                     table.relkind() != Some('p') && self.settings.target_version < 18,
                     "ONLY ",
                 );
-                self.emit(
-                    Phase::Define,
-                    format!("ALTER TABLE {only}{name} ALTER {quoted} SET NOT NULL"),
-                );
+                let sql = format!("ALTER TABLE {only}{name} ALTER {quoted} SET NOT NULL");
+                self.emit_once_rows_fit(table, sql);
             }
             return;
         };
@@ -371,7 +371,7 @@ impl<'a> Planner<'a> {
                 if new.not_valid {
                     self.emit_after_rows(Phase::Defaults, sql)
                 } else {
-                    self.emit(Phase::Define, sql)
+                    self.emit_once_rows_fit(table, sql)
                 }
             }
             Some(old) => {

@@ -32,6 +32,23 @@ impl Schema {
 }
 
 impl Planner<'_> {
+    /// Whether a copy finds the table with rows that it must not delete, since they have values of
+    /// the target's own.
+    pub(super) fn keeps_misfits(&self, table: &Record) -> bool {
+        let is_kept = |disposable: &BTreeSet<ObjectId>| {
+            self.before.get(table.id).is_some() && !disposable.contains(&table.id)
+        };
+        self.is_first_copy && self.disposable.is_some_and(is_kept)
+    }
+
+    pub(super) fn emit_once_rows_fit(&mut self, table: &Record, statement: String) {
+        if self.keeps_misfits(table) {
+            self.emit_after_rows(Phase::Define, statement);
+        } else {
+            self.emit(Phase::Define, statement);
+        }
+    }
+
     /// The statement, which is tried again on empty tables if their rows do not fit it.
     pub(super) fn despite_misfits(&self, phase: Phase, statement: String) -> String {
         let (Some(disposable), Some(record)) = (self.disposable, self.subject) else {

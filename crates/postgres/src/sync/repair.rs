@@ -82,7 +82,10 @@ impl Repair<'_> {
         conn.execute("begin")?;
         let target = ddl::read_target(&mut conn)?;
         let objects = self.objects(&schemas, &target);
+        let left_out =
+            &schemas.source.names_left_out(self.records) | &schemas.states.skipped_names();
         let reconciler = Reconciler {
+            is_left_out: &|name| left_out.contains(name),
             source: &schemas.source,
             known: &schemas.known,
             only: Some(&objects),

@@ -11,7 +11,6 @@ use txferry_pgserver::Server;
 use txferry_pgwire::{Conn, ConnInfo};
 use txferry_stream::catalog::{Catalog, Lookup};
 
-use crate::Roles;
 use crate::commands::run;
 use crate::server::session;
 

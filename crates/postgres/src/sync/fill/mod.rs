@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use txferry_core::{Error, ErrorKind, ObjectId, Result, Stop};
 use txferry_job::{CopyPhase, Job};
 use txferry_pgschema::{Schema, Table};
-use txferry_pgwire::sqlstate::SERIALIZATION_FAILURE;
+use txferry_pgwire::sqlstate::{NOT_NULL_VIOLATION, SERIALIZATION_FAILURE, UNIQUE_VIOLATION};
 use txferry_pgwire::{Conn, ConnInfo, Row, literal};
 use txferry_stream::loader::retry::{encoding_help, offer_skip};
 use txferry_stream::setup::Setup;
@@ -278,7 +278,11 @@ impl Filler<'_> {
         if error.kind() != ErrorKind::Failed {
             return error;
         }
-        match encoding_help(&error) {
+        let is_turned_away = matches!(error.code(), Some(NOT_NULL_VIOLATION | UNIQUE_VIOLATION));
+        let own_rule_help = is_turned_away.then_some(
+            "if only the target has that column or constraint, drop or loosen it there, and run again",
+        );
+        match encoding_help(&error).or(own_rule_help) {
             Some(help) => offer_skip(error.with_help(help), &name),
             None => offer_skip(error, &name),
         }

@@ -83,7 +83,12 @@ impl FirstCopyLoad<'_> {
             .retain(|id, _| earlier.states.is_skipped(*id));
         states.apply_skips(self.schema);
         let schema = &self.schema.without(&states.set_aside());
+        let all_records = rows
+            .source()
+            .map_or(&[][..], |(_, snapshot)| &snapshot.records);
+        let left_out = &schema.names_left_out(all_records) | &states.skipped_names();
         let reconciler = Reconciler {
+            is_left_out: &|name| left_out.contains(name),
             source: schema,
             known: &earlier.known.without(&states.set_aside()),
             only: None,
