@@ -6,6 +6,7 @@ mod chart;
 mod hive;
 mod live;
 mod parts;
+mod reconcile;
 mod rig;
 
 use std::process::ExitCode;
@@ -17,6 +18,7 @@ const USAGE: &str = "usage: scripts/bench [--rounds N] [--scale FRACTION] [NAME 
   waits                       the first copy, steady lag, and a large commit
   distant                     the same, with 20 ms of round trip to the target
   flat-out                    pgbench at full speed: lag, and the cost to the source
+  reconcile                   ten million rows, copied and then reconciled
   hive                        a backlog of ETL, beside Hive's REPL
   hive-scale                  10,000 partitions and 100,000 events, and a tenth of each
   parts                       the pgoutput parser and the row nullifier alone
@@ -25,10 +27,11 @@ Without a name, all of them run. --rounds (3) is how often catching up is repeat
 
 type Benchmark = fn(&Options);
 
-const GROUPS: [(&str, Benchmark); 6] = [
+const GROUPS: [(&str, Benchmark); 7] = [
     ("waits", live::near),
     ("distant", live::distant),
     ("flat-out", live::flat_out),
+    ("reconcile", reconcile::run),
     ("hive", hive::race),
     ("hive-scale", hive::scale),
     ("parts", parts::run),

@@ -25,6 +25,7 @@ struct Shared {
     /// No cut is due unless this is positive.
     bytes_until_cut: AtomicI64,
     cuts: AtomicUsize,
+    bytes_passed: AtomicUsize,
     /// The next answer to a request that holds these bytes is lost, with its connection.
     request_to_lose: Mutex<Option<Vec<u8>>>,
     stalled: AtomicBool,
@@ -97,6 +98,11 @@ impl Proxy {
         self.shared.cuts.load(SeqCst)
     }
 
+    /// How much has passed, in both directions together.
+    pub fn bytes_passed(&self) -> usize {
+        self.shared.bytes_passed.load(SeqCst)
+    }
+
     /// From now on it passes on only the start-up parameters that some hosted services do. Use
     /// `sslmode=disable`.
     pub fn drop_parameters(&self) {
@@ -167,6 +173,7 @@ impl Shared {
                 self.cuts.fetch_add(1, SeqCst);
                 break;
             }
+            self.bytes_passed.fetch_add(bytes.len(), SeqCst);
             if to.write_all(&bytes).is_err() {
                 break;
             }
