@@ -1,6 +1,6 @@
 //! `txferry resync`, with a `run` going and without.
 
-use txferry_test_support::{Background, Cluster, Trial, Version, wait_for};
+use txferry_test_support::{Background, Cluster, Proxy, Trial, Version, wait_for};
 
 use super::{AT_THE_GATE, GATED, GATED_COLUMN, Mark, churn, shut, table};
 
@@ -270,6 +270,22 @@ fn a_wider_policy_is_copied_beside_the_stream() {
         .sql("insert into t values (2); update slow set t = 2");
     trial.arrives(&mut runner, "select count(*) = 2 from t");
     drop(gate);
+    trial.settle(&mut runner);
+}
+
+#[test]
+fn a_policy_that_is_widened_while_the_target_is_down_is_published_too() {
+    let trial = Trial::new(&(table("t", 1, "") + &table("u", 3, "")));
+    trial.ferry.with_flags(&["--policy", "public.t"]).catch_up();
+    let proxy = Proxy::to(trial.target_cluster.port());
+    proxy.cut_after(1);
+    let ferry = trial
+        .ferry
+        .with(|ferry| ferry.to = proxy.url(&trial.target.url));
+    let mut runner = ferry.follow();
+    trial.settle(&mut runner);
+    assert_eq!(proxy.cuts(), 1);
+    trial.source.sql(&churn("u"));
     trial.settle(&mut runner);
 }
 

@@ -81,7 +81,7 @@ fn a_skipped_table_stays_as_it_is_and_comes_back_with_what_it_missed() {
     trial.arrives(&mut runner, "select count(*) = 2 from other");
     assert_eq!(mark.rows_written_since("t"), 0);
     trial.ferry.succeeds("resync", &["public.t"]);
-    trial.settle(&mut runner);
+    trial.assert_equal();
     assert_eq!(mark.rows_written_since("u"), 2);
 }
 

@@ -122,7 +122,9 @@ impl Run<'_> {
         let identity = session::identity(&mut source)?;
         let is_ours =
             |setup: &Setup| setup.source == identity && log.origin() == Some(setup.origin(name));
-        let Some(setup) = cached.filter(is_ours) else {
+        // Another policy has to be checked against the target's, and published.
+        let has_same_scope = |setup: &Setup| setup.scope == self.job.scope;
+        let Some(setup) = cached.filter(is_ours).filter(has_same_scope) else {
             return Ok(None);
         };
         session::lock(&mut source, End::Source, name, &self.job.stop)?;

@@ -71,6 +71,8 @@ pub struct Syncs<'a> {
     stage: Stage,
     /// The requests in hand. Others wait until these have ended.
     requests: Vec<Request>,
+    /// The tables that needed a sync before those, for other reasons.
+    others: BTreeSet<ObjectId>,
     /// Whether the schema of those has been repaired.
     is_repaired: bool,
     /// Whether their objects have been set aside, since the loader could not get past them.
@@ -97,6 +99,7 @@ impl<'a> Syncs<'a> {
             log,
             stage: Stage::Idle,
             requests: Vec::new(),
+            others: BTreeSet::new(),
             is_repaired: false,
             has_set_aside: false,
             were_live: Default::default(),
@@ -115,6 +118,10 @@ impl<'a> Syncs<'a> {
         let (_, pending) = requests::poll(&mut target.conn, &self.job.name)?;
         if pending != self.requests {
             self.requests = pending;
+            let model = &target.model;
+            let requested = self.requested(model);
+            let receivers = requested.iter().flat_map(|id| model.schema.receivers(*id));
+            self.others = &model.states().needing_sync() - &receivers.collect();
             self.is_repaired = false;
             self.has_set_aside = false;
             self.attempts = 0;
@@ -173,9 +180,8 @@ impl<'a> Syncs<'a> {
     fn tables(&self, model: &Model) -> BTreeSet<ObjectId> {
         let mut tables = model.states().needing_sync();
         if !self.requests.is_empty() {
-            let requested = self.requested(model);
-            let receivers = requested.iter().flat_map(|id| model.schema.receivers(*id));
-            tables = &tables & &receivers.collect();
+            let is_another = |id: &ObjectId| self.others.contains(id);
+            tables.retain(|id| !model.schema.receivers(*id).iter().all(is_another));
         }
         tables
     }
@@ -207,7 +213,12 @@ impl<'a> Syncs<'a> {
         self.stage = Stage::Idle;
         self.job.stop.check()?;
         self.attempts += 1;
-        if error.kind() == ErrorKind::Failed || self.attempts >= MAX_ATTEMPTS {
+        let is_refused = error.kind() == ErrorKind::Failed;
+        // A policy that cannot be carried is for the one who gave it to mend.
+        if is_refused && self.requests.is_empty() && loader.model().setup.scope != self.job.scope {
+            return Err(error);
+        }
+        if is_refused || self.attempts >= MAX_ATTEMPTS {
             self.fail(loader, error.with_kind(ErrorKind::Failed))?;
         } else {
             tracing::info!("{error}; the sync starts again");
@@ -431,10 +442,6 @@ impl<'a> Syncs<'a> {
 
     /// Lets the tables that the sync has not written follow again, and says why it has failed.
     fn fail(&mut self, loader: &mut PgLoader, error: Error) -> Result<()> {
-        // A policy that cannot be carried is for the one who gave it to mend.
-        if self.requests.is_empty() && loader.model().setup.scope != self.job.scope {
-            return Err(error);
-        }
         self.close_ledger(loader.model());
         let (mut untouched, position) = std::mem::take(&mut self.were_live);
         untouched.retain(|table| {
@@ -459,7 +466,7 @@ impl<'a> Syncs<'a> {
             self.refresh_views(loader.model(), &untouched);
         }
         if loader.model().is_exact(&self.job.scope) {
-            tracing::warn!("a resync has failed, and its tables follow as before: {error}");
+            tracing::warn!("a resync has failed, and all goes on as before: {error}");
             return Ok(());
         }
         if !self.job.until_caught_up {
