@@ -290,6 +290,27 @@ fn a_policy_that_is_widened_while_the_target_is_down_is_published_too() {
 }
 
 #[test]
+fn without_event_triggers_a_resync_carries_all_ddl_and_new_tables_follow() {
+    let mut trial = Trial::new(
+        "create role tenant login replication; grant create on database trial to tenant;
+         grant create on schema public to tenant",
+    );
+    trial.target.sql("create role tenant");
+    let tenant = trial.source.as_role("tenant");
+    tenant.sql(&(table("t", 10, "") + &table("price", 3, "")));
+    trial.ferry.from.clone_from(&tenant.url);
+    trial.ferry.catch_up();
+    tenant.sql(&format!(
+        "alter table t add n int default 3; alter table price alter note type int using id * 100;
+         {} create table keyless as select 1 as n",
+        table("later", 3, "")
+    ));
+    trial.ferry.succeeds("resync", &["t"]);
+    tenant.sql(&(churn("later") + "update keyless set n = 2"));
+    trial.carry();
+}
+
+#[test]
 fn nothing_overwrites_a_target_that_has_been_cut_over_to() {
     let trial = Trial::started(&table("t", 10, ""));
     trial.ferry.succeeds("cutover", &["--yes"]);

@@ -28,7 +28,7 @@ pub use maintenance::{check, is_sound, maintain};
 pub use omissions::{Omission, omissions};
 pub use quiet::{quiet_transaction, without_event_triggers};
 pub use read::{fingerprint, read, read_with_members, users_path};
-pub use setup::install;
+pub use setup::{install, publish_new_tables};
 pub use shared::replications;
 pub use uninstall::uninstall;
 

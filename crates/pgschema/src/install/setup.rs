@@ -28,6 +28,17 @@ pub fn install(conn: &mut Conn, name: &str, scope: &Scope) -> Result<Installed> 
     })
 }
 
+/// Without event triggers, publishes the tables that have been made since the installation, and
+/// returns their names.
+///
+/// The caller must bring them to the target, by a snapshot that it takes afterwards.
+pub fn publish_new_tables(conn: &mut Conn, name: &str, scope: &Scope) -> Result<Vec<String>> {
+    exclusively(conn, |conn| {
+        identities::fix_all(conn)?;
+        Setup::new(name, scope).publish_remaining_tables(conn)
+    })
+}
+
 /// The replication that is being set up.
 struct Setup<'a> {
     scope: &'a Scope,
@@ -145,8 +156,9 @@ impl<'a> Setup<'a> {
         ))
     }
 
-    /// Adds to the publication each table of the scope that it does not yet reach.
-    fn publish_remaining_tables(&self, conn: &mut Conn) -> Result<()> {
+    /// Adds to the publication each table of the scope that it does not yet reach, and returns
+    /// their names.
+    fn publish_remaining_tables(&self, conn: &mut Conn) -> Result<Vec<String>> {
         let name = &self.name_literal;
         let is_in_scope = templates::IS_IN_SCOPE.render(conn.version())?;
         let is_unpublished = format!(
@@ -156,7 +168,6 @@ impl<'a> Setup<'a> {
         );
         let replication = format!("(select r from txferry.replications r where name = {name})");
         let publish = format!("txferry.follow_scope({replication}, c.oid)");
-        for_each_relation(conn, "publish", &is_unpublished, &publish)?;
-        Ok(())
+        for_each_relation(conn, "publish", &is_unpublished, &publish)
     }
 }

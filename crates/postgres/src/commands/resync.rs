@@ -52,7 +52,7 @@ pub fn resync(
 
     objects::expect_no_older_run(&mut target, name)?;
     store::upgrade(&mut target)?;
-    // Without event triggers, a new table is not published yet.
+    // A table that was made without firing any event trigger may not be published yet.
     install::install(&mut source, name, &setup.scope)?;
     requests::ask(&mut target, name, &object)?;
     drop(source);

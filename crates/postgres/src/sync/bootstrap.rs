@@ -44,7 +44,7 @@ impl<'a> Bootstrap<'a> {
         }
         let taken_at = Time::now();
         let slot = Slot::of(&setup.source, &job.name);
-        let snapshot = SlotSnapshot::take(info, conn, Some(&slot), job)?;
+        let snapshot = published_snapshot(job, info, conn, Some(&slot), setup)?;
         // Transactions that are older than the triggers have ended by now. They may have made
         // tables that are not published yet.
         install::install(conn, &job.name, &job.scope)?;
@@ -108,6 +108,29 @@ impl Rows for SnapshotRows<'_> {
 
     fn ask(&self, conn: &mut Conn, table: &Table, query: &str) -> Result<Option<Row>> {
         self.snapshot.ask(conn, table, query)
+    }
+}
+
+/// A snapshot whose every table is published, so that none is copied and then left behind.
+///
+/// Without event triggers, nothing publishes a table as it is made.
+pub fn published_snapshot(
+    job: &Job,
+    info: &ConnInfo,
+    conn: &mut Conn,
+    slot: Option<&Slot>,
+    setup: &Setup,
+) -> Result<SlotSnapshot> {
+    if setup.installed.triggers {
+        return SlotSnapshot::take(info, conn, slot, job);
+    }
+    install::publish_new_tables(conn, &job.name, &job.scope)?;
+    let snapshot = SlotSnapshot::take(info, conn, slot, job)?;
+    match install::publish_new_tables(conn, &job.name, &job.scope)?.first() {
+        Some(table) => Err(Error::transient(format!(
+            "{table} was made while a snapshot was taken"
+        ))),
+        None => Ok(snapshot),
     }
 }
 

@@ -29,7 +29,7 @@ use crate::sync::beside::{self, TableSync};
 use crate::sync::fill::{self, Ledger};
 use crate::sync::repair::Repair;
 use crate::sync::snapshot::SlotSnapshot;
-use crate::sync::views;
+use crate::sync::{bootstrap, views};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(60);
@@ -300,10 +300,11 @@ impl<'a> Syncs<'a> {
         loader.set_syncing(true)?;
         let job = self.own_job();
         let from = self.from.clone();
+        let setup = loader.model().setup.clone();
         self.stage = Stage::TakingSnapshot(Background::start(job.stop.clone(), move || {
             let mut conn = session::source(&from, &job.stop)?;
             WriteFence::of(&job.name).expect_no_cutover(&mut conn)?;
-            SlotSnapshot::take(&from, &mut conn, None, &job)
+            bootstrap::published_snapshot(&job, &from, &mut conn, None, &setup)
         }));
         Ok(Next::GoOn)
     }
