@@ -159,7 +159,7 @@ fn first_copy(
     };
     if let Err(error) = copy.run(conn, rows) {
         if error.kind() != ErrorKind::Transient
-            && first_copy::abandon(info, &job.name) == Remains::Unfinished
+            && first_copy::abandon(info, &job.name, &error) == Remains::Unfinished
         {
             let note = "what is copied stays on the target, and the next load goes on from it";
             return Err(error.with_note(note));

@@ -132,7 +132,7 @@ impl Run<'_> {
             return error;
         }
         let name = &self.job.name;
-        let remains = first_copy::abandon(self.to, name);
+        let remains = first_copy::abandon(self.to, name, &error);
         if remains == Remains::Unknown {
             return error;
         }

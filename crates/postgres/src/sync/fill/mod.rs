@@ -11,6 +11,7 @@ mod range_writer;
 use std::collections::{BTreeMap, BTreeSet};
 
 use parking_lot::Mutex;
+use txferry_core::error::DAMAGED;
 use txferry_core::{Error, ErrorKind, ObjectId, Result, Stop};
 use txferry_job::{CopyPhase, Job};
 use txferry_pgschema::{Schema, Table};
@@ -275,7 +276,7 @@ impl Filler<'_> {
     fn explain(&self, error: Error, table: ObjectId) -> Error {
         let name = self.schema.name(table).unwrap_or_default();
         let error = error.context(format!("cannot copy {name}"));
-        if error.kind() != ErrorKind::Failed {
+        if error.kind() != ErrorKind::Failed || error.code() == Some(DAMAGED) {
             return error;
         }
         let is_turned_away = matches!(error.code(), Some(NOT_NULL_VIOLATION | UNIQUE_VIOLATION));

@@ -1,6 +1,7 @@
 //! Removes an unfinished first copy from the target.
 
-use txferry_core::{Result, Stop};
+use txferry_core::error::DAMAGED;
+use txferry_core::{Error, Result, Stop};
 use txferry_pgschema::install::quiet_transaction;
 use txferry_pgschema::{Ddl, Schema};
 use txferry_pgwire::{Conn, ConnInfo};
@@ -42,15 +43,17 @@ pub enum Remains {
     Unknown,
 }
 
-/// Undoes a copy that has failed or was stopped, unless it has done work that is worth keeping.
-pub fn abandon(info: &ConnInfo, name: &str) -> Remains {
-    try_abandon(info, name).unwrap_or_else(|error| {
+/// Undoes a copy that has ended with `cause`, unless it has done work that is worth keeping.
+///
+/// A damaged dump may never be whole again, so it leaves no part of itself.
+pub fn abandon(info: &ConnInfo, name: &str, cause: &Error) -> Remains {
+    try_abandon(info, name, cause).unwrap_or_else(|error| {
         tracing::warn!("the unfinished copy stays until the next run or `txferry drop`: {error}");
         Remains::Unknown
     })
 }
 
-fn try_abandon(info: &ConnInfo, name: &str) -> Result<Remains> {
+fn try_abandon(info: &ConnInfo, name: &str, cause: &Error) -> Result<Remains> {
     let stop = Stop::default();
     let mut conn = session::target(info, &stop)?;
     conn.execute("set lock_timeout = '10s'")?;
@@ -61,7 +64,8 @@ fn try_abandon(info: &ConnInfo, name: &str) -> Result<Remains> {
     if stored.copied {
         return Ok(Remains::Unknown);
     }
-    if stored.adopted || store::has_copied_rows(&mut conn, name)? {
+    let can_go_on = cause.code() != Some(DAMAGED);
+    if stored.adopted || (can_go_on && store::has_copied_rows(&mut conn, name)?) {
         return Ok(Remains::Unfinished);
     }
     undo(&mut conn, name, &stored)?;
