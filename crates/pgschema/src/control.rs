@@ -26,6 +26,10 @@ pub enum ControlEvent {
     Unsupported {
         message: String,
         stops_load: bool,
+        /// If there are any, the trouble is confined to these objects. A `run` then reads them
+        /// again rather than stopping.
+        #[serde(default)]
+        objects: Vec<ObjectId>,
     },
 }
 

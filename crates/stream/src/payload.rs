@@ -5,7 +5,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use serde::{Deserialize, Serialize};
 use txferry_core::event::{Event, Kind};
-use txferry_core::{Error, ObjectPath, Result, Scope, SourceTxnId};
+use txferry_core::{Error, ObjectId, ObjectPath, Result, Scope, SourceTxnId};
 use txferry_pgschema::Change;
 
 use crate::setup::{from_json, to_json};
@@ -55,6 +55,9 @@ pub struct Description {
 pub struct Unsupported {
     pub message: String,
     pub stops_load: bool,
+    /// The objects that the trouble is confined to, if that is known.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub objects: Vec<ObjectId>,
 }
 
 impl<'a> Payload<'a> {

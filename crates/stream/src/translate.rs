@@ -329,6 +329,7 @@ impl Translator {
             ControlEvent::Unsupported {
                 message,
                 stops_load,
+                objects,
             } => {
                 // A trigger that has failed may not have sent the end of its span.
                 if stops_load {
@@ -340,6 +341,7 @@ impl Translator {
                     &Payload::Unsupported(Unsupported {
                         message,
                         stops_load,
+                        objects,
                     }),
                 )
             }

@@ -427,6 +427,7 @@ impl<S: Session> Applier<'_, S> {
             Payload::Unsupported(Unsupported {
                 message,
                 stops_load,
+                ..
             }) => {
                 // A pending table sync is the user's answer to an error that stopped the load.
                 if stops_load && self.out.model.first_needing_sync().is_none() {

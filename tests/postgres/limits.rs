@@ -1,0 +1,1 @@
+//! The limits of a stock target, and tables without a key.

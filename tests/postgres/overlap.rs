@@ -1,0 +1,1 @@
+//! DDL on the source beside other sessions.

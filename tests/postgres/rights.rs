@@ -1,0 +1,1 @@
+//! Roles that are no superusers, as on hosted servers.

@@ -1,0 +1,1 @@
+//! What a source user's code may do on the target.
