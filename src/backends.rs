@@ -107,7 +107,7 @@ pub fn postgres(mapping: &Mapping) -> Postgres {
         options: Options {
             roles,
             rows_only: mapping.rows_only,
-            reconcile: false,
+            ..Options::default()
         },
     }
 }

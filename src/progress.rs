@@ -38,7 +38,7 @@ impl Progress {
     /// A job that stays in a state which can last for days logs less often.
     fn is_line_due(&self, state: State) -> bool {
         let interval = match state {
-            State::Following | State::Blocked if state == self.last_state => {
+            State::Following | State::Blocked | State::CutOver if state == self.last_state => {
                 FOLLOWING_LINE_INTERVAL
             }
             _ => WORKING_LINE_INTERVAL,

@@ -133,7 +133,10 @@ pub fn merge(status: &mut Status, process: Activity) {
     if process.state == State::Stopped && status.state != State::Stopped {
         return;
     }
-    status.state = process.state;
+    // The process learns of a cutover from the target, and so later.
+    if status.state != State::CutOver {
+        status.state = process.state;
+    }
     if process.state != State::Stopped {
         status.lag_seconds = status.lag_seconds.max(process.lag_seconds);
         status.copy = process.copy;

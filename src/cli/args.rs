@@ -179,6 +179,16 @@ impl From<ScopeArgs> for Scope {
     }
 }
 
+#[derive(Args, Clone, Copy)]
+pub struct PolicyLockArgs {
+    /// Remember the policy: later commands without --policy and --exclude keep it
+    #[arg(long, help_heading = "PostgreSQL")]
+    pub lock_policy: bool,
+    /// Let this command change a policy that is locked
+    #[arg(long, help_heading = "PostgreSQL")]
+    pub unlock_policy: bool,
+}
+
 /// How the target may differ from the source.
 #[derive(Args, Default)]
 pub struct Mapping {
@@ -242,12 +252,22 @@ pub struct RunArgs {
     pub ends: Ends,
     #[command(flatten)]
     pub scope: ScopeArgs,
+    #[command(flatten)]
+    pub lock: PolicyLockArgs,
     /// Exit once the target holds all that was committed when the command started
     #[arg(long)]
     pub until_caught_up: bool,
     /// First make a target that already holds the objects equal, changing only what differs
     #[arg(long, help_heading = "PostgreSQL")]
     pub reconcile: bool,
+    /// Reconcile this target database although it was cut over, and lose what was written there
+    #[arg(
+        long,
+        value_name = "DATABASE",
+        requires = "reconcile",
+        help_heading = "PostgreSQL"
+    )]
+    pub overwrite_target: Option<String>,
     /// Apply every event, even those that a later one undoes
     #[arg(long)]
     pub no_nullify: bool,
@@ -271,6 +291,8 @@ pub struct DumpArgs {
     pub identity: Identity,
     #[command(flatten)]
     pub scope: ScopeArgs,
+    #[command(flatten)]
+    pub lock: PolicyLockArgs,
     /// Leave out what later events undo: within the new increment, or for Hive by merging all
     /// increments
     #[arg(long)]
@@ -388,7 +410,7 @@ pub struct SkipArgs {
 pub struct CutoverArgs {
     #[command(flatten)]
     pub source: SourceArg,
-    /// The target, which --undo does not need
+    /// The target; without it, --undo leaves comparing the target to the next run
     #[arg(long, value_name = "URL", required_unless_present = "undo")]
     pub to: Option<String>,
     #[command(flatten)]

@@ -13,7 +13,7 @@ use toml::{Table, Value};
 use txferry_core::{Error, Result};
 
 /// Flags that say what one call does, not how a replication is set up.
-const NEVER_STORED: [&str; 13] = [
+const NEVER_STORED: [&str; 15] = [
     "after",
     "allow-skipped",
     "bootstrap",
@@ -23,8 +23,10 @@ const NEVER_STORED: [&str; 13] = [
     "json",
     "max",
     "nullify",
+    "overwrite-target",
     "reconcile",
     "undo",
+    "unlock-policy",
     "version",
     "yes",
 ];

@@ -7,6 +7,11 @@ use txferry_core::{Error, Result, Stop};
 
 use crate::output::write_error;
 
+/// Whether someone would see a question, and could answer it.
+pub fn can_ask() -> bool {
+    io::stdin().is_terminal() && io::stderr().is_terminal()
+}
+
 /// Fails unless the user answers yes. With no terminal to ask on, it fails at once.
 pub fn confirm(action: &str, stop: &Stop) -> Result<()> {
     if !io::stdin().is_terminal() {

@@ -2,7 +2,7 @@
 
 use txferry_core::{Error, Result, Stop};
 use txferry_job::Job;
-use txferry_postgres::{CutoverTerms, Postgres};
+use txferry_postgres::{CutoverTerms, Postgres, Undone};
 
 use super::confirm::confirm;
 use super::job::new_job;
@@ -30,7 +30,7 @@ pub fn cutover(args: CutoverArgs, stop: &Stop) -> Result<()> {
             };
             cut_over(&postgres, &job, from, to, terms)?
         }
-        _ => undo(&postgres, &job, from)?,
+        _ => undo(&postgres, &job, from, args.to.as_deref())?,
     };
     Output::new(Form::Text).all(&lines, None)
 }
@@ -61,15 +61,28 @@ fn cut_over(
 }
 
 /// Lets the source take writes again, and returns the lines that say what was done.
-fn undo(postgres: &Postgres, job: &Job, from: &str) -> Result<Vec<String>> {
-    let was_blocked = postgres.undo_cutover(job, from)?;
-    if !was_blocked {
-        let name = &job.name;
-        let line = format!("no cutover of the replication {name} was blocking the source");
-        return Ok(vec![line]);
-    }
-    Ok(vec![
-        "the source takes writes again".to_owned(),
-        "whatever was written to the target since the cutover is not on the source".to_owned(),
-    ])
+fn undo(postgres: &Postgres, job: &Job, from: &str, to: Option<&str>) -> Result<Vec<String>> {
+    const WAY_ON: &str = "nothing is written there; to give up what it holds, use `txferry run \
+                          --reconcile --overwrite-target DATABASE`";
+    let of_target = match postgres.undo_cutover(job, from, to)? {
+        Undone::NothingWasBlocked => {
+            let name = &job.name;
+            let line = format!("no cutover of the replication {name} was blocking the source");
+            return Ok(vec![line]);
+        }
+        Undone::Lifted => {
+            "whatever was written to the target since the cutover is not on the source".to_owned()
+        }
+        Undone::TargetIsUnchanged => "the target is unchanged, so `txferry run` goes on".to_owned(),
+        Undone::TargetIsNotCompared => {
+            "`txferry run` goes on if it finds the target unchanged since the cutover".to_owned()
+        }
+        Undone::TargetHasChanged(change) => {
+            format!("the target has changed since the cutover ({change}), so {WAY_ON}")
+        }
+        Undone::CannotCompare(reason) => {
+            format!("the target could not be proved unchanged ({reason}), so {WAY_ON}")
+        }
+    };
+    Ok(vec!["the source takes writes again".to_owned(), of_target])
 }

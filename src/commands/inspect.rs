@@ -88,8 +88,8 @@ fn lag_complaint(status: &Status, max_lag: Duration) -> Option<String> {
     if matches!(status.state, State::Blocked | State::Copying) {
         return Some(format!("the replication is {}", status.state));
     }
-    if let Some(reason) = status.unfit {
-        return Some(reason.to_owned());
+    if let Some(reason) = &status.unfit {
+        return Some(reason.clone());
     }
     if status.lag_seconds <= max_lag.as_secs_f64() {
         return None;

@@ -4,10 +4,12 @@ use std::net::SocketAddr;
 
 use txferry_core::{Error, ErrorKind, Result, Stop};
 use txferry_job::{Job, State};
+use txferry_postgres::{PolicyLock, Postgres};
 
+use super::confirm::{can_ask, confirm};
 use super::job::{engine_and_job, new_job};
 use crate::backends::{self, Engine};
-use crate::cli::{DumpArgs, Ends, LoadArgs, Mapping, ResyncArgs, RunArgs};
+use crate::cli::{DumpArgs, Ends, LoadArgs, Mapping, PolicyLockArgs, ResyncArgs, RunArgs};
 use crate::{listen, watch};
 
 pub fn run(args: RunArgs, stop: &Stop) -> Result<()> {
@@ -19,8 +21,12 @@ pub fn run(args: RunArgs, stop: &Stop) -> Result<()> {
     let mut backend = engine.backend_with(&args.ends.mapping, &args.hive)?;
     if args.reconcile {
         engine.expect_postgres("--reconcile")?;
-        let mut postgres = backends::postgres(&args.ends.mapping);
-        postgres.options.reconcile = true;
+    }
+    if let Some(mut postgres) = with_policy_lock(engine, &args.ends.mapping, args.lock)? {
+        postgres.options.reconcile = args.reconcile;
+        postgres.options.overwrite_target = args.overwrite_target;
+        let at_stake = || postgres.policy_at_stake_in_run(&job, &args.ends.target.to);
+        ask_before_widening(&job, args.lock, at_stake)?;
         backend = Box::new(postgres);
     }
     job.monitor.update(|now| now.state = State::CatchingUp);
@@ -40,6 +46,43 @@ pub fn run(args: RunArgs, stop: &Stop) -> Result<()> {
     }
 }
 
+/// PostgreSQL's back end with these flags, or `None` for the other engine, which has no such flags.
+fn with_policy_lock(
+    engine: Engine,
+    mapping: &Mapping,
+    args: PolicyLockArgs,
+) -> Result<Option<Postgres>> {
+    if args.lock_policy || args.unlock_policy {
+        engine.expect_postgres("locking a policy")?;
+    }
+    let mut postgres = backends::postgres(mapping);
+    postgres.options.policy_lock = PolicyLock {
+        locks: args.lock_policy,
+        unlocks: args.unlock_policy,
+    };
+    Ok((engine == Engine::Postgres).then_some(postgres))
+}
+
+/// Someone at a terminal may have forgotten the flags. `at_stake` gives the policy that would be lost.
+fn ask_before_widening(
+    job: &Job,
+    args: PolicyLockArgs,
+    at_stake: impl FnOnce() -> Result<Option<String>>,
+) -> Result<()> {
+    let has_said = !job.scope.is_everything() || args.lock_policy || args.unlock_policy;
+    if has_said || !can_ask() {
+        return Ok(());
+    }
+    // The command itself reports a place that cannot be read.
+    let Ok(Some(policy)) = at_stake() else {
+        return Ok(());
+    };
+    let action = format!("widen the replication from {policy} to the whole database");
+    confirm(&action, &job.stop).map_err(|error| {
+        error.with_help("give the same --policy and --exclude as before, or --lock-policy once")
+    })
+}
+
 /// Serves `--listen`, with a back end of its own for asking the servers.
 fn start_listening(address: SocketAddr, engine: Engine, job: &Job, ends: &Ends) -> Result<()> {
     let backend = engine.backend(&ends.mapping)?;
@@ -53,9 +96,16 @@ fn start_listening(address: SocketAddr, engine: Engine, job: &Job, ends: &Ends) 
 
 pub fn dump(args: DumpArgs, stop: &Stop) -> Result<()> {
     let from = &args.source.from;
-    let backend = Engine::of(Some(from), None)?.backend_with(&Mapping::default(), &args.hive)?;
+    let engine = Engine::of(Some(from), None)?;
+    let mut backend = engine.backend_with(&Mapping::default(), &args.hive)?;
     let mut job = new_job(&args.identity, from, stop)?;
     job.scope = args.scope.into();
+    if let Some(postgres) = with_policy_lock(engine, &Mapping::default(), args.lock)? {
+        ask_before_widening(&job, args.lock, || {
+            postgres.policy_at_stake_in_dump(&args.out)
+        })?;
+        backend = Box::new(postgres);
+    }
     job.copy_limits = args.copy.into();
     watch::shown(&job, || backend.dump(&job, from, &args.out, args.compact))
 }

@@ -28,6 +28,7 @@ fn add_state(out: &mut Exposition<'_>, current: State) {
         State::CatchingUp,
         State::Following,
         State::Blocked,
+        State::CutOver,
         State::Stopped,
     ] {
         let word = state.to_string().replace(' ', "_");

@@ -101,7 +101,7 @@ pub struct Status {
     pub syncing: Vec<String>,
     /// Why the target is no working replica, however small its lag.
     #[serde(skip)]
-    pub unfit: Option<&'static str>,
+    pub unfit: Option<String>,
 }
 
 impl Status {

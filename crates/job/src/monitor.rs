@@ -22,6 +22,8 @@ pub enum State {
     CatchingUp,
     Following,
     Blocked,
+    /// The target is the application's, and nothing is written there.
+    CutOver,
     /// Only `verify` is ever in this state.
     Verifying,
     #[default]
@@ -35,6 +37,7 @@ impl std::fmt::Display for State {
             State::CatchingUp => "catching up",
             State::Following => "following",
             State::Blocked => "blocked",
+            State::CutOver => "cut over",
             State::Verifying => "verifying",
             State::Stopped => "stopped",
         })

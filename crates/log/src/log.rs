@@ -159,6 +159,11 @@ impl Log {
         self.state().bytes
     }
 
+    /// The size past which the log is full.
+    pub fn max_bytes(&self) -> u64 {
+        self.0.limits.max_bytes
+    }
+
     pub fn is_full(&self) -> bool {
         self.bytes() > self.0.limits.max_bytes
     }

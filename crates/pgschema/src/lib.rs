@@ -25,9 +25,11 @@ mod schema;
 mod select;
 mod statements;
 mod tasks;
+mod withhold;
 
 pub use control::{Change, ControlEvent};
 pub use reconcile::{Clearing, Completion, Reconciler};
 pub use record::{Column, FORMAT, Generated, Record, Table};
 pub use rehearsal::{Rehearsal, Step};
 pub use schema::{Ddl, FirstCopy, Roles, Schema, SchemaUpdate, Settings};
+pub use withhold::withhold;

@@ -116,6 +116,20 @@ impl Schema {
 }
 
 impl Record {
+    /// The OID and the modifier of a column's type on the source.
+    pub fn column_type(&self, attnum: i16) -> Option<(u32, i32)> {
+        let (oid, modifier, _) = self.relation()?.column(attnum)?.type_key;
+        Some((oid, modifier))
+    }
+
+    /// Whether two records' tables have the same columns, types and key, if they are of tables.
+    pub fn has_layout_of(&self, other: &Record) -> bool {
+        let table = self.table();
+        let mut columns = table.iter().flat_map(|table| &table.columns);
+        table == other.table()
+            && columns.all(|it| self.column_type(it.attnum) == other.column_type(it.attnum))
+    }
+
     /// The objects that it cannot exist without.
     pub fn requires(&self) -> impl Iterator<Item = ObjectId> {
         self.references()

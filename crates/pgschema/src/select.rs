@@ -64,7 +64,7 @@ impl Schema {
         !self.settings.scope.include.is_empty() && (whole.brought || !is_relation(whole))
     }
 
-    fn in_scope(&self, record: &Record) -> bool {
+    pub(crate) fn in_scope(&self, record: &Record) -> bool {
         let scope = &self.settings.scope;
         let paths: Vec<ObjectPath> = match (&record.def, self.schema_name(record)) {
             (Def::Schema, _) => return scope.contains(&ObjectPath::db(&record.name)),
@@ -97,7 +97,7 @@ impl Schema {
     }
 }
 
-fn is_relation(record: &Record) -> bool {
+pub(crate) fn is_relation(record: &Record) -> bool {
     record.relkind().is_some_and(|relkind| relkind != 'c')
 }
 

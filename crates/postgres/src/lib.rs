@@ -20,12 +20,13 @@ use txferry_core::Result;
 use txferry_job::{Backend, Difference, EventQuery, Finding, Job, ListedEvent, Status};
 use txferry_pgwire::ConnInfo;
 
-pub use commands::cutover::{Report as CutoverReport, Terms as CutoverTerms};
+pub use commands::cutover::{Report as CutoverReport, Terms as CutoverTerms, Undone};
+pub use commands::policy::PolicyLock;
 pub use commands::run::Options;
 pub use txferry_pgschema::Roles;
 
 use crate::commands::{
-    cutover, doctor, dump, events, load, remove, resync, run, skip, status, verify,
+    cutover, doctor, dump, events, load, policy, remove, resync, run, skip, status, verify,
 };
 
 #[derive(Clone, Debug, Default)]
@@ -52,9 +53,22 @@ impl Postgres {
         )
     }
 
-    /// Lets the source take writes again. Returns whether it was blocking them.
-    pub fn undo_cutover(&self, job: &Job, from: &str) -> Result<bool> {
-        cutover::undo(job, &ConnInfo::parse(from)?)
+    /// Lets the source take writes again.
+    pub fn undo_cutover(&self, job: &Job, from: &str, to: Option<&str>) -> Result<Undone> {
+        let to = to.map(ConnInfo::parse).transpose()?;
+        cutover::undo(job, &ConnInfo::parse(from)?, to.as_ref())
+    }
+
+    /// The policy that a `run` without any would widen, in words.
+    pub fn policy_at_stake_in_run(&self, job: &Job, to: &str) -> Result<Option<String>> {
+        let mut target = server::session::target(&ConnInfo::parse(to)?, &job.stop)?;
+        let stored = state::store::read(&mut target, &job.name)?;
+        Ok(stored.and_then(|stored| policy::would_widen(&stored.setup)))
+    }
+
+    /// The policy that a `dump` without any would widen, in words.
+    pub fn policy_at_stake_in_dump(&self, place: &str) -> Result<Option<String>> {
+        Ok(dump::last_setup(place)?.and_then(|setup| policy::would_widen(&setup)))
     }
 
     /// Sets an object aside. Returns its name, and those of the objects that go with it.
@@ -92,7 +106,12 @@ impl Backend for Postgres {
     }
 
     fn dump(&self, job: &Job, from: &str, place: &str, compact: bool) -> Result<()> {
-        dump::dump(job, &ConnInfo::parse(from)?, place, compact)
+        let request = dump::Request {
+            place,
+            compact,
+            policy_lock: self.options.policy_lock,
+        };
+        dump::dump(job, &ConnInfo::parse(from)?, request)
     }
 
     fn load(&self, job: &Job, place: &str, to: &str, prune: bool) -> Result<()> {

@@ -27,13 +27,24 @@ pub fn log_takes_over(target_down_for: Option<Duration>, log_bytes: u64) -> bool
 
 /// The transactions in the log that are prepared and have not ended.
 ///
-/// The log is read for them only when it takes over, and each event only once.
+/// The log is read for them only when it takes over or has grown large, and each event only once.
 #[derive(Default)]
 pub struct OpenPrepares {
     next: EventId,
     position: Position,
-    /// For each transaction, its prepare and the position before that.
-    prepares: BTreeMap<SourceTxnId, (EventId, Position)>,
+    /// The first event of each transaction that is neither prepared nor ended.
+    opened: BTreeMap<SourceTxnId, EventId>,
+    prepares: BTreeMap<SourceTxnId, OpenPrepare>,
+}
+
+#[derive(Clone, Copy)]
+pub struct OpenPrepare {
+    pub txn: SourceTxnId,
+    /// Its first and its last event.
+    pub opened: EventId,
+    pub prepared: EventId,
+    /// A position from which the source would send it again.
+    before: Position,
 }
 
 impl OpenPrepares {
@@ -41,15 +52,22 @@ impl OpenPrepares {
     pub fn sync(&mut self, log: &Log) -> Result<Position> {
         let synced = log.sync()?;
         self.read(log)?;
-        let before_prepares = self.prepares.values().map(|(_, before)| *before);
+        let before_prepares = self.prepares.values().map(|prepare| prepare.before);
         Ok(before_prepares.fold(synced, Ord::min))
+    }
+
+    /// Those whose events are all in the log.
+    pub fn whole(&mut self, log: &Log) -> Result<Vec<OpenPrepare>> {
+        self.read(log)?;
+        let is_whole = |prepare: &OpenPrepare| prepare.opened >= log.first_id();
+        Ok(self.prepares.values().copied().filter(is_whole).collect())
     }
 
     fn read(&mut self, log: &Log) -> Result<()> {
         loop {
             // The loader prunes only the events of transactions that have ended.
             let first = log.first_id();
-            self.prepares.retain(|_, (prepare, _)| *prepare >= first);
+            self.prepares.retain(|_, prepare| prepare.prepared >= first);
             self.next = self.next.max(first);
             let frame = match log.frame(self.next) {
                 Ok(Some(frame)) => frame,
@@ -67,10 +85,27 @@ impl OpenPrepares {
 
     fn accept(&mut self, id: EventId, event: &Event) {
         match event.kind {
+            Kind::OpenTxn => {
+                self.opened.insert(event.txn, id);
+            }
+            Kind::Resume => self.opened.clear(),
             Kind::PrepareTxn => {
-                self.prepares.insert(event.txn, (id, self.position));
+                // One that was logged again stands after later commits, which tell nothing of it.
+                let before = match self.prepares.get(&event.txn) {
+                    _ if event.position > self.position => self.position,
+                    Some(earlier) => earlier.before,
+                    None => Position(0),
+                };
+                let prepare = OpenPrepare {
+                    txn: event.txn,
+                    opened: self.opened.remove(&event.txn).unwrap_or_default(),
+                    prepared: id,
+                    before,
+                };
+                self.prepares.insert(event.txn, prepare);
             }
             Kind::CommitTxn | Kind::AbortTxn => {
+                self.opened.remove(&event.txn);
                 self.prepares.remove(&event.txn);
             }
             _ => {}

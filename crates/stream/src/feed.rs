@@ -13,6 +13,7 @@ use txferry_log::Log;
 
 use crate::confirmation::{self, OpenPrepares};
 use crate::payload::Time;
+use crate::relog::Relogger;
 use crate::schedule::Phase;
 
 /// What the capture tells the loader.
@@ -115,6 +116,7 @@ pub fn open(log: Log, now: Instant) -> (FeedWriter, FeedReader) {
         log: log.clone(),
         messages: messages.clone(),
         prepares: OpenPrepares::default(),
+        relogger: Relogger::default(),
     };
     (writer, FeedReader { log, messages })
 }
@@ -124,6 +126,7 @@ pub struct FeedWriter {
     log: Log,
     messages: Arc<Messages>,
     prepares: OpenPrepares,
+    relogger: Relogger,
 }
 
 impl FeedWriter {
@@ -144,6 +147,22 @@ impl FeedWriter {
         drop(delivered);
         self.log.append(delivery.block)?;
         Ok(())
+    }
+
+    /// Logs the prepared transactions again if they hold much of the log back. This may come only
+    /// between two deliveries, and not within a transaction that is sent whole.
+    pub fn relog_prepared(&mut self) -> Result<()> {
+        let feedback = *self.messages.feedback.lock();
+        // The log of a loader that is behind would be no shorter for it.
+        if !self.relogger.is_due(&self.log) || feedback.loader != LoaderState::Waiting {
+            return Ok(());
+        }
+        let prepares = self.prepares.whole(&self.log)?;
+        let Self { log, messages, .. } = self;
+        self.relogger.relog(log, &prepares, |block| {
+            messages.delivered.lock().end = EventId(log.next_id().0 + u64::from(block.count()));
+            log.append(block).map(|_| ())
+        })
     }
 
     /// Says that the frames of a dump follow, up to the event before `end`.

@@ -48,6 +48,9 @@ pub struct Description {
     /// The columns that name an old row, unless it is sent whole.
     #[serde(default)]
     pub key: Vec<usize>,
+    /// The OID and the modifier of each column's type. Older logs and dumps have none.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub types: Vec<(u32, i32)>,
 }
 
 /// Something that the source did and txferry cannot carry.
@@ -133,7 +136,7 @@ pub fn continues_command(event: &Event) -> bool {
 }
 
 /// Microseconds since 1970: the payload of each event that has a position.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Time(pub i64);
 
 impl Time {

@@ -175,24 +175,29 @@ impl<'a> Reader<'a> {
     }
 
     fn relation(&mut self) -> Option<Content<'a>> {
-        const TYPE_AND_MODIFIER: usize = 8;
         let table = self.u32()?;
         let path = ObjectPath::table(self.name()?, self.name()?);
         let has_full_identity = self.byte()? == b'f';
         let count = u16::from_be_bytes(self.array()?);
         let mut columns = Vec::new();
         let mut key = Vec::new();
+        let mut types = Vec::new();
         for column in 0..usize::from(count) {
             let is_in_identity = self.byte()? & 1 == 1;
             if is_in_identity && !has_full_identity {
                 key.push(column);
             }
             columns.push(self.name()?);
-            self.skip(TYPE_AND_MODIFIER)?;
+            types.push((self.u32()?, i32::from_be_bytes(self.array()?)));
         }
         Some(Content::Relation {
             table,
-            description: Description { path, columns, key },
+            description: Description {
+                path,
+                columns,
+                key,
+                types,
+            },
         })
     }
 

@@ -163,7 +163,14 @@ impl Sequencer {
     fn prepare(&mut self, id: EventId, event: &Event) {
         if let Some(txn) = self.open.get_mut(&event.txn) {
             txn.events.push(id);
-            txn.prepared_after = Some(self.position.max(self.loaded.resume));
+            // One that was logged again stands after later commits, which tell nothing of it.
+            let is_in_order = event.position > self.position;
+            let before = if is_in_order {
+                self.position
+            } else {
+                Position(0)
+            };
+            txn.prepared_after = Some(before.max(self.loaded.resume));
         }
     }
 

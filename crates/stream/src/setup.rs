@@ -6,7 +6,9 @@ use txferry_core::{Error, Result, Scope};
 use txferry_pgschema::install::Installed;
 use txferry_pgschema::{Roles, Settings};
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+use crate::lineage::Incarnation;
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Setup {
     /// The source database's identity.
     pub source: String,
@@ -24,6 +26,18 @@ pub struct Setup {
     /// The target's schema is its owner's.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub rows_only: bool,
+    /// Later commands keep the scope unless they unlock it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub policy_is_locked: bool,
+    /// The run of the source's server that the changes were last read from.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub incarnation: Option<Incarnation>,
+    /// The versions of the catalog rows that make the source send everything.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub seal: Option<String>,
+    /// Without event triggers, a digest of the source's catalog as the target has it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub catalog: Option<String>,
 }
 
 impl Setup {

@@ -5,6 +5,7 @@ use txferry_core::Error;
 use txferry_pgschema::{Column, Generated, Record, Schema};
 
 use crate::catalog::Catalog;
+use crate::payload::Description;
 use crate::setup::Setup;
 
 #[derive(Debug)]
@@ -50,7 +51,20 @@ impl Shape {
     }
 
     pub(crate) fn has_same_layout(&self, other: &Shape) -> bool {
-        self.columns == other.columns && self.key == other.key
+        self.columns == other.columns && self.key == other.key && self.types().eq(other.types())
+    }
+
+    fn types(&self) -> impl Iterator<Item = (u32, i32)> {
+        let columns = self.columns.iter();
+        columns.map(|column| self.record.column_type(column.attnum).unwrap_or_default())
+    }
+
+    /// Whether the source's rows have these columns. Two types may well read one another's bytes,
+    /// so nothing else would notice a change of type.
+    pub(crate) fn fits(&self, described: &Description) -> bool {
+        let names = self.columns.iter().map(|column| &column.name);
+        let mut types = self.types().zip(&described.types);
+        names.eq(&described.columns) && types.all(|(known, sent)| known == *sent || known == (0, 0))
     }
 }
 

@@ -10,6 +10,7 @@ use txferry_job::MapEntry;
 
 use crate::batch::Checkpoint;
 use crate::catalog::TxnState;
+use crate::lineage::Landmark;
 use crate::model::{Model, SchemaChange};
 use crate::netting::Order;
 use crate::netting::rows::NetRows;
@@ -26,6 +27,8 @@ pub struct Progress {
     pub checkpoint: Checkpoint,
     /// When the source was at that checkpoint.
     pub current_at: Time,
+    /// The last commit that the target may hold changes of.
+    pub last_commit: Landmark,
     pub events_read: u64,
     pub events_nullified: u64,
     pub decodes_cut_short: u64,

@@ -11,9 +11,11 @@ use txferry_core::event::{Block, Event, Kind};
 use txferry_core::{Error, ObjectId, Position, Result, Scope, SourceTxnId};
 use txferry_pgschema::{Change, ControlEvent};
 
+use crate::lineage::Landmark;
 use crate::payload::{OWN_TXN, Payload, Time, Unsupported};
 use crate::pgoutput::{self, Content, Message};
 use crate::row::RowChange;
+use crate::screen::Screen;
 
 const OWN_SCHEMA: &str = "txferry";
 const ROWS_PREFIX: &[u8] = b"txferry";
@@ -37,21 +39,30 @@ pub struct Translator {
     pub schema_changed: bool,
     /// How many transactions have ended.
     pub commits: u64,
+    /// The last end of a transaction that the source would send again.
+    pub last_end: Landmark,
+    /// The replication's name.
+    pub replication: String,
+    /// Set if the scope leaves something out.
+    pub screen: Option<Screen>,
     notes_table: Option<u32>,
     own_tables: HashSet<u32>,
     current: Option<Current>,
-    /// The streams that are open on this connection, each with the span that it is in.
-    streams: HashMap<SourceTxnId, Option<Span>>,
+    /// The streams that are open on this connection, each as its last block has left it.
+    streams: HashMap<SourceTxnId, Current>,
     /// The streams that the server still sends although their abort is logged.
     silenced: HashSet<SourceTxnId>,
 }
 
 /// The transaction whose changes are arriving.
+#[derive(Clone, Copy, Default)]
 struct Current {
     txn: SourceTxnId,
     streamed: bool,
     /// One that turns out to hold nothing is never opened.
     opened: bool,
+    /// Whether the source has sent anything of it, even if that was passed over.
+    has_content: bool,
     span: Option<Span>,
 }
 
@@ -102,6 +113,11 @@ impl Translator {
         !self.streams.is_empty()
     }
 
+    /// Whether a new connection would have to log some open transaction again.
+    pub fn has_logged_streams(&self) -> bool {
+        self.streams.values().any(|stream| stream.opened)
+    }
+
     /// Takes the source's next message.
     #[inline]
     pub fn accept(&mut self, bytes: &[u8]) -> Result<()> {
@@ -115,9 +131,7 @@ impl Translator {
             Message::Begin { xid } => {
                 self.current = Some(Current {
                     txn: self.widen(xid),
-                    streamed: false,
-                    opened: false,
-                    span: None,
+                    ..Current::default()
                 });
             }
             Message::StreamStart { xid, first } => self.start_stream(xid, first),
@@ -125,7 +139,7 @@ impl Translator {
                 if let Some(current) = self.current.take()
                     && let Some(kept) = self.streams.get_mut(&current.txn)
                 {
-                    *kept = current.span;
+                    *kept = current;
                 }
             }
             Message::StreamAbort { xid, subxid } => self.abort_stream(xid, subxid),
@@ -142,18 +156,21 @@ impl Translator {
 
     fn start_stream(&mut self, xid: u32, first: bool) {
         let txn = self.widen(xid);
-        if first {
-            self.block.push(Event::new(Kind::OpenTxn, txn));
-            self.streams.insert(txn, None);
-            self.unended.insert(txn);
-        }
-        let span = self.streams.get(&txn).copied().flatten();
-        self.current = Some(Current {
+        let mut stream = Current {
             txn,
             streamed: true,
             opened: true,
-            span,
-        });
+            ..Current::default()
+        };
+        if first {
+            // One that is in the log already must void its earlier events, whatever it holds now.
+            stream.opened = self.unended.contains(&txn);
+            if stream.opened {
+                self.block.push(Event::new(Kind::OpenTxn, txn));
+            }
+            self.streams.insert(txn, stream);
+        }
+        self.current = Some(self.streams.get(&txn).copied().unwrap_or(stream));
     }
 
     fn abort_stream(&mut self, xid: u32, subxid: u32) {
@@ -161,8 +178,11 @@ impl Translator {
         if xid == subxid {
             self.abort(txn);
             self.silenced.remove(&txn);
-        } else if let Some(span) = self.streams.get_mut(&txn) {
-            span.take_if(|span| span.subxid == subxid);
+        } else if let Some(stream) = self.streams.get_mut(&txn) {
+            stream.span.take_if(|span| span.subxid == subxid);
+            if !stream.opened {
+                return;
+            }
             self.block.push(Event {
                 subtxn: SourceTxnId(subxid.into()),
                 ..Event::new(Kind::AbortSubtxn, txn)
@@ -189,7 +209,7 @@ impl Translator {
         position: Position,
         time: Time,
     ) -> Result<()> {
-        let current = self.current.take();
+        let mut current = self.current.take();
         let txn = xid
             .map(|xid| self.widen(xid))
             .or(current.as_ref().map(|current| current.txn));
@@ -198,11 +218,17 @@ impl Translator {
         let knows_streams =
             !(self.streams.is_empty() && self.unended.is_empty() && self.silenced.is_empty());
         if knows_streams {
+            current = current.or(self.streams.remove(&txn));
             self.streams.remove(&txn);
             self.unended.remove(&txn);
             if self.silenced.remove(&txn) {
                 return Ok(());
             }
+        }
+        let is_empty_stream = kind == Kind::CommitTxn
+            && current.is_some_and(|current| current.streamed && !current.has_content);
+        if txn != OWN_TXN && !is_empty_stream {
+            self.last_end = Landmark { position, time };
         }
         if current.is_some_and(|current| !current.opened) {
             // An empty transaction only moves the position, unless it is prepared and so will be
@@ -240,7 +266,11 @@ impl Translator {
 
     #[inline]
     fn content(&mut self, subxid: u32, content: Content) -> Result<()> {
-        let span = self.current.as_ref().and_then(|current| current.span);
+        let mut span = None;
+        if let Some(current) = &mut self.current {
+            current.has_content = true;
+            span = current.span;
+        }
         let in_script = matches!(
             span,
             Some(Span {
@@ -254,7 +284,7 @@ impl Translator {
                 kind,
                 table,
                 payload,
-            } if !self.own_tables.contains(&table) => {
+            } if self.carries_rows(table) => {
                 self.push(kind, subxid, ObjectId(table.into()), payload)
             }
             Content::Row {
@@ -268,7 +298,10 @@ impl Translator {
             }
             Content::Relation { table, description } => {
                 self.own_tables.remove(&table);
-                if in_script {
+                if let Some(screen) = &mut self.screen {
+                    screen.describe(ObjectId(table.into()), &description.path);
+                }
+                if in_script || !self.carries_rows(table) {
                     return Ok(());
                 }
                 self.put(
@@ -278,7 +311,7 @@ impl Translator {
                 )
             }
             Content::Truncate { mut tables } => {
-                tables.retain(|table| !self.own_tables.contains(table));
+                tables.retain(|table| self.carries_rows(*table));
                 for table in tables {
                     self.push(Kind::Truncate, subxid, ObjectId(table.into()), &[])?;
                 }
@@ -302,11 +335,32 @@ impl Translator {
         }
     }
 
+    #[inline]
+    fn carries_rows(&self, table: u32) -> bool {
+        let passes = |screen: &Screen| screen.passes_rows(ObjectId(table.into()));
+        !self.own_tables.contains(&table) && self.screen.as_ref().is_none_or(passes)
+    }
+
+    fn carries_reload(&self, table: u32) -> bool {
+        let passes = |screen: &Screen| screen.passes_reload(ObjectId(table.into()));
+        self.screen.as_ref().is_none_or(passes)
+    }
+
+    /// Whether the scope has any use for an object.
+    pub fn carries(&self, id: ObjectId) -> bool {
+        (self.screen.as_ref()).is_none_or(|screen| screen.passes_object(id))
+    }
+
     fn control_event(&mut self, subxid: u32, payload: &[u8]) -> Result<()> {
         const BODY_COLUMN: usize = 1;
         let row = RowChange::decode(Kind::Insert, payload)?.new;
         let body = row.and_then(|row| row.cells().nth(BODY_COLUMN)?.value());
         match ControlEvent::parse(&txferry_pgwire::decode(body.unwrap_or_default()))? {
+            ControlEvent::RowsBegin { table } | ControlEvent::RowsEnd { table }
+                if !self.carries_reload(table) =>
+            {
+                self.set_span(None)
+            }
             ControlEvent::Command(changes) => {
                 self.put_changes(subxid, changes, Changes::StartCommand)
             }
@@ -327,9 +381,14 @@ impl Translator {
             })),
             ControlEvent::ScriptEnd => self.set_span(None),
             ControlEvent::Unsupported {
+                replication: Some(name),
+                ..
+            } if name != self.replication => Ok(()),
+            ControlEvent::Unsupported {
                 message,
                 stops_load,
                 objects,
+                ..
             } => {
                 // A trigger that has failed may not have sent the end of its span.
                 if stops_load {
@@ -359,7 +418,10 @@ impl Translator {
         self.put_changes(0, records, Changes::ContinueCommand)
     }
 
-    fn put_changes(&mut self, subxid: u32, changes: Vec<Change>, first: Changes) -> Result<()> {
+    fn put_changes(&mut self, subxid: u32, mut changes: Vec<Change>, first: Changes) -> Result<()> {
+        if let Some(screen) = &mut self.screen {
+            screen.command(&mut changes);
+        }
         let mut starts_command = first == Changes::StartCommand;
         self.schema_changed = true;
         for change in changes {
@@ -383,9 +445,7 @@ impl Translator {
     pub fn begin_own(&mut self) {
         self.current = Some(Current {
             txn: OWN_TXN,
-            streamed: false,
-            opened: false,
-            span: None,
+            ..Current::default()
         });
     }
 
@@ -404,6 +464,9 @@ impl Translator {
         if !current.opened {
             current.opened = true;
             self.block.push(Event::new(Kind::OpenTxn, current.txn));
+            if current.streamed {
+                self.unended.insert(current.txn);
+            }
         }
         if !self.silenced.contains(&current.txn) {
             let subtxn = SourceTxnId(if subxid == current.txn.0 as u32 {

@@ -26,7 +26,7 @@ pub fn status(hive: &Hive, job: &Job, from: &str, to: &str) -> Result<Status> {
         ..Status::default()
     };
     if checkpoint.cursor.needs_bootstrap {
-        status.unfit = Some(Status::NOT_COPIED);
+        status.unfit = Some(Status::NOT_COPIED.to_owned());
     }
     checkpoint.expect_source(&source.identity()?)?;
     match lag_seconds(&mut source, &checkpoint) {

@@ -13,6 +13,7 @@ use txferry_pgwire::Conn;
 use txferry_stream::feed::Pace;
 
 use super::Capture;
+use crate::server::{session, standbys};
 use crate::state::slot::Slot;
 
 /// A backlog up to this size is read in one slice, and so nullified as one batch.
@@ -22,6 +23,7 @@ const FIRST_SLICE_BYTES: u64 = 16 << 20;
 const MAX_SLICE_BYTES: u64 = 512 << 20;
 /// A slice whose WAL ends in this much without a commit has stopped within a long transaction.
 const LONG_TRANSACTION_BYTES: u64 = 8 << 20;
+const STANDBY_PATIENCE: Duration = Duration::from_secs(3);
 const CONFIRM_INTERVAL: Duration = Duration::from_secs(10);
 
 /// Whether a backlog could be read in slices.
@@ -29,6 +31,8 @@ const CONFIRM_INTERVAL: Duration = Duration::from_secs(10);
 pub(super) enum Slices {
     Read,
     NoSpareSlot,
+    /// A copy of a slot is not held back by `synchronized_standby_slots`, as the slot itself is.
+    StandbyIsBehind,
 }
 
 /// How to read the next slice.
@@ -76,7 +80,9 @@ impl Capture<'_> {
     ) -> Result<()> {
         match self.read_slices(conn, goal, pace)? {
             Slices::Read => Ok(()),
-            Slices::NoSpareSlot => self.follow(conn, Some(goal)),
+            // The caller goes on to follow, and loads what the standby has meanwhile.
+            Slices::StandbyIsBehind if self.follows => Ok(()),
+            Slices::NoSpareSlot | Slices::StandbyIsBehind => self.follow(conn, Some(goal)),
         }
     }
 
@@ -87,6 +93,10 @@ impl Capture<'_> {
         goal: Position,
         pace: Pace,
     ) -> Result<Slices> {
+        let is_on_standbys = || Ok(standbys::behind(conn, goal)?.is_none());
+        if !session::wait_until(&self.job.stop, STANDBY_PATIENCE, is_on_standbys)? {
+            return Ok(Slices::StandbyIsBehind);
+        }
         let Some(mut copy) = self.copy_slot(conn)? else {
             return Ok(Slices::NoSpareSlot);
         };

@@ -4,12 +4,14 @@
 use std::time::{Duration, Instant};
 
 use txferry_core::{Error, Position, Result};
-use txferry_pgwire::{Conn, StreamMessage, format_lsn, ident, literal};
+use txferry_pgwire::{Conn, StreamMessage};
 use txferry_stream::feed::Pace;
 use txferry_stream::payload::Time;
 
-use super::{Capture, stream_by};
-use crate::server::{sequences, session};
+use super::confirm::Confirmer;
+use super::{Capture, expect_incarnation, stream_by};
+use crate::server::{sequences, session, standbys};
+use crate::state::{seal, slot};
 
 const TICK: Duration = Duration::from_secs(1);
 /// A source that says nothing for this long is taken to be gone.
@@ -25,6 +27,9 @@ const STREAMED_MEGABYTES: u64 = 2;
 
 struct Stream {
     conn: Conn,
+    confirmer: Confirmer,
+    /// Where a standby holds the stream back, and for how many ticks it has.
+    stalled: (Position, u32),
     /// The server has sent all that ended up to here.
     head: Position,
     heard_at: Instant,
@@ -60,7 +65,10 @@ impl Capture<'_> {
         loop {
             let bytes = self.receive(&mut stream, pace)?;
             if Instant::now() >= stream.next_tick {
-                self.confirm(&mut stream)?;
+                self.confirm(conn, &mut stream)?;
+                if conn.version() >= 17 {
+                    self.watch_standbys(conn, &mut stream)?;
+                }
                 stream.next_tick = Instant::now() + TICK;
                 stream.is_tick_due = true;
             }
@@ -70,7 +78,9 @@ impl Capture<'_> {
             }
             self.out.flush(pace)?;
             if following == Following::Ends {
-                return stream.conn.end_copy_both();
+                stream.conn.end_copy_both()?;
+                let withheld = stream.confirmer.withheld();
+                return withheld.map_or(Ok(()), |position| self.slot.advance(conn, position));
             }
             if rate.is_busy(bytes) {
                 self.job.stop.sleep(BUSY_PAUSE)?;
@@ -84,11 +94,34 @@ impl Capture<'_> {
     }
 
     /// Tells the source what it may discard, and asks how far it has read.
-    fn confirm(&mut self, stream: &mut Stream) -> Result<()> {
-        let confirmed = self.out.sink.confirmable()?.min(self.position());
-        stream
-            .conn
-            .send_status(self.received(stream).0, confirmed.0, true)
+    fn confirm(&mut self, conn: &mut Conn, stream: &mut Stream) -> Result<()> {
+        let confirmable = self.out.sink.confirmable()?.min(self.position());
+        let received = self.received(stream);
+        (stream.confirmer).confirm(conn, &mut stream.conn, received, confirmable)
+    }
+
+    /// Says so when a standby holds the stream back. A job that ends by itself gives up in the end.
+    fn watch_standbys(&mut self, conn: &mut Conn, stream: &mut Stream) -> Result<()> {
+        const WARN_AFTER_TICKS: u32 = 5;
+        const GIVE_UP_AFTER_TICKS: u32 = 60;
+        let received = self.received(stream);
+        let (head, _) = slot::head(conn)?;
+        let (since, ticks) = stream.stalled;
+        let slots = standbys::behind(conn, head)?.filter(|_| since == received);
+        let Some(slots) = slots else {
+            stream.stalled = (received, 0);
+            return Ok(());
+        };
+        stream.stalled = (received, ticks + 1);
+        let message = standbys::waiting_for(&slots);
+        let help = "start that standby, or take its slot out of the setting";
+        if ticks >= GIVE_UP_AFTER_TICKS && self.job.until_caught_up {
+            return Err(Error::failed(message).with_help(help));
+        }
+        if ticks == WARN_AFTER_TICKS {
+            tracing::warn!("{message}; {help}");
+        }
+        Ok(())
     }
 
     /// Adds txferry's own events, which may stand only between the source's transactions.
@@ -122,23 +155,17 @@ impl Capture<'_> {
 
     fn start_stream(&mut self) -> Result<Stream> {
         let mut conn = session::replication(self.info, &self.job.stop)?;
+        expect_incarnation(&mut conn, self.setup.incarnation)?;
         stream_by(&mut conn, STREAMED_MEGABYTES)?;
         conn.set_receive_buffer(RECEIVE_BUFFER_BYTES);
-        let options = self.plugin_options(conn.version());
-        let options: Vec<_> = options
-            .iter()
-            .map(|(name, value)| format!("{name} {}", literal(value)))
-            .collect();
-        let slot = ident(&self.slot.name);
-        let from = format_lsn(self.position().0);
-        conn.start_copy_both(&format!(
-            "START_REPLICATION SLOT {slot} LOGICAL {from} ({})",
-            options.join(", ")
-        ))?;
+        let plugin = self.plugin(conn.version());
+        conn.start_copy_both(&plugin.start_replication(&self.slot, self.position()))?;
         self.out.events.resume();
         let now = Instant::now();
         Ok(Stream {
             conn,
+            confirmer: Confirmer::new(),
+            stalled: Default::default(),
             head: Position(0),
             heard_at: now,
             next_tick: now,
@@ -183,7 +210,7 @@ impl Capture<'_> {
         Ok(bytes)
     }
 
-    /// The following ends if there is a new backlog.
+    /// The following ends if there is a new backlog, or if the slot has to be moved through SQL.
     fn tick(&mut self, conn: &mut Conn, stream: &mut Stream) -> Result<Following> {
         /// Reading sequences takes at most this share of the time, however many there are.
         const SEQUENCE_SHARE: u32 = 20;
@@ -195,6 +222,7 @@ impl Capture<'_> {
         }
         let asked_at = Time::now();
         let head = self.read_head(conn)?;
+        seal::expect_unbroken(conn, &self.job.name, &self.setup)?;
         stream.probe.get_or_insert((head, asked_at));
         if let Some(values) = values {
             stream.sequences_due = started + started.elapsed() * SEQUENCE_SHARE;
@@ -207,7 +235,8 @@ impl Capture<'_> {
 
         let commits = self.out.events.commits - stream.commits_at_tick;
         stream.commits_at_tick = self.out.events.commits;
-        if self.has_new_backlog(head, commits) {
+        let has_open_txns = self.out.events.has_logged_streams();
+        if self.has_new_backlog(head, commits) || stream.confirmer.wants_pause(has_open_txns) {
             return Ok(Following::Ends);
         }
         Ok(Following::GoesOn)
@@ -218,7 +247,7 @@ impl Capture<'_> {
         const BACKLOG_BYTES: u64 = 64 << 20;
         const BACKLOG_COMMITS: u64 = 1000;
         let is_behind = head.0.saturating_sub(self.position().0) > BACKLOG_BYTES;
-        is_behind && commits_since_tick > BACKLOG_COMMITS && !self.out.events.has_open_streams()
+        is_behind && commits_since_tick > BACKLOG_COMMITS && !self.out.events.has_logged_streams()
     }
 }
 

@@ -5,8 +5,12 @@
 //! what was half sent is sent again.
 
 mod backlog;
+mod confirm;
+mod lineage;
 mod live;
+mod plugin;
 mod preview;
+pub mod screening;
 mod sink;
 mod slice;
 mod table_sync;
@@ -17,18 +21,25 @@ use serde::{Deserialize, Serialize};
 use txferry_core::{Error, ErrorKind, ObjectId, Position, Result, SourceTxnId};
 use txferry_job::Job;
 use txferry_pgwire::sqlstate::{OBJECT_IN_USE, UNDEFINED_FUNCTION};
-use txferry_pgwire::{Conn, ConnInfo, format_lsn, ident};
+use txferry_pgwire::{Conn, ConnInfo};
 use txferry_stream::feed::Pace;
+use txferry_stream::lineage::{Incarnation, Landmark};
 use txferry_stream::payload::{Payload, Time};
+use txferry_stream::screen::{Passed, Screen};
 use txferry_stream::setup::Setup;
 use txferry_stream::translate::Translator;
 
+pub use self::lineage::{Lineage, ends_before};
+use self::plugin::{Plugin, Streaming, Values};
 use self::sink::Outbox;
 pub use self::sink::Sink;
 pub use self::table_sync::SyncRequest;
-use crate::server::sequences;
+use crate::server::catalog::CatalogVersion;
 use crate::server::session::{self, End};
+use crate::server::{incarnation, sequences};
+use crate::state::seal;
 use crate::state::slot::{self, Slot};
+use crate::state::store::halt::{FORKED, TAMPERED};
 
 /// What a capture goes on from. Each increment of a dump stores one.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -42,13 +53,23 @@ pub struct ResumePoint {
     pub unended: BTreeSet<SourceTxnId>,
     /// The tables that the last table sync could not read.
     pub missed: BTreeSet<ObjectId>,
+    /// The last transaction that the source has sent, if that is known.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub last_end: Option<Landmark>,
+}
+
+/// The [`Error::code`] of a capture or a loader that cannot go on until all that a start checks has
+/// been checked again.
+pub const START_OVER: &str = "start over";
+
+pub fn start_over(reason: &str) -> Error {
+    Error::failed(reason).with_code(START_OVER)
 }
 
 pub struct Capture<'a> {
     job: &'a Job,
     info: &'a ConnInfo,
-    /// The source database's identity.
-    source: String,
+    setup: Setup,
     slot: Slot,
     out: Outbox<'a>,
     /// Whether the source is being asked for text.
@@ -57,6 +78,8 @@ pub struct Capture<'a> {
     follows: bool,
     sync_request: Option<SyncRequest>,
     missed: BTreeSet<ObjectId>,
+    /// The catalog of the last table sync, on a source without event triggers.
+    pub catalog: Option<CatalogVersion>,
     logged_sequences: sequences::Values,
     /// The connection that holds the source's lock, while it is not in use.
     conn: Option<Conn>,
@@ -65,28 +88,34 @@ pub struct Capture<'a> {
 const BLOCK_BYTES: usize = 256 << 10;
 
 impl<'a> Capture<'a> {
-    /// `conn` holds the source's lock, and has claimed the slot.
+    /// `conn` holds the source's lock, and has claimed the slot. The source has the history up to
+    /// `from`, and is the incarnation that `setup` names.
     pub fn new(
         job: &'a Job,
         info: &'a ConnInfo,
         conn: Conn,
         setup: &Setup,
         from: ResumePoint,
+        screen: Option<Screen>,
         sink: &'a mut dyn Sink,
     ) -> Self {
         let mut events = Translator::new(setup.installed.notes_table, from.position);
         events.needs_text = from.text;
         events.unended = from.unended;
+        events.last_end = from.last_end.unwrap_or_default();
+        events.replication.clone_from(&job.name);
+        events.screen = screen;
         Self {
             job,
             info,
-            source: setup.source.clone(),
+            setup: setup.clone(),
             slot: Slot::of(&setup.source, &job.name),
             out: Outbox::new(events, sink, job.stop.clone()),
             text: from.text,
             follows: !job.until_caught_up,
             sync_request: None,
             missed: from.missed,
+            catalog: None,
             logged_sequences: sequences::Values::default(),
             conn: Some(conn),
         }
@@ -109,7 +138,13 @@ impl<'a> Capture<'a> {
             text: events.needs_text,
             unended: events.unended.clone(),
             missed: self.missed.clone(),
+            last_end: Some(events.last_end).filter(|end| *end != Landmark::default()),
         }
+    }
+
+    /// What has gone through the screen, if there is one.
+    pub fn passed(&self) -> Option<&Passed> {
+        self.out.events.screen.as_ref().map(Screen::passed)
     }
 
     /// Reads all that was committed before the call, and then goes on for good unless the job is to
@@ -132,7 +167,7 @@ impl<'a> Capture<'a> {
                 self.out.events.needs_text = true;
             }
             if self.out.events.needs_text == self.text {
-                return Err(in_use_is_transient(error).context("source"));
+                return Err(explain(error));
             }
             tracing::info!(
                 "a column has no binary form that crosses servers, so values go as text"
@@ -152,10 +187,11 @@ impl<'a> Capture<'a> {
             return Ok(conn);
         }
         let mut conn = session::source(self.info, &self.job.stop)?;
-        if session::identity(&mut conn)? != self.source {
+        if session::identity(&mut conn)? != self.setup.source {
             return Err(Error::failed("the source is no longer the same database")
                 .with_help("check --from"));
         }
+        expect_incarnation(&mut conn, self.setup.incarnation)?;
         session::lock(&mut conn, End::Source, &self.job.name, &self.job.stop)?;
         self.slot
             .claim_from(&mut conn, self.position(), &self.job.stop)?;
@@ -173,10 +209,7 @@ impl<'a> Capture<'a> {
         loop {
             let head = self.read_head(conn)?;
             if head < self.position() {
-                let position = format_lsn(self.position().0);
-                return Err(slot::gap(format!(
-                    "its WAL ends before {position}, as if restored from a backup"
-                )));
+                return Err(lineage::ends_before(self.position()));
             }
             self.sync_tables(conn)?;
             if !self.follows {
@@ -208,6 +241,7 @@ impl<'a> Capture<'a> {
         let asked_at = Time::now();
         let goal = slot::durable_position(conn)?;
         self.read_backlog(conn, goal, Pace::Backlog)?;
+        seal::expect_unbroken(conn, &self.job.name, &self.setup)?;
         self.out.events.current_at = asked_at;
         self.find_aborts(conn)?;
         self.log_sequences(values)?;
@@ -252,7 +286,7 @@ impl<'a> Capture<'a> {
         }
         let changed: Vec<_> = values
             .iter()
-            .filter(|(id, now)| self.logged_sequences.get(id) != Some(now))
+            .filter(|(id, now)| self.logged_sequences.get(id) != Some(now) && events.carries(**id))
             .collect();
         if !changed.is_empty() {
             events.begin_own();
@@ -285,25 +319,30 @@ impl<'a> Capture<'a> {
         Ok(())
     }
 
-    fn plugin_options(&self, version: u32) -> Vec<(&'static str, String)> {
-        let has_two_phase = version >= 15;
-        let mut options = vec![
-            (
-                "proto_version",
-                if has_two_phase { "3" } else { "2" }.to_owned(),
-            ),
-            (
-                "publication_names",
-                ident(&format!("txferry_{}", self.job.name)),
-            ),
-            ("binary", (!self.text).to_string()),
-            ("streaming", "on".to_owned()),
-            ("messages", "true".to_owned()),
-        ];
-        if has_two_phase {
-            options.push(("two_phase", "on".to_owned()));
-        }
-        options
+    fn plugin(&self, version: u32) -> Plugin {
+        let values = if self.text {
+            Values::Text
+        } else {
+            Values::Binary
+        };
+        Plugin::new(&self.job.name, version, values, Streaming::On)
+    }
+}
+
+/// A server that has restarted, or is another, may have lost some of what was read.
+fn expect_incarnation(conn: &mut Conn, expected: Option<Incarnation>) -> Result<()> {
+    let now = incarnation::read(conn)?;
+    if expected.is_some_and(|expected| expected != now) {
+        return Err(start_over("the source has restarted or failed over"));
+    }
+    Ok(())
+}
+
+/// txferry's own refusals name the source already.
+fn explain(error: Error) -> Error {
+    match error.code() {
+        Some(START_OVER | FORKED | TAMPERED) => error,
+        _ => in_use_is_transient(error).context("source"),
     }
 }
 

@@ -5,6 +5,7 @@ use std::time::Duration;
 use txferry_core::{ErrorKind, Position, Result, Stop};
 use txferry_stream::feed::{Delivery, Pace};
 use txferry_stream::payload::Time;
+use txferry_stream::screen::Passed;
 use txferry_stream::translate::Translator;
 
 pub trait Sink: Send {
@@ -30,6 +31,14 @@ pub trait Sink: Send {
     fn remember_text(&mut self) -> Result<()> {
         Ok(())
     }
+
+    /// Hears that more has gone through the screen, before its events are delivered.
+    fn remember_passed(&mut self, _: &Passed) {}
+
+    /// Hears that the events so far end between two transactions, or two blocks of streamed ones.
+    fn rest(&mut self) -> Result<()> {
+        Ok(())
+    }
 }
 
 /// A translator, and the sink that takes its events a block at a time.
@@ -39,12 +48,15 @@ pub(super) struct Outbox<'a> {
     stop: Stop,
     /// The time of the last delivery.
     delivered: Time,
+    /// The size of what had gone through the screen then.
+    passed: Option<usize>,
 }
 
 impl<'a> Outbox<'a> {
     pub fn new(events: Translator, sink: &'a mut dyn Sink, stop: Stop) -> Self {
         Self {
             delivered: events.current_at,
+            passed: None,
             events,
             sink,
             stop,
@@ -55,6 +67,11 @@ impl<'a> Outbox<'a> {
     pub fn flush(&mut self, pace: Pace) -> Result<()> {
         while !self.sink.has_room() {
             self.stop.sleep(Duration::from_millis(50))?;
+        }
+        if let Some(screen) = &self.events.screen
+            && self.passed.replace(screen.passed().size()) != self.passed
+        {
+            self.sink.remember_passed(screen.passed());
         }
         let Translator {
             block, current_at, ..
@@ -73,6 +90,9 @@ impl<'a> Outbox<'a> {
             .map_err(|error| error.with_kind(ErrorKind::Failed))?;
         block.clear();
         self.delivered = *current_at;
+        if self.events.is_between_transactions() {
+            self.sink.rest()?;
+        }
         Ok(())
     }
 }

@@ -2,7 +2,7 @@
 //! little to do.
 
 use txferry_core::{Error, Position, Result};
-use txferry_pgwire::{Conn, format_lsn, literal};
+use txferry_pgwire::Conn;
 use txferry_stream::feed::Pace;
 
 use super::preview::Skipper;
@@ -94,16 +94,7 @@ impl Capture<'_> {
 
     /// Asks for a slot's messages up to `end`, which [`each_message`] then takes.
     fn ask(&self, conn: &mut Conn, slot: &Slot, end: Position) -> Result<()> {
-        let options = self.plugin_options(conn.version());
-        let options: String = options
-            .iter()
-            .map(|(name, value)| format!(", '{name}', {}", literal(value)))
-            .collect();
-        let name = literal(&slot.name);
-        let end = format_lsn(end.0);
-        let select = format!(
-            "select data from pg_logical_slot_get_binary_changes({name}, '{end}', null{options})"
-        );
+        let select = self.plugin(conn.version()).get_changes(slot, end);
         conn.start_copy_out(&format!(
             "set work_mem = '64MB'; copy ({select}) to stdout (format binary)"
         ))

@@ -11,11 +11,13 @@ use txferry_core::{Error, ObjectId, Result, Scope};
 use txferry_pgschema::{Change, Record, Schema, Settings, Table};
 use txferry_pgwire::Conn;
 use txferry_stream::feed::Pace;
-use txferry_stream::payload::Payload;
+use txferry_stream::payload::{Payload, Unsupported};
 
 use super::Capture;
 use super::backlog::Slices;
 use super::sink::Outbox;
+use crate::server::catalog::CatalogVersion;
+use crate::sync::bootstrap;
 use crate::sync::snapshot::{CopyRange, SlotSnapshot};
 
 const CHUNK_BYTES: usize = 1 << 20;
@@ -27,21 +29,41 @@ pub struct SyncRequest {
     /// What the dump holds. The tables that `scope` adds to it are synced too.
     pub held: Settings,
     pub scope: Scope,
+    /// Without event triggers, the catalog that the dump holds. The tables that have been made or
+    /// changed since are synced too.
+    pub catalog: Option<CatalogVersion>,
 }
 
 impl Capture<'_> {
     /// Does the table sync that was asked for, if one was. After a failure it is still due.
     pub(super) fn sync_tables(&mut self, conn: &mut Conn) -> Result<()> {
-        let Some(request) = self.sync_request.clone() else {
+        let Some(mut request) = self.sync_request.clone() else {
             return Ok(());
         };
-        let snapshot = SlotSnapshot::take(self.info, conn, None, self.job)?;
-        if self.read_slices(conn, snapshot.position, Pace::Backlog)? == Slices::NoSpareSlot {
-            return Err(
-                Error::failed("copying a table anew takes two spare replication slots").with_help(
-                    "raise max_replication_slots on the source, or drop slots that are not used",
-                ),
-            );
+        let snapshot = bootstrap::published_snapshot(self.job, self.info, conn, None, &self.setup)?;
+        match self.read_slices(conn, snapshot.position, Pace::Backlog)? {
+            Slices::Read => {}
+            Slices::NoSpareSlot => {
+                let help =
+                    "raise max_replication_slots on the source, or drop slots that are not used";
+                let message = "copying a table anew takes two spare replication slots";
+                return Err(Error::failed(message).with_help(help));
+            }
+            Slices::StandbyIsBehind => {
+                return Err(Error::transient(
+                    "a standby of synchronized_standby_slots is behind",
+                ));
+            }
+        }
+        if let Some(catalog) = &snapshot.catalog {
+            let earlier = request.catalog.take().unwrap_or_default();
+            let is_new =
+                |id: &&ObjectId| !earlier.stamps.is_empty() && !earlier.stamps.contains_key(id);
+            request.tables.extend(catalog.stamps.keys().filter(is_new));
+            request
+                .tables
+                .extend(catalog.changed_since(&earlier.stamps));
+            self.catalog = Some(catalog.clone());
         }
         self.missed = write_sync(&request, &snapshot, conn, &mut self.out)?;
         self.sync_request = None;
@@ -68,7 +90,24 @@ fn write_sync(
         record: record.clone(),
         reloaded: false,
     };
+    if let Some(table) = snapshot.unpublished.iter().find_map(|id| schema.name(*id)) {
+        return Err(bootstrap::unpublished(&table).with_help(
+            "`txferry doctor` says why: it needs a primary key, or txferry's role must own it",
+        ));
+    }
     out.events.begin_own();
+    // No DDL has told the loader that these tables' rows are to be replaced.
+    let has_rows = |id: &&ObjectId| schema.table(**id).is_some_and(|table| table.logged);
+    let objects: Vec<ObjectId> = request.tables.iter().filter(has_rows).copied().collect();
+    if snapshot.catalog.is_some() && !objects.is_empty() {
+        let trouble = Unsupported {
+            message: "the source's schema has changed".to_owned(),
+            stops_load: true,
+            objects,
+        };
+        out.events
+            .put(0, ObjectId(0), &Payload::Unsupported(trouble))?;
+    }
     out.events
         .put_sync_schema(request.scope.clone(), schema.records().map(put).collect())?;
 

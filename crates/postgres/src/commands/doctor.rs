@@ -3,14 +3,17 @@
 
 use txferry_core::Result;
 use txferry_job::{Finding, Findings, Job, Severity};
-use txferry_pgschema::{Record, Roles, Schema, install};
+use txferry_pgschema::{Record, Roles, Schema};
 use txferry_pgwire::sqlstate::INSUFFICIENT_PRIVILEGE;
 use txferry_pgwire::{Conn, ConnInfo};
 use txferry_stream::setup::{Setup, check_source};
 
+use crate::commands::cutover::handover;
 use crate::commands::run::Options;
+use crate::commands::{availability, policy, trust};
 use crate::server::session;
 use crate::state::fence::WriteFence;
+use crate::state::seal;
 use crate::state::slot::{self, Slot};
 use crate::state::store::{self, Stored};
 use crate::sync::preflight::Held;
@@ -45,12 +48,16 @@ pub fn doctor(
     if let Some(source) = &mut source {
         found.check(SEE_LOG, replication_right(job, from, source))?;
         found.check(SEE_LOG, source_state(source, &job.name))?;
+        found.check(SEE_LOG, availability::of_source(source))?;
         match &stored {
-            Some(stored) => found.check(SEE_LOG, existing_replication(job, source, stored))?,
+            Some(stored) => {
+                found.check(SEE_LOG, existing_replication(job, from, source, stored))?
+            }
             None => planned = check_new_source(&mut found, job, source, target.as_ref())?,
         }
     }
     if let Some(target) = &mut target {
+        found.check(SEE_LOG, availability::of_target(target))?;
         if stored.is_none() {
             found.check(SEE_LOG, check_new_target(job, to, target, planned, options))?;
         }
@@ -184,18 +191,24 @@ fn old_transactions(kind: &str, names: &str) -> Finding {
 }
 
 /// Checks the source for a replication that has been set up already.
-fn existing_replication(job: &Job, source: &mut Conn, stored: &Stored) -> Result<Vec<Finding>> {
+fn existing_replication(
+    job: &Job,
+    from: &ConnInfo,
+    source: &mut Conn,
+    stored: &Stored,
+) -> Result<Vec<Finding>> {
     let setup = &stored.setup;
     check_source(&job.name, setup, &session::identity(source)?)?;
     if stored.copied {
         let slot = Slot::of(&setup.source, &job.name);
-        if slot.state(source)?.is_none_or(|state| state.lost) {
+        let Some(state) = slot.state(source)?.filter(|state| !state.lost) else {
             return Err(slot::gap(format!(
                 "the source no longer has the replication slot {}",
                 slot.name
             )));
-        }
-        install::check(source, &job.name, &setup.installed)?;
+        };
+        seal::expect_installed(source, &job.name, setup)?;
+        trust::expect_trusted(job, from, source, stored, &state)?;
     }
     let has_no_policy = job.scope.is_everything();
     let scope = if has_no_policy {
@@ -207,11 +220,18 @@ fn existing_replication(job: &Job, source: &mut Conn, stored: &Stored) -> Result
     if let Some(finding) = preflight::release(source)? {
         findings.push(finding);
     }
-    if has_no_policy && !setup.scope.is_everything() {
+    if has_no_policy && policy::would_widen(setup).is_some() {
         findings.push(warning(
             "without --policy and --exclude, `txferry run` will widen this replication to the \
              whole database",
-            "give `run` the same ones as before, unless that is meant",
+            "give `run` the same ones as before, or --lock-policy once, unless that is meant",
+        ));
+    }
+    if stored.cutover.is_some() {
+        let refusal = handover::refusal();
+        findings.push(warning(
+            refusal.to_string(),
+            refusal.help().unwrap_or_default(),
         ));
     }
     findings.push(note(

@@ -19,6 +19,7 @@ use txferry_stream::payload::Time;
 use txferry_stream::setup::{check_source, gone};
 
 use crate::apply::target::Attached;
+use crate::commands::cutover::handover;
 use crate::commands::dump::{self, Copy};
 use crate::commands::skip;
 use crate::server::session::{self, End};
@@ -50,6 +51,7 @@ fn attempt(job: &Job, info: &ConnInfo, roles: &Roles, rows: &DumpedRows) -> Resu
     let stored = store::read(&mut conn, &job.name)?;
     if let Some(stored) = &stored {
         check_source(&job.name, &stored.setup, &rows.copy.setup.source)?;
+        handover::expect_none(stored)?;
     }
     let mut stored = match stored {
         Some(stored) if stored.copied => stored,

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use txferry_core::Result;
+use txferry_core::{Error, Result};
 use txferry_job::Job;
 use txferry_pgschema::Schema;
 use txferry_pgschema::install::quiet_transaction;
@@ -11,6 +11,7 @@ use txferry_pgwire::{Conn, ConnInfo};
 use crate::commands::cutover;
 use crate::server::session::{self, End};
 use crate::state::fence::WriteFence;
+use crate::state::slot::Slot;
 use crate::state::store::{self, Stored};
 use crate::sync::mend::SORT_FOLDER;
 use crate::sync::{bootstrap, first_copy};
@@ -18,8 +19,11 @@ use crate::sync::{bootstrap, first_copy};
 /// Cleans each end that is given, and the state folder.
 pub fn remove(job: &Job, from: Option<&ConnInfo>, to: Option<&ConnInfo>) -> Result<()> {
     // Both ends are reached, and found idle, before either is changed.
-    let target = connect_and_lock(job, to, End::Target)?;
-    let source = connect_and_lock(job, from, End::Source)?;
+    let mut target = connect_and_lock(job, to, End::Target)?;
+    let mut source = connect_and_lock(job, from, End::Source)?;
+    if let (Some(source), Some(target)) = (&mut source, &mut target) {
+        expect_one_replication(source, target, &job.name)?;
+    }
     if let Some(mut target) = target {
         clean_target(&mut target, &job.name)?;
     }
@@ -35,7 +39,13 @@ pub fn remove(job: &Job, from: Option<&ConnInfo>, to: Option<&ConnInfo>) -> Resu
     if to.is_some() {
         let _ = fs::remove_dir_all(job.state.join("load"));
     }
-    for file in ["setup.json", "text-values", "first-dump"] {
+    for file in [
+        "setup.json",
+        "passed.json",
+        "undone.json",
+        "text-values",
+        "first-dump",
+    ] {
         let _ = fs::remove_file(job.state.join(file));
     }
     Ok(())
@@ -48,6 +58,43 @@ fn connect_and_lock(job: &Job, info: Option<&ConnInfo>, end: End) -> Result<Opti
     let mut conn = session::connect(end, info, &job.stop)?;
     session::lock(&mut conn, end, &job.name, &job.stop)?;
     Ok(Some(conn))
+}
+
+/// Refuses two ends that each have a replication of this name, but not the same one.
+fn expect_one_replication(source: &mut Conn, target: &mut Conn, name: &str) -> Result<()> {
+    let refuse = |problem: String| {
+        Err(Error::failed(problem)
+            .with_note("nothing was changed")
+            .with_help("check --from, --to and --name; to tidy one end alone, leave the other out"))
+    };
+    let Some(stored) = store::read(target, name)? else {
+        let is_swapped = store::read(source, name)?.is_some_and(|stored| {
+            session::identity(target).is_ok_and(|to| to == stored.setup.source)
+        });
+        if is_swapped {
+            return refuse(format!(
+                "--from is the target of {name:?} and --to its source, so the two look swapped"
+            ));
+        }
+        return Ok(());
+    };
+    if stored.setup.source != session::identity(source)? {
+        return refuse(format!(
+            "the target's replication {name:?} belongs to another source"
+        ));
+    }
+    let notes = source.query_one("select to_regclass('txferry.notes')::oid", &[])?;
+    let is_installed_anew = (notes.opt(0).zip(stored.setup.installed.notes_table))
+        .is_some_and(|(now, then)| now != then.to_string());
+    let has_slot = Slot::of(&stored.setup.source, name)
+        .state(source)?
+        .is_some();
+    if has_slot && (!stored.has_slot || (stored.copied && is_installed_anew)) {
+        return refuse(format!(
+            "the source's replication {name:?} goes to another target or dump"
+        ));
+    }
+    Ok(())
 }
 
 fn clean_target(conn: &mut Conn, name: &str) -> Result<()> {

@@ -12,10 +12,13 @@ use txferry_pgschema::install;
 use txferry_pgwire::{Conn, ConnInfo};
 use txferry_stream::setup::{check_source, gone};
 
+use crate::commands::cutover::handover;
 use crate::commands::objects::{self, Objects};
 use crate::commands::run::{self, Options};
+use crate::server::incarnation;
 use crate::server::session::{self, End};
 use crate::state::fence::WriteFence;
+use crate::state::seal;
 use crate::state::store;
 use crate::state::store::requests::{self, Answer};
 
@@ -40,6 +43,10 @@ pub fn resync(
         .ok_or_else(|| gone(name))?;
     let setup = &stored.setup;
     check_source(name, setup, &session::identity(&mut source)?)?;
+    handover::expect_none(&stored)?;
+    if let Some(refusal) = stored.refusal(incarnation::read(&mut source)?) {
+        return Err(refusal);
+    }
     if setup.dump.is_some() {
         let message = "this target is fed by a dump, which holds no newer copy of an object";
         let help =
@@ -53,8 +60,9 @@ pub fn resync(
     objects::expect_no_older_run(&mut target, name)?;
     store::upgrade(&mut target)?;
     // A table that was made without firing any event trigger may not be published yet.
+    seal::expect_unbroken(&mut source, name, setup)?;
     install::install(&mut source, name, &setup.scope)?;
-    requests::ask(&mut target, name, &object)?;
+    requests::ask(name, &object).run(&mut target)?;
     drop(source);
 
     let catch_up = Job {

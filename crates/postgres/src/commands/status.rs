@@ -1,20 +1,25 @@
 //! `txferry status`: where a replication stands, from what the two servers say.
 
-use txferry_core::Result;
+use txferry_core::{ErrorKind, Result};
 use txferry_job::{Job, State, Status};
-use txferry_pgwire::ConnInfo;
+use txferry_pgwire::{Conn, ConnInfo};
 use txferry_stream::payload::Time;
 use txferry_stream::setup::{check_source, gone};
 
-use crate::commands::objects;
+use crate::commands::{objects, trust};
+use crate::server::catalog::CatalogVersion;
 use crate::server::session::{self, End};
-use crate::state::slot::{self, Slot};
-use crate::state::store;
+use crate::server::standbys;
+use crate::state::fence::WriteFence;
+use crate::state::slot::{self, Slot, SlotState};
+use crate::state::store::{self, Stored};
 
 /// With more lag than this, a replication is catching up and not following.
 const MAX_FOLLOWING_LAG_SECONDS: f64 = 10.0;
 const SLOT_LOST: &str = "the source no longer has the replication slot";
 const SYNCING: &str = "some objects do not follow the source until they have been synced";
+const UNSEEN_DDL: &str = "the source's schema has changes that the target does not have yet";
+const CUT_OVER: &str = "the replication has been cut over, and the target follows no more";
 
 pub fn status(job: &Job, from: &ConnInfo, to: &ConnInfo) -> Result<Status> {
     let name = &job.name;
@@ -25,7 +30,7 @@ pub fn status(job: &Job, from: &ConnInfo, to: &ConnInfo) -> Result<Status> {
     let progress = stored.progress;
 
     let slot = Slot::of(&stored.setup.source, name).state(&mut source)?;
-    let slot_is_lost = stored.copied && slot.as_ref().is_none_or(|slot| slot.lost);
+    let is_cut_over = stored.cutover.is_some() || WriteFence::of(name).is_done(&mut source)?;
     let (source_position, _) = slot::head(&mut source)?;
     let applied_position = progress.checkpoint.position;
     let lag_bytes = source_position.0.saturating_sub(applied_position.0);
@@ -38,7 +43,9 @@ pub fn status(job: &Job, from: &ConnInfo, to: &ConnInfo) -> Result<Status> {
     };
 
     let is_running = session::is_locked(&mut target, End::Target, name)?;
-    let state = if !is_running {
+    let state = if is_cut_over {
+        State::CutOver
+    } else if !is_running {
         State::Stopped
     } else if !stored.copied {
         State::Copying
@@ -48,13 +55,30 @@ pub fn status(job: &Job, from: &ConnInfo, to: &ConnInfo) -> Result<Status> {
         State::Following
     };
     let (skipped, syncing) = objects::unfollowed(&mut target, name, &stored.setup)?;
-    let unfit = if !stored.copied {
-        Some(Status::NOT_COPIED)
-    } else if slot_is_lost {
-        Some(SLOT_LOST)
-    } else {
-        (!syncing.is_empty()).then_some(SYNCING)
+    let trouble = match &slot {
+        _ if !stored.copied || is_cut_over => None,
+        Some(slot) if !slot.lost => trouble(job, from, &mut source, &stored, slot)?,
+        _ => Some(SLOT_LOST.to_owned()),
     };
+    // Nothing can get past a failure on a source that has written nothing since.
+    let last_error = stored.last_failure().filter(|_| lag_bytes > 0);
+    let last_error = last_error.map(|error| error.to_string());
+    let unfit = if is_cut_over {
+        Some(CUT_OVER.to_owned())
+    } else if !stored.copied {
+        Some(Status::NOT_COPIED.to_owned())
+    } else if trouble.is_some() || last_error.is_some() {
+        trouble.clone().or(last_error.clone())
+    } else if !syncing.is_empty() {
+        Some(SYNCING.to_owned())
+    } else {
+        has_unseen_ddl(&mut source, name, &stored)?.then(|| UNSEEN_DDL.to_owned())
+    };
+    let mut blocked_by = trouble;
+    if blocked_by.is_none() && state == State::CatchingUp {
+        let slots = standbys::behind(&mut source, source_position)?;
+        blocked_by = slots.map(|slots| standbys::waiting_for(&slots));
+    }
     Ok(Status {
         name: name.clone(),
         state,
@@ -65,11 +89,36 @@ pub fn status(job: &Job, from: &ConnInfo, to: &ConnInfo) -> Result<Status> {
         lag_seconds,
         lag_bytes: stored.copied.then_some(lag_bytes),
         wal_retained_bytes: slot.map(|slot| slot.retained_bytes),
-        blocked_by: slot_is_lost.then(|| SLOT_LOST.to_owned()),
+        last_error,
+        blocked_by,
         skipped: Vec::from_iter(skipped),
         syncing: Vec::from_iter(syncing),
         unfit,
         txn_map: store::txn_map(&mut target, name)?,
         ..Status::default()
     })
+}
+
+/// Why `run` would refuse to go on, if it would.
+fn trouble(
+    job: &Job,
+    from: &ConnInfo,
+    source: &mut Conn,
+    stored: &Stored,
+    slot: &SlotState,
+) -> Result<Option<String>> {
+    match trust::expect_trusted(job, from, source, stored, slot) {
+        Ok(()) => Ok(None),
+        Err(error) if error.kind() == ErrorKind::Stopped => Err(error),
+        Err(error) => Ok(Some(error.to_string())),
+    }
+}
+
+fn has_unseen_ddl(source: &mut Conn, name: &str, stored: &Stored) -> Result<bool> {
+    match &stored.setup.catalog {
+        Some(held) if stored.setup.dump.is_none() => {
+            Ok(CatalogVersion::read(source, name)?.digest != *held)
+        }
+        _ => Ok(false),
+    }
 }

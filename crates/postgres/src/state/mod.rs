@@ -4,5 +4,6 @@ pub mod copiers;
 pub mod fence;
 pub mod pages;
 pub mod scheduled_jobs;
+pub mod seal;
 pub mod slot;
 pub mod store;

@@ -2,9 +2,12 @@
 
 use txferry_core::{Error, Position, Result, Stop};
 use txferry_pgwire::sqlstate::CONFIGURATION_LIMIT_EXCEEDED;
-use txferry_pgwire::{Conn, Row, format_lsn, parse_lsn};
+use txferry_pgwire::{Conn, ConnInfo, Row, format_lsn, ident, parse_lsn};
 
 use crate::server::session::{self, TAKEOVER_PATIENCE};
+
+/// The [`Error::code`] of [`gap`].
+pub const GAP: &str = "gap";
 
 /// A logical replication slot on the source, which may or may not exist.
 pub struct Slot {
@@ -72,7 +75,7 @@ impl Slot {
         let name = &self.name;
         let Some(state) = state else {
             return Err(gap(format!(
-                "the replication slot {name} is gone from the source"
+                "the replication slot {name} is gone from the source, or has not followed a failover"
             )));
         };
         if state.active {
@@ -81,19 +84,19 @@ impl Slot {
         if state.lost {
             return Err(gap(format!(
                 "the source has given up the replication slot {name}, as max_slot_wal_keep_size \
-                 lets it"
+                 or idle_replication_slot_timeout lets it"
             )));
         }
         Ok(state.confirmed)
     }
 
     /// As [`Slot::claim`], but fails unless the slot can send everything that follows `wanted`.
-    pub fn claim_from(&self, conn: &mut Conn, wanted: Position, stop: &Stop) -> Result<()> {
+    pub fn claim_from(&self, conn: &mut Conn, wanted: Position, stop: &Stop) -> Result<Position> {
         let confirmed = self.claim(conn, stop)?;
         if confirmed > wanted {
             return Err(self.has_passed(confirmed, wanted));
         }
-        Ok(())
+        Ok(confirmed)
     }
 
     /// The error for a slot that is past the position that is needed.
@@ -108,6 +111,17 @@ impl Slot {
             "there is a gap: the slot {name} is at {confirmed}, but the changes from {wanted} are \
              needed"
         ))
+    }
+
+    /// Has the source's standbys keep a copy of an unused slot, where its version can.
+    pub fn enable_failover(&self, conn: &mut Conn, info: &ConnInfo, stop: &Stop) -> Result<()> {
+        let is_due = "select from pg_replication_slots where slot_name = $1 and not failover";
+        if conn.version() < 17 || conn.query(is_due, &[&self.name])?.is_empty() {
+            return Ok(());
+        }
+        let name = ident(&self.name);
+        session::replication(info, stop)?
+            .execute(&format!("ALTER_REPLICATION_SLOT {name} (FAILOVER true)"))
     }
 
     /// Lets the source discard what comes before `position`.
@@ -156,6 +170,7 @@ impl Slot {
 /// The error for changes that the target needs and the source can no longer send.
 pub fn gap(message: String) -> Error {
     Error::failed(message)
+        .with_code(GAP)
         .with_note(
             "the changes since the last load cannot be read any more; the target is as it was",
         )

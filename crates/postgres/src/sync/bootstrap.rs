@@ -1,14 +1,18 @@
 //! The source's side of a first copy: sets a replication up there, and serves the rows. Also what
 //! later maintains, widens and removes that installation.
 
-use txferry_core::{Error, Result, Scope, Stop};
+use std::collections::BTreeSet;
+
+use txferry_core::{Error, ObjectId, Result, Scope, Stop};
 use txferry_job::{CopyPhase, Finding, Job, Severity};
 use txferry_pgschema::{Schema, Table, install};
 use txferry_pgwire::{Conn, ConnInfo, Row};
 use txferry_stream::payload::Time;
 use txferry_stream::setup::Setup;
 
-use crate::server::session;
+use crate::server::catalog::CatalogVersion;
+use crate::server::{incarnation, session};
+use crate::state::seal;
 use crate::state::slot::Slot;
 use crate::sync::copy_range::{self, CopyRange};
 use crate::sync::fill::{Holdings, RowPlan, Rows};
@@ -38,17 +42,23 @@ impl<'a> Bootstrap<'a> {
         meter: &Meter,
     ) -> Result<Self> {
         meter.enter(CopyPhase::Slot, 0);
-        setup.installed = install::install(conn, &job.name, &job.scope)?;
+        setup.installed = install::reinstall(conn, &job.name, &job.scope)?;
         for warning in setup.installed.warnings.drain(..) {
             tracing::warn!("{warning}");
         }
+        setup.seal = Some(seal::read(conn, &job.name, setup)?);
+        setup.incarnation = Some(incarnation::read(conn)?);
         let taken_at = Time::now();
         let slot = Slot::of(&setup.source, &job.name);
         let snapshot = published_snapshot(job, info, conn, Some(&slot), setup)?;
-        // Transactions that are older than the triggers have ended by now. They may have made
-        // tables that are not published yet.
-        install::install(conn, &job.name, &job.scope)?;
         let schema = Schema::new(snapshot.records.clone(), setup.settings(target_version));
+        setup.catalog = snapshot
+            .catalog
+            .as_ref()
+            .map(|catalog| catalog.digest.clone());
+        if let Some(table) = snapshot.unpublished.iter().find_map(|id| schema.name(*id)) {
+            return Err(unpublished(&table));
+        }
         let ranges = copy_range::plan(conn, &schema, schema.tables())?;
         Ok(Self {
             info,
@@ -111,7 +121,8 @@ impl Rows for SnapshotRows<'_> {
     }
 }
 
-/// A snapshot whose every table is published, so that none is copied and then left behind.
+/// A snapshot that knows which of its tables are not published, so that none is copied and then left
+/// behind.
 ///
 /// Without event triggers, nothing publishes a table as it is made.
 pub fn published_snapshot(
@@ -121,17 +132,50 @@ pub fn published_snapshot(
     slot: Option<&Slot>,
     setup: &Setup,
 ) -> Result<SlotSnapshot> {
+    let Job { name, scope, .. } = job;
     if setup.installed.triggers {
-        return SlotSnapshot::take(info, conn, slot, job);
+        let mut snapshot = SlotSnapshot::take(info, conn, slot, job)?;
+        // Transactions that are older than the triggers have ended by now. They may have made
+        // tables that are not published yet.
+        if slot.is_some() {
+            install::install(conn, name, scope)?;
+        }
+        snapshot.unpublished = unpublished_tables(conn, job)?;
+        return Ok(snapshot);
     }
-    install::publish_new_tables(conn, &job.name, &job.scope)?;
-    let snapshot = SlotSnapshot::take(info, conn, slot, job)?;
-    match install::publish_new_tables(conn, &job.name, &job.scope)?.first() {
-        Some(table) => Err(Error::transient(format!(
-            "{table} was made while a snapshot was taken"
-        ))),
-        None => Ok(snapshot),
+    install::publish_new_tables(conn, name, scope)?;
+    let mut snapshot = SlotSnapshot::take(info, conn, slot, job)?;
+    snapshot.begin(conn)?;
+    snapshot.catalog = Some(CatalogVersion::read(conn, name)?);
+    conn.execute("rollback")?;
+    // A table that is made after the snapshot is left to the next one.
+    let is_in_snapshot = |id: &ObjectId| snapshot.records.iter().any(|record| record.id() == *id);
+    let mut unpublished = unpublished_tables(conn, job)?;
+    unpublished.retain(is_in_snapshot);
+    if !unpublished.is_empty() && !install::publish_new_tables(conn, name, scope)?.is_empty() {
+        return Err(Error::transient(
+            "a table was made while a snapshot was taken",
+        ));
     }
+    snapshot.unpublished = unpublished;
+    Ok(snapshot)
+}
+
+pub fn unpublished_tables(conn: &mut Conn, job: &Job) -> Result<BTreeSet<ObjectId>> {
+    let oids = install::unpublished_oids(conn, &job.name, &job.scope)?;
+    Ok(oids.into_iter().map(|oid| ObjectId(oid.into())).collect())
+}
+
+/// The error for a table in scope that the source cannot publish.
+pub fn unpublished(table: &str) -> Error {
+    Error::failed(format!(
+        "{table} cannot be published, so its changes are not sent"
+    ))
+    .with_help(format!(
+        "`txferry doctor` says why: it needs a primary key, or txferry's role must own it; to \
+             go on without it, run `txferry skip {}`",
+        txferry_job::as_argument(table)
+    ))
 }
 
 /// Describes a replication that is not installed yet.
@@ -139,13 +183,10 @@ pub fn plan(job: &Job, conn: &mut Conn) -> Result<Setup> {
     Ok(Setup {
         source: session::identity(conn)?,
         source_version: conn.version(),
-        installed: Default::default(),
         scope: job.scope.clone(),
         search_path: install::users_path(conn)?,
         time_zone: session::default_time_zone(conn)?,
-        roles: Default::default(),
-        dump: None,
-        rows_only: false,
+        ..Setup::default()
     })
 }
 
@@ -181,20 +222,27 @@ pub fn announce(findings: &[Finding]) {
 
 /// Refuses to go on without the publication or the event triggers, and mends what can be mended.
 pub fn maintain(conn: &mut Conn, name: &str, setup: &Setup) -> Result<()> {
-    for warning in install::maintain(conn, name, &setup.installed)? {
+    let maintained = install::maintain(conn, name, &setup.installed);
+    if maintained.is_err() {
+        seal::expect_installed(conn, name, setup)?;
+    }
+    for warning in maintained? {
         tracing::warn!("{warning}");
     }
     Ok(())
 }
 
-/// Publishes the tables that a wider scope adds.
-pub fn widen(conn: &mut Conn, name: &str, held: &Scope, wanted: &Scope) -> Result<()> {
-    if held == wanted {
+/// Publishes the tables that a wider scope adds, and seals the source as it is then. The caller has
+/// checked any earlier seal.
+pub fn widen(conn: &mut Conn, name: &str, setup: &mut Setup, wanted: &Scope) -> Result<()> {
+    if setup.scope != *wanted {
+        expect_no_narrower(&setup.scope, wanted)?;
+        preflight::refuse(&preflight::scope(conn, wanted)?)?;
+        install::install(conn, name, wanted)?;
+    } else if setup.seal.is_some() {
         return Ok(());
     }
-    expect_no_narrower(held, wanted)?;
-    preflight::refuse(&preflight::scope(conn, wanted)?)?;
-    install::install(conn, name, wanted)?;
+    setup.seal = Some(seal::read(conn, name, setup)?);
     Ok(())
 }
 

@@ -15,10 +15,11 @@ use txferry_stream::setup::Setup;
 
 use crate::apply::link::prepare_session;
 use crate::apply::statements;
+use crate::server::catalog::CatalogVersion;
 use crate::server::{sequences, session};
 use crate::state::scheduled_jobs;
-use crate::state::store::Write;
 use crate::state::store::requests::{self, Request};
+use crate::state::store::{self, Write};
 use crate::sync::ddl::{self, Cleared};
 
 pub struct Repair<'a> {
@@ -28,10 +29,20 @@ pub struct Repair<'a> {
     pub model: &'a Model,
     /// All the source's records.
     pub records: &'a [Record],
+    /// The catalog that they are of, if the source has no event triggers.
+    pub catalog: Option<&'a CatalogVersion>,
     /// With none, all is repaired that no request has asked for.
     pub requests: &'a [Request],
     /// The tables whose rows are to be synced next.
     pub tables: &'a BTreeSet<ObjectId>,
+}
+
+/// What a repair has changed of all that a loader knows.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Repaired {
+    Nothing,
+    KnownObjects,
+    WithNewObjects,
 }
 
 /// The two schemas that are reconciled, without what stays aside.
@@ -53,25 +64,38 @@ impl Repair<'_> {
         has_more_to_do || self.widens() || !self.unfit_tables().is_empty()
     }
 
+    /// Whether the source's schema has changed, and no event trigger has sent that.
+    pub fn has_unseen_ddl(&self) -> bool {
+        let held = self.model.setup.catalog.as_ref();
+        self.catalog
+            .is_some_and(|catalog| Some(&catalog.digest) != held)
+    }
+
     fn widens(&self) -> bool {
         self.requests.is_empty() && self.model.setup.scope != self.job.scope
     }
 
-    /// The tables that the source defines otherwise than the target knows.
+    /// The objects to be synced that are no tables, or that the source defines otherwise than the
+    /// target knows.
     fn unfit_tables(&self) -> BTreeSet<ObjectId> {
         let mut unfit = self.tables.clone();
-        for record in self.records {
-            let table = record.table().filter(|table| table.logged);
-            if table.is_some() && table == self.model.schema.table(record.id()) {
+        for record in self
+            .records
+            .iter()
+            .filter(|record| self.tables.contains(&record.id()))
+        {
+            let known = self.model.schema.get(record.id());
+            let is_logged = record.table().is_some_and(|table| table.logged);
+            if is_logged && known.is_some_and(|known| known.has_layout_of(record)) {
                 unfit.remove(&record.id());
             }
         }
         unfit
     }
 
-    /// Returns whether it has changed anything that the loader knows.
-    pub fn run(&self) -> Result<bool> {
+    pub fn run(&self) -> Result<Repaired> {
         let mut setup = Setup::clone(&self.model.setup);
+        setup.catalog = self.catalog.map(|catalog| catalog.digest.clone());
         if self.widens() {
             setup.scope = self.job.scope.clone();
         }
@@ -80,6 +104,10 @@ impl Repair<'_> {
         session::end_with_client(&mut conn);
         prepare_session(&mut conn, &setup)?;
         conn.execute("begin")?;
+        let restamped = match self.catalog {
+            Some(catalog) => catalog.changed_since(&store::stamps(&mut conn, &self.job.name)?),
+            None => BTreeSet::new(),
+        };
         let target = ddl::read_target(&mut conn)?;
         let objects = self.objects(&schemas, &target);
         let left_out =
@@ -96,7 +124,7 @@ impl Repair<'_> {
         } else {
             Cleared::by(&reconciler, &mut conn, target)?
         };
-        let states = self.new_states(&schemas, &objects, &cleared);
+        let states = self.new_states(&schemas, &objects, &cleared, &restamped);
         for (table, state) in &states.objects {
             if *state == State::Wanted {
                 cleared.completion.leave_empty(*table);
@@ -111,16 +139,34 @@ impl Repair<'_> {
 
         let has_changed = !cleared.report.is_empty()
             || self.widens()
+            || self.has_unseen_ddl()
             || states != *self.model.states()
             || self.has_other_records(&schemas, &objects);
         if has_changed {
             self.store(&mut conn, &setup, &schemas, &objects, &states)?;
+            for view in schemas
+                .source
+                .populated_views()
+                .filter(|id| restamped.contains(id))
+            {
+                let view = schemas.source.name(view).unwrap_or_default();
+                requests::ask(&self.job.name, &view).run(&mut conn)?;
+            }
         }
         conn.execute("commit")?;
         for line in &cleared.report {
             tracing::info!("{line}");
         }
-        Ok(has_changed)
+        let is_new = |id: &ObjectId| {
+            let (now, before) = (&schemas.source, &self.model.schema);
+            (now.get(*id).is_some(), now.table(*id).is_some())
+                > (before.get(*id).is_some(), before.table(*id).is_some())
+        };
+        Ok(match has_changed {
+            true if objects.iter().any(is_new) => Repaired::WithNewObjects,
+            true => Repaired::KnownObjects,
+            false => Repaired::Nothing,
+        })
     }
 
     fn schemas(&self, setup: &Setup) -> Result<Schemas> {
@@ -196,6 +242,7 @@ impl Repair<'_> {
         schemas: &Schemas,
         objects: &BTreeSet<ObjectId>,
         cleared: &Cleared,
+        restamped: &BTreeSet<ObjectId>,
     ) -> States {
         let source = &schemas.source;
         let mut states = schemas.states.clone();
@@ -212,11 +259,11 @@ impl Repair<'_> {
                 continue;
             } else if source.settings().rows_only {
                 let has_changed = is_new || source.has_new_values(&schemas.known, *id);
-                has_changed.then_some(State::Stale)
+                (has_changed || restamped.contains(id)).then_some(State::Stale)
             } else if is_new || is_made {
                 Some(State::Wanted)
             } else {
-                altered.contains(id).then_some(State::Stale)
+                (altered.contains(id) || restamped.contains(id)).then_some(State::Stale)
             };
             if state == Some(State::Wanted) {
                 states.objects.insert(*id, State::Wanted);
@@ -234,7 +281,11 @@ impl Repair<'_> {
     fn has_other_records(&self, schemas: &Schemas, objects: &BTreeSet<ObjectId>) -> bool {
         let Schemas { source, known, .. } = schemas;
         let differs = |id: &ObjectId| {
-            (source.name(*id), source.table(*id)) != (known.name(*id), known.table(*id))
+            let has_same_layout = match (source.get(*id), known.get(*id)) {
+                (Some(now), Some(before)) => now.has_layout_of(before),
+                _ => source.table(*id) == known.table(*id),
+            };
+            source.name(*id) != known.name(*id) || !has_same_layout
         };
         objects.iter().any(differs)
             || (!self.model.setup.installed.triggers && !source.unrecorded(known).is_empty())
@@ -275,6 +326,9 @@ impl Repair<'_> {
     ) -> Result<()> {
         let name = &self.job.name;
         let mut writes = vec![Write::setup(name, setup)?];
+        if let Some(catalog) = self.catalog {
+            writes.extend(Write::stamps(name, &catalog.stamps));
+        }
         for id in objects {
             writes.push(Write::record(name, *id, schemas.source.get(*id))?);
         }

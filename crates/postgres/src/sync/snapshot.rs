@@ -6,14 +6,16 @@
 //!
 //! No lock is waited for while another is held, so the application never deadlocks with a copy.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
-use txferry_core::{Error, ErrorKind, Position, Result, Stop};
+use txferry_core::{Error, ErrorKind, ObjectId, Position, Result, Stop};
 use txferry_job::Job;
 use txferry_pgschema::{Record, Table, install};
 use txferry_pgwire::sqlstate::{INVALID_SCHEMA_NAME, LOCK_NOT_AVAILABLE, UNDEFINED_TABLE};
 use txferry_pgwire::{Conn, ConnInfo, Row, ident, literal};
 
+use crate::server::catalog::CatalogVersion;
 use crate::server::reading::{self, NeededPath};
 use crate::server::{array, session};
 use crate::state::slot::{self, Slot};
@@ -28,6 +30,10 @@ pub struct SlotSnapshot {
     /// The snapshot holds exactly the transactions that committed up to here.
     pub position: Position,
     pub records: Vec<Record>,
+    /// Set if the source has no event triggers.
+    pub catalog: Option<CatalogVersion>,
+    /// The tables in scope whose changes the source does not send.
+    pub unpublished: BTreeSet<ObjectId>,
     /// What SET TRANSACTION SNAPSHOT takes.
     name: String,
     /// A checksum of the catalog as the snapshot sees it.
@@ -94,6 +100,8 @@ impl SlotSnapshot {
         Ok(Some(Self {
             position,
             records,
+            catalog: None,
+            unpublished: BTreeSet::new(),
             name,
             fingerprint,
             _exporter: exporter,
@@ -189,6 +197,10 @@ fn was_disturbed<T>(outcome: &Result<T>) -> bool {
 fn create_slot(exporter: &mut Conn, slot: Option<&Slot>) -> Result<Row> {
     const PLUGIN: &str = "LOGICAL pgoutput EXPORT_SNAPSHOT";
     let definition = match slot {
+        Some(slot) if exporter.version() >= 17 => format!(
+            "{} LOGICAL pgoutput (SNAPSHOT 'export', TWO_PHASE, FAILOVER)",
+            ident(&slot.name)
+        ),
         Some(slot) if exporter.version() >= 15 => {
             format!("{} {PLUGIN} TWO_PHASE", ident(&slot.name))
         }

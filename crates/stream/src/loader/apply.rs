@@ -17,10 +17,11 @@ use crate::batch::EventRun;
 use crate::catalog::{Catalog, TxnState};
 use crate::cursor::{Cursor, Flow, GO_ON};
 use crate::items::{self, Command, Item, Place};
+use crate::lineage::Landmark;
 use crate::model::Model;
 use crate::netting::rows::NetRows;
 use crate::netting::{Netter, Order, Output};
-use crate::payload::{Description, Payload, SequenceValue, Time, Unsupported};
+use crate::payload::{Description, OWN_TXN, Payload, SequenceValue, Time, Unsupported};
 use crate::plan::{Mode, Plan, Writes};
 use crate::row::{Format, RowChange};
 use crate::shape::{self, Shape};
@@ -44,6 +45,8 @@ pub struct Task<'a> {
 #[derive(Default)]
 pub struct Applied {
     pub reached: Option<Reached>,
+    /// The last of the source's commits that had changes. The source need not send others again.
+    pub last_commit: Landmark,
     pub events: u64,
     pub nullified: Tally,
     /// How many net changes each table got.
@@ -90,6 +93,7 @@ pub fn apply(session: &mut impl Session, model: &mut Model, task: &Task) -> Resu
         sequences: BTreeMap::new(),
         run_after: EventId(0),
         flushed_bytes: 0,
+        txn_has_changes: false,
     };
     items::walk(task.log, task.runs, |place, item| applier.item(place, item))?;
     applier.flush()?;
@@ -149,11 +153,13 @@ struct Applier<'a, S> {
     /// The event that the present run of rows follows.
     run_after: EventId,
     flushed_bytes: usize,
+    txn_has_changes: bool,
 }
 
 impl<S: Session> Applier<'_, S> {
     #[inline]
     fn item(&mut self, place: Place, item: Item) -> Flow {
+        self.txn_has_changes |= !matches!(item, Item::Boundary(_));
         match item {
             Item::Row(event) => {
                 self.out.applied.events += 1;
@@ -178,6 +184,9 @@ impl<S: Session> Applier<'_, S> {
             return ControlFlow::Continue(());
         }
         self.out.applied.reach(id, event);
+        if std::mem::take(&mut self.txn_has_changes) && event.txn != OWN_TXN {
+            self.out.applied.last_commit = Landmark::of(event);
+        }
         let is_full = self.netter.changed_rows() >= self.task.tuning.batch_changed_rows
             || self.flushed_bytes >= self.task.tuning.batch_written_bytes;
         // A plan holds only for the whole batch.
@@ -424,19 +433,33 @@ impl<S: Session> Applier<'_, S> {
                 }
             }
             Payload::Describe(description) => self.check_description(place, object, description)?,
-            Payload::Unsupported(Unsupported {
-                message,
-                stops_load,
-                ..
-            }) => {
-                // A pending table sync is the user's answer to an error that stopped the load.
-                if stops_load && self.out.model.first_needing_sync().is_none() {
-                    return Err(Error::failed(message));
-                }
-                self.out.model.warn(message);
-            }
+            Payload::Unsupported(trouble) => self.unsupported(trouble)?,
             _ => {}
         }
+        Ok(())
+    }
+
+    fn unsupported(&mut self, trouble: Unsupported) -> Result<()> {
+        if !trouble.stops_load {
+            self.out.model.warn(trouble.message);
+            return Ok(());
+        }
+        if trouble.objects.is_empty() {
+            return Err(unrecorded(trouble.message));
+        }
+        self.read_again(&trouble.objects, unrecorded(trouble.message))
+    }
+
+    /// Stops following objects of which the stream has not told everything, until they are synced.
+    fn read_again(&mut self, objects: &[ObjectId], reason: Error) -> Result<()> {
+        // Only where there are no triggers does a dump look for such changes, and bring a sync.
+        let setup = &self.out.model.setup;
+        let has_no_sync = setup.dump.is_some() && setup.installed.triggers;
+        if self.task.state == TxnState::Uncommitted || has_no_sync {
+            return Err(reason);
+        }
+        self.flush()?;
+        self.out.model.read_again(objects, reason.to_string());
         Ok(())
     }
 
@@ -453,9 +476,9 @@ impl<S: Session> Applier<'_, S> {
             .catalog
             .lookup(place.snapshot(self.task.state), table)?
         {
-            let names = shape.columns.iter().map(|column| &column.name);
-            if model.follows(table) && !names.eq(&described.columns) {
-                return Err(shape::changed_unseen(&described.path.to_string()));
+            if (model.follows(table) || model.needs_sync(table)) && !shape.fits(&described) {
+                let reason = shape::changed_unseen(&described.path.to_string());
+                return self.read_again(&[table], reason);
             }
         } else if model.setup.scope.contains(&described.path) && !self.plan.defers(table) {
             if self.task.state == TxnState::Uncommitted {
@@ -478,4 +501,14 @@ impl<S: Session> Applier<'_, S> {
         }
         Ok(())
     }
+}
+
+/// The error for a change of the source that cannot be traced to any object.
+fn unrecorded(message: String) -> Error {
+    Error::failed(message)
+        .with_note("the target is as it was before that")
+        .with_help(
+            "`txferry run --reconcile` makes the target equal again, and writes only what differs; \
+             for a dump, run `txferry drop --yes` and start a new one",
+        )
 }

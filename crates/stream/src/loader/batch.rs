@@ -13,6 +13,7 @@ use crate::batch::Batch;
 use crate::catalog::TxnState;
 use crate::cursor::Cursor;
 use crate::feed::LoaderState;
+use crate::lineage::Landmark;
 use crate::model::Model;
 use crate::target::{BatchEnd, Progress, Session, Target};
 
@@ -32,6 +33,7 @@ impl<T: Target> Loader<T> {
     /// Commits a transaction that has a target transaction of its own, and then stores its
     /// position.
     fn load_mapped(&mut self, txn: SourceTxnId, batch: &Batch, now: Instant) -> Result<()> {
+        self.announce_commit(batch)?;
         let committed = self.txn_map.commit(
             &mut self.target,
             &mut self.sequencer,
@@ -74,6 +76,22 @@ impl<T: Target> Loader<T> {
         self.commit(batch, model, applied, Some(txn))?;
         self.txn_map.forget(&mut self.sequencer, txn);
         Ok(())
+    }
+
+    /// The target holds a mapped transaction before its checkpoint says so. So the commit is stored
+    /// first, lest a source that has lost it go unnoticed.
+    fn announce_commit(&mut self, batch: &Batch) -> Result<()> {
+        const OPEN_AND_COMMIT: u64 = 2;
+        let lengths = batch.runs.iter().map(|run| run.ids.end - run.ids.start);
+        if lengths.sum::<u64>() <= OPEN_AND_COMMIT {
+            return Ok(());
+        }
+        let end = batch.runs.last().map_or(1, |run| run.ids.end);
+        Cursor::new(self.feed.log()).read_all(end - 1..end, |_, commit| {
+            self.progress.last_commit = Landmark::of(&commit);
+            Ok(())
+        })?;
+        self.target.store_time(&self.progress)
     }
 
     fn load_with_retries(&mut self, batch: &Batch, now: Instant) -> Result<()> {
@@ -146,6 +164,7 @@ impl<T: Target> Loader<T> {
                 .sequencer
                 .checkpoint(position, reached.event, rest.as_ref()),
             current_at: self.fresh_as_of(reached.time),
+            last_commit: before.last_commit.max(applied.last_commit),
             events_read: before.events_read + events,
             events_nullified: before.events_nullified + nullified.total(),
             decodes_cut_short: before.decodes_cut_short

@@ -90,6 +90,18 @@ impl<T: Target> Loader<T> {
         self.feed.log().prune(before, kept.position)
     }
 
+    /// Behind a prepared transaction the source sends again what the target has, and no batch comes
+    /// of that. Every commit that was read must be loaded.
+    pub(super) fn prune_replayed_log(&self) -> Result<()> {
+        if !self.sequencer.is_replaying() || self.held.from.is_some() {
+            return Ok(());
+        }
+        let opens = self.sequencer.open_txns().map(|(_, txn)| txn.opened);
+        let before = opens.fold(self.sequencer.next_id(), Ord::min);
+        let position = self.progress.checkpoint.position;
+        self.feed.log().prune(before, position)
+    }
+
     /// Loads the changes of tables that hold the source's rows of `position`, and makes them live,
     /// in one transaction. [`Loader::can_catch_up`] must hold for each.
     pub fn catch_up(

@@ -10,7 +10,6 @@ mod apply;
 mod batch;
 mod catch_up;
 mod freshness;
-mod log_growth;
 pub mod retry;
 mod txn_map;
 pub mod worker;
@@ -24,7 +23,6 @@ use txferry_core::{EventId, Position, Result};
 use txferry_job::Job;
 
 use self::catch_up::Held;
-use self::log_growth::LogGrowth;
 use self::retry::RetryHistory;
 use self::txn_map::TxnMap;
 use self::worker::{Spawner, WorkerContext};
@@ -78,7 +76,6 @@ pub struct Loader<T: Target> {
     /// time.
     current_at: Time,
     retries: RetryHistory,
-    log_growth: LogGrowth,
     /// How far the log had been read when batches were last loaded, and how much has been read
     /// since.
     loaded_at: EventId,
@@ -127,7 +124,6 @@ impl<T: Target> Loader<T> {
             progress,
             current_at: progress.current_at,
             retries: RetryHistory::default(),
-            log_growth: LogGrowth::default(),
             waiting_bytes: 0,
             dropped: Tally::default(),
             decodes_cut_short: job.monitor.update(|now| now.decodes_cut_short),
@@ -217,8 +213,7 @@ impl<T: Target> Loader<T> {
             self.maintain()?;
             self.maintained_at = now;
             if has_loaded_all {
-                self.log_growth
-                    .check(&self.sequencer, self.feed.log().bytes());
+                self.prune_replayed_log()?;
             }
         }
         if self.sequencer.next_id() == started_at {

@@ -194,6 +194,20 @@ impl Model {
         }
     }
 
+    /// Stops following objects of any kind, known or not, whose changes the stream has not told.
+    pub fn read_again(&mut self, objects: &[ObjectId], reason: String) {
+        let is_news = |id: &ObjectId| !self.states.objects.contains_key(id);
+        if objects.iter().any(is_news) {
+            self.warn(format!("{reason}; what it concerns is read again"));
+        }
+        for id in objects {
+            if !self.states.objects.contains_key(id) {
+                self.set_state(*id, Some(State::Stale));
+            }
+            self.mark_stale(*id);
+        }
+    }
+
     /// A sync writes all partitions whose rows are routed together, so none of them may be live
     /// while another needs one. To be called before each commit.
     pub(crate) fn keep_receivers_together(&mut self) {

@@ -32,7 +32,7 @@ pub fn setup() -> Setup {
         time_zone: "UTC".to_owned(),
         roles: Roles::default(),
         dump: None,
-        rows_only: false,
+        ..Setup::default()
     }
 }
 

@@ -7,6 +7,7 @@ use txferry_core::{ErrorKind, Position, Result, Stop};
 use txferry_job::Job;
 use txferry_pgschema::Roles;
 use txferry_pgwire::{Conn, ConnInfo};
+use txferry_stream::lineage::Incarnation;
 use txferry_stream::setup::gone;
 
 use crate::commands::run;
@@ -20,6 +21,8 @@ pub struct Drain<'a> {
     pub to: &'a ConnInfo,
     pub roles: &'a Roles,
     pub goal: Position,
+    /// The source that the goal is a position of.
+    pub source: Incarnation,
 }
 
 /// Who has loaded the target.
@@ -59,7 +62,13 @@ impl Drain<'_> {
         let name = &self.job.name;
         let stored = store::read(target, name)?.ok_or_else(|| gone(name))?;
         let applied = stored.progress.checkpoint.position;
+        // An older `run` stores no incarnation.
+        let is_of_this_source = stored
+            .setup
+            .incarnation
+            .is_none_or(|read| read == self.source);
         Ok(applied >= self.goal
+            && is_of_this_source
             && store::states(target, name)?.are_settled()
             && !requests::any_is_pending(target, name)?)
     }

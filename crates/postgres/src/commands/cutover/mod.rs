@@ -8,11 +8,13 @@
 //! This file has the timeout and what follows a success or a failure. [`steps`] has the work.
 
 mod drain;
+pub mod handover;
 mod large_objects;
 mod sequences;
 mod settings;
 mod statistics;
 mod steps;
+mod undo;
 mod unlogged;
 
 use std::time::Duration;
@@ -24,6 +26,7 @@ use txferry_pgwire::ConnInfo;
 
 pub use self::large_objects::forget_large_objects;
 use self::steps::Cutover;
+pub use self::undo::{Undone, undo};
 use crate::server::session;
 use crate::state::fence::WriteFence;
 
@@ -70,14 +73,6 @@ pub fn cutover(
     })
 }
 
-/// Lets the source take writes again. Returns whether they were blocked.
-pub fn undo(job: &Job, from: &ConnInfo) -> Result<bool> {
-    let mut conn = session::source(from, &job.stop)?;
-    let fence = WriteFence::of(&job.name);
-    fence.claim(&mut conn, &job.stop)?;
-    fence.lift(&mut conn)
-}
-
 fn attempt(
     job: &Job,
     timed_stop: &Stop,
@@ -94,10 +89,12 @@ fn attempt(
     let mut cutover = Cutover::connect(timed_job, from, to, roles)
         .map_err(|error| explain_timeout(error, job, "connecting"))?;
     if cutover.is_done()? {
-        // The earlier cutover may have ended before this last step.
+        // The earlier cutover may have ended before these last steps.
+        cutover.mark_target_late()?;
         cutover.resume_scheduled_jobs()?;
         return Ok(None);
     }
+    cutover.expect_fit()?;
     let was_blocked = cutover.fence_is_permanent()?;
     match cutover.perform(terms) {
         Ok(report) => {
@@ -121,6 +118,12 @@ fn attempt(
 /// Does what is left once the application may use the target. The timeout no longer counts.
 fn finish(cutover: &mut Cutover, job: &Job) -> Result<()> {
     cutover.set_stop(&job.stop);
+    handover::Contents::forget(job);
+    cutover.mark_target().map_err(|error| {
+        error
+            .context("the cutover is done, but the target does not say so yet")
+            .with_help("run `txferry cutover` again")
+    })?;
     cutover.resume_scheduled_jobs().map_err(|error| {
         error
             .context("the cutover is done, but pg_cron's jobs are still inactive on the target")
@@ -143,11 +146,13 @@ fn explain_timeout(error: Error, job: &Job, activity: &str) -> Error {
 
 /// Removes the fence, even if the user has asked to stop. Returns a sentence on the source's state.
 fn lift_after_failure(job: &Job, from: &ConnInfo) -> String {
-    let unstoppable = Job {
-        stop: Stop::default(),
-        ..job.clone()
-    };
-    match undo(&unstoppable, from) {
+    let stop = Stop::default();
+    let fence = WriteFence::of(&job.name);
+    let lifted = session::source(from, &stop).and_then(|mut conn| {
+        fence.claim(&mut conn, &stop)?;
+        fence.lift(&mut conn)
+    });
+    match lifted {
         Ok(_) => "the source takes writes; the application must stay there".to_owned(),
         Err(error) => format!(
             "run `txferry cutover --undo` to be sure that the source takes writes ({error})"

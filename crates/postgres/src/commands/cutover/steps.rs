@@ -1,7 +1,7 @@
 //! The steps of a cutover, in their order.
 
 use std::collections::BTreeSet;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use txferry_core::{Error, Result, Stop};
 use txferry_job::Job;
@@ -12,12 +12,15 @@ use txferry_stream::setup::{Setup, check_source, gone};
 use super::Terms;
 use super::drain::{Drain, DrainedBy};
 use super::large_objects::LargeObjects;
-use super::{Report, sequences, settings, statistics, unlogged};
+use super::{Report, handover, sequences, settings, statistics, unlogged};
+use crate::capture;
 use crate::commands::objects;
-use crate::server::session;
+use crate::server::catalog::CatalogVersion;
+use crate::server::{incarnation, session};
 use crate::state::fence::{Blockers, Coverage, WriteFence};
-use crate::state::{scheduled_jobs, slot, store};
-use crate::sync::{preflight, snapshot};
+use crate::state::store::Stored;
+use crate::state::{scheduled_jobs, seal, slot, store};
+use crate::sync::{bootstrap, preflight, snapshot};
 
 /// A cutover's sessions, and how far it has come. Dropping it opens a fence that is not permanent.
 pub struct Cutover<'a> {
@@ -74,6 +77,7 @@ impl<'a> Cutover<'a> {
         let skipped = self.check_skipped(terms)?;
         self.begin_step("catching up");
         self.drain()?;
+        self.await_unseen_ddl()?;
         self.check_schema()?;
         self.begin_step("analyzing the target");
         let schema = self.analyze_target()?;
@@ -101,11 +105,14 @@ impl<'a> Cutover<'a> {
             .install(&mut self.fence_holder, &self.job.scope)?;
         self.add_fence_triggers(&schema)?;
         self.drain()?;
+        self.await_unseen_ddl()?;
 
         self.begin_step("blocking writes and draining");
         let blocked_at = Instant::now();
         let schema = self.block_writes_and_drain()?;
         let schema = store::states(&mut self.target, &self.job.name)?.leave_out(&schema);
+        self.expect_fit()?;
+        self.expect_published(&schema)?;
         if skipped.is_empty() {
             self.check_skipped(terms)?;
         }
@@ -142,6 +149,65 @@ impl<'a> Cutover<'a> {
         }
         tracing::warn!("{message}");
         Ok(skipped)
+    }
+
+    fn stored(&mut self) -> Result<Stored> {
+        store::read(&mut self.target, &self.job.name)?.ok_or_else(|| gone(&self.job.name))
+    }
+
+    /// Refuses a target that is known to be wrong or is the application's, and a source that may not
+    /// have sent everything.
+    pub fn expect_fit(&mut self) -> Result<()> {
+        let stored = self.stored()?;
+        if stored.cutover.is_some() && !handover::take_back(&self.job, &mut self.target)? {
+            return Err(handover::refusal());
+        }
+        if let Some(refusal) = stored.refusal(incarnation::read(&mut self.source)?) {
+            return Err(refusal);
+        }
+        // An older `run` goes on past an end of the WAL that is before the target's position.
+        let position = stored.progress.checkpoint.position;
+        if stored.setup.incarnation.is_none() && slot::head(&mut self.source)?.0 < position {
+            return Err(capture::ends_before(position));
+        }
+        seal::expect_unbroken(&mut self.source, &self.job.name, &stored.setup)?;
+        seal::expect_installed(&mut self.source, &self.job.name, &stored.setup)
+    }
+
+    fn expect_published(&mut self, schema: &Schema) -> Result<()> {
+        let unpublished = bootstrap::unpublished_tables(&mut self.source, &self.job)?;
+        match unpublished.iter().find_map(|id| schema.name(*id)) {
+            Some(table) => Err(bootstrap::unpublished(&table)),
+            None => Ok(()),
+        }
+    }
+
+    /// Without event triggers, waits until the target has the source's present schema.
+    fn await_unseen_ddl(&mut self) -> Result<()> {
+        const PAUSE: Duration = Duration::from_millis(50);
+        while !self.setup.installed.triggers {
+            let digest = CatalogVersion::read(&mut self.source, &self.job.name)?.digest;
+            let held = self.stored()?.setup.catalog;
+            if held.is_none_or(|held| held == digest) {
+                break;
+            }
+            self.job.stop.sleep(PAUSE)?;
+            self.drain()?;
+        }
+        // The tables that the change concerns are synced after it is stored.
+        if !self.setup.installed.triggers {
+            self.drain()?;
+        }
+        Ok(())
+    }
+
+    pub fn mark_target(&mut self) -> Result<()> {
+        handover::mark(&mut self.target, &self.job.name)
+    }
+
+    pub fn mark_target_late(&mut self) -> Result<()> {
+        let mut stored = self.stored()?;
+        handover::mark_late(&mut self.target, &self.job.name, &mut stored)
     }
 
     /// Whether an earlier cutover has succeeded.
@@ -226,6 +292,7 @@ impl<'a> Cutover<'a> {
             from: self.from,
             to: self.to,
             roles: &self.setup.roles,
+            source: incarnation::read(&mut self.source)?,
             goal: slot::durable_position(&mut self.source)?,
         };
         drain.run(&mut self.target)
@@ -241,6 +308,7 @@ impl<'a> Cutover<'a> {
             self.blockers.wait_for_writers(&mut self.source, stop)?;
         }
         let drained_by = self.drain()?;
+        self.await_unseen_ddl()?;
         let schema = self.applied_schema()?;
         let coverage = self.add_fence_triggers(&schema)?;
         // Two things call for a second drain. A table that was made after the fence was installed
@@ -252,8 +320,7 @@ impl<'a> Cutover<'a> {
         Ok(schema)
     }
 
-    /// Carries the schema changes that fire no event trigger. If the role may not have event
-    /// triggers, this can only name such changes, and fails.
+    /// Carries the schema changes that fire no event trigger, or names them and fails.
     fn check_schema(&mut self) -> Result<()> {
         const TRIES: usize = 3;
         let mut differences = Vec::new();
@@ -305,6 +372,6 @@ fn uncarried_changes(differences: &[(String, String)]) -> Error {
     let shown = shown.join("; ");
     let message = format!("the source's schema has changes that the target lacks: {shown}");
     Error::failed(message).with_help(
-        "let any migration finish; if that is not it, `txferry resync` of any table carries them",
+        "let any migration finish; if that is not it, `txferry resync` of each object carries them",
     )
 }

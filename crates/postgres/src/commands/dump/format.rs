@@ -7,9 +7,11 @@ use txferry_core::{Error, ObjectId, Position, Result};
 use txferry_dump::{Dump, Manifest};
 use txferry_pgschema::Record;
 use txferry_store::failure;
+use txferry_stream::screen::Passed;
 use txferry_stream::setup::{Setup, from_json};
 
 use crate::capture::ResumePoint;
+use crate::server::catalog::CatalogVersion;
 use crate::sync::snapshot::CopyRange;
 
 pub const BACKEND: &str = "postgres";
@@ -24,6 +26,12 @@ pub struct Meta {
     #[serde(rename = "bookmark")]
     pub(super) resume_point: ResumePoint,
     pub copy: Option<Copy>,
+    /// The objects that the dump holds, if its scope is narrow.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) passed: Option<Passed>,
+    /// The catalog that the dump holds, if the source has no event triggers.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) catalog: Option<CatalogVersion>,
 }
 
 /// The first copy.

@@ -10,12 +10,15 @@ use txferry_job::{Job, Monitor};
 use txferry_pgschema::{Schema, install};
 use txferry_pgwire::sqlstate::{CLASS_DATA_EXCEPTION, DATATYPE_MISMATCH};
 use txferry_pgwire::{Conn, ConnInfo};
+use txferry_stream::lineage::Landmark;
+use txferry_stream::screen::{Passed, Screen};
 use txferry_stream::setup::{Setup, gone};
 use txferry_stream::{feed, model};
 
 use super::Run;
 use super::log_sink::LogSink;
-use crate::capture::{Capture, ResumePoint};
+use crate::capture::{Capture, ResumePoint, screening};
+use crate::commands::cutover::handover;
 use crate::server::session::{self, End};
 use crate::state::copiers;
 use crate::state::fence::WriteFence;
@@ -46,6 +49,10 @@ impl Run<'_> {
             setup.rows_only = earlier.setup.rows_only;
         }
         setup.set_roles(&self.options.roles);
+        let was_locked = earlier
+            .as_ref()
+            .is_some_and(|earlier| earlier.setup.policy_is_locked);
+        setup.policy_is_locked = self.options.policy_lock.applied_to(was_locked);
         setup.rows_only |= self.options.rows_only;
         // No cutover may end between the checks and the moment at which the copy is stored.
         let mut no_cutover = None;
@@ -65,7 +72,7 @@ impl Run<'_> {
         store::begin(target, name, &setup, adopted)?;
         drop(no_cutover);
         // A start must not take the earlier replication for one that can go on without its target.
-        let _ = std::fs::remove_file(self.setup_file());
+        self.cache().clear();
         // From here on any run would finish it, and none must begin it again.
         self.has_reconciled.set(true);
         let source = self
@@ -99,7 +106,10 @@ impl Run<'_> {
         }
         let is_reconciled = self.must_reconcile() || earlier.is_some_and(|earlier| earlier.adopted);
         if is_reconciled {
-            WriteFence::of(name).expect_no_cutover(source)?;
+            // `drop` leaves the fence, and no other trace of a cutover.
+            if WriteFence::of(name).is_permanent(source)? && !self.may_overwrite(target)? {
+                return Err(handover::refusal());
+            }
         }
         if let Some(earlier) = earlier.filter(|earlier| earlier.copied || earlier.adopted) {
             bootstrap::expect_no_narrower(&earlier.setup.scope, scope)?;
@@ -189,14 +199,26 @@ impl Run<'_> {
             meter,
         };
         let stored = store::read(target, name)?.ok_or_else(|| gone(name))?;
+        let mut progress = stored.progress;
+        progress.last_commit = Landmark::of_slot(copy.position);
+        Write::progress(name, &stored.progress, &progress).run(target)?;
+        if let Some(catalog) = &bootstrap.snapshot.catalog {
+            store::commit_durably(target, &Write::stamps(name, &catalog.stamps))?;
+        }
         let first_event = EventId(stored.progress.checkpoint.last_event.0 + 1);
         self.log
             .reset(&setup.origin(name), first_event, copy.position)?;
 
+        let mut screen = None;
+        if screening::is_needed(&setup, &setup.scope) {
+            let mut passed = Passed::default();
+            passed.add_schema(&bootstrap.schema);
+            screen = Some(screening::screen(&mut source, &setup.scope, passed)?);
+        }
         let capturing = stop.child();
         let (copied, source) = std::thread::scope(|scope| {
             let beside = self.capture_beside(&copy, &capturing);
-            let capture = scope.spawn(move || beside.run(source));
+            let capture = scope.spawn(move || beside.run(source, screen));
             let copied = copy.run(target, &bootstrap.rows());
             capturing.request();
             (copied, capture.join().unwrap_or(None))
@@ -237,6 +259,7 @@ impl Run<'_> {
             sink: LogSink {
                 feed,
                 text_marker: self.text_marker(),
+                cache: self.cache(),
             },
         }
     }
@@ -253,11 +276,11 @@ struct CaptureBeside<'a> {
 
 impl CaptureBeside<'_> {
     /// Runs until its job is stopped. Returns `source` if that came before it was needed.
-    fn run(mut self, source: Conn) -> Option<Conn> {
+    fn run(mut self, source: Conn, screen: Option<Screen>) -> Option<Conn> {
         if self.job.stop.sleep(CAPTURE_AFTER).is_err() {
             return Some(source);
         }
-        if let Err(error) = self.capture(source)
+        if let Err(error) = self.capture(source, screen)
             && error.kind() != ErrorKind::Stopped
         {
             tracing::warn!("the source keeps its WAL until the first copy has ended: {error}");
@@ -265,7 +288,7 @@ impl CaptureBeside<'_> {
         None
     }
 
-    fn capture(&mut self, source: Conn) -> Result<()> {
+    fn capture(&mut self, source: Conn, screen: Option<Screen>) -> Result<()> {
         if self.start.text {
             self.sink.text_marker.create()?;
         } else {
@@ -278,6 +301,7 @@ impl CaptureBeside<'_> {
             source,
             self.setup,
             start,
+            screen,
             &mut self.sink,
         )
         .run()

@@ -8,7 +8,9 @@ use std::time::Instant;
 use txferry_core::{Error, Position, Result};
 use txferry_log::Limits;
 use txferry_stream::feed::{Delivery, FeedWriter};
+use txferry_stream::screen::Passed;
 
+use super::cache::Cache;
 use crate::capture::Sink;
 
 /// A file that exists while values are captured as text. The target's schema cannot say so, since
@@ -43,6 +45,7 @@ impl TextMarker {
 pub struct LogSink {
     pub feed: FeedWriter,
     pub text_marker: TextMarker,
+    pub cache: Cache,
 }
 
 impl Sink for LogSink {
@@ -68,5 +71,13 @@ impl Sink for LogSink {
 
     fn remember_text(&mut self) -> Result<()> {
         self.text_marker.create()
+    }
+
+    fn remember_passed(&mut self, passed: &Passed) {
+        self.cache.keep_passed(passed);
+    }
+
+    fn rest(&mut self) -> Result<()> {
+        self.feed.relog_prepared()
     }
 }

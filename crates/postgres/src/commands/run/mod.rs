@@ -7,13 +7,17 @@
 #[cfg(test)]
 mod abort_tests;
 mod background;
+mod cache;
 mod copy;
+mod handed_over;
 mod log_sink;
+mod rounds;
 mod start;
 mod syncs;
+mod watch;
 
 use std::cell::Cell;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use txferry_core::{Error, ErrorKind, Position, Result};
 use txferry_job::workers::{self, stop_on_error};
@@ -28,15 +32,20 @@ use txferry_stream::payload::Time;
 use txferry_stream::setup::{Setup, check_source, gone};
 use txferry_stream::shape::Shape;
 
+use self::cache::Cache;
 use self::log_sink::{LogSink, TextMarker};
+use self::rounds::{After, Round, Rounds};
 use self::start::Start;
 use self::syncs::{Next, Syncs};
+use self::watch::Watch;
 use crate::apply::target::{Attached, PgTarget};
-use crate::capture::{Capture, ResumePoint};
+use crate::capture::{Capture, ResumePoint, START_OVER, start_over};
+use crate::commands::policy::PolicyLock;
 use crate::commands::skip;
+use crate::server::incarnation;
 use crate::server::session::{self, End};
 use crate::state::slot::{self, Slot};
-use crate::state::store::{self, requests};
+use crate::state::store;
 use crate::sync::mend::SORT_FOLDER;
 
 /// How the target may differ from the source, and whether it is known to.
@@ -47,6 +56,9 @@ pub struct Options {
     pub rows_only: bool,
     /// The target is made equal to the source first, whatever it holds.
     pub reconcile: bool,
+    /// The name of a target that may be reconciled although it has been cut over.
+    pub overwrite_target: Option<String>,
+    pub policy_lock: PolicyLock,
 }
 
 pub fn run(job: &Job, from: &ConnInfo, to: &ConnInfo, options: &Options) -> Result<()> {
@@ -64,17 +76,16 @@ fn run_with(
 ) -> Result<()> {
     /// A job that ends by itself takes a round for its syncs, and another to catch up.
     const MAX_ROUNDS: usize = 20;
+    const PAUSE: Duration = Duration::from_millis(20);
+    let mut job = job.clone();
     let has_reconciled = Cell::new(false);
-    let mut failed_sync = None;
-    for _ in 0..MAX_ROUNDS {
+    let mut rounds = Rounds::default();
+    while !job.until_caught_up || rounds.count < MAX_ROUNDS {
         let log = Log::open(job.state.join("log"), Limits::default())?;
         // Only a killed run leaves anything there.
         let _ = std::fs::remove_dir_all(job.state.join(SORT_FOLDER));
-        // Until a replication has worked once, a server that cannot be reached is more likely a
-        // typing error than an outage.
-        let is_new = log.origin().is_none();
         let run = Run {
-            job,
+            job: &job,
             from,
             to,
             options,
@@ -82,25 +93,20 @@ fn run_with(
             adapt,
             log,
         };
-        let mut start = run.start_patiently(is_new)?;
-        let round = if !job.until_caught_up {
-            Round::Follow
-        } else if failed_sync.is_none() && run.is_sync_due(&mut start)? {
-            Round::Sync
-        } else {
-            Round::CatchUp
-        };
-        let end = run.replicate(start, round)?;
-        if round == Round::Sync {
-            failed_sync = end.failed_sync;
-        } else if end.is_exact {
-            return Ok(());
-        } else if let Some(error) = failed_sync {
-            return Err(error.with_note("the other tables have caught up"));
+        rounds.count += 1;
+        match run.round(&mut rounds) {
+            Ok(After::End) => return Ok(()),
+            Ok(After::AnotherRound) => {}
+            Ok(After::AnotherScope(scope)) => job.scope = scope,
+            Err(error) if error.code() == Some(START_OVER) => {
+                tracing::info!("{error}");
+                job.stop.sleep(PAUSE)?;
+            }
+            Err(error) => return Err(error),
         }
     }
-    let message = "some tables needed a sync again each time that they had got one";
-    Err(Error::failed(message).with_help("run again when the source's schema is at rest"))
+    let message = "the source's schema or its server kept changing";
+    Err(Error::failed(message).with_help("run again when the source is at rest"))
 }
 
 type Adapt<'a> = &'a (dyn Fn(Catalog<Shape>) -> Catalog<Shape> + Sync);
@@ -113,16 +119,6 @@ struct Run<'a> {
     has_reconciled: &'a Cell<bool>,
     adapt: Adapt<'a>,
     log: Log,
-}
-
-/// When a capture and its loaders end.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Round {
-    Follow,
-    /// When the syncs are done, or have failed. A sync needs a stream that goes on.
-    Sync,
-    /// When all is loaded that was committed at the start. No sync is begun.
-    CatchUp,
 }
 
 /// Where a round has left the target.
@@ -150,35 +146,15 @@ impl Run<'_> {
         TextMarker::in_folder(&self.job.state)
     }
 
+    fn cache(&self) -> Cache {
+        Cache::in_folder(&self.job.state)
+    }
+
     fn must_reconcile(&self) -> bool {
         self.options.reconcile && !self.has_reconciled.get()
     }
 
-    /// A new replication gives up on a server as soon as a job that ends by itself, until its copy
-    /// has begun. From then on it waits out an outage like any other.
-    fn start_patiently(&self, is_new: bool) -> Result<Start> {
-        if is_new && !self.job.until_caught_up {
-            let impatient = Job {
-                until_caught_up: true,
-                ..self.job.clone()
-            };
-            match retry_transient(&impatient, || self.start()) {
-                Err(error) if error.is_transient() && self.log.origin().is_some() => {}
-                outcome => return outcome,
-            }
-        }
-        retry_transient(self.job, || self.start())
-    }
-
-    fn is_sync_due(&self, start: &mut Start) -> Result<bool> {
-        let Some(target) = &mut start.target else {
-            return Ok(false);
-        };
-        Ok(!target.model.is_exact(&self.job.scope)
-            || requests::any_is_pending(&mut target.conn, &self.job.name)?)
-    }
-
-    fn replicate(&self, start: Start, round: Round) -> Result<RoundEnd> {
+    fn replicate(&self, start: Start, round: Round, watch: Watch) -> Result<RoundEnd> {
         let job = &Job {
             stop: self.job.stop.child(),
             ..self.job.clone()
@@ -187,19 +163,21 @@ impl Run<'_> {
             setup,
             source,
             position,
+            screen,
             target,
         } = start;
         let (writer, reader) = feed::open(self.log.clone(), Instant::now());
         let mut sink = LogSink {
             feed: writer,
             text_marker: self.text_marker(),
+            cache: self.cache(),
         };
         let from = ResumePoint {
             position,
             text: sink.text_marker.exists(),
             ..ResumePoint::default()
         };
-        let mut capture = Capture::new(job, self.from, source, &setup, from, &mut sink);
+        let mut capture = Capture::new(job, self.from, source, &setup, from, screen, &mut sink);
         if round == Round::Sync {
             capture.keep_following();
         }
@@ -208,7 +186,7 @@ impl Run<'_> {
             setup: &setup,
             feed: &reader,
             round,
-            syncs: Syncs::new(job, self.from, self.to, self.log.clone()),
+            syncs: Syncs::new(job, self.from, self.to, self.log.clone(), watch),
             current_at: None,
         };
 
@@ -255,7 +233,7 @@ impl Run<'_> {
         let job = loading.job;
         let mut target = match attached {
             Some(target) => target,
-            None => self.attach(job, loading.setup)?,
+            None => self.attach(loading)?,
         };
         loop {
             if loading.round != Round::CatchUp {
@@ -272,24 +250,41 @@ impl Run<'_> {
                 Err(error) => return Err(error),
             }
             loading.syncs.interrupt();
-            target = self.read_target(loader.into_target().into_conn(), job, loading.setup)?;
+            target = self.read_target(loader.into_target().into_conn(), loading)?;
         }
     }
 
-    fn attach(&self, job: &Job, setup: &Setup) -> Result<Attached> {
+    fn attach(&self, loading: &Loading) -> Result<Attached> {
+        let job = loading.job;
         let mut conn = session::target(self.to, &job.stop)?;
+        incarnation::expect_primary(&conn, "target")?;
         session::lock(&mut conn, End::Target, &job.name, &job.stop)?;
-        self.read_target(conn, job, setup)
+        self.read_target(conn, loading)
     }
 
     /// `conn` holds the target's lock.
-    fn read_target(&self, mut conn: Conn, job: &Job, setup: &Setup) -> Result<Attached> {
+    fn read_target(&self, mut conn: Conn, loading: &Loading) -> Result<Attached> {
+        let Loading { job, setup, .. } = loading;
         session::use_neutral_path(&mut conn)?;
         let stored = store::read(&mut conn, &job.name)?;
         let stored = stored
             .filter(|stored| stored.copied)
             .ok_or_else(|| gone(&job.name))?;
         check_source(&job.name, &stored.setup, &setup.source)?;
+        if stored.cutover.is_some() {
+            loading.feed.detach(Instant::now());
+            handed_over::wait(job, &mut conn)?;
+            return Err(start_over("the cutover has been undone"));
+        }
+        let is_refused = setup
+            .incarnation
+            .and_then(|now| stored.refusal(now))
+            .is_some();
+        if stored.setup.incarnation != setup.incarnation || is_refused {
+            return Err(start_over(
+                "the target is back, and is checked against the source",
+            ));
+        }
         if stored.progress.checkpoint.position < self.log.floor() {
             let cause = "there is a gap: the target has gone back, as if restored from a backup";
             return Err(slot::gap(cause.to_owned()));

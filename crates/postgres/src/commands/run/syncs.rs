@@ -21,13 +21,15 @@ use txferry_stream::loader::Loader;
 use txferry_stream::model::Model;
 
 use super::background::Background;
+use super::watch::Watch;
 use crate::apply::target::{Attached, PgTarget};
+use crate::capture::{START_OVER, screening, start_over};
 use crate::server::session;
 use crate::state::fence::WriteFence;
 use crate::state::store::requests::{self, Request};
 use crate::sync::beside::{self, TableSync};
 use crate::sync::fill::{self, Ledger};
-use crate::sync::repair::Repair;
+use crate::sync::repair::{Repair, Repaired};
 use crate::sync::snapshot::SlotSnapshot;
 use crate::sync::{bootstrap, views};
 
@@ -68,6 +70,12 @@ pub struct Syncs<'a> {
     from: &'a ConnInfo,
     to: &'a ConnInfo,
     log: Log,
+    watch: Watch,
+    /// When the latest snapshot was asked for.
+    asked_at: Instant,
+    /// Whether the last attempt has ended with a repair. The next one then goes on to the rows, lest
+    /// a source that is never without DDL keep them waiting for good.
+    has_just_repaired: bool,
     stage: Stage,
     /// The requests in hand. Others wait until these have ended.
     requests: Vec<Request>,
@@ -91,12 +99,15 @@ pub struct Syncs<'a> {
 }
 
 impl<'a> Syncs<'a> {
-    pub fn new(job: &'a Job, from: &'a ConnInfo, to: &'a ConnInfo, log: Log) -> Self {
+    pub fn new(job: &'a Job, from: &'a ConnInfo, to: &'a ConnInfo, log: Log, watch: Watch) -> Self {
         Self {
             job,
             from,
             to,
             log,
+            watch,
+            asked_at: Instant::now(),
+            has_just_repaired: false,
             stage: Stage::Idle,
             requests: Vec::new(),
             others: BTreeSet::new(),
@@ -212,6 +223,9 @@ impl<'a> Syncs<'a> {
         };
         self.stage = Stage::Idle;
         self.job.stop.check()?;
+        if error.code() == Some(START_OVER) {
+            return Err(error);
+        }
         self.attempts += 1;
         let is_refused = error.kind() == ErrorKind::Failed;
         // A policy that cannot be carried is for the one who gave it to mend.
@@ -227,12 +241,16 @@ impl<'a> Syncs<'a> {
         Ok(Next::GoOn)
     }
 
-    /// Whether something has been skipped, or is asked for and can be taken up.
+    /// Whether the target has been cut over, or something has been skipped, or is asked for and can
+    /// be taken up.
     fn has_news(&mut self, loader: &mut PgLoader) -> Result<bool> {
         if self.polled_at.elapsed() < POLL_INTERVAL {
             return Ok(false);
         }
         self.polled_at = Instant::now();
+        if requests::is_cut_over(loader.target().conn(), &self.job.name)? {
+            return Ok(true);
+        }
         let (skips, pending) = requests::poll(loader.target().conn(), &self.job.name)?;
         if skips != loader.model().states().skips {
             self.paused_until = Instant::now();
@@ -283,8 +301,13 @@ impl<'a> Syncs<'a> {
         Ok(Next::GoOn)
     }
 
+    /// Whether the target needs no sync, apart from those that are asked for.
+    fn is_settled(&self, model: &Model) -> bool {
+        model.is_exact(&self.job.scope) && !self.watch.sees_change(&model.setup)
+    }
+
     fn begin(&mut self, loader: &mut PgLoader) -> Result<Next> {
-        let is_due = !self.requests.is_empty() || !loader.model().is_exact(&self.job.scope);
+        let is_due = !self.requests.is_empty() || !self.is_settled(loader.model());
         if !is_due {
             self.clear_failure();
             loader.set_syncing(false)?;
@@ -298,6 +321,7 @@ impl<'a> Syncs<'a> {
             return Ok(Next::Rest);
         }
         loader.set_syncing(true)?;
+        self.asked_at = Instant::now();
         let job = self.own_job();
         let from = self.from.clone();
         let setup = loader.model().setup.clone();
@@ -321,27 +345,47 @@ impl<'a> Syncs<'a> {
     fn repair_and_mend(&mut self, loader: &mut PgLoader, snapshot: SlotSnapshot) -> Result<Next> {
         let position = snapshot.position;
         let model = loader.model().clone();
-        let tables = self.tables(&model);
+        let mut tables = self.tables(&model);
         let repair = Repair {
             job: self.job,
             from: self.from,
             to: self.to,
             model: &model,
             records: &snapshot.records,
+            catalog: snapshot.catalog.as_ref(),
             requests: &self.requests,
             tables: &tables,
         };
-        if repair.is_due() || !(self.requests.is_empty() || self.is_repaired) {
+        let may_wait = std::mem::take(&mut self.has_just_repaired) && !tables.is_empty();
+        let is_asked_for = !self.requests.is_empty() && !self.is_repaired;
+        if is_asked_for || (repair.has_unseen_ddl() && !may_wait) || repair.is_due() {
             if !loader.has_schema_of(position) {
                 return Err(overtaken("the source's schema"));
             }
-            let has_changed = repair.run()?;
+            let repaired = repair.run()?;
             self.is_repaired = true;
-            if has_changed {
+            self.watch.settle(self.asked_at);
+            if repaired == Repaired::WithNewObjects
+                && screening::is_needed(&model.setup, &self.job.scope)
+            {
+                return Err(start_over(
+                    "the capture starts again, to take in the new objects",
+                ));
+            }
+            if repaired != Repaired::Nothing {
+                self.has_just_repaired = true;
                 self.not_carried
                     .extend(tables.iter().filter(|id| !model.is_table(**id)));
                 return Ok(Next::NewLoader);
             }
+        } else if !repair.has_unseen_ddl() {
+            self.watch.settle(self.asked_at);
+        }
+        let unpublished = tables.intersection(&snapshot.unpublished).next().copied();
+        tables.retain(|id| !snapshot.unpublished.contains(id));
+        if let Some(table) = unpublished.filter(|_| tables.is_empty() || !self.requests.is_empty())
+        {
+            return Err(bootstrap::unpublished(&model.name(table)));
         }
         if let Some(table) = tables
             .iter()
@@ -466,7 +510,7 @@ impl<'a> Syncs<'a> {
         if !untouched.is_empty() {
             self.refresh_views(loader.model(), &untouched);
         }
-        if loader.model().is_exact(&self.job.scope) {
+        if self.is_settled(loader.model()) {
             tracing::warn!("a resync has failed, and all goes on as before: {error}");
             return Ok(());
         }

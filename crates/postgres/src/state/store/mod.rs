@@ -2,6 +2,7 @@
 //!
 //! What only reads takes any released format. What writes calls [`upgrade`] first.
 
+pub mod halt;
 pub mod requests;
 mod write;
 
@@ -14,17 +15,20 @@ use txferry_pgschema::install::quiet_transaction;
 use txferry_pgwire::sqlstate::INSUFFICIENT_PRIVILEGE;
 use txferry_pgwire::{Conn, Row, literal};
 use txferry_stream::batch::Checkpoint;
+use txferry_stream::lineage::Landmark;
 use txferry_stream::model::{Aside, State, States};
 use txferry_stream::payload::Time;
 use txferry_stream::setup::{Setup, from_json, to_json};
 use txferry_stream::target::Progress;
 
+use self::halt::Halt;
 pub use self::write::{Write, commit_durably};
 use super::pages::Pages;
+use crate::server::catalog::Stamps;
 
-const FORMAT: u32 = 2;
+const FORMAT: u32 = 3;
 /// The tables that have rows of each replication, without their prefix `target_`.
-const NAMED_TABLES: [&str; 8] = [
+const NAMED_TABLES: [&str; 9] = [
     "replications",
     "progress",
     "records",
@@ -33,6 +37,7 @@ const NAMED_TABLES: [&str; 8] = [
     "ranges",
     "requests",
     "skips",
+    "stamps",
 ];
 /// Keeps two replications from making or dropping the tables at once.
 const SERIALIZE: &str =
@@ -49,6 +54,9 @@ pub struct Stored {
     pub has_slot: bool,
     /// The object that the target last refused.
     pub refused: Option<String>,
+    pub halt: Option<Halt>,
+    /// Set if the target is the application's.
+    pub cutover: Option<String>,
     pub progress: Progress,
 }
 
@@ -94,8 +102,11 @@ pub fn install(conn: &mut Conn) -> Result<()> {
 }
 
 fn install_within(conn: &mut Conn) -> Result<()> {
-    const SCRIPTS: [&str; FORMAT as usize] =
-        [include_str!("format_1.sql"), include_str!("format_2.sql")];
+    const SCRIPTS: [&str; FORMAT as usize] = [
+        include_str!("format_1.sql"),
+        include_str!("format_2.sql"),
+        include_str!("format_3.sql"),
+    ];
     conn.execute(SERIALIZE)?;
     let version = format(conn)?.unwrap_or(0);
     for script in &SCRIPTS[version as usize..] {
@@ -111,9 +122,11 @@ pub fn read(conn: &mut Conn, name: &str) -> Result<Option<Stored>> {
     let sql = "
         select setup, copied, position, resume, last_event_id, replay_from, current_at_micros,
                events_read, events_nullified, decodes_cut_short,
-               newer ->> 'adopted', newer ->> 'has_slot', newer ->> 'refused'
-        from txferry.target_replications r join txferry.target_progress using (name),
-          pg_catalog.to_jsonb(r) as newer
+               newer ->> 'adopted', newer ->> 'has_slot', newer ->> 'refused',
+               newer ->> 'halt', newer ->> 'cutover',
+               coalesce(more ->> 'last_commit', '0'), coalesce(more ->> 'last_commit_micros', '0')
+        from txferry.target_replications r join txferry.target_progress p using (name),
+          pg_catalog.to_jsonb(r) as newer, pg_catalog.to_jsonb(p) as more
         where name = $1";
     let stored = |row: &Row| {
         let checkpoint = Checkpoint {
@@ -125,6 +138,10 @@ pub fn read(conn: &mut Conn, name: &str) -> Result<Option<Stored>> {
         let progress = Progress {
             checkpoint,
             current_at: Time(row.parse(6)?),
+            last_commit: Landmark {
+                position: Position(row.parse(15)?),
+                time: Time(row.parse(16)?),
+            },
             events_read: row.parse(7)?,
             events_nullified: row.parse(8)?,
             decodes_cut_short: row.parse(9)?,
@@ -135,6 +152,8 @@ pub fn read(conn: &mut Conn, name: &str) -> Result<Option<Stored>> {
             adopted: row.opt(10) == Some("true"),
             has_slot: row.opt(11) != Some("false"),
             refused: row.opt(12).map(str::to_owned),
+            halt: row.opt(13).map(Halt::from_json).transpose()?,
+            cutover: row.opt(14).map(str::to_owned),
             progress,
         })
     };
@@ -215,6 +234,12 @@ pub fn ranges(conn: &mut Conn, name: &str) -> Result<BTreeMap<ObjectId, Vec<Page
     Ok(ranges)
 }
 
+pub fn stamps(conn: &mut Conn, name: &str) -> Result<Stamps> {
+    let sql = "select id, stamp from txferry.target_stamps where name = $1";
+    let stamp = |row: &Row| Ok((ObjectId(row.parse(0)?), row.parse(1)?));
+    conn.query(sql, &[name])?.iter().map(stamp).collect()
+}
+
 /// Whether an unfinished copy has stored any rows.
 pub fn has_copied_rows(conn: &mut Conn, name: &str) -> Result<bool> {
     let sql = "select from txferry.target_ranges where name = $1 and bytes > 0 limit 1";
@@ -257,11 +282,12 @@ pub fn begin(conn: &mut Conn, name: &str, setup: &Setup, adopted: bool) -> Resul
     let replication = "
         insert into txferry.target_replications (name, setup, adopted) values ($1, $2, $3)
         on conflict (name) do update
-        set setup = excluded.setup, adopted = excluded.adopted, copied = false, has_slot = true";
+        set setup = excluded.setup, adopted = excluded.adopted, copied = false, has_slot = true,
+            halt = null, cutover = null";
     let progress = "
         with entries as (delete from txferry.target_txn_map where name = $1)
         insert into txferry.target_progress (name) values ($1)
-        on conflict (name) do update set position = 0, resume = 0";
+        on conflict (name) do update set position = 0, resume = 0, last_commit = 0, last_commit_micros = 0";
     if format(conn)?.is_some() {
         roll_back_prepared(conn, name)?;
     }
@@ -283,7 +309,8 @@ pub fn share_with_owner(conn: &mut Conn) -> Result<()> {
                and not pg_catalog.has_table_privilege('pg_database_owner', oid, 'select'))
         from pg_catalog.pg_class
         where oid in (pg_catalog.to_regclass('txferry.target_records'),
-                      pg_catalog.to_regclass('txferry.target_ranges'))";
+                      pg_catalog.to_regclass('txferry.target_ranges'),
+                      pg_catalog.to_regclass('txferry.target_stamps'))";
     if !conn.query_one(is_due, &[])?.bool(0)? {
         return Ok(());
     }
@@ -307,6 +334,16 @@ pub fn share_with_owner(conn: &mut Conn) -> Result<()> {
             tables.text(0)?
         ))
     })
+}
+
+/// Rolls back the prepared transactions and forgets them, so that they are loaded anew.
+pub fn forget_prepared(conn: &mut Conn, name: &str) -> Result<()> {
+    roll_back_prepared(conn, name)?;
+    let sql = "
+        delete from txferry.target_txn_map
+        where name = $1 and pg_catalog.pg_xact_status(target_txn) = 'aborted'";
+    conn.query(sql, &[name])?;
+    Ok(())
 }
 
 fn roll_back_prepared(conn: &mut Conn, name: &str) -> Result<()> {

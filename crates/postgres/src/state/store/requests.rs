@@ -5,7 +5,10 @@ use std::collections::BTreeSet;
 use txferry_core::{Error, Result};
 use txferry_pgwire::{Conn, Row};
 
-use super::{FORMAT, Write, format};
+use super::{Write, format};
+
+/// The first format that has these tables.
+const SINCE: u32 = 2;
 
 /// A `resync` that has neither ended nor failed.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -22,10 +25,16 @@ pub enum Answer {
 }
 
 pub fn skips(conn: &mut Conn, name: &str) -> Result<BTreeSet<String>> {
-    if format(conn)? != Some(FORMAT) {
+    if format(conn)? < Some(SINCE) {
         return Ok(BTreeSet::new());
     }
     Ok(poll(conn, name)?.0)
+}
+
+/// Whether the target has become the application's.
+pub fn is_cut_over(conn: &mut Conn, name: &str) -> Result<bool> {
+    let sql = "select from txferry.target_replications where name = $1 and cutover is not null";
+    Ok(!conn.query(sql, &[name])?.is_empty())
 }
 
 /// The skipped names and the pending requests.
@@ -49,7 +58,7 @@ pub fn poll(conn: &mut Conn, name: &str) -> Result<(BTreeSet<String>, Vec<Reques
 }
 
 pub fn any_is_pending(conn: &mut Conn, name: &str) -> Result<bool> {
-    Ok(format(conn)? == Some(FORMAT) && !poll(conn, name)?.1.is_empty())
+    Ok(format(conn)? >= Some(SINCE) && !poll(conn, name)?.1.is_empty())
 }
 
 /// Skips an object, which ends any resync of it.
@@ -63,12 +72,11 @@ pub fn skip(conn: &mut Conn, name: &str, object: &str) -> Result<()> {
     Ok(())
 }
 
-pub fn ask(conn: &mut Conn, name: &str, object: &str) -> Result<()> {
+pub fn ask(name: &str, object: &str) -> Write {
     let sql = "
         insert into txferry.target_requests (name, object) values ($1, $2)
         on conflict (name, object) do update set ticket = default, failure = null, help = null";
-    conn.query(sql, &[name, object])?;
-    Ok(())
+    Write::new(sql, name, [object.to_owned()])
 }
 
 pub fn answer(conn: &mut Conn, name: &str, object: &str) -> Result<Answer> {

@@ -9,6 +9,7 @@ use txferry_stream::model::{Edits, State, States};
 use txferry_stream::setup::{Setup, to_json};
 use txferry_stream::target::{NewEntry, Progress};
 
+use crate::server::{array, catalog::Stamps};
 use crate::state::pages::Pages;
 
 /// A statement on the schema `txferry`, with its parameters as text, for the caller's own
@@ -81,17 +82,41 @@ impl Write {
         Self::new(sql, name, [object.to_owned()])
     }
 
-    /// Changes one row, unless someone else has moved the position on from `before`.
+    /// `None` gives the target back to the replication.
+    pub fn cutover(name: &str, handover: Option<String>) -> Self {
+        let sql = "update txferry.target_replications set cutover = nullif($2, '') where name = $1";
+        Self::new(sql, name, [handover.unwrap_or_default()])
+    }
+
+    /// Replaces all stamps.
+    pub fn stamps(name: &str, stamps: &Stamps) -> [Self; 2] {
+        let delete = "delete from txferry.target_stamps where name = $1";
+        let insert = "
+            insert into txferry.target_stamps
+            select $1, * from rows from (
+              pg_catalog.unnest($2::pg_catalog.int8[]), pg_catalog.unnest($3::pg_catalog.int8[]))";
+        let ids = array::of_numbers(stamps.keys().map(|id| id.0));
+        let values = array::of_numbers(stamps.values());
+        [
+            Self::new(delete, name, []),
+            Self::new(insert, name, [ids, values]),
+        ]
+    }
+
+    /// Changes one row, unless someone else has moved the position on from `before`, or the target
+    /// has become the application's.
     pub fn progress(name: &str, before: &Progress, after: &Progress) -> Self {
         let sql = "
             update txferry.target_progress
             set position = $3, resume = $4, last_event_id = $5, replay_from = $6,
                 current_at_micros = $7, events_read = $8, events_nullified = $9,
-                decodes_cut_short = $10
-            where name = $1 and position = $2::int8";
+                decodes_cut_short = $10, last_commit = $11, last_commit_micros = $12
+            where name = $1 and position = $2::int8 and not exists (
+              select from txferry.target_replications where name = $1 and cutover is not null)";
         let Progress {
             checkpoint,
             current_at,
+            last_commit,
             events_read,
             events_nullified,
             decodes_cut_short,
@@ -106,6 +131,8 @@ impl Write {
             events_read,
             events_nullified,
             decodes_cut_short,
+            last_commit.position.0,
+            last_commit.time.0.max(0) as u64,
         ];
         Self::new(sql, name, numbers.map(|number| number.to_string()))
     }
