@@ -209,18 +209,17 @@ fn a_materialized_view_that_comes_out_otherwise_is_named() {
 }
 
 #[test]
-fn a_table_without_any_identity_stops_the_load_and_not_the_application() {
-    let keyless =
+fn a_table_without_any_identity_is_refused_unless_it_is_excluded() {
+    let trial = Trial::on(
+        Version::Newest,
         "create table tile (side int, area int generated always as (side * side) virtual);
-         insert into tile values (1);";
-    let trial = Trial::on(Version::Newest, keyless);
+         insert into tile values (1)",
+    );
     trial.refuses(&trial.ferry, "run", "tile");
-    trial.source.sql("drop table tile");
-    trial.carry();
-    trial.source.sql(&format!(
-        "{keyless} update tile set side = 2; delete from tile"
-    ));
-    trial.ferry.call("run", &[]).names("tile").exits_with(1);
+    trial.ferry.succeeds("run", &["--exclude", "public.tile"]);
+    trial
+        .source
+        .sql("update tile set side = 2; delete from tile");
 }
 
 #[test]

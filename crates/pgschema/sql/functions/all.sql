@@ -9,6 +9,7 @@
 {% include "functions/control_events.sql" %}
 {% include "functions/pending.sql" %}
 {% include "functions/ids.sql" %}
+{% include "functions/publications.sql" %}
 {% include "functions/identities.sql" %}
 {% include "functions/scopes.sql" %}
 {% include "functions/rows.sql" %}

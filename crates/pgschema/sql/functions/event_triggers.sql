@@ -1,8 +1,8 @@
 {% from "macros/ids.sql" import base, recorded_catalogs %}
 {% from "macros/scope.sql" import UNCARRIED_SCHEMAS, is_user_relation %}
 {% from "macros/settings.sql" import entry_point %}
--- The four event triggers. They write nothing for temporary objects. No error of theirs reaches the
--- user's statement: it becomes a control event that stops the load.
+-- The four event triggers. They write nothing for temporary objects. An error of theirs does not
+-- reach the user's statement: it becomes a control event.
 
 -- On ddl_command_start: counts how deeply commands are nested. It must write nothing for DROP INDEX
 -- CONCURRENTLY, which would then fail.
@@ -15,6 +15,8 @@ begin
     'txferry.depth', case when depth ~ '^[0-9]{1,4}$' then depth::int + 1 else 1 end::text, true);
   if tg_tag in ('CREATE EXTENSION', 'ALTER EXTENSION') then
     perform txferry.extension_command_started(tg_tag);
+  elsif tg_tag = 'ALTER PUBLICATION' then
+    perform txferry.publication_command_started();
   end if;
 end $$;
 
@@ -29,6 +31,9 @@ declare
 begin
   if txferry.is_busy() then
     return;
+  end if;
+  if tg_tag = 'ALTER PUBLICATION' then
+    perform txferry.report_publication_drops();
   end if;
   select jsonb_build_object(
     'drops', jsonb_agg(
@@ -87,7 +92,7 @@ begin
       'reason', pg_event_trigger_table_rewrite_reason()));
   end if;
 exception when others then
-  perform txferry.failed(tg_tag, sqlerrm);
+  perform txferry.failed_on(tg_tag, sqlerrm, array[rel::int8]);
 end $$;
 
 -- What the server says of the command that has just ended. Each is null if there is none.
@@ -155,6 +160,8 @@ create or replace function txferry.command_ended() returns event_trigger
 language plpgsql {{ entry_point() }} as $$
 declare
   depth int;
+  callers text;
+  height int;
   extensions jsonb;
   since int8;
   objects record;
@@ -168,21 +175,27 @@ begin
     if txferry.is_busy() then
       return;
     end if;
+    objects := txferry.command_objects();
+    -- The command may have called a user's function, which may have changed the settings.
+    if num_nonnulls(objects.named, objects.scripted, nullif(objects.unnamed, false)) > 0
+      or tg_tag ~ '(EXTENSION|PUBLICATION)$'
+    then
+      perform txferry.own_place();
+    end if;
     if tg_tag in ('CREATE EXTENSION', 'ALTER EXTENSION') then
       extensions := txferry.extension_command_ended();
     end if;
-    since := coalesce(txferry.setting('txferry.since', '^[0-9]{1,10}$')::int8, -1);
-    objects := txferry.command_objects();
 
     -- Nothing is sent during an extension's script, but the script may update its new tables.
-    if objects.scripted is not null or (current_setting('txferry.extension_commands', true) <> ''
-      and txferry.extension_commands() <> '{}')
-    then
+    if objects.scripted is not null or txferry.extension_commands() <> '{}' then
       perform txferry.guard_identities(coalesce(objects.scripted, '{}'), tg_tag);
       return;
     end if;
 
     pending := txferry.unstash();
+    if tg_tag in ('CREATE PUBLICATION', 'ALTER PUBLICATION') then
+      perform txferry.report_publication_changes(tg_tag, pending);
+    end if;
     if objects.named is null and objects.unnamed is not true and objects.uncarried is null
       and pending = '{}' and extensions is null
     then
@@ -192,6 +205,9 @@ begin
       perform txferry.report(format('%s of %s is not carried', tg_tag, objects.uncarried), false);
     end if;
 
+    get diagnostics callers = pg_context;
+    height := octet_length(callers) - octet_length(replace(callers, E'\n', ''));
+    since := txferry.sent_until(height);
     named := coalesce(objects.named, '{}');
     if pending <> '{}' then
       named := named || txferry.stashed_tables(pending);
@@ -211,7 +227,12 @@ begin
 
   begin
     perform txferry.send_command(tg_tag, named, family, pending, since, extensions);
+    -- The next command inside the same outer one may need what that one has made.
+    if coalesce(depth, 1) <= 1 then
+      perform txferry.mark_sent(height);
+    end if;
   exception when others then
-    perform txferry.failed(tg_tag, sqlerrm);
+    perform txferry.failed_on(
+      tg_tag, sqlerrm, txferry.objects_to_read_again(tg_tag, named, family, pending, since));
   end;
 end $$;

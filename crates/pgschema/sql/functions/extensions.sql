@@ -1,4 +1,4 @@
-{% from "macros/scope.sql" import is_user_relation %}
+{% from "macros/scope.sql" import is_owned, is_user_relation %}
 {% from "macros/settings.sql" import entry_point %}
 -- CREATE EXTENSION and ALTER EXTENSION.
 --
@@ -7,12 +7,21 @@
 -- command, followed by the whole of each table that it wrote to.
 
 -- The places in txferry.pending of the commands on extensions that are under way, outermost first.
+-- If they began before an upgrade, a setting lists them.
 create or replace function txferry.extension_commands() returns tid[]
 language plpgsql set enable_seqscan = off as $$
 declare
-  places tid[] := string_to_array(
-    rtrim(txferry.list_of_places('txferry.extension_commands')), ' ')::tid[];
+  own tid := txferry.known_place();
+  places tid[];
 begin
+  if own is not null then
+    select nullif(scripts, '{}') into places from txferry.transactions where ctid = own;
+  end if;
+  if places is not null then
+    return places;
+  end if;
+  places := string_to_array(
+    rtrim(txferry.list_of_places('txferry.extension_commands')), ' ')::tid[];
   if places is null then
     return array[]::tid[];
   end if;
@@ -20,6 +29,16 @@ begin
     select place from unnest(places) with ordinality listed (place, depth)
     where (select body ? 'extensions_before' from txferry.pending where ctid = place)
     order by depth);
+end $$;
+
+-- Remembers the places that txferry.extension_commands is to return.
+create or replace function txferry.keep_extension_commands(places tid[]) returns void
+language plpgsql as $$
+declare
+  place tid := txferry.own_place();
+begin
+  update txferry.transactions set scripts = places where ctid = place returning ctid into place;
+  perform set_config('txferry.place', place::text, true);
 end $$;
 
 -- Each extension's version and schema, each member's extension, and how often this session has
@@ -58,13 +77,13 @@ declare
   around tid[];
   place tid;
 begin
+  perform txferry.own_place();
   around := txferry.extension_commands();
   insert into txferry.pending
   values (jsonb_build_object(
     'extensions_before', case when around = '{}' then txferry.extension_state() end))
   returning ctid into place;
-  perform set_config(
-    'txferry.extension_commands', array_to_string(around || place, ' ') || ' ', true);
+  perform txferry.keep_extension_commands(around || place);
   if around = '{}' then
     perform txferry.note('"script_begin"');
   end if;
@@ -81,9 +100,9 @@ declare
 begin
   delete from txferry.pending where ctid = places[cardinality(places)]
   returning body -> 'extensions_before' into before;
+  perform txferry.keep_extension_commands(places[:cardinality(places) - 1]);
   if cardinality(places) = 1 then
     perform txferry.note('"script_end"');
-    perform set_config('txferry.extension_commands', '', true);
     return before;
   end if;
   return null;
@@ -132,7 +151,8 @@ declare
   rel oid;
 begin
   for rel in
-    select oid from pg_class where oid = any (tables) and relkind = 'r' and relpersistence = 'p'
+    select oid from pg_class c
+    where oid = any (tables) and relkind = 'r' and relpersistence = 'p' and {{ is_owned("c") }}
   loop
     execute format('lock table only %s in share mode', rel::regclass);
     if txferry.has_old_snapshot() and before -> 'members' ? rel::text then

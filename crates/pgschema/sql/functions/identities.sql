@@ -1,13 +1,7 @@
 {% from "macros/identity.sql" import changed_identity, workable_identity %}
-{% from "macros/scope.sql" import is_user_relation, matches %}
+{% from "macros/scope.sql" import is_in_scope, is_owned, is_user_relation, matches %}
 -- Keeps replica identities right. A published table without one refuses UPDATE and DELETE, so
 -- txferry gives it one, and gives it its own back when it is no longer published.
-
--- Whether the transaction's snapshot may be older than the present command, and so may not show
--- what other transactions have committed.
-create or replace function txferry.has_old_snapshot() returns boolean
-language sql stable
-return current_setting('transaction_isolation') <> 'read committed';
 
 -- Whether the table has an identity index, or an identity set by txferry, that an old snapshot does
 -- not show. Null if the snapshot is not old.
@@ -24,25 +18,8 @@ begin
       and not exists {{ changed_identity("rel") }});
 end $$;
 
--- Whether one replication's publication holds the table. With null, whether any of txferry's does.
-create or replace function txferry.publishes(replication text, rel oid) returns boolean
-language plpgsql stable as $$
-begin
-  return exists (
-    select from pg_publication p
-    where coalesce(p.pubname = 'txferry_' || replication, p.pubname like 'txferry\_%') and (
-      p.puballtables
-      or exists (select from pg_publication_rel where prpubid = p.oid and prrelid = rel)
-      {%- if version >= 15 %}
-      or exists (
-        select from pg_publication_namespace, pg_class c
-        where pnpubid = p.oid and c.relnamespace = pnnspid
-          and c.oid = any (rel || array(select relid::oid from pg_partition_ancestors(rel))))
-      {%- endif %}));
-end $$;
-
 -- What a table's identity must become.
---   due: null if it is right as it is, and '?' if no identity works.
+--   due: null if it is right as it is, and '?' if no identity works or this role cannot set one.
 --   own, own_index: the identity that the user chose, and its index if txferry has replaced it.
 create or replace function txferry.identity_due(
   rel oid, out due "char", out own "char", out own_index oid)
@@ -51,10 +28,11 @@ declare
   present "char";
   changed boolean;
   logged boolean;
+  owned boolean;
 begin
   select c.relreplident, coalesce(known.own, c.relreplident), known.own_index,
-    known.own is not null, c.relpersistence = 'p'
-  into present, own, own_index, changed, logged
+    known.own is not null, c.relpersistence = 'p', {{ is_owned("c") }}
+  into present, own, own_index, changed, logged, owned
   from pg_class c left join {{ changed_identity("rel") }} known on known.ours = c.relreplident
   where c.oid = rel and c.relkind = 'r' and {{ is_user_relation("c") }}
   order by age(c.xmin) limit 1;
@@ -63,15 +41,18 @@ begin
   if present is null or (due = own and not changed) or txferry.has_unseen_key(rel) then
     due := null;
   elsif not logged then
-    due := case when changed then own end;
+    due := case when changed and owned then own end;
   elsif txferry.publishes(null, rel) or exists (
     select from txferry.replications r
-    where r.reach = 'all' or r.scope -> 'include' = '[]'
-      or {{ matches("r.scope", "include", "rel") }})
+    where case r.reach
+      when 'all' then true
+      when 'schemas' then {{ matches("r.scope", "include", "rel") }}
+      else {{ is_in_scope("r.scope", "rel") }}
+    end)
   then
     -- The table is published, or is about to be.
-    due := nullif(coalesce(due, '?'), present);
-  elsif changed and not exists (
+    due := case when due = present then null when owned then coalesce(due, '?') else '?' end;
+  elsif changed and owned and not exists (
     select from pg_publication p, pg_get_publication_tables(p.pubname::text) listed
     where (p.pubupdate or p.pubdelete)
       and listed.relid = any (rel || array(select relid::oid from pg_partition_ancestors(rel))))
@@ -147,26 +128,6 @@ begin
       and statement ~* 'replica\s+identity\s+full'
       and replace(statement, '""', '"')
         ~* ('(^|\W)' || regexp_replace(c.relname, '(\W)', '\\\1', 'g') || '\W'));
-end $$;
-
--- Stops the load for a table that no identity works for. The application's updates and deletes
--- must go on working, so the table's publications cease to publish those.
-create or replace function txferry.give_up_on_identity(rel oid) returns void
-language plpgsql as $$
-declare
-  publication name;
-begin
-  perform txferry.report(
-    format('%s has a virtual generated column and no primary key, so its rows cannot be told '
-      'apart; updates and deletes are no longer published', rel::regclass),
-    true);
-  for publication in
-    select pubname from pg_publication
-    where pubname like 'txferry\_%' and txferry.publishes(substr(pubname, 9), rel)
-  loop
-    perform txferry.run(
-      format($f$alter publication %I set (publish = 'insert, truncate')$f$, publication));
-  end loop;
 end $$;
 
 -- Gives the tables identities that work after a command, and returns those that it changed.

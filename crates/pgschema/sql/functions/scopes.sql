@@ -1,11 +1,12 @@
 {% from "macros/ids.sql" import base %}
-{% from "macros/scope.sql" import is_in_scope %}
+{% from "macros/scope.sql" import is_in_scope, is_owned, is_providers, is_user_relation %}
 -- Keeps the publications and txferry.members right as relations enter and leave the scopes. A scope
 -- is narrow if it is less than the whole database.
 
 -- Brings one replication's publication and members up to date for a relation.
 --   entered: the relation is new to the scope.
---   unseen: it is a table whose rows have not been published until now.
+--   unseen: it is a table whose rows have not been published until now. One that this role does
+--     not own, or cannot give an identity, stays unpublished.
 create or replace function txferry.follow_scope(
   replication txferry.replications, rel oid, out entered boolean, out unseen boolean)
 language plpgsql as $$
@@ -14,10 +15,15 @@ declare
   publication text := quote_ident('txferry_' || replication.name);
   it record;
 begin
-  select c.relkind = 'r' and c.relpersistence = 'p' as publishable, n.nspname into it
+  select c.relkind = 'r' and c.relpersistence = 'p' and {{ is_owned("c") }} as publishable,
+    n.nspname
+  into it
   from pg_class c join pg_namespace n on n.oid = c.relnamespace where c.oid = rel;
   entered := false;
   unseen := wanted and it.publishable and not txferry.publishes(replication.name, rel);
+  if unseen then
+    unseen := txferry.fix_identity(rel) is distinct from '?';
+  end if;
 
   if not wanted then
     delete from txferry.members where (relid, name) = (rel, replication.name);
@@ -77,6 +83,38 @@ begin
   end loop;
 end $$;
 
+-- Reports those of the relations that are tables in some scope, and cannot be published.
+create or replace function txferry.report_unpublished(relations oid[]) returns void
+language plpgsql as $$
+declare
+  it record;
+begin
+  for it in
+    select c.oid, {{ is_owned("c") }} as owned from pg_class c
+    where c.oid = any (relations) and c.relkind = 'r' and c.relpersistence = 'p'
+      and (not {{ is_owned("c") }} or exists (
+        select from pg_attribute where attrelid = c.oid and attgenerated = 'v' offset 0))
+      and {{ is_user_relation("c") }} and not {{ is_providers("c") }}
+  loop
+    -- The command may have brought the table's whole schema into a publication.
+    if (txferry.identity_due(it.oid)).due = '?' then
+      perform txferry.give_up_on_identity(it.oid);
+    end if;
+    if exists (
+      select from txferry.replications r
+      where ready and not txferry.publishes(r.name, it.oid)
+        and {{ is_in_scope("r.scope", "it.oid") }})
+    then
+      perform txferry.report_objects(
+        format('%s is not replicated until %s', it.oid::regclass, case
+          when it.owned then 'it has a primary key, which its virtual generated column requires'
+          else format('it belongs to a role that %I is a member of', current_user)
+        end),
+        array[it.oid::int8]);
+    end if;
+  end loop;
+end $$;
+
 -- Keeps other transactions from writing to tables that have entered a scope and are about to be
 -- sent whole, since those writes would be lost.
 create or replace function txferry.hold_entered(entered oid[]) returns void
@@ -85,7 +123,8 @@ declare
   rel oid;
 begin
   for rel in
-    select oid from pg_class where oid = any (entered) and relkind = 'r' and relpersistence = 'p'
+    select oid from pg_class c
+    where oid = any (entered) and relkind = 'r' and relpersistence = 'p' and {{ is_owned("c") }}
   loop
     if txferry.has_old_snapshot() then
       raise '% entered a policy in a transaction whose snapshot may lack some of its rows',

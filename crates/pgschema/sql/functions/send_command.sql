@@ -106,10 +106,6 @@ begin
   foreach rel in array reloads loop
     perform txferry.send_rows(rel);
   end loop;
-  -- After a nested command `since` stays, because the outer command's earlier writes are unsent.
-  if current_setting('txferry.depth', true) = '0' then
-    perform set_config('txferry.since', current_setting('txferry.noted'), true);
-  end if;
 end $$;
 
 -- Finds all that a command changed, and sends it.
@@ -182,4 +178,31 @@ begin
     records := records || array(select txferry.context(records, array_remove(extra, null)));
   end if;
   perform txferry.send_changes(drops, records, reloads);
+  if family <> '{}' then
+    perform txferry.report_unpublished(family);
+  end if;
+end $$;
+
+-- All the objects that a command has changed, after txferry.send_command has failed on it. Null if
+-- they cannot be told for sure, or if the publications cannot be brought up to date.
+create or replace function txferry.objects_to_read_again(
+  tag text, named int8[], family oid[], pending jsonb[], since int8)
+returns int8[] language plpgsql as $$
+declare
+  dropped int8[];
+begin
+  if tag ~ '^(DROP OWNED|IMPORT|(CREATE|ALTER) (EXTENSION|OPERATOR|SCHEMA))' then
+    return null;
+  end if;
+  if tag ~ '^(GRANT|REVOKE|ALTER DEFAULT)' then
+    named := named || txferry.written_anywhere(since);
+  end if;
+  dropped := array(
+    select (one #>> '{drop,id}')::int8
+    from jsonb_array_elements(txferry.stashed_drops(pending)) one);
+  perform txferry.follow_scopes(tag, family, txferry.oids(dropped, 0));
+  perform txferry.report_unpublished(family);
+  return named || family::int8[] || dropped;
+exception when others then
+  return null;
 end $$;

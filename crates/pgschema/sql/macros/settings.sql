@@ -11,9 +11,11 @@ set plan_cache_mode = force_generic_plan
 set standard_conforming_strings = on
 set enable_seqscan = off
 set enable_indexscan = on
+set enable_tidscan = on
 set enable_nestloop = on
 set max_parallel_workers_per_gather = 0
 set client_min_messages = error
+set plpgsql.extra_errors = 'none'
 {%- endmacro %}
 
 {# Under these, a value is printed alike in every session. #}

@@ -1,21 +1,40 @@
 {# The objects that `inspect` reports, each under the name of its problem. $1 is the scope. $2 says
-   whether the role may publish whole schemas, which then publishes their excluded tables too. #}
+   whether the role publishes whole schemas, which then publishes their excluded tables too. #}
 {% from "macros/identity.sql" import workable_identity %}
-{% from "macros/scope.sql" import is_in_scope, is_user_relation, matches %}
-with tables as (
-  select c.*, c.oid::regclass::text as name, {{ is_in_scope("$1::jsonb", "c.oid") }} as wanted
-  from pg_class c where c.relkind = 'r' and {{ is_user_relation("c") }}
+{% from "macros/scope.sql" import is_in_scope, is_owned, is_providers, is_user_relation, matches %}
+with relations as (
+  select c.*, c.oid::regclass::text as name, {{ is_providers("c") }} as is_providers,
+    -- A sequence that belongs to a table is carried with it.
+    {{ is_in_scope("$1::jsonb", "whole.oid") }} as is_in_scope
+  from pg_class c, lateral (
+    select coalesce((
+      select refobjid from pg_depend
+      where c.relkind = 'S' and (classid, objid, refclassid) = (c.tableoid, c.oid, c.tableoid)
+        and deptype in ('a', 'i')
+      limit 1), c.oid)) whole (oid)
+  where c.relkind in ('r', 'S') and {{ is_user_relation("c") }}
+), carried as (
+  select * from relations where is_in_scope and not is_providers
+), tables as (
+  select *, is_in_scope and not is_providers as wanted from relations where relkind = 'r'
 ), published as (
-  select *,
-    {{ workable_identity("tables.oid", "tables.relreplident") }} as workable,
-    pg_has_role(relowner, 'usage') as owned
+  select *, {{ workable_identity("tables.oid", "tables.relreplident") }} as workable
   from tables
   where relpersistence = 'p' and (wanted or ($2 and (
     $1::jsonb -> 'include' = '[]' or {{ matches("$1::jsonb", "include", "tables.oid") }})))
 )
-select 'no identity', name from published where workable is null
+select 'no identity', name from published where wanted and workable is null
 union all
-select 'not owned', name from published where not owned
+select 'not owned', name from published where wanted and not {{ is_owned("published") }}
+union all
+select 'providers', name from tables where is_in_scope and is_providers
+union all
+select 'unreadable', name from carried where not has_table_privilege(oid, 'select')
+union all
+select distinct 'no usage', relnamespace::regnamespace::text from carried
+where not has_schema_privilege(relnamespace, 'usage')
+union all
+select 'row security', name from tables where wanted and row_security_active(oid)
 union all
 select 'keyless', name from published where workable <> relreplident
 union all

@@ -19,7 +19,7 @@
 {%- from "macros/ids.sql" import base, catalog_of, oid_of, rows_of %}
 {%- from "macros/records.sql" import STANDS_ALONE, family_members, is_text_only,
       needs_temporary_object, operator, privileges, qualified, routine, users_options %}
-{%- from "macros/scope.sql" import UNCARRIED_SCHEMAS, is_user_relation %}
+{%- from "macros/scope.sql" import UNCARRIED_SCHEMAS, is_providers, is_user_relation %}
 {%- set class = "'" ~ kind.catalog ~ "'::regclass::oid" %}
 {%- set id = base(kind.catalog) ~ " + o.oid::int8" %}
 select distinct on (o.oid) jsonb_strip_nulls(
@@ -75,7 +75,12 @@ where o.oid = any ({{ oids }})
   and ({{ kind.filter }})
   and coalesce(n.nspname !~ {{ UNCARRIED_SCHEMAS }}, true)
   and (k.whole = 0 or (
-    select bool_and({{ is_user_relation("c") }}) from pg_class c where c.oid = k.whole))
+    select bool_and({{ is_user_relation("c") }}
+      and not (c.relkind in ('r', 'p') and {{ is_providers("c") }}))
+    from pg_class c where c.oid = k.whole))
+  {%- if kind.catalog == "pg_class" %}
+  and not (o.relkind in ('r', 'p', 'S') and {{ is_providers("o") }})
+  {%- endif %}
   and (k.body ->> 'keyword' = 'TABLE' or not {{ needs_temporary_object("own.ids") }})
   and (member.extension is null or {{ all_members }} or member.regranted or not member.unwritten
     or {{ class }} in ('pg_class'::regclass, 'pg_namespace'::regclass))

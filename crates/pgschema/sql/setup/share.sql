@@ -9,7 +9,9 @@ declare
   name text;
 begin
   drop policy if exists readable on txferry.replications;
-  foreach name in array array['installed', 'replications', 'members', 'notes', 'pending'] loop
+  foreach name in array
+    array['installed', 'replications', 'members', 'notes', 'pending', 'transactions']
+  loop
     execute format('
       create or replace trigger txferry_only
         before insert or update or delete or truncate on txferry.%1$s

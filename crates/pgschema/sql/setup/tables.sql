@@ -1,9 +1,10 @@
--- The tables of the schema txferry on the source. share.sql says who may read and write them.
+-- The tables of the schema txferry on the source, but for the one in transactions.sql. share.sql
+-- says who may read and write them.
 
 -- The format of the records, and a digest of the text of the installed functions.
-create table txferry.installed (format int primary key, digest text not null);
+create table if not exists txferry.installed (format int primary key, digest text not null);
 
-create table txferry.replications (
+create table if not exists txferry.replications (
   name text primary key,
   scope jsonb not null,
   -- How its publication finds tables: 'all', 'schemas' or 'listed'.
@@ -13,10 +14,11 @@ create table txferry.replications (
 );
 
 -- The relations in the scope of each replication that does not take the whole database.
-create table txferry.members (relid oid, name text, primary key (relid, name));
+create table if not exists txferry.members (relid oid, name text, primary key (relid, name));
 
 -- Control events. Each row is deleted at once, since it only has to reach the WAL.
-create table txferry.notes (id bigint primary key, body text not null);
+create table if not exists txferry.notes (id bigint primary key, body text not null);
 
--- What one event trigger leaves for a later one of the same command. No row outlives the command.
-create unlogged table txferry.pending (body jsonb not null);
+-- Marks the DDL that is txferry's own, and the commands on extensions that are under way. No row
+-- outlives its command.
+create unlogged table if not exists txferry.pending (body jsonb not null);

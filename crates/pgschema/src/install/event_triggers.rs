@@ -31,10 +31,12 @@ const TRIGGERS: [EventTrigger; 4] = [
     },
 ];
 
+const REMEDY: &str = "`txferry run --reconcile` installs it again, and makes the target equal";
+
 enum State {
     /// It is enabled ALWAYS, as it was installed.
     Enabled,
-    /// It does not fire, or not in every session.
+    /// It does not fire, or not in every session, or not for every command.
     Disabled,
     Missing,
 }
@@ -54,8 +56,11 @@ impl EventTrigger {
     }
 
     fn state(&self, conn: &mut Conn) -> Result<State> {
-        let sql = "select evtenabled = 'A' from pg_event_trigger where evtname = $1";
-        Ok(match conn.query(sql, &[&self.name()])?.first() {
+        let sql = "select evtenabled = 'A' and evttags is null and evtevent = $2::name \
+            and evtfoid::regproc::text = 'txferry.' || $3 \
+            from pg_event_trigger where evtname = $1";
+        let rows = conn.query(sql, &[&self.name(), self.event, self.function])?;
+        Ok(match rows.first() {
             None => State::Missing,
             Some(row) if row.bool(0)? => State::Enabled,
             Some(_) => State::Disabled,
@@ -66,26 +71,13 @@ impl EventTrigger {
         let name = self.name();
         let message =
             format!("the event trigger {name} has been disabled, so schema changes may be missing");
-        let help = format!(
-            "run `alter event trigger {name} enable always` on the source, then `txferry verify`; \
-             if that finds differences, `txferry run --reconcile` mends them"
-        );
-        Error::failed(message).with_help(help)
+        Error::failed(message).with_help(REMEDY)
     }
 
-    fn missing_error(&self, conn: &mut Conn) -> Result<Error> {
+    fn missing_error(&self) -> Error {
         let name = self.name();
         let message = format!("the event trigger {name} is gone, so schema changes may be missing");
-        let help = if holds(conn, "to_regnamespace('txferry') is null")? {
-            "`txferry run --reconcile` installs it again, and makes the target equal".to_owned()
-        } else {
-            let create = self.create_statements();
-            format!(
-                "run `{create}` on the source, then `txferry verify`; if that finds differences, \
-                 `txferry run --reconcile` mends them"
-            )
-        };
-        Ok(Error::failed(message).with_help(help))
+        Error::failed(message).with_help(REMEDY)
     }
 }
 
@@ -105,13 +97,23 @@ pub(super) fn create(conn: &mut Conn) -> Result<Attempt> {
     Ok(Attempt::Done)
 }
 
+/// Drops the triggers that have been disabled, so that [`create`] can make them again.
+pub(super) fn drop_disabled(conn: &mut Conn) -> Result<()> {
+    for trigger in &TRIGGERS {
+        if let State::Disabled = trigger.state(conn)? {
+            conn.execute(&format!("drop event trigger {}", trigger.name()))?;
+        }
+    }
+    Ok(())
+}
+
 /// Fails if a trigger has been disabled or dropped.
 pub(super) fn expect_enabled(conn: &mut Conn) -> Result<()> {
     for trigger in &TRIGGERS {
         match trigger.state(conn)? {
             State::Enabled => {}
             State::Disabled => return Err(trigger.disabled_error()),
-            State::Missing => return Err(trigger.missing_error(conn)?),
+            State::Missing => return Err(trigger.missing_error()),
         }
     }
     Ok(())

@@ -18,6 +18,15 @@ pub(super) fn fix_missing(conn: &mut Conn, replication: &str) -> Result<Vec<Stri
     fix_where(conn, &lacks_identity(replication))
 }
 
+/// Takes each table that cannot be given the identity that it needs out of txferry's publications,
+/// since it would refuse UPDATE and DELETE.
+pub(super) fn unpublish_the_rest(conn: &mut Conn) -> Result<()> {
+    let is_stuck = "case when c.relkind = 'r' and txferry.publishes(null, c.oid) \
+        then (txferry.identity_due(c.oid)).due = '?' end";
+    let unpublish = "txferry.give_up_on_identity(c.oid)";
+    for_each_relation(conn, "unpublish", is_stuck, unpublish).map(drop)
+}
+
 /// Whether a table of the replication has no identity, and so refuses UPDATE and DELETE. This
 /// happens to one that EXPLAIN ANALYZE makes, since no event trigger fires for that.
 pub(super) fn any_is_missing(conn: &mut Conn, replication: &str) -> Result<bool> {

@@ -11,8 +11,9 @@ use super::session::{holds, read_only};
 use super::templates;
 use crate::{Schema, Settings};
 
-pub(super) const NO_TRIGGERS: &str = "this role may not create event triggers, \
-    so schema changes and new tables on the source are not carried";
+pub(super) const NO_TRIGGERS: &str = "this role may not create event triggers, so txferry watches \
+    the catalog instead: schema changes are found within seconds and the changed tables are \
+    compared anew, which is slower and not in commit order";
 
 /// How many names a message lists.
 const NAMES_SHOWN: usize = 10;
@@ -81,23 +82,24 @@ fn unmatched_policies(conn: &mut Conn, scope: &Scope) -> Result<Vec<Problem>> {
 }
 
 /// Whether the role is a superuser, or a managed server's nearest equivalent.
-fn is_administrator(conn: &mut Conn) -> Result<bool> {
+pub fn is_administrator(conn: &mut Conn) -> Result<bool> {
     let condition = "exists (select from pg_roles where pg_has_role(oid, 'usage') \
         and ((rolsuper and rolname = current_user) or rolname in ('rds_superuser', \
-        'cloudsqlsuperuser', 'alloydbsuperuser', 'azure_pg_admin', 'neon_superuser')))";
+        'cloudsqlsuperuser', 'alloydbsuperuser', 'azure_pg_admin', 'neon_superuser', \
+        (select setting from pg_settings where name = 'supautils.privileged_role'))))";
     holds(conn, condition)
 }
 
 /// The rights that the role lacks, and the objects that would be altered or not carried.
 fn rights_and_objects(conn: &mut Conn, scope: &Scope) -> Result<Vec<Problem>> {
     let mut problems = Vec::new();
-    let is_administrator = is_administrator(conn)?;
-    if !is_administrator {
-        let remedy = "connect as a superuser, or run no DDL until the replication is dropped";
+    if !is_administrator(conn)? {
+        let remedy = "connect as a superuser, if DDL must arrive in order with the rows";
         problems.push(Problem::notice(NO_TRIGGERS, remedy));
     }
+    let is_superuser = holds(conn, "current_setting('is_superuser')::boolean")?;
     let sql = templates::INSPECT.render(conn.version())?;
-    let rows = conn.query(&sql, &[&scope_json(scope), &is_administrator.to_string()])?;
+    let rows = conn.query(&sql, &[&scope_json(scope), &is_superuser.to_string()])?;
     for group in rows.chunk_by(|a, b| a.opt(0) == b.opt(0)) {
         let names: Vec<String> = group
             .iter()
@@ -135,11 +137,32 @@ fn explain(what: &str, names: &str) -> Option<Problem> {
                 "no replica identity works for {names}: \
                  a table with a virtual generated column needs a key"
             ),
-            "add a primary key, or choose the other tables with --policy",
+            "add a primary key, or leave it out with --exclude",
         ),
         "not owned" => Problem::fatal(
             format!("this role does not own {names}, so it cannot publish them"),
-            "connect as their owner or as a superuser, or leave them out with --exclude",
+            "run on the source: GRANT their owner TO this role; or connect as their owner or as \
+             a superuser, or leave them out with --exclude",
+        ),
+        "providers" => Problem::notice(
+            format!(
+                "the rows of extensions' tables that this role does not own are left out: {names}"
+            ),
+            "nothing, unless you keep rows of your own in them: copy those by hand",
+        ),
+        "unreadable" => Problem::fatal(
+            format!("this role may not read {names}"),
+            "run on the source: GRANT SELECT on them, or GRANT pg_read_all_data, TO this role",
+        ),
+        "no usage" => Problem::fatal(
+            format!("this role may not use the schemas {names}"),
+            "run on the source: GRANT USAGE ON SCHEMA … TO this role",
+        ),
+        "row security" => Problem::fatal(
+            format!(
+                "row security would hide rows of {names} from this role, which lacks BYPASSRLS"
+            ),
+            "run on the source: ALTER ROLE … BYPASSRLS; or leave them out with --exclude",
         ),
         "no create" => Problem::fatal(
             format!("this role may not create a schema or a publication in the database {names}"),

@@ -1,10 +1,11 @@
 //! What each start of a replication makes sure of. While nothing is amiss, it only reads.
 
-use txferry_core::{ErrorKind, Result};
+use txferry_core::{ErrorKind, Result, Scope};
 use txferry_pgwire::Conn;
 
-use super::publication::Publication;
-use super::session::read_only;
+use super::inspect::{scope_json, some_of};
+use super::publication::{Publication, Reach, Unpublished};
+use super::session::{holds, read_only};
 use super::steps::{exclusively, step};
 use super::{Installed, event_triggers, identities, shared};
 
@@ -35,9 +36,15 @@ pub fn check(conn: &mut Conn, name: &str, installed: &Installed) -> Result<()> {
 /// known how the replication was set up.
 pub fn is_sound(conn: &mut Conn, name: &str) -> bool {
     let answer = read_only(conn, |conn| {
-        if !Publication::of(name).exists(conn)? || !event_triggers::are_enabled_and_ours(conn)? {
+        if !event_triggers::are_enabled_and_ours(conn)? {
             return Ok(false);
         }
+        let at_best = Installed {
+            triggers: true,
+            generated_columns: conn.version() >= 18,
+            ..Installed::default()
+        };
+        expect_intact(conn, name, &at_best)?;
         let due = Due::read(conn, name)?;
         Ok(!due.upgrade && !due.identities)
     });
@@ -74,13 +81,67 @@ pub fn maintain(conn: &mut Conn, name: &str, installed: &Installed) -> Result<Ve
     Ok(Vec::from_iter(warning))
 }
 
+/// The names of the tables in the scope whose changes the source does not send. A provider's
+/// tables do not count, since they are not carried.
+///
+/// Those that are left after [`publish_new_tables`](super::publish_new_tables), or where there are
+/// event triggers, cannot be published: the role does not own them, or no replica identity works.
+pub fn unpublished(conn: &mut Conn, name: &str, scope: &Scope) -> Result<Vec<String>> {
+    let tables = read_unpublished(conn, name, scope)?;
+    Ok(tables.into_iter().map(|table| table.name).collect())
+}
+
+/// As [`unpublished`], with the tables' OIDs.
+pub fn unpublished_oids(conn: &mut Conn, name: &str, scope: &Scope) -> Result<Vec<u32>> {
+    let tables = read_unpublished(conn, name, scope)?;
+    Ok(tables.into_iter().map(|table| table.oid).collect())
+}
+
+fn read_unpublished(conn: &mut Conn, name: &str, scope: &Scope) -> Result<Vec<Unpublished>> {
+    let publication = Publication::of(name);
+    read_only(conn, |conn| publication.lacks(conn, &scope_json(scope)))
+}
+
 fn expect_intact(conn: &mut Conn, name: &str, installed: &Installed) -> Result<()> {
     let publication = Publication::of(name);
-    if !publication.exists(conn)? {
-        return Err(publication.dropped_error());
+    publication.expect_whole(conn, installed.generated_columns)?;
+    if !installed.triggers {
+        return Ok(());
     }
-    if installed.triggers {
-        event_triggers::expect_enabled(conn)?;
+    event_triggers::expect_enabled(conn)?;
+    if let Some(notes) = installed.notes_table {
+        let is_same = format!("{notes}::regclass::text = 'txferry.notes'");
+        if !holds(conn, &is_same)? {
+            return Err(publication.tampered_error("has lost the table txferry.notes"));
+        }
     }
-    Ok(())
+    expect_every_table(conn, name, &publication)
+}
+
+/// Fails if the publication lacks a table that the event triggers should have put into it. They
+/// have reported the tables that they could not.
+fn expect_every_table(conn: &mut Conn, name: &str, publication: &Publication) -> Result<()> {
+    if !shared::can_read(conn, "replications")? {
+        return Ok(());
+    }
+    let sql = "select scope, reach from txferry.replications where name = $1 and ready";
+    let rows = conn.query(sql, &[name])?;
+    let Some(row) = rows.first() else {
+        return Ok(());
+    };
+    if row.text(1)? == Reach::All.as_str() && !publication.is_for_all_tables(conn)? {
+        return Err(publication.tampered_error("is no longer for all tables"));
+    }
+    let lacking = publication.lacks(conn, row.text(0)?)?.into_iter();
+    let missing: Vec<String> = lacking
+        .filter(|table| table.is_publishable)
+        .map(|table| table.name)
+        .collect();
+    if missing.is_empty() {
+        return Ok(());
+    }
+    let error = publication.tampered_error(&format!("lacks {}", some_of(&missing)));
+    Err(error.with_help(
+        "`txferry run --reconcile` publishes what is missing, and makes the target equal",
+    ))
 }

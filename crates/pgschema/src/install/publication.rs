@@ -3,7 +3,9 @@
 use txferry_core::{Error, Result, Scope};
 use txferry_pgwire::{Conn, ident, literal};
 
-use super::session::{Attempt, attempt, holds};
+use super::inspect::scope_json;
+use super::session::holds;
+use super::templates;
 
 /// How a publication finds its tables.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -27,6 +29,14 @@ impl Reach {
     }
 }
 
+/// A table of a scope that its publication does not hold.
+pub(super) struct Unpublished {
+    pub oid: u32,
+    pub name: String,
+    /// Whether the role that installed txferry owns it, and some replica identity works for it.
+    pub is_publishable: bool,
+}
+
 /// The publication `txferry_NAME`, which may or may not exist.
 pub(super) struct Publication {
     name: String,
@@ -47,7 +57,7 @@ impl Publication {
         )
     }
 
-    fn is_for_all_tables(&self, conn: &mut Conn) -> Result<bool> {
+    pub fn is_for_all_tables(&self, conn: &mut Conn) -> Result<bool> {
         let name = literal(&self.name);
         holds(
             conn,
@@ -55,12 +65,51 @@ impl Publication {
         )
     }
 
-    pub fn dropped_error(&self) -> Error {
+    /// The error for a publication that is not as it was made. `what` follows its name.
+    pub fn tampered_error(&self, what: &str) -> Error {
         let name = &self.name;
         Error::failed(format!(
-            "the publication {name} has been dropped, so changes may be missing"
+            "the publication {name} {what}, so changes may be missing"
         ))
         .with_help("`txferry run --reconcile` installs it again, and makes the target equal")
+    }
+
+    /// The ways in which it sends less than it was made to, each as a phrase.
+    pub fn narrowings(&self, conn: &mut Conn, generated_columns: bool) -> Result<Vec<String>> {
+        let sql = templates::NARROWINGS.render(conn.version())?;
+        let rows = conn.query(&sql, &[&self.name, &generated_columns.to_string()])?;
+        rows.iter()
+            .map(|row| row.text(0).map(str::to_owned))
+            .collect()
+    }
+
+    /// Fails if it has been dropped or narrowed.
+    pub fn expect_whole(&self, conn: &mut Conn, generated_columns: bool) -> Result<()> {
+        if !self.exists(conn)? {
+            return Err(self.tampered_error("has been dropped"));
+        }
+        let narrowings = self.narrowings(conn, generated_columns)?;
+        if narrowings.is_empty() {
+            return Ok(());
+        }
+        Err(self.tampered_error(&format!("has been altered ({})", narrowings.join(", "))))
+    }
+
+    /// The tables that it lacks of a scope, which is given as JSON. A provider's do not count.
+    pub fn lacks(&self, conn: &mut Conn, scope: &str) -> Result<Vec<Unpublished>> {
+        let mut tables = Vec::new();
+        if self.is_for_all_tables(conn)? {
+            return Ok(tables);
+        }
+        let sql = templates::UNPUBLISHED.render(conn.version())?;
+        for row in conn.query(&sql, &[&self.name, scope])? {
+            tables.push(Unpublished {
+                oid: row.parse(0)?,
+                name: row.text(1)?.to_owned(),
+                is_publishable: row.opt(2) == Some("t"),
+            });
+        }
+        Ok(tables)
     }
 
     /// The reach that suits the scope, as far as the server's version and the role's rights allow.
@@ -77,13 +126,14 @@ impl Publication {
         } else {
             Reach::All
         };
-        // Both take the same right. No replication's publication can have the probe's name.
-        let probe = "create publication \"txferry probe\" for all tables; \
-            drop publication \"txferry probe\"";
-        Ok(match attempt(conn, probe)? {
-            Attempt::Done => wanted,
-            Attempt::Denied => Reach::Listed,
-        })
+        let reached = match wanted {
+            Reach::All => &Scope::default(),
+            _ => scope,
+        };
+        let sql = templates::MAY_PUBLISH_WIDELY.render(conn.version())?;
+        let is_safe = conn.query_one(&sql, &[&scope_json(reached)])?.bool(0)?
+            && holds(conn, "current_setting('is_superuser')::boolean")?;
+        Ok(if is_safe { wanted } else { Reach::Listed })
     }
 
     /// Creates the publication or widens it, in the caller's transaction. Tables that must be
@@ -99,16 +149,14 @@ impl Publication {
             if !self.is_for_all_tables(conn)? {
                 // Both are in one transaction, so no change is ever decoded without a publication.
                 self.drop_if_exists(conn)?;
-                conn.execute(&format!(
-                    "create publication {name} for all tables{options}"
-                ))?;
+                let sql = format!("create publication {name} for all tables{options}");
+                run_as_txferry(conn, &sql)?;
             }
             return Ok(());
         }
         if !self.exists(conn)? {
-            conn.execute(&format!(
-                "create publication {name} for table txferry.notes{options}"
-            ))?;
+            let sql = format!("create publication {name} for table txferry.notes{options}");
+            run_as_txferry(conn, &sql)?;
         }
         if reach == Reach::Schemas {
             for schema in whole_schemas(scope) {
@@ -128,11 +176,9 @@ impl Publication {
             literal(&self.name)
         );
         if holds(conn, &is_unpublished)? {
-            conn.execute(&format!(
-                "alter publication {} add tables in schema {}",
-                ident(&self.name),
-                ident(schema)
-            ))?;
+            let (name, schema) = (ident(&self.name), ident(schema));
+            let sql = format!("alter publication {name} add tables in schema {schema}");
+            run_as_txferry(conn, &sql)?;
         }
         Ok(())
     }
@@ -140,6 +186,11 @@ impl Publication {
     pub fn drop_if_exists(&self, conn: &mut Conn) -> Result<()> {
         conn.execute(&format!("drop publication if exists {}", ident(&self.name)))
     }
+}
+
+/// Runs DDL that the event triggers would otherwise report as tampering.
+fn run_as_txferry(conn: &mut Conn, ddl: &str) -> Result<()> {
+    conn.execute(&format!("select txferry.run({})", literal(ddl)))
 }
 
 /// The schemas that the scope includes with all their tables.

@@ -12,6 +12,7 @@ use crate::FORMAT;
 use crate::record::check_format;
 
 const CREATE_TABLES: &str = include_str!("../../sql/setup/tables.sql");
+const CREATE_TRANSACTIONS: &str = include_str!("../../sql/setup/transactions.sql");
 const GIVE_TO_INSTALLER: &str = include_str!("../../sql/setup/own.sql");
 const REVOKE_FROM_OTHERS: &str = include_str!("../../sql/setup/revoke.sql");
 const SHARE_WITH_OWNER: &str = include_str!("../../sql/setup/share.sql");
@@ -40,6 +41,7 @@ impl Functions {
 
     fn install(&self, conn: &mut Conn) -> Result<()> {
         conn.execute(&self.sql)?;
+        conn.execute(CREATE_TRANSACTIONS)?;
         conn.execute(GIVE_TO_INSTALLER)?;
         conn.execute(REVOKE_FROM_OTHERS)?;
         conn.execute(&format!(
@@ -66,7 +68,7 @@ pub fn replications(conn: &mut Conn) -> Result<Vec<String>> {
 }
 
 /// Whether this table of the schema exists, and the role may read it.
-fn can_read(conn: &mut Conn, table: &str) -> Result<bool> {
+pub(super) fn can_read(conn: &mut Conn, table: &str) -> Result<bool> {
     let sql = "select exists (\
         select from pg_catalog.pg_class c join pg_catalog.pg_namespace n on n.oid = relnamespace \
         where nspname = 'txferry' and relname = $1 \
@@ -113,6 +115,20 @@ pub(super) fn install(conn: &mut Conn) -> Result<()> {
     share_with_owner(conn)
 }
 
+/// Makes again each table that is missing, and has the next [`install`] replace all functions.
+pub(super) fn distrust(conn: &mut Conn) -> Result<()> {
+    if !is_ours(conn)? {
+        return Ok(());
+    }
+    conn.execute(CREATE_TABLES)?;
+    let is_unlogged =
+        "(select relpersistence <> 'p' from pg_class where oid = 'txferry.notes'::regclass)";
+    if holds(conn, is_unlogged)? {
+        conn.execute("alter table txferry.notes set logged")?;
+    }
+    conn.execute("update txferry.installed set digest = ''")
+}
+
 fn is_shared_with_owner(conn: &mut Conn) -> Result<bool> {
     holds(
         conn,
@@ -154,8 +170,8 @@ pub(super) fn remove(conn: &mut Conn) -> Result<()> {
     )?;
     conn.execute(&format!("drop function {}", functions.text(0)?))?;
     conn.execute(
-        "drop table txferry.installed, txferry.replications, txferry.members, txferry.notes, \
-         txferry.pending",
+        "drop table if exists txferry.installed, txferry.replications, txferry.members, \
+         txferry.notes, txferry.pending, txferry.transactions",
     )?;
     let holds_more = "exists (select from pg_depend where refclassid = 'pg_namespace'::regclass \
         and refobjid = 'txferry'::regnamespace and deptype = 'n')";

@@ -34,9 +34,12 @@ pub(super) const FINGERPRINT: Template = template!("queries/fingerprint.sql");
 pub(super) const INSPECT: Template = template!("queries/inspect.sql");
 pub(super) const IS_IN_SCOPE: Template = template!("queries/is_in_scope.sql");
 pub(super) const IS_USER_RELATION: Template = template!("queries/is_user_relation.sql");
+pub(super) const MAY_PUBLISH_WIDELY: Template = template!("queries/may_publish_widely.sql");
+pub(super) const NARROWINGS: Template = template!("queries/narrowings.sql");
 pub(super) const OBJECTS: Template = template!("queries/objects.sql");
 pub(super) const OMISSIONS: Template = template!("queries/omissions.sql");
 pub(super) const RECORD_SETTINGS: Template = template!("queries/record_settings.sql");
+pub(super) const UNPUBLISHED: Template = template!("queries/unpublished.sql");
 pub(super) const USERS_PATH: Template = template!("queries/users_path.sql");
 const RECORDS: Template = template!("queries/records.sql");
 
@@ -49,6 +52,7 @@ const PARTS: &[Template] = &[
     template!("functions/identities.sql"),
     template!("functions/ids.sql"),
     template!("functions/pending.sql"),
+    template!("functions/publications.sql"),
     template!("functions/records.sql"),
     template!("functions/resend.sql"),
     template!("functions/rows.sql"),

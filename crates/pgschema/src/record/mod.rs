@@ -168,6 +168,21 @@ impl Record {
         self.id
     }
 
+    /// The role that owns the object on the source, if it is one that users make. An extension,
+    /// its members and the schema `public` are made by the target's server.
+    pub fn users_owner(&self) -> Option<&str> {
+        let is_servers = self.extension.is_some()
+            || matches!(self.def, Def::Extension { .. })
+            || (self.def == Def::Schema && self.name == "public");
+        self.owner.as_deref().filter(|_| !is_servers)
+    }
+
+    /// Whether it is a table whose row security holds for its owner too.
+    pub fn forces_row_security(&self) -> bool {
+        self.relation()
+            .is_some_and(|table| table.row_security && table.force_row_security)
+    }
+
     pub fn to_json(&self) -> String {
         serde_json::to_string(self).expect("a record holds only strings, numbers and lists")
     }

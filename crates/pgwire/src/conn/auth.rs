@@ -1,11 +1,12 @@
 //! Answering the server's request for a password: in the clear, as MD5, or by SCRAM.
 
+use std::time::Instant;
+
 use postgres_protocol::authentication::md5_hash;
-use postgres_protocol::authentication::sasl::{
-    ChannelBinding, SCRAM_SHA_256, SCRAM_SHA_256_PLUS, ScramSha256,
-};
+use postgres_protocol::authentication::sasl::{SCRAM_SHA_256, SCRAM_SHA_256_PLUS};
 use txferry_core::{Error, Result};
 
+use super::scram::{Binding, Scram};
 use crate::conninfo::{BindingMode, ConnInfo, Host};
 use crate::error::not_postgres;
 use crate::message::{self, Fields};
@@ -113,14 +114,13 @@ fn mention_trailing_space(error: Error, password: &[u8]) -> Error {
 fn choose_mechanism(
     request: &Request,
     certificate_hash: Option<Vec<u8>>,
-) -> Result<(&'static str, ChannelBinding)> {
+) -> Result<(&'static str, Binding)> {
     let binding = match certificate_hash {
         Some(hash) if request.offers(SCRAM_SHA_256_PLUS) => {
-            let binding = ChannelBinding::tls_server_end_point(hash);
-            return Ok((SCRAM_SHA_256_PLUS, binding));
+            return Ok((SCRAM_SHA_256_PLUS, Binding::Certificate(hash)));
         }
-        Some(_) => ChannelBinding::unrequested(),
-        None => ChannelBinding::unsupported(),
+        Some(_) => Binding::Unoffered,
+        None => Binding::Unsupported,
     };
     if !request.offers(SCRAM_SHA_256) {
         return Err(Error::failed(
@@ -130,19 +130,23 @@ fn choose_mechanism(
     Ok((SCRAM_SHA_256, binding))
 }
 
-fn scram(wire: &mut Wire, mechanism: &str, password: &[u8], binding: ChannelBinding) -> Result<()> {
-    let failed = |error| Error::failed(format!("SCRAM authentication failed: {error}"));
-    let mut scram = ScramSha256::new(password, binding);
-    let length = (scram.message().len() as i32).to_be_bytes();
+fn scram(wire: &mut Wire, mechanism: &str, password: &[u8], binding: Binding) -> Result<()> {
+    let scram = Scram::new(binding)?;
+    let greeting = scram.greeting();
+    let length = (greeting.len() as i32).to_be_bytes();
     wire.send(
         frontend::PASSWORD_MESSAGE,
-        &[mechanism.as_bytes(), b"\0", &length, scram.message()],
+        &[mechanism.as_bytes(), b"\0", &length, greeting.as_bytes()],
     )?;
     let challenge = expect_request(wire, SASL_CONTINUE)?;
-    scram.update(&challenge).map_err(failed)?;
-    wire.send(frontend::PASSWORD_MESSAGE, &[scram.message()])?;
-    let signature = expect_request(wire, SASL_FINAL)?;
-    scram.finish(&signature).map_err(failed)
+    let hashing_began = Instant::now();
+    let proof = scram.prove(password, &challenge)?;
+    // The time limit is for the server, so the hashing does not count against it.
+    if let Some(deadline) = &mut wire.patience.deadline {
+        *deadline += hashing_began.elapsed();
+    }
+    wire.send(frontend::PASSWORD_MESSAGE, &[proof.message.as_bytes()])?;
+    proof.verify(&expect_request(wire, SASL_FINAL)?)
 }
 
 /// The data of the next Authentication message, which must have this code.

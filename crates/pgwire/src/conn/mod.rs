@@ -7,6 +7,7 @@ mod auth;
 mod pipeline;
 mod query;
 mod replication;
+mod scram;
 mod startup;
 
 use std::collections::{BTreeSet, HashMap};

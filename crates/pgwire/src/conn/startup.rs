@@ -51,17 +51,36 @@ impl Conn {
         Err(last_error)
     }
 
-    /// Whether the server is of the kind that `target_session_attrs` asks for.
-    fn is_of_kind(&self, attrs: SessionAttrs) -> bool {
-        let standby = self.parameter("in_hot_standby") == Some("on");
-        let read_only = standby || self.parameter("default_transaction_read_only") == Some("on");
-        match attrs {
-            SessionAttrs::Any | SessionAttrs::PreferStandby => true,
-            SessionAttrs::ReadWrite => !read_only,
-            SessionAttrs::ReadOnly => read_only,
-            SessionAttrs::Primary => !standby,
-            SessionAttrs::Standby => standby,
+    /// What the server is, if that is not the kind that `target_session_attrs` asks for.
+    fn wrong_kind(&mut self, attrs: SessionAttrs) -> Result<Option<&'static str>> {
+        const IS_STANDBY: &str = "select pg_catalog.pg_is_in_recovery()";
+        const IS_READ_ONLY: &str =
+            "select pg_catalog.current_setting('transaction_read_only')::pg_catalog.bool";
+        let standby = ["in_hot_standby"];
+        let read_only = ["in_hot_standby", "default_transaction_read_only"];
+        Ok(match attrs {
+            SessionAttrs::Any | SessionAttrs::PreferStandby => None,
+            SessionAttrs::ReadWrite => self
+                .is_any_on(&read_only, IS_READ_ONLY)?
+                .then_some("read-only"),
+            SessionAttrs::ReadOnly => {
+                (!self.is_any_on(&read_only, IS_READ_ONLY)?).then_some("writable")
+            }
+            SessionAttrs::Primary => self.is_any_on(&standby, IS_STANDBY)?.then_some("a standby"),
+            SessionAttrs::Standby => {
+                (!self.is_any_on(&standby, IS_STANDBY)?).then_some("a primary")
+            }
+        })
+    }
+
+    /// Whether one of these parameters is on. As in libpq, the query tells instead if they have not
+    /// all been reported, which a pooler may fail to do.
+    fn is_any_on(&mut self, names: &[&str], query: &str) -> Result<bool> {
+        if names.iter().all(|name| self.parameter(name).is_some()) {
+            return Ok(names.iter().any(|name| self.parameter(name) == Some("on")));
         }
+        let rows = self.simple(query)?;
+        Ok(rows.first().and_then(|row| row.opt(0)) == Some("t"))
     }
 }
 
@@ -117,11 +136,18 @@ impl Attempt<'_> {
     fn connect(&self, attrs: SessionAttrs) -> Result<Conn> {
         let mut last_error = Error::transient("the host's name has no address");
         for address in socket::resolve(self.host, &self.patience())? {
-            last_error = match self.connect_to(&address) {
-                Ok(conn) if conn.is_of_kind(attrs) => return Ok(conn),
-                Ok(_) => Error::transient(
-                    "the server is not of the kind that target_session_attrs asks for",
-                ),
+            let outcome = self.connect_to(&address).and_then(|mut conn| {
+                let wrong_kind = conn.wrong_kind(attrs)?;
+                conn.wire.patience.deadline = None;
+                Ok((conn, wrong_kind))
+            });
+            last_error = match outcome {
+                Ok((conn, None)) => return Ok(conn),
+                // A failover may be under way, so this is worth another try.
+                Ok((_, Some(kind))) => Error::transient(format!(
+                    "the server is {kind}, which is not what target_session_attrs asks for"
+                ))
+                .with_help("list a server of that kind in the connection string, or promote one"),
                 Err(error) if error.is_transient() => error,
                 Err(error) => return Err(error),
             };
@@ -199,7 +225,6 @@ impl Attempt<'_> {
                 tag => return Err(unexpected(tag)),
             }
         }
-        conn.wire.patience.deadline = None;
         Ok(conn)
     }
 

@@ -174,3 +174,63 @@ fn every_way_in_works_and_every_check_refuses() {
     assert_refused(&server, "user=client sslmode=require", "certificate");
     echo_in_bulk(&mut connect(&server, "user=sealed").unwrap());
 }
+
+/// The verifier is that of the password `pé`, as a server with `scram_iterations` makes it.
+#[test]
+fn a_password_that_is_hashed_600_000_times_logs_in() {
+    const VERIFIER: &str = "SCRAM-SHA-256$600000:MDEyMzQ1Njc4OWFiY2RlZg==\
+        $WJZ21Qr6Noy8N95qfCas14E7fUNQosFROLmG0ui19LA=:\
+        hTrOFjqDWHhN5Fp6MnOQoE7o0pZDJe06FQk5oUKz9xk=";
+    let server = Server::start(&[]).unwrap();
+    let create = format!("create role exposed login password '{VERIFIER}'");
+    let mut admin = connect(&server, "user=postgres").unwrap();
+    admin.execute(&create).unwrap();
+    let rules = b"host all exposed 127.0.0.1/32 scram-sha-256\n";
+    server.write_file("pg_hba.conf", rules).unwrap();
+    server.restart().unwrap();
+    connect(&server, "user=exposed require_auth=scram-sha-256").unwrap();
+}
+
+#[test]
+fn target_session_attrs_passes_over_the_wrong_kind_of_server() {
+    let frozen = Server::start(&[("default_transaction_read_only", "on")]).unwrap();
+    let other = Server::start(&[]).unwrap();
+    let ports = [frozen.port(), other.port()];
+    let chosen = |attrs: &str, replication: bool| {
+        let text = format!(
+            "host=127.0.0.1,127.0.0.1 port={},{} user=postgres target_session_attrs={attrs}",
+            ports[0], ports[1]
+        );
+        let options = Options {
+            replication,
+            ..Options::default()
+        };
+        match Conn::connect(&ConnInfo::parse(&text).unwrap(), &options) {
+            Ok(mut conn) => Some(conn.simple("show port").unwrap()[0].parse(0).unwrap()),
+            Err(error) if error.is_transient() => None,
+            Err(error) => panic!("{attrs}: {error:?}"),
+        }
+    };
+    let [first, second] = ports.map(Some);
+    for (attrs, expected) in [
+        ("any", first),
+        ("read-write", second),
+        ("read-only", first),
+        ("primary", first),
+        ("standby", None),
+        ("prefer-standby", first),
+    ] {
+        assert_eq!(chosen(attrs, false), expected, "{attrs}");
+        assert_eq!(chosen(attrs, true), expected, "{attrs}");
+    }
+
+    other.write_file("standby.signal", b"").unwrap();
+    other.restart().unwrap();
+    for (attrs, expected) in [
+        ("read-write", None),
+        ("standby", second),
+        ("prefer-standby", second),
+    ] {
+        assert_eq!(chosen(attrs, false), expected, "{attrs}");
+    }
+}

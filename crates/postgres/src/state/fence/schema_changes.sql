@@ -12,7 +12,10 @@ security definer set search_path = pg_catalog, pg_temp as $$
 declare
   is_fenced boolean;
 begin
-  if current_setting('txferry.session', true) = 'on' then
+  -- Any user can make this setting, so it counts only for a login that could drop the fence anyway.
+  if current_setting('txferry.session', true) = 'on'
+    and pg_has_role(session_user, current_user, 'member')
+  then
     return;
   end if;
 

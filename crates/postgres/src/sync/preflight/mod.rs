@@ -1,6 +1,8 @@
 //! The checks that come before anything is changed. `run` refuses to start if one finds an error,
 //! and `doctor` lists all that they find.
 
+mod rights;
+
 use std::collections::BTreeSet;
 
 use txferry_core::{Error, Result, Scope, Stop};
@@ -9,6 +11,7 @@ use txferry_pgschema::{Record, Schema, Settings, install};
 use txferry_pgwire::Conn;
 use txferry_stream::payload::Time;
 
+pub use self::rights::target_rights;
 use crate::server::{releases, session};
 use crate::state::slot::Slot;
 use crate::state::store;
@@ -44,11 +47,22 @@ fn error(problem: impl Into<String>, remedy: impl Into<String>) -> Finding {
 
 /// Checks that these are two databases, and that they are the right way round.
 pub fn ends(source: &mut Conn, target: &mut Conn) -> Result<Vec<Finding>> {
-    if is_same_database(source, target)? {
+    let ends = Ends::read(source, target)?;
+    if ends.are_same {
         return Ok(vec![error(
             "--from and --to are the same database",
             "give --to another database",
         )]);
+    }
+    let mut findings = Vec::new();
+    if !ends.may_identify_source {
+        findings.push(rights::cannot_identify(source, "source")?);
+    }
+    if !ends.may_identify_target {
+        findings.push(rights::cannot_identify(target, "target")?);
+    }
+    if !findings.is_empty() {
+        return Ok(findings);
     }
     if store::sources(source)?.contains(&session::identity(target)?) {
         return Ok(vec![error(
@@ -60,15 +74,30 @@ pub fn ends(source: &mut Conn, target: &mut Conn) -> Result<Vec<Finding>> {
     Ok(Vec::new())
 }
 
-/// A physical copy of a cluster has the same identifier as the original, so that cannot tell. Two
-/// sessions are in the same database only if one's advisory lock blocks the other.
-fn is_same_database(source: &mut Conn, target: &mut Conn) -> Result<bool> {
-    let key = Time::now().0.to_string();
-    source.query("select pg_advisory_lock($1::int8)", &[&key])?;
-    let try_lock = "select pg_try_advisory_xact_lock($1::int8)";
-    let is_granted = target.query_one(try_lock, &[&key])?.bool(0)?;
-    source.query("select pg_advisory_unlock($1::int8)", &[&key])?;
-    Ok(!is_granted)
+/// What each start asks of the two ends, in few round trips.
+struct Ends {
+    are_same: bool,
+    may_identify_source: bool,
+    may_identify_target: bool,
+}
+
+impl Ends {
+    /// A physical copy of a cluster has the same identifier as the original, so that cannot tell.
+    /// Two sessions are in the same database only if one's advisory lock blocks the other.
+    fn read(source: &mut Conn, target: &mut Conn) -> Result<Ends> {
+        const MAY_IDENTIFY: &str = "has_function_privilege('pg_control_system()', 'execute')";
+        let key = Time::now().0.to_string();
+        let lock = format!("select {MAY_IDENTIFY}, pg_advisory_lock($1::int8)");
+        let on_source = source.query_one(&lock, &[&key])?;
+        let try_lock = format!("select {MAY_IDENTIFY}, pg_try_advisory_xact_lock($1::int8)");
+        let on_target = target.query_one(&try_lock, &[&key])?;
+        source.query("select pg_advisory_unlock($1::int8)", &[&key])?;
+        Ok(Ends {
+            are_same: !on_target.bool(1)?,
+            may_identify_source: on_source.bool(0)?,
+            may_identify_target: on_target.bool(0)?,
+        })
+    }
 }
 
 /// Checks the source's settings and rights, and says what a scope would alter or leave out there.
@@ -190,6 +219,7 @@ pub fn target(conn: &mut Conn, schema: &Schema, held: Held, stop: &Stop) -> Resu
             "install their packages on the target's server",
         ));
     }
+    findings.extend(rights::to_make(conn, schema)?);
     findings.extend(background_workers(conn, schema)?);
     Ok(findings)
 }
@@ -204,6 +234,7 @@ fn own_tables(conn: &mut Conn, schema: &Schema, held: Held) -> Result<Vec<Findin
              or `txferry skip`",
         ));
     }
+    findings.extend(rights::to_write(conn, schema)?);
     if findings.is_empty() && matches!(held, Held::Only(_)) {
         let tables = own_schema::tables_with_rows(conn, schema)?;
         if !tables.is_empty() {
@@ -212,34 +243,6 @@ fn own_tables(conn: &mut Conn, schema: &Schema, held: Held) -> Result<Vec<Findin
                 "empty them, or add --reconcile to make them equal to the source's",
             ));
         }
-    }
-    Ok(findings)
-}
-
-/// Checks what a target needs for any schema.
-pub fn target_rights(conn: &mut Conn) -> Result<Vec<Finding>> {
-    let mut findings = Vec::new();
-    if conn.query_one("select pg_is_in_recovery()", &[])?.bool(0)? {
-        findings.push(error(
-            "the target is a standby",
-            "give --to a server that takes writes",
-        ));
-    }
-    let become_replica = "select set_config('session_replication_role', 'replica', true)";
-    if conn.execute(become_replica).is_err() {
-        findings.push(error(
-            "the target's role may not set session_replication_role, which keeps triggers from \
-             firing twice",
-            "connect as a superuser, or run on the target: GRANT SET ON PARAMETER \
-             session_replication_role TO that role",
-        ));
-    }
-    let may_create = "select has_database_privilege(current_database(), 'create')";
-    if !conn.query_one(may_create, &[])?.bool(0)? {
-        findings.push(error(
-            "the target's role may not create schemas",
-            "run on the target: GRANT CREATE ON DATABASE … TO that role",
-        ));
     }
     Ok(findings)
 }
