@@ -1,1 +1,105 @@
 //! DDL on the source beside other sessions.
+
+use txferry_test_support::Trial;
+
+#[test]
+fn ddl_waits_for_no_lock_that_it_would_not_take_anyway() {
+    let trial = Trial::started(
+        "create table t (id int primary key, n int default 7 check (n > 0));
+         create index by_n on t ((n + 1));
+         create view v as table t;
+         create function total() returns bigint language sql return (select sum(n) from t)",
+    );
+    let mut holder = trial.source.session();
+    holder.sql("begin; lock table t");
+    trial.source.sql(
+        "set statement_timeout = '1s';
+         grant select on v, t to pg_monitor;
+         comment on view v is 'all';
+         alter view v owner to pg_monitor;
+         alter view v set (security_barrier);
+         alter view v rename to w;
+         revoke execute on function total from public;
+         comment on index by_n is 'next';
+         alter index by_n rename to by_next",
+    );
+    holder.sql("alter table t rename to u; commit");
+    let said = trial.carry().text();
+    assert!(!said.contains("read again"), "{said}");
+
+    // This changes a definition that cannot be printed, so the function is read again.
+    holder.sql("begin; lock table u");
+    trial
+        .source
+        .sql("set statement_timeout = '5s'; alter function total stable");
+    holder.sql("commit");
+    trial.carry().names("read again");
+}
+
+#[test]
+fn each_statement_of_a_migration_reads_as_many_pages() {
+    let trial = Trial::started("create function f() returns int language sql return 1");
+    let mut migration = trial.source.session();
+    migration.sql("begin");
+    let pages_read = "select sum(pg_stat_get_xact_blocks_fetched(oid)) from pg_class
+        where relnamespace = 'txferry'::regnamespace";
+    let mut totals = vec![0];
+    for _ in 0..4 {
+        migration
+            .sql("do $$ begin for i in 1..250 loop comment on function f is 'x'; end loop; end $$");
+        totals.push(migration.sql(pages_read).parse().unwrap());
+    }
+    let (second, last): (u64, u64) = (totals[2] - totals[1], totals[4] - totals[3]);
+    assert!(last < second * 5 / 4, "{totals:?}");
+}
+
+#[test]
+fn a_type_may_be_altered_under_an_open_writer() {
+    let trial = Trial::started(
+        "create type state as enum ('new', 'done');
+         create type pair as (s state, n int);
+         create table plain (id int primary key, s state);
+         create table nested (id int primary key, p pair[])",
+    );
+    trial
+        .source
+        .sql("insert into plain values (0, 'new'); alter type state rename value 'new' to 'fresh'");
+    let said = trial.carry().text();
+    assert!(!said.contains("read again"), "{said}");
+
+    let mut writer = trial.source.session();
+    for (key, ddl) in [
+        "alter type state rename value 'done' to 'closed'; alter type state add value 'done'",
+        "alter type pair add attribute more text",
+    ]
+    .into_iter()
+    .enumerate()
+    {
+        writer.sql(&format!(
+            "begin;
+             insert into plain values ({key} + 1, 'done');
+             insert into nested values ({key}, array[('done', 1)::pair])"
+        ));
+        trial.source.sql(ddl);
+        writer.sql("commit");
+        trial.carry();
+    }
+}
+
+#[test]
+fn an_old_snapshot_does_not_give_a_table_its_former_parent() {
+    let trial = Trial::started(
+        "create schema s;
+         create table p (id int primary key) partition by range (id);
+         create table c partition of p for values from (0) to (9);
+         create table elder (id int);
+         create table heir (id int) inherits (elder)",
+    );
+    let mut old = trial.source.session();
+    old.sql("begin isolation level repeatable read; select 1");
+    trial
+        .source
+        .sql("alter table p detach partition c; alter table heir no inherit elder");
+    old.sql("alter table c set schema s; alter table heir add n int; commit");
+    trial.carry();
+}

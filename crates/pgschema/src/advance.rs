@@ -128,7 +128,8 @@ impl Schema {
 
     fn put(&mut self, sent: &Record, reloaded: bool, delta: &mut Delta) {
         let id = sent.id;
-        let mut record = match self.get(id).filter(|_| !delta.rebuilt.contains_key(&id)) {
+        let is_anew = delta.rebuilt.contains_key(&id) && !sent.unprinted;
+        let mut record = match self.get(id).filter(|_| !is_anew) {
             Some(known) => {
                 let (merged, patched) = sent.merge(known);
                 if patched {
@@ -137,6 +138,8 @@ impl Schema {
                 merged
             }
             None if sent.sent == Sent::Again && self.get(id).is_none() => return,
+            // The object is out of scope, or whoever held the lock has dropped it.
+            None if sent.unprinted => return,
             None if sent.untouched && sent.sent == Sent::Scripted && !sent.is_always_recorded() => {
                 return;
             }

@@ -42,6 +42,7 @@ impl Patience {
 
     /// Waits for one of `events`, and says whether it came before `until`.
     pub fn wait(&self, socket: &Socket, events: PollFlags, until: Option<Instant>) -> Result<bool> {
+        let mut heard_at = Instant::now();
         loop {
             self.check()?;
             let left = until.map_or(Duration::MAX, |until| {
@@ -53,13 +54,38 @@ impl Patience {
             };
             match poll(&mut [PollFd::new(socket, events)], Some(&timeout)) {
                 Ok(0) if left <= STOP_CHECK_INTERVAL => return Ok(false),
-                Ok(0) | Err(Errno::INTR) => {}
+                Ok(0) | Err(Errno::INTR) => allow_for_a_busy_peer(socket, &mut heard_at),
                 Ok(_) => return Ok(true),
                 Err(errno) => return Err(network_error(errno.into())),
             }
         }
     }
 }
+
+/// The kernel's `TCP_USER_TIMEOUT` is for a peer that has vanished. But it also ends a connection
+/// whose peer reads nothing for that long, as a server does while it builds an index or waits for a
+/// lock. So well before then, the timeout is lifted if the peer still accepts connections. The
+/// keepalives and the kernel's limit on retransmissions then bound the wait for a peer that dies.
+#[cfg(target_os = "linux")]
+fn allow_for_a_busy_peer(socket: &Socket, heard_at: &mut Instant) {
+    const KNOCK_PATIENCE: Duration = Duration::from_secs(2);
+    let Ok(Some(timeout)) = socket.tcp_user_timeout() else {
+        return;
+    };
+    if heard_at.elapsed() < timeout / 4 {
+        return;
+    }
+    let knock = socket.peer_addr().and_then(|peer| {
+        Socket::new(peer.domain(), Type::STREAM, None)?.connect_timeout(&peer, KNOCK_PATIENCE)
+    });
+    if knock.is_ok() {
+        socket.set_tcp_user_timeout(None).ok();
+    }
+    *heard_at = Instant::now();
+}
+
+#[cfg(not(target_os = "linux"))]
+fn allow_for_a_busy_peer(_: &Socket, _: &mut Instant) {}
 
 fn network_error(error: io::Error) -> Error {
     Error::transient(error.to_string())

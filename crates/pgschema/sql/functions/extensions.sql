@@ -144,9 +144,9 @@ begin
 end $$;
 
 -- Keeps other transactions from writing to an extension's tables that are about to be sent whole,
--- since those writes would be lost.
+-- since those writes would be lost. It waits for them, since a failure here would stop the load.
 create or replace function txferry.hold_for_reload(tables oid[], before jsonb) returns void
-language plpgsql as $$
+language plpgsql set lock_timeout = 0 as $$
 declare
   rel oid;
 begin

@@ -7,6 +7,7 @@
 --   stashed: what one trigger has left for a later one of the same command.
 --   scripts: the places in txferry.pending of the commands on extensions that are under way.
 --   marks: how far the transaction's changes have been sent. See txferry.sent_until.
+--   retyped: the types that a command has altered under any writers. See retyped.sql.
 --
 -- A row's ctid is here called its place. The setting txferry.place only saves the search for it.
 

@@ -4,19 +4,20 @@
 -- its own, so that a session plans only the queries that it needs.
 
 {% for kind in kinds %}
-create or replace function txferry.{{ kind.function }}(wanted oid[], all_members boolean)
+create or replace function txferry.{{ kind.function }}(
+  wanted oid[], all_members boolean, prints boolean)
 returns setof jsonb language plpgsql as $kind$
 begin
   return query
-  {%- with oids = "wanted", all_members = "all_members" %}
+  {%- with oids = "wanted", all_members = "all_members", prints = "prints", in_trigger = true %}
   {%- include "records/record.sql" %}
   {%- endwith %};
 end $kind$;
 {% endfor %}
 
--- The records of the objects with these ids. records/record.sql explains `all_members`.
-create or replace function txferry.records(ids int8[], all_members boolean) returns setof jsonb
-language plpgsql {{ set_clauses(DEFINITION_SETTINGS) }} as $$
+-- The records of the objects with these ids. records/record.sql explains the other parameters.
+create or replace function txferry.make_records(ids int8[], all_members boolean, prints boolean)
+returns setof jsonb language plpgsql {{ set_clauses(DEFINITION_SETTINGS) }} as $$
 declare
   catalogs int8[] := array(select distinct id >> 32 from unnest(ids) id);
   wanted oid[];
@@ -27,10 +28,74 @@ begin
     if exists (
       select from {{ rows_of(kind.catalog) }} o where o.oid = any (wanted) and ({{ kind.filter }}))
     then
-      return query select txferry.{{ kind.function }}(wanted, all_members);
+      return query select txferry.{{ kind.function }}(wanted, all_members, prints);
     end if;
   end if;
   {%- endfor %}
+end $$;
+
+-- The same, with their definitions.
+create or replace function txferry.records(ids int8[], all_members boolean) returns setof jsonb
+language plpgsql as $$
+begin
+  return query select txferry.make_records(ids, all_members, true);
+end $$;
+
+-- The same, or null if another transaction has locked a table that one of the definitions names.
+create or replace function txferry.records_at_once(ids int8[], all_members boolean) returns jsonb[]
+language plpgsql set lock_timeout = '1ms' as $$
+begin
+  return array(select txferry.make_records(ids, all_members, true));
+exception when lock_not_available then
+  return null;
+end $$;
+
+-- Whether the target has a record of the object whose definitions the command has left as they are.
+-- It has none of an untouched member of an extension, or of a view that has just entered a scope.
+create or replace function txferry.keeps_definitions(tag text, record jsonb, since int8)
+returns boolean language plpgsql as $$
+declare
+  rel oid := {{ oid_of("(record ->> 'id')::int8") }};
+begin
+  if record ? 'extension' then
+    return false;
+  elsif tag in ('GRANT', 'REVOKE', 'COMMENT', 'ALTER INDEX') then
+    return true;
+  end if;
+  return tag in ('ALTER VIEW', 'ALTER MATERIALIZED VIEW', 'ALTER TABLE')
+    and record #>> '{def,relkind}' in ('v', 'm')
+    and exists (
+      select from pg_class c where oid = rel and txferry.is_written(c.xmin, c.cmin, since))
+    and not exists (
+      select from pg_attribute a where attrelid = rel and txferry.is_written(a.xmin, a.cmin, since))
+    and not exists (
+      select from txferry.members m
+      where relid = rel and txferry.is_written(m.xmin, m.cmin, since));
+end $$;
+
+-- The records of a command's objects. GRANT and its like lock no table, so they must not wait for
+-- one: a definition that cannot be printed at once is left out, if the target has it already.
+create or replace function txferry.records_of_command(tag text, ids int8[], since int8)
+returns jsonb[] language plpgsql as $$
+declare
+  all_members boolean := tag <> 'CREATE EXTENSION';
+  records jsonb[] := txferry.records_at_once(ids, all_members);
+  id int8;
+  record jsonb;
+begin
+  if records is not null then
+    return records;
+  end if;
+  foreach id in array array(select distinct unnest(ids)) loop
+    if txferry.records_at_once(array[id], all_members) is null then
+      record := (select txferry.make_records(array[id], all_members, false));
+      if txferry.keeps_definitions(tag, record, since) then
+        records := array_append(records, record);
+        ids := array_remove(ids, id);
+      end if;
+    end if;
+  end loop;
+  return array(select txferry.records(ids, all_members)) || records;
 end $$;
 
 -- The records that a replication with a narrow scope may lack: those with the ids in `extra`, and

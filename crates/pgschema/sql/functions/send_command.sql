@@ -77,12 +77,15 @@ begin
             when record #> '{def,populated}' = 'true' then txferry.digest((record ->> 'id')::oid)
           end))
       when case
-          when record #>> '{def,relkind}' = 'r' then txferry.has_unseen_key((record ->> 'id')::oid)
+          when record #>> '{def,relkind}' is distinct from 'r' then false
+          -- These change no key, and have not locked the table as looking for one would.
+          when tag in ('GRANT', 'REVOKE') then txferry.has_old_snapshot()
+          else txferry.has_unseen_key((record ->> 'id')::oid)
         end
         then jsonb_set(record, '{def,key_unseen}', 'true')
       else record
     end
-    from txferry.records(ids, tag <> 'CREATE EXTENSION') whole, lateral (
+    from unnest(txferry.records_of_command(tag, ids, since)) whole, lateral (
       select case when scripted then whole else whole - 'untouched' end
         || jsonb_strip_nulls(jsonb_build_object('former_extension', departed -> (whole ->> 'id')))
     ) sent (record));
@@ -108,14 +111,15 @@ begin
   end loop;
 end $$;
 
--- Finds all that a command changed, and sends it.
+-- Finds all that a command changed, and sends it. Where that needs a lock which the command does
+-- not hold, it fails after a wait that is just long enough for autovacuum to give way.
 --   named: the ids of the objects that the command names.
 --   family: the relations that it may have changed.
 --   pending: what the earlier triggers of the command have stashed.
 --   extensions: for a command on an extension, txferry.extension_state from before it.
 create or replace function txferry.send_command(
   tag text, named int8[], family oid[], pending jsonb[], since int8, extensions jsonb)
-returns void language plpgsql as $$
+returns void language plpgsql set lock_timeout = '1200ms' as $$
 declare
   drops jsonb := txferry.stashed_drops(pending);
   dropped_relations oid[] := txferry.oids(
@@ -181,21 +185,25 @@ begin
   if family <> '{}' then
     perform txferry.report_unpublished(family);
   end if;
+  if tag = 'ALTER TYPE' then
+    perform txferry.watch_retyped(named, since);
+  end if;
 end $$;
 
 -- All the objects that a command has changed, after txferry.send_command has failed on it. Null if
 -- they cannot be told for sure, or if the publications cannot be brought up to date.
 create or replace function txferry.objects_to_read_again(
   tag text, named int8[], family oid[], pending jsonb[], since int8)
-returns int8[] language plpgsql as $$
+returns int8[] language plpgsql set lock_timeout = '1200ms' as $$
 declare
   dropped int8[];
 begin
-  if tag ~ '^(DROP OWNED|IMPORT|(CREATE|ALTER) (EXTENSION|OPERATOR|SCHEMA))' then
+  if tag ~ '^(DROP OWNED|IMPORT|(CREATE|ALTER) (EXTENSION|OPERATOR)|CREATE SCHEMA)' then
     return null;
-  end if;
-  if tag ~ '^(GRANT|REVOKE|ALTER DEFAULT)' then
+  elsif tag ~ '^(GRANT|REVOKE|ALTER DEFAULT)' then
     named := named || txferry.written_anywhere(since);
+  elsif tag = 'ALTER SCHEMA' then
+    named := named || txferry.objects_in_schemas(named);
   end if;
   dropped := array(
     select (one #>> '{drop,id}')::int8

@@ -36,7 +36,7 @@ select distinct on (a.attnum)
         from inside, lateral (select * from pg_type where oid = inside.oid offset 0) t)
     end,
     'expression', case
-      when d.oid is null then null
+      when d.oid is null or not {{ prints }} then null
       when a.attgenerated <> '' or not {{ needs_temporary_object("d.ids") }}
         then pg_get_expr(d.adbin, o.oid)
     end,

@@ -4,6 +4,9 @@
      oids         SQL for the array of the wanted objects' OIDs
      all_members  SQL for whether all members of extensions are wanted. If not, a member has a
                   record only if it is a relation or a schema, or may have changed since its script
+     prints       SQL for whether definitions are printed. The server locks the tables that a
+                  definition names while it prints it
+     in_trigger   whether the functions of the schema txferry may be called
 
    A file in kinds/ describes the row `o`, can use the macros that are imported here, and yields:
 
@@ -20,6 +23,9 @@
 {%- from "macros/records.sql" import STANDS_ALONE, family_members, is_text_only,
       needs_temporary_object, operator, privileges, qualified, routine, users_options %}
 {%- from "macros/scope.sql" import UNCARRIED_SCHEMAS, is_providers, is_user_relation %}
+{%- macro printed(definition) %}case when {{ prints }} then {{ definition }} end{% endmacro %}
+{#- A condition on a row of pg_inherits. An old snapshot shows links that have been cut since. #}
+{%- set still_inherits = "not txferry.is_gone(xmax)" if in_trigger else "true" %}
 {%- set class = "'" ~ kind.catalog ~ "'::regclass::oid" %}
 {%- set id = base(kind.catalog) ~ " + o.oid::int8" %}
 select distinct on (o.oid) jsonb_strip_nulls(
@@ -27,6 +33,7 @@ select distinct on (o.oid) jsonb_strip_nulls(
     'format', {{ format }},
     'id', {{ id }},
     'stamps', array[hashtext(o.xmin::text || o.ctid::text)],
+    'unprinted', nullif(not {{ prints }}, false),
     'schema', {{ base("pg_namespace") }} + nullif(k.namespace, 0)::int8,
     'schema_name', n.nspname,
     'comment', (

@@ -16,12 +16,16 @@ begin
     stashed jsonb[] not null default '{}',
     scripts tid[] not null default '{}',
     marks int8[] not null default '{}',
+    retyped oid[],
     primary key (xid, started)
   );
   execute format('alter table txferry.transactions owner to %s', installer);
   create trigger txferry_only
     before insert or update or delete or truncate on txferry.transactions
     for each statement execute function txferry.refuse_others();
-  alter table txferry.transactions enable always trigger txferry_only;
+  create constraint trigger txferry_retyped after update of retyped on txferry.transactions
+    initially deferred for each row execute function txferry.outwait_writers();
+  alter table txferry.transactions
+    enable always trigger txferry_only, enable always trigger txferry_retyped;
   grant select on txferry.transactions to pg_database_owner;
 end $$;

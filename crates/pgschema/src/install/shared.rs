@@ -162,7 +162,11 @@ pub(super) fn remove(conn: &mut Conn) -> Result<()> {
         "select txferry.mark_identity(substr(typname, 10)::oid, null) from pg_type \
          where typnamespace = 'txferry'::regnamespace and typname ~ '^identity_[0-9]+$'",
     )?;
-    conn.execute("drop function if exists txferry.refuse_others() cascade")?;
+    // The tables' triggers depend on functions.
+    conn.execute(
+        "drop table if exists txferry.transactions; \
+         drop function if exists txferry.refuse_others() cascade",
+    )?;
     let functions = conn.query_one(
         "select string_agg(oid::regprocedure::text, ', ') from pg_proc \
          where pronamespace = 'txferry'::regnamespace",
@@ -171,7 +175,7 @@ pub(super) fn remove(conn: &mut Conn) -> Result<()> {
     conn.execute(&format!("drop function {}", functions.text(0)?))?;
     conn.execute(
         "drop table if exists txferry.installed, txferry.replications, txferry.members, \
-         txferry.notes, txferry.pending, txferry.transactions",
+         txferry.notes, txferry.pending",
     )?;
     let holds_more = "exists (select from pg_depend where refclassid = 'pg_namespace'::regclass \
         and refobjid = 'txferry'::regnamespace and deptype = 'n')";

@@ -55,6 +55,7 @@ const PARTS: &[Template] = &[
     template!("functions/publications.sql"),
     template!("functions/records.sql"),
     template!("functions/resend.sql"),
+    template!("functions/retyped.sql"),
     template!("functions/rows.sql"),
     template!("functions/scopes.sql"),
     template!("functions/send_command.sql"),

@@ -55,6 +55,9 @@ impl Record {
         {
             return (older.clone(), false);
         }
+        if self.unprinted {
+            return (self.printed_as(older).merge(older).0, true);
+        }
         let mut behind = self.stamps.is_behind(&older.stamps);
         let mut merged = if behind { older.clone() } else { self.clone() };
         merged.stamps.follow(&older.stamps);
@@ -103,6 +106,30 @@ impl Record {
             }
         }
         (merged, behind)
+    }
+
+    /// This record, with the printed definitions of `older`.
+    fn printed_as(&self, older: &Record) -> Record {
+        let mut record = self.clone();
+        record.unprinted = false;
+        match (&mut record.def, &older.def) {
+            (Def::Relation(relation), Def::Relation(old)) => {
+                relation.query.clone_from(&old.query);
+                relation.partition_key.clone_from(&old.partition_key);
+                // The table may have been attached or detached by whoever holds the lock.
+                relation.bound.clone_from(&old.bound);
+                relation.parents.clone_from(&old.parents);
+                for column in &mut relation.columns {
+                    if let Some(known) = old.column(column.attnum) {
+                        column.expression.clone_from(&known.expression);
+                        column.expression_oid = known.expression_oid;
+                    }
+                }
+            }
+            (Def::Index(index), Def::Index(old)) => index.sql.clone_from(&old.sql),
+            (def, old) => *def = old.clone(),
+        }
+        record
     }
 
     /// Whether the two differ in nothing but stamps.

@@ -76,6 +76,9 @@ sparse! {
         clauses: Vec<Clause>,
         def: Def,
         stamps: Stamps,
+        /// It lacks the definitions that the server prints, since a lock was in the way. The command
+        /// has not changed them.
+        unprinted: bool,
         sent: Sent,
         /// Outside the scope, and on the target only because something inside needs it.
         brought: bool,

@@ -9,7 +9,7 @@ select
     end,
     'def', jsonb_build_object(
       'kind', 'check',
-      'sql', pg_get_constraintdef(o.oid),
+      'sql', {{ printed("pg_get_constraintdef(o.oid)") }},
       'not_valid', not o.convalidated,
       'inherited', o.coninhcount,
       'borrowed', not o.conislocal)),

@@ -5,7 +5,9 @@ select
     'name', o.relname,
     'keyword', 'INDEX',
     'parent', i.indrelid::int8,
-    'from', (select inhparent::int8 from pg_inherits where inhrelid = o.oid limit 1),
+    'from', (
+      select inhparent::int8 from pg_inherits
+      where inhrelid = o.oid and {{ still_inherits }} limit 1),
     'storage', {{ users_options("o.reloptions") }},
     'clauses', (
       select jsonb_agg(
@@ -18,8 +20,8 @@ select
     'def', jsonb_build_object(
       'kind', 'index',
       'sql', case
-        when c.oid is null then pg_get_indexdef(o.oid)
-        else pg_get_constraintdef(c.oid)
+        when c.oid is null then {{ printed("pg_get_indexdef(o.oid)") }}
+        else {{ printed("pg_get_constraintdef(c.oid)") }}
       end,
       'constraint', c.contype,
       'constraint_comment', obj_description(c.oid, 'pg_constraint'),

@@ -17,6 +17,6 @@ select
       'roles', array(
         select case role when 0 then 'public' else pg_get_userbyid(role) end
         from unnest(o.polroles) role),
-      'using', pg_get_expr(o.polqual, o.polrelid),
-      'check', pg_get_expr(o.polwithcheck, o.polrelid))),
+      'using', {{ printed("pg_get_expr(o.polqual, o.polrelid)") }},
+      'check', {{ printed("pg_get_expr(o.polwithcheck, o.polrelid)") }})),
   0::oid, o.polrelid, null::int8[], null::int8[]

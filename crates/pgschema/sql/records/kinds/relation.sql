@@ -36,9 +36,9 @@ select
         select from {{ changed_identity("o.oid") }} known where own = 'n' and o.relreplident = 'f'),
       'parents', (
         select array_agg(inhparent::int8 order by inhseqno)
-        from pg_inherits where inhrelid = o.oid),
-      'bound', pg_get_expr(o.relpartbound, o.oid),
-      'partition_key', case when o.relkind = 'p' then pg_get_partkeydef(o.oid) end,
+        from pg_inherits where inhrelid = o.oid and {{ still_inherits }}),
+      'bound', {{ printed("pg_get_expr(o.relpartbound, o.oid)") }},
+      'partition_key', case when {{ prints }} and o.relkind = 'p' then pg_get_partkeydef(o.oid) end,
       'of_type', {{ base("pg_type") }} + nullif(o.reloftype, 0)::int8,
       'method', (select amname from pg_am where oid = o.relam and amname <> 'heap'),
       'server', (
@@ -46,7 +46,7 @@ select
         where ftrelid = o.oid and s.oid = ftserver limit 1),
       'row_security', o.relrowsecurity,
       'force_row_security', o.relforcerowsecurity,
-      'query', case when o.relkind in ('v', 'm') then pg_get_viewdef(o.oid) end,
+      'query', case when {{ prints }} and o.relkind in ('v', 'm') then pg_get_viewdef(o.oid) end,
       'populated', o.relkind = 'm' and o.relispopulated))
   {#- A composite type takes its id, its privileges and its comment from its row in pg_type. #}
   || case when o.relkind <> 'c' then '{}' else (

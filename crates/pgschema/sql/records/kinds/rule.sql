@@ -5,7 +5,7 @@ select
     'parent', o.ev_class::int8,
     'def', jsonb_build_object(
       'kind', 'hook',
-      'sql', rtrim(pg_get_ruledef(o.oid), ';'),
+      'sql', rtrim({{ printed("pg_get_ruledef(o.oid)") }}, ';'),
       'enabled', o.ev_enabled,
       'shape', hashtextextended(
         row(o.ev_type, o.is_instead, o.ev_qual, o.ev_action)::text, 0)::text)),

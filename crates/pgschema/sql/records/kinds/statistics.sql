@@ -8,5 +8,6 @@ select
       'key', 'target',
       'set', 'SET STATISTICS ' || o.stxstattarget,
       'unset', 'SET STATISTICS -1')) end,
-    'def', jsonb_build_object('kind', 'statement', 'sql', pg_get_statisticsobjdef(o.oid))),
+    'def', jsonb_build_object(
+      'kind', 'statement', 'sql', {{ printed("pg_get_statisticsobjdef(o.oid)") }})),
   o.stxnamespace, o.stxrelid, null::int8[], null::int8[]

@@ -8,7 +8,7 @@ select
     'from', {{ base("pg_trigger") }} + nullif(o.tgparentid, 0)::int8,
     'def', jsonb_build_object(
       'kind', 'hook',
-      'sql', pg_get_triggerdef(o.oid),
+      'sql', {{ printed("pg_get_triggerdef(o.oid)") }},
       'enabled', o.tgenabled,
       'on_truncate', o.tgtype & 32 <> 0,
       'shape', hashtextextended(
