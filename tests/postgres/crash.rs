@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::{scope, sleep};
 use std::time::Duration;
 
-use txferry_test_support::{Background, Database, Dice, Trial, Version};
+use txferry_test_support::{Background, Cluster, Database, Dice, Trial, Version};
 
 const SETUP: &str = "
     create table accounts (id int primary key, balance bigint not null);
@@ -155,6 +155,62 @@ fn the_books_balance_on_the_usual_version() {
 #[test]
 fn the_books_balance_on_the_newest_version() {
     the_books_balance(Version::Newest);
+}
+
+/// Each end has a standby that lacks nothing which was acknowledged. Both ends fail over while money
+/// moves, and txferry, which is killed now and then, finds the new primaries by itself.
+#[test]
+fn the_books_balance_through_a_failover_of_each_end() {
+    let (_, seed) = faults_and_seed();
+    let [source, target] = [(); 2].map(|()| Cluster::private(Version::Newest, &[]));
+    let mut trial = Trial::between(source, target, SETUP);
+    trial.stream_early();
+    let standbys = [&trial.source_cluster, &trial.target_cluster].map(Cluster::standby);
+    trial
+        .source_cluster
+        .set("synchronized_standby_slots", "standby");
+    trial
+        .target_cluster
+        .set("synchronous_standby_names", "standby");
+    trial.source.url = trial.source_cluster.url_with(&standbys[0]);
+    trial.target.url = trial.target_cluster.url_with(&standbys[1]);
+    trial.ferry.from.clone_from(&trial.source.url);
+    trial.ferry.to.clone_from(&trial.target.url);
+    let Trial {
+        source,
+        target,
+        ferry,
+        ..
+    } = &trial;
+    ferry.catch_up();
+
+    let finished = AtomicBool::new(false);
+    let (mut runner, readings) = scope(|scope| {
+        let finish = Finish(&finished);
+        scope.spawn(|| write_until(&finished, source, Dice(seed)));
+        let reader = scope.spawn(|| read_until(&finished, target));
+        let mut dice = Dice(!seed);
+        let mut runner = ferry.follow();
+        standbys[0].wait_for_slot_of(&trial.source_cluster);
+        let primaries = [&trial.source_cluster, &trial.target_cluster];
+        for (primary, standby) in primaries.into_iter().zip(&standbys) {
+            sleep(Duration::from_millis(dice.below(1500) as u64));
+            primary.crash().unwrap();
+            standby.promote();
+            let moves = source.sql("insert into moves values (0); select count(*) from moves");
+            trial.arrives(
+                &mut runner,
+                &format!("select count(*) >= {moves} from moves"),
+            );
+            drop(runner);
+            runner = ferry.follow();
+        }
+        drop(finish);
+        (runner, reader.join().unwrap())
+    });
+    source.sql(&format!("{UNSETTLED}call move(1)"));
+    trial.settle(&mut runner);
+    assert_consistent(&readings);
 }
 
 /// The faults fall within a first copy, resyncs, a skip and a reconcile. A table that is being synced

@@ -195,9 +195,10 @@ fn an_event_trigger_or_a_publication_that_was_tampered_with() {
         trial.source.sql(&format!("{harm}; {CHANGE}"));
         trial.refuses(&dumper, "dump", cause);
         trial.refuses(&trial.ferry, "doctor", cause);
-        let refusal = trial.refuses(&trial.ferry, "run", cause).stderr;
-        // The message holds the statement that puts it right, in backticks.
-        trial.source.sql(refusal.split('`').nth(1).unwrap());
+        trial
+            .refuses(&trial.ferry, "run", cause)
+            .names("--reconcile");
+        trial.ferry.succeeds("run", &["--reconcile"]);
         trial.carry();
     }
     trial
@@ -307,7 +308,7 @@ fn a_source_role_that_is_no_superuser_is_warned_about_schema_changes() {
     trial
         .source
         .sql("alter table ledger add extra int; insert into ledger values (0, 'wider', 1)");
-    trial.refuses(&trial.ferry, "run", "ledger");
+    trial.carry().names("ledger");
     trial.ferry.succeeds("drop", &["--yes"]);
 }
 

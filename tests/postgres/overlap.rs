@@ -103,3 +103,30 @@ fn an_old_snapshot_does_not_give_a_table_its_former_parent() {
     old.sql("alter table c set schema s; alter table heir add n int; commit");
     trial.carry();
 }
+
+#[test]
+fn a_parent_may_be_altered_while_a_detach_is_pending() {
+    let trial = Trial::started(
+        "create table p (id int primary key, n int not null check (n < 99)) partition by range (id);
+         create table c partition of p for values from (0) to (9);
+         create table d partition of p for values from (9) to (19);
+         create trigger quiet before update on p
+           for each row execute function suppress_redundant_updates_trigger();
+         insert into p values (1, 1), (10, 1)",
+    );
+    let mut reader = trial.source.session();
+    reader.sql("begin isolation level repeatable read; table p");
+    let interrupted = trial
+        .source
+        .try_sql("set lock_timeout = '200ms'; alter table p detach partition c concurrently");
+    assert!(interrupted.unwrap_err().contains("lock timeout"));
+    reader.sql("commit");
+    trial.source.sql(
+        "alter table p add check (n > 0);
+         insert into c values (2, -1);
+         alter table p alter n set default 4;
+         alter table p detach partition c finalize;
+         update c set n = 5",
+    );
+    trial.carry();
+}

@@ -1,5 +1,5 @@
 -- Drops some checks on the target, and keeps in a setting what restore_checks.sql needs to know of
--- them. It runs under the search_path of the source's users, so every name is qualified.
+-- them.
 declare
   oids pg_catalog.oid[] := array(
     select oid from pg_catalog.pg_constraint where (conrelid, contypid, conname) in ({checks}));

@@ -1,14 +1,21 @@
--- Puts back the checks that lift_checks.sql has dropped, children's before their parents'.
+-- Puts back the checks that lift_checks.sql has dropped, children's before their parents'. The
+-- statement `ddl` for the check `k` may run a user's code, so the renderer fills in how it is run.
 declare
   lifted pg_catalog.jsonb := pg_catalog.current_setting({setting});
   id pg_catalog.text;
   k record;
+  ddl pg_catalog.text;
 begin
   for id in select pg_catalog.jsonb_array_elements_text(lifted -> 'dropped') loop
-    execute pg_catalog.format('ALTER %s ADD CONSTRAINT %I %s NOT VALID',
-      lifted -> 'saved' -> id ->> 'whole',
-      lifted -> 'saved' -> id ->> 'conname',
-      lifted -> 'saved' -> id ->> 'definition');
+    select * into k from pg_catalog.jsonb_to_record(lifted -> 'saved' -> id) saved (
+      conrelid pg_catalog.oid,
+      contypid pg_catalog.oid,
+      conname pg_catalog.name,
+      whole pg_catalog.text,
+      definition pg_catalog.text);
+    ddl := pg_catalog.format(
+      'ALTER %s ADD CONSTRAINT %I %s NOT VALID', k.whole, k.conname, k.definition);
+    {run}
   end loop;
   for k in
     select saved.*
@@ -30,7 +37,8 @@ begin
       where (conrelid, contypid, conname) = (k.conrelid, k.contypid, k.conname);
     elsif k.convalidated then
       begin
-        execute pg_catalog.format('ALTER %s VALIDATE CONSTRAINT %I', k.whole, k.conname);
+        ddl := pg_catalog.format('ALTER %s VALIDATE CONSTRAINT %I', k.whole, k.conname);
+        {run}
       exception when others then
         null; -- It stays NOT VALID, which `verify` names.
       end;

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use txferry_core::ObjectId;
 
+use crate::record::{Def, Refresh};
 use crate::{Change, Record, Schema};
 
 impl Schema {
@@ -128,6 +129,26 @@ impl Record {
         let mut columns = table.iter().flat_map(|table| &table.columns);
         table == other.table()
             && columns.all(|it| self.column_type(it.attnum) == other.column_type(it.attnum))
+    }
+
+    /// The record that a REFRESH of this materialized view would send, without a digest.
+    #[must_use]
+    pub fn refreshed(&self, time_zone: &str) -> Record {
+        let mut record = self.clone();
+        if let Def::Relation(view) = &mut record.def {
+            view.refresh = Some(Refresh {
+                digest: None,
+                time_zone: time_zone.to_owned(),
+            });
+        }
+        record
+    }
+
+    /// Whether it is an index that refuses equal rows.
+    pub fn is_unique_index(&self) -> bool {
+        self.index().is_some_and(|index| {
+            matches!(index.constraint, Some('p' | 'u')) || index.sql.starts_with("CREATE UNIQUE")
+        })
     }
 
     /// The objects that it cannot exist without.

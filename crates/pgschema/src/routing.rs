@@ -79,17 +79,14 @@ impl Schema {
     /// SQL that deletes the rows of all of a table's receivers, whatever foreign keys there are.
     pub fn delete_all(&self, table: ObjectId) -> Vec<String> {
         if self.settings.rows_only {
-            let delete = |name| format!("DELETE FROM {name}");
+            let delete = |name| render::with_users_path(&format!("DELETE FROM {name}"));
             return Vec::from_iter(self.scan_name(table).map(delete));
         }
         let mut statements = Vec::new();
         for receiver in self.receivers(table) {
             let (off, on) = render::silence(self, receiver, |_| true);
             statements.extend(off);
-            statements.extend(
-                self.sql_name(receiver)
-                    .map(|name| format!("DELETE FROM ONLY {name}")),
-            );
+            statements.extend(self.delete_rows(receiver));
             statements.extend(on);
         }
         statements

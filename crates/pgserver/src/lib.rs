@@ -5,6 +5,7 @@
 mod command;
 mod programs;
 mod scratch;
+mod twin;
 
 use std::fs::{self, Permissions};
 use std::hash::{BuildHasher, RandomState};

@@ -6,6 +6,9 @@ use txferry_core::{EventId, Position, SourceTxnId};
 
 use crate::catalog::CatalogTxn;
 
+/// How many sequences one target transaction sets, since it keeps a lock on each.
+pub const SEQUENCES_AT_ONCE: u64 = 1000;
+
 /// How far a target has come. It is stored with the data that it describes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Checkpoint {
@@ -36,6 +39,8 @@ pub struct Batch {
     pub mapped: Option<SourceTxnId>,
     /// How many events change a whole object.
     pub object_events: usize,
+    /// Whether this is one transaction, which only gives many sequences their values.
+    pub(crate) is_of_sequences: bool,
     /// Whether later transactions must go into another batch.
     pub(crate) closed: bool,
 }
@@ -49,6 +54,22 @@ impl Batch {
         runs[0].ids.start = last.0 + 1;
         runs.retain(|run| !run.ids.is_empty());
         (!runs.is_empty()).then_some(Batch { runs, ..*self })
+    }
+
+    /// What comes up to the event `last`, with that event.
+    #[must_use]
+    pub(crate) fn until(&self, last: EventId) -> Batch {
+        let mut runs = self.runs.clone();
+        if let Some(index) = runs.iter().position(|run| run.ids.contains(&last.0)) {
+            runs.truncate(index + 1);
+            runs[index].ids.end = last.0 + 1;
+        }
+        Batch { runs, ..*self }
+    }
+
+    pub(crate) fn events(&self) -> u64 {
+        let lengths = self.runs.iter().map(|run| run.ids.end - run.ids.start);
+        lengths.sum()
     }
 
     /// The limits bound the memory that planning a batch takes.

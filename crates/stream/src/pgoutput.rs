@@ -76,6 +76,14 @@ pub fn is_description(bytes: &[u8]) -> bool {
     matches!(bytes.first(), Some(b'R' | b'Y'))
 }
 
+/// The transaction that a message commits, if it is the commit of a prepared one.
+#[inline]
+pub fn committed_prepare(bytes: &[u8]) -> Option<u32> {
+    Reader(bytes.strip_prefix(b"K")?)
+        .skip(FLAGS + 2 * LSN + TIME)?
+        .u32()
+}
+
 /// The sizes of the fields that are skipped.
 const LSN: usize = 8;
 const TIME: usize = 8;

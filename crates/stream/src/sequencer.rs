@@ -11,10 +11,12 @@ use txferry_core::event::{Event, Kind};
 use txferry_core::nullify::{Rule, Tally};
 use txferry_core::{Error, EventId, Position, Result, SourceTxnId};
 
-use crate::batch::{Batch, Checkpoint};
+use crate::batch::{Batch, Checkpoint, SEQUENCES_AT_ONCE};
 use crate::catalog::CatalogTxn;
 use crate::id_set::IdSet;
 use crate::payload::OWN_TXN;
+
+const OPEN_AND_COMMIT: u64 = 2;
 
 /// A transaction that has not ended.
 #[derive(Debug, Default)]
@@ -28,6 +30,8 @@ pub struct OpenTxn {
     object_events: usize,
     /// How many of its events are not control events.
     changes: u64,
+    /// How many of those are appends: the values of sequences, and the starts of table syncs.
+    appends: u64,
     ends_batch: bool,
     catalog_txn: Option<CatalogTxn>,
     /// The first event of each subtransaction, with the transaction's size before it.
@@ -157,6 +161,7 @@ impl Sequencer {
         txn.bytes += event.payload.len() as u64;
         if event.kind != Kind::Control {
             txn.changes += 1;
+            txn.appends += u64::from(event.kind == Kind::Append);
         }
     }
 
@@ -197,12 +202,20 @@ impl Sequencer {
         }
 
         let mapped = self.mapped.contains(&event.txn).then_some(event.txn);
+        let is_of_sequences = event.txn == OWN_TXN
+            && txn.appends > SEQUENCES_AT_ONCE
+            && txn.appends + OPEN_AND_COMMIT == txn.events.count()
+            && txn.object_events == 0;
+        if is_of_sequences && let Some(earlier) = self.batches.back_mut() {
+            earlier.closed = true;
+        }
         let batch = self.batch_for(mapped);
+        batch.is_of_sequences = is_of_sequences;
         for run in txn.events.runs() {
             batch.push(run.clone(), txn.catalog_txn.as_ref());
         }
         batch.object_events += txn.object_events;
-        batch.closed = txn.ends_batch || mapped.is_some() || batch.is_full();
+        batch.closed = txn.ends_batch || is_of_sequences || mapped.is_some() || batch.is_full();
         Ok(())
     }
 

@@ -31,6 +31,8 @@ pub struct Translator {
     pub current_at: Time,
     /// The transactions that were streamed and have not been seen to end.
     pub unended: BTreeSet<SourceTxnId>,
+    /// The transactions whose prepare has become events, and that have not been seen to end.
+    pub prepared: BTreeSet<SourceTxnId>,
     /// A recent transaction id, which gives the others their epoch.
     pub recent_xid: u64,
     /// Whether some table has a column whose binary form would not cross servers.
@@ -41,12 +43,16 @@ pub struct Translator {
     pub commits: u64,
     /// The last end of a transaction that the source would send again.
     pub last_end: Landmark,
-    /// The replication's name.
-    pub replication: String,
+    /// That transaction.
+    pub last_txn: SourceTxnId,
     /// Set if the scope leaves something out.
     pub screen: Option<Screen>,
+    /// The replication's name.
+    pub replication: String,
     notes_table: Option<u32>,
     own_tables: HashSet<u32>,
+    /// The prepared transactions that hold nothing. Some of them may have ended.
+    empty_prepared: BTreeSet<SourceTxnId>,
     current: Option<Current>,
     /// The streams that are open on this connection, each as its last block has left it.
     streams: HashMap<SourceTxnId, Current>,
@@ -116,6 +122,13 @@ impl Translator {
     /// Whether a new connection would have to log some open transaction again.
     pub fn has_logged_streams(&self) -> bool {
         self.streams.values().any(|stream| stream.opened)
+    }
+
+    /// Whether a message commits a prepared transaction whose changes have not been translated.
+    #[inline]
+    pub fn lacks_prepare_of(&self, bytes: &[u8]) -> bool {
+        pgoutput::committed_prepare(bytes)
+            .is_some_and(|xid| !self.prepared.contains(&self.widen(xid)))
     }
 
     /// Takes the source's next message.
@@ -190,12 +203,21 @@ impl Translator {
         }
     }
 
+    /// Ends the prepared transactions that hold nothing, whose commit the source may not mention.
+    pub fn abort_empty_prepared(&mut self) {
+        for txn in &std::mem::take(&mut self.empty_prepared) & &self.prepared {
+            self.unended.insert(txn);
+            self.abort(txn);
+        }
+    }
+
     /// Logs the abort of a streamed transaction, once, whether or not the source has mentioned it.
     pub fn abort(&mut self, txn: SourceTxnId) {
         let is_being_sent = self.streams.remove(&txn).is_some();
         if is_being_sent {
             self.silenced.insert(txn);
         }
+        self.prepared.remove(&txn);
         if self.unended.remove(&txn) {
             self.block.push(Event::new(Kind::AbortTxn, txn));
         }
@@ -225,10 +247,25 @@ impl Translator {
                 return Ok(());
             }
         }
+        if kind == Kind::PrepareTxn {
+            self.prepared.insert(txn);
+            self.empty_prepared
+                .retain(|txn| self.prepared.contains(txn));
+            if current.is_some_and(|current| !current.opened) {
+                self.empty_prepared.insert(txn);
+            }
+        } else if !self.prepared.is_empty() && self.prepared.remove(&txn) {
+            // One that is sent again at its commit may hold nothing this time, and must end still.
+            if let Some(current) = current.as_mut().filter(|current| !current.opened) {
+                self.block.push(Event::new(Kind::OpenTxn, txn));
+                current.opened = true;
+            }
+        }
         let is_empty_stream = kind == Kind::CommitTxn
             && current.is_some_and(|current| current.streamed && !current.has_content);
         if txn != OWN_TXN && !is_empty_stream {
             self.last_end = Landmark { position, time };
+            self.last_txn = txn;
         }
         if current.is_some_and(|current| !current.opened) {
             // An empty transaction only moves the position, unless it is prepared and so will be
@@ -416,6 +453,11 @@ impl Translator {
     pub fn put_sync_schema(&mut self, scope: Scope, records: Vec<Change>) -> Result<()> {
         self.put(0, ObjectId(0), &Payload::SyncSchema(scope))?;
         self.put_changes(0, records, Changes::ContinueCommand)
+    }
+
+    /// Adds a command of txferry's own to the present transaction.
+    pub fn put_command(&mut self, changes: Vec<Change>) -> Result<()> {
+        self.put_changes(0, changes, Changes::StartCommand)
     }
 
     fn put_changes(&mut self, subxid: u32, mut changes: Vec<Change>, first: Changes) -> Result<()> {

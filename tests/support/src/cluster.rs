@@ -113,8 +113,12 @@ impl Cluster {
 
     /// A new server, which no other test will get.
     pub fn private(version: Version, settings: &[(&str, &str)]) -> Self {
+        Self::own(Server::start_from(&version.bin(), settings).unwrap())
+    }
+
+    pub(crate) fn own(server: Server) -> Self {
         Self {
-            server: Some(Server::start_from(&version.bin(), settings).unwrap()),
+            server: Some(server),
             lent_as: None,
         }
     }

@@ -7,6 +7,7 @@
 mod cluster;
 mod compare;
 mod database;
+mod failover;
 mod ferry;
 mod process;
 mod proxy;

@@ -16,6 +16,7 @@
 {% include "functions/changes.sql" %}
 {% include "functions/records.sql" %}
 {% include "functions/extensions.sql" %}
+{% include "functions/detaching.sql" %}
 {% include "functions/retyped.sql" %}
 {% include "functions/send_command.sql" %}
 {% include "functions/resend.sql" %}

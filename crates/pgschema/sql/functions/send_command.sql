@@ -31,9 +31,14 @@ create or replace function txferry.changed_in_family(tag text, family oid[], sin
 returns int8[] language plpgsql as $$
 declare
   ids int8[] := array[]::int8[];
+  detaching oid[];
 begin
   if family <> '{}' then
     ids := txferry.written_around(family, since, false);
+    detaching := txferry.detaching(family);
+  end if;
+  if detaching <> '{}' then
+    ids := ids || txferry.written_around(detaching, since, true);
   end if;
   if tag in ('ALTER TABLE', 'ALTER VIEW') and current_query() ~* 'rename' then
     ids := ids || txferry.views_with_made_up_aliases(family, since);
@@ -181,7 +186,7 @@ begin
   if scopes.narrow and tag <> 'COMMENT' then
     records := records || array(select txferry.context(records, array_remove(extra, null)));
   end if;
-  perform txferry.send_changes(drops, records, reloads);
+  perform txferry.send_changes(drops, txferry.with_detaches_finished(records), reloads);
   if family <> '{}' then
     perform txferry.report_unpublished(family);
   end if;

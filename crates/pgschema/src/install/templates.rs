@@ -47,6 +47,7 @@ const RECORDS: Template = template!("queries/records.sql");
 const PARTS: &[Template] = &[
     template!("functions/changes.sql"),
     template!("functions/control_events.sql"),
+    template!("functions/detaching.sql"),
     template!("functions/event_triggers.sql"),
     template!("functions/extensions.sql"),
     template!("functions/identities.sql"),

@@ -161,6 +161,9 @@ impl Planner<'_> {
                 );
             }
         }
+        if old.is_none() && new.def == Def::Schema && self.is_first_copy && !self.describing {
+            holders.extend(self.grant_usage_early(new));
+        }
         // A former owner's privileges have passed to the new one.
         holders.retain(|role| old.is_none_or(|old| old.owner.as_ref() != Some(role)));
         let on = format!("ON {kind} {}", sql::identity(self.after, new));
@@ -183,9 +186,31 @@ impl Planner<'_> {
             .map(|role| revoke(self.grantee(new, role)));
         statements.extend(leaving.map(|sql| sql::tolerant(&sql, "undefined_object")));
         statements.extend(self.grant_all(new, &on, open));
+        // Everyone may call a new function, and this one lends its owner's rights.
+        let lends_rights = new
+            .statement()
+            .is_some_and(|routine| routine.sql.contains(" SECURITY DEFINER"));
+        let phase = if lends_rights && old.is_none() && !new.is_member() {
+            Phase::Define
+        } else {
+            Phase::Grants
+        };
         for sql in statements {
-            self.emit(Phase::Grants, sql);
+            self.emit(phase, sql);
         }
+    }
+
+    /// A first copy runs users' functions as the tables' owners, long before it grants privileges.
+    /// Those functions must find what they name. Returns the roles that may use the schema.
+    fn grant_usage_early(&mut self, schema: &Record) -> Vec<String> {
+        let users = grants(schema).filter(|grant| grant.privileges.contains('U'));
+        let users = Vec::from_iter(users.map(|grant| grant.grantee));
+        if !users.is_empty() {
+            let roles = sql::list(users.iter().map(|role| self.grantee(schema, role)));
+            let grant = format!("GRANT USAGE ON SCHEMA {} TO {roles}", ident(&schema.name));
+            self.emit(Phase::Define, grant);
+        }
+        users
     }
 
     /// A script may have made the object, and only the target knows to whom it granted what.

@@ -241,8 +241,10 @@ impl Planner<'_> {
             return;
         }
         let name = self.name(new);
-        if self.before.get(new.id).is_none() {
-            self.emit(Phase::Define, format!("DELETE FROM ONLY {name}"));
+        if self.before.get(new.id).is_none()
+            && let Some(delete) = self.after.delete_rows(new.id)
+        {
+            self.emit(Phase::Define, delete);
         }
         for column in relation.live() {
             self.emit(

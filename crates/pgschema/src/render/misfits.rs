@@ -62,8 +62,8 @@ impl Planner<'_> {
         }
         let deletes: String = (self.after.tables_bound_by(record))
             .intersection(disposable)
-            .filter_map(|table| self.after.sql_name(*table))
-            .map(|table| sql::execute(&format!("DELETE FROM ONLY {table}")))
+            .filter_map(|table| self.after.delete_rows(*table))
+            .map(|delete| sql::execute(&delete))
             .collect();
         if deletes.is_empty() {
             return statement;

@@ -10,6 +10,7 @@
 mod access;
 mod broken_indexes;
 mod columns;
+mod confine;
 mod event_triggers;
 mod extensions;
 mod first_copy;
@@ -21,14 +22,17 @@ mod relations;
 mod search_path;
 mod sql;
 mod teardown;
+mod users_code;
 mod validity;
 mod views;
 
+use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 
 use txferry_core::ObjectId;
 
 pub(crate) use access::roles_named;
+pub(crate) use confine::with_users_path;
 pub(crate) use event_triggers::without_event_triggers;
 pub(crate) use first_copy::{first_copy, without_rows};
 pub(crate) use parts::{lift_domain_checks, silence};
@@ -89,6 +93,8 @@ struct Planner<'a> {
     is_first_copy: bool,
     /// The tables whose rows are about to be compared with the source's, and so may be deleted.
     disposable: Option<&'a BTreeSet<ObjectId>>,
+    /// For each table or domain that has been asked about, whether altering it may run users' code.
+    reaching_code: RefCell<BTreeMap<ObjectId, bool>>,
     actions: Vec<Action>,
 }
 
@@ -199,6 +205,7 @@ impl<'a> Planner<'a> {
             describing: false,
             is_first_copy: false,
             disposable: None,
+            reaching_code: RefCell::default(),
             actions: Vec::new(),
         }
     }
@@ -284,14 +291,21 @@ impl<'a> Planner<'a> {
             Def::Statement(statement) => self.statement(old, new, statement),
         }
         self.join_extension(old, new);
-        self.owner(old, new);
+        if old.is_some() || new.relation().is_none() {
+            self.owner(old, new);
+        }
         self.properties(old, new);
         self.privileges(old, new);
         let comment = old.and_then(|old| old.comment.as_ref());
         self.comment(&self.reference(new), comment, new.comment.as_ref());
     }
 
-    fn emit(&mut self, mut phase: Phase, sql: String) {
+    fn emit(&mut self, phase: Phase, sql: String) {
+        self.emit_unconfined(phase, self.confine(phase, sql));
+    }
+
+    /// For a statement that runs no user's code, and may take more rights than an owner's.
+    fn emit_unconfined(&mut self, mut phase: Phase, sql: String) {
         let sql = self.despite_misfits(phase, sql);
         let sql = match self.subject.filter(|_| !self.describing) {
             Some(record) if self.may_be_done_by_script(record) => {

@@ -92,7 +92,13 @@ impl<'a> Planner<'a> {
         let Some(owner) = new.owner.as_ref().filter(|_| !self.settings.roles.no_owner) else {
             return;
         };
-        if old.is_none() && !new.has_users_access() && !self.describing {
+        // An ordinary role can add its own function to an extension that it has created.
+        let extension = self.after.extension_of(new).map(|extension| &extension.def);
+        let is_creators = matches!(
+            extension,
+            Some(Def::Extension { creator: Some(creator), .. }) if creator == owner
+        );
+        if old.is_none() && !new.has_users_access() && !is_creators && !self.describing {
             return;
         }
         let follows = new.sequence().is_some_and(|sequence| sequence.identity)
@@ -112,7 +118,7 @@ impl<'a> Planner<'a> {
             {
                 sql = self.to_former_superuser(new, owner, &sql);
             }
-            self.emit(phase_of(new), sql);
+            self.emit_unconfined(phase_of(new), sql);
         }
     }
 
@@ -373,7 +379,7 @@ impl<'a> Planner<'a> {
         if due && !statement.unfinished {
             let sql = format!("{}{}", statement.sql, sql::initial_options(&new.options));
             let sql = if known.is_some() {
-                self.keeping_search_path(new, sql)
+                self.keeping_search_path(new, self.confine(phase_of(new), sql))
             } else {
                 sql
             };

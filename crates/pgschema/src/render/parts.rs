@@ -9,7 +9,7 @@ use txferry_pgwire::{ident, literal};
 
 use super::sql::{self, prefixed, when};
 use super::validity::MAY_MARK;
-use super::{Phase, Planner};
+use super::{Phase, Planner, confine};
 use crate::record::{Check, ForeignKey, Hook, Index, Policy};
 use crate::{Record, Schema};
 
@@ -62,14 +62,20 @@ pub(crate) fn lift_domain_checks(schema: &Schema, table: ObjectId) -> Vec<(Strin
             ))
         };
         let comment = check.comment.as_deref().map(comment).unwrap_or_default();
+        let add = format!("{add} || pg_catalog.current_setting({setting})");
+        let definition = check.check().map_or("", |check| &check.sql);
+        let add = if schema.parses_code(check, definition) {
+            confine::confined(schema, check, &add, &schema.runner_of(check), false)
+        } else {
+            format!("EXECUTE {add};")
+        };
         (
             sql::block(&format!(
                 "PERFORM pg_catalog.set_config({setting}, pg_catalog.pg_get_constraintdef(oid), \
                  true) {row}; {drop}"
             )),
             sql::block(&format!(
-                "IF NOT EXISTS (SELECT {row}) \
-                 THEN EXECUTE {add} || pg_catalog.current_setting({setting}); {comment} END IF;"
+                "IF NOT EXISTS (SELECT {row}) THEN {add} {comment} END IF;"
             )),
         )
     };
@@ -161,7 +167,7 @@ impl<'a> Planner<'a> {
                 } else {
                     Phase::Define
                 },
-                self.as_tables_owner(new, sql),
+                self.attaching(new, origin, sql),
             );
         }
         if index.identity && known.is_none_or(|known| !known.identity) {
@@ -183,24 +189,6 @@ impl<'a> Planner<'a> {
         );
     }
 
-    /// ATTACH PARTITION evaluates an index's constant expressions as the current role. The source's
-    /// CREATE INDEX did that as the table's owner, so the target does too, if it may.
-    fn as_tables_owner(&self, index: &Record, statement: String) -> String {
-        let mut needs = index.needs.iter().filter_map(|id| self.after.get(*id));
-        let runs_functions =
-            needs.any(|need| matches!(need.keyword.as_str(), "ROUTINE" | "OPERATOR"));
-        if !runs_functions || self.describing || self.settings.roles.no_owner {
-            return statement;
-        }
-        let table = index.parent.and_then(|table| self.after.get(table));
-        match table.and_then(|table| table.owner.as_deref()) {
-            Some(owner) => {
-                sql::as_role_if_allowed(self.settings.roles.on_target(owner), &statement)
-            }
-            None => statement,
-        }
-    }
-
     pub(super) fn check(&mut self, old: Option<&Record>, new: &Record, check: &Check) {
         let add = format!(
             "ALTER {} ADD CONSTRAINT {} {}",
@@ -208,6 +196,9 @@ impl<'a> Planner<'a> {
             ident(&new.name),
             check.sql
         );
+        if old.is_none() {
+            self.wait_for_writers(new);
+        }
         let origin = self.after.origin(new).and_then(Record::check);
         let mut known = old.and_then(Record::check);
         if known.is_none() && check.borrowed && !self.table_links_late(new) {
@@ -219,13 +210,16 @@ impl<'a> Planner<'a> {
                 // table's own varies.
                 self.emit(
                     Phase::Define,
-                    sql::tolerant(&add, "duplicate_object OR invalid_object_definition"),
+                    sql::tolerant(
+                        &self.evaluating(new, add),
+                        "duplicate_object OR invalid_object_definition",
+                    ),
                 );
                 if !check.not_valid && origin.is_some_and(|origin| origin.not_valid) {
                     self.emit(Phase::Define, self.validate(new));
                 }
             }
-            None if check.not_valid => self.emit(Phase::Define, add),
+            None if check.not_valid => self.emit_unconfined(Phase::Define, self.parsing(new, add)),
             None if self.is_first_copy
                 && !self.describing
                 && sql::is_on_domain(self.after, new) =>
@@ -272,7 +266,7 @@ impl<'a> Planner<'a> {
                 Phase::Define,
                 sql::block(&format!(
                     "IF NOT {MAY_MARK} THEN {} END IF;",
-                    sql::execute(add)
+                    sql::execute(&self.evaluating(new, add.to_owned()))
                 )),
             );
             late = sql::block(&format!(
@@ -297,11 +291,11 @@ impl<'a> Planner<'a> {
             if !origin.is_some_and(same) {
                 let definition = self.foreign_key_sql(new, key);
                 let add = if key.not_valid {
-                    format!("{alter} ADD CONSTRAINT {name} {definition}")
+                    self.parsing(new, format!("{alter} ADD CONSTRAINT {name} {definition}"))
                 } else {
                     self.add_valid(new, &definition)
                 };
-                self.emit(Phase::Define, add);
+                self.emit_unconfined(Phase::Define, add);
             }
             return;
         };

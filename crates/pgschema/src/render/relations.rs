@@ -67,6 +67,7 @@ impl<'a> Planner<'a> {
         let sql = match relation.relkind {
             'v' if circular && !self.describing => {
                 self.emit(Phase::Define, stub(self.after, new));
+                self.owner(None, new);
                 return self.emit_after_rows(Phase::Defaults, self.view(new, relation, true));
             }
             'v' => self.view(new, relation, false),
@@ -96,6 +97,8 @@ impl<'a> Planner<'a> {
             }
         };
         self.emit(Phase::Define, sql);
+        // What follows may run the relation's code, and does that as its owner.
+        self.owner(None, new);
         if self.may_be_done_by_script(new) {
             self.take_over_table(new, relation);
         }

@@ -7,7 +7,7 @@
 
 use txferry_pgwire::literal;
 
-use super::{Planner, sql};
+use super::{Planner, confine, sql};
 use crate::Record;
 
 const NOT_FOUND: &str = "undefined_function OR undefined_table OR undefined_object";
@@ -19,15 +19,22 @@ const OWN_PATH: &str = "(SELECT pg_catalog.substr(setting, 13) \
 /// take turns, by an advisory lock of this class on the function.
 const LOCK_CLASS: u32 = u32::from_be_bytes(*b"txfp");
 
+/// PL/pgSQL that gives the users' `search_path` to the function in the variable `routine`.
+fn give_users_path() -> String {
+    confine::under_users_path(
+        "pg_catalog.format('ALTER ROUTINE %s SET search_path FROM CURRENT', routine)",
+    )
+}
+
 impl Planner<'_> {
     fn narrows_search_path(&self) -> bool {
         !self.describing && self.settings.source_version < 17 && self.settings.target_version >= 17
     }
 
     /// A statement that runs the functions of an index or a view. If they cannot find what they
-    /// name, it gives them the session's `search_path`, which is that of the source's users,
-    /// and tries again.
+    /// name, it gives them the `search_path` of the source's users, and tries again.
     pub(super) fn with_search_path(&self, record: &Record, statement: String) -> String {
+        let statement = self.building(record, statement);
         if !self.narrows_search_path() {
             return statement;
         }
@@ -63,8 +70,8 @@ impl Planner<'_> {
              routine::pg_catalog.oid::pg_catalog.int4); \
              CONTINUE WHEN (SELECT {OWN_PATH} FROM pg_catalog.pg_proc WHERE oid = routine) \
              IS NOT NULL; \
-             EXECUTE pg_catalog.format('ALTER FUNCTION %s SET search_path \
-             FROM CURRENT', routine); {warning} END LOOP; {run} END;",
+             {give_path} {warning} END LOOP; {run} END;",
+            give_path = give_users_path(),
             run = sql::execute(&statement),
             routines = sql::list(routines),
             warning = sql::warn(&self.label(record), advice, &["routine"]),
@@ -88,11 +95,10 @@ impl Planner<'_> {
             "DECLARE routine pg_catalog.regprocedure; BEGIN \
              SELECT oid INTO routine FROM pg_catalog.pg_proc WHERE oid = {} \
              AND {OWN_PATH} IS NOT NULL; {} \
-             IF routine IS NOT NULL THEN EXECUTE pg_catalog.format('ALTER ROUTINE %s SET \
-             search_path FROM CURRENT', routine); \
-             END IF; END;",
+             IF routine IS NOT NULL THEN {} END IF; END;",
             self.oid_of(routine),
-            sql::execute(&statement)
+            sql::execute(&statement),
+            give_users_path()
         );
         sql::block(&body)
     }

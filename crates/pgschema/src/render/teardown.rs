@@ -344,7 +344,6 @@ impl<'a> Planner<'a> {
                 continue;
             }
             self.subject = Some(old);
-            let name = self.before.name_of(old);
             // TRUNCATE refuses a table that a foreign key refers to. Only a reload drops those, and
             // only the source's.
             let deletes = unseen || old.extension.is_some();
@@ -352,11 +351,11 @@ impl<'a> Planner<'a> {
                 !self.is_dropped(part.id) && (deletes || part.hook().is_some_and(|h| h.on_truncate))
             });
             let empty = if deletes {
-                format!("DELETE FROM ONLY {name}")
+                self.before.delete_rows(old.id)
             } else {
-                format!("TRUNCATE ONLY {name}")
+                self.before.truncate(&[old.id])
             };
-            for sql in off.into_iter().chain([empty]).chain(on) {
+            for sql in off.into_iter().chain(empty).chain(on) {
                 self.emit(Phase::Empty, sql);
             }
         }

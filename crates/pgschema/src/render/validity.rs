@@ -10,8 +10,8 @@ use std::collections::BTreeSet;
 use txferry_core::ObjectId;
 use txferry_pgwire::{ident, literal};
 
-use super::Planner;
 use super::sql::{self, RAISE_IF_PASSING};
+use super::{Planner, confine};
 use crate::{Record, Schema};
 
 pub(super) const MAY_MARK: &str =
@@ -31,7 +31,7 @@ impl Planner<'_> {
         {
             let unvalidated = format!(
                 "{} {}",
-                sql::execute(&format!("{add} NOT VALID")),
+                sql::execute(&self.parsing(constraint, format!("{add} NOT VALID"))),
                 self.mark_valid(constraint)
             );
             return self.or_unvalidated(constraint, add, &unvalidated);
@@ -54,7 +54,7 @@ impl Planner<'_> {
         let unvalidated = format!(
             "{each_leaf} {} IF {MAY_MARK} THEN {} END IF;",
             self.mark_valid(constraint),
-            sql::execute(&add)
+            sql::execute(&self.parsing(constraint, add.clone()))
         );
         self.or_unvalidated(constraint, add, &unvalidated)
     }
@@ -102,10 +102,16 @@ impl Planner<'_> {
         // nothing about the rows.
         let unsupported = format!("WHEN feature_not_supported THEN {unvalidated}");
         let unsupported = sql::when(sql::is_on_domain(self.after, constraint), &unsupported);
+        // The role that runs a table's code may lack a right on the other end of its foreign key.
+        let confined = self.evaluating(constraint, statement.clone());
+        let denied = format!(
+            "WHEN insufficient_privilege THEN {unvalidated} IF NOT {MAY_MARK} THEN {warning} END IF;"
+        );
+        let denied = sql::when(confined != statement, &denied);
         sql::block(&format!(
-            "{} EXCEPTION {RAISE_IF_PASSING} {unsupported} WHEN {failure} \
+            "{} EXCEPTION {RAISE_IF_PASSING} {unsupported} {denied} WHEN {failure} \
              THEN {unvalidated} {warning}",
-            sql::execute(&statement)
+            sql::execute(&confined)
         ))
     }
 
@@ -188,7 +194,18 @@ pub(crate) fn lift_checks(schema: &Schema, table: ObjectId) -> Option<(String, S
     let lift = include_str!("../../sql/lift_checks.sql")
         .replace("{setting}", &setting)
         .replace("{checks}", &sql::list(checks));
-    let restore = include_str!("../../sql/restore_checks.sql").replace("{setting}", &setting);
+    let runner = format!(
+        "coalesce({}, {})",
+        confine::owner_of_tables(&["k.conrelid".to_owned()]),
+        confine::owner_of_type("k.contypid")
+    );
+    let run = match schema.get(table).filter(|_| schema.kin_holds_code(table)) {
+        Some(record) => confine::confined(schema, record, "ddl", &runner, false),
+        None => "execute ddl;".to_owned(),
+    };
+    let restore = include_str!("../../sql/restore_checks.sql")
+        .replace("{setting}", &setting)
+        .replace("{run}", &run);
     Some((
         format!("DO {}", literal(&lift)),
         format!("DO {}", literal(&restore)),

@@ -55,7 +55,11 @@ impl Planner<'_> {
             &self.with_search_path(view, statement),
         );
         let body = match refresh {
-            Some(refresh) => as_on_the_source(&statement, refresh, &name, &label),
+            Some(refresh) => {
+                let compare = comparison(refresh, &name, &label);
+                let compare = compare.map(|block| self.evaluating(view, block));
+                as_on_the_source(&statement, refresh, compare)
+            }
             None => sql::execute(&statement),
         };
         let advice =
@@ -87,30 +91,32 @@ impl Planner<'_> {
     }
 }
 
-/// Refreshes in the time zone of the source's session, and compares the rows with the source's
-/// digest.
-fn as_on_the_source(statement: &str, refresh: &Refresh, name: &str, label: &str) -> String {
+/// A block that compares the view's rows with the source's digest, if there is one.
+fn comparison(refresh: &Refresh, name: &str, label: &str) -> Option<String> {
+    let advice = " was refreshed on the target, and holds other rows than on the source: its query \
+        is volatile, or another transaction raced the refresh";
+    Some(sql::block(&format!(
+        "DECLARE digest pg_catalog.text; BEGIN EXECUTE {} INTO digest; \
+         IF digest <> {} THEN {} END IF; END;",
+        literal(&digest_of(name)),
+        literal(refresh.digest.as_ref()?),
+        sql::warn(label, advice, &[])
+    )))
+}
+
+/// Refreshes in the time zone of the source's session, and then compares in UTC.
+fn as_on_the_source(statement: &str, refresh: &Refresh, compare: Option<String>) -> String {
     let set_zone = |zone: &str| format!("PERFORM pg_catalog.set_config('TimeZone', {zone}, true);");
     let mut body = format!(
         "BEGIN {} EXCEPTION WHEN invalid_parameter_value THEN NULL; END; {}",
         set_zone(&literal(&refresh.time_zone)),
         sql::execute(statement)
     );
-    if let Some(digest) = &refresh.digest {
-        let advice = " was refreshed on the target, and holds other rows than on the source: its \
-            query is volatile, or \
-            another transaction raced the refresh";
-        body += &format!(
-            "{} EXECUTE {} INTO digest; IF digest <> {} THEN {} END IF;",
-            set_zone("'UTC'"),
-            literal(&digest_of(name)),
-            literal(digest),
-            sql::warn(label, advice, &[])
-        );
+    if let Some(compare) = compare {
+        body += &format!("{} {}", set_zone("'UTC'"), sql::execute(&compare));
     }
     format!(
-        "DECLARE zone pg_catalog.text := pg_catalog.current_setting('TimeZone'); digest \
-         pg_catalog.text; \
+        "DECLARE zone pg_catalog.text := pg_catalog.current_setting('TimeZone'); \
          BEGIN {body} {} END;",
         set_zone("zone")
     )

@@ -2,12 +2,21 @@
 select a.attname,
        format_type(a.atttypid, -1),
        equality.operator,
-       equality.input = 'anyenum'::regtype as is_enum,
+       -- A domain over an enum has no operators. And a user could make one for a domain of theirs,
+       -- in the schema of an extension's.
+       case when equality.input = 'anyenum'::regtype or equality.input >= 16384
+            then format_type(equality.input, -1) end as compared_as,
        equality.leads_an_index,
        a.atttypid = any ('{int2, int4, int8, text, varchar, uuid, date, timestamp, timestamptz,
                            bool, numeric}'::regtype[]) as has_built_in_equality,
        a.atttypid,
-       format_type(a.atttypid, a.atttypmod)
+       format_type(a.atttypid, a.atttypmod),
+       a.attrelid,
+       exists (select from pg_index
+               where (indisunique or indisexclusion)
+                 and indrelid in (select a.attrelid
+                                  union select relid from pg_partition_tree(a.attrelid)))
+         as table_refuses_twins
 from pg_attribute a
 left join lateral (
   -- The equality of the best B-tree index that has the column. Strategy 3 is "equal".

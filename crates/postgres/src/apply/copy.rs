@@ -1,6 +1,6 @@
 //! Inserts rows by COPY, in the form that they were captured in.
 
-use txferry_core::Result;
+use txferry_core::{ObjectId, Result};
 use txferry_pgschema::Generated;
 use txferry_stream::row::{Format, Row};
 use txferry_stream::target::LoadedTable;
@@ -21,36 +21,73 @@ pub fn insert<'a>(
     rows: impl Iterator<Item = Row<'a>>,
 ) -> Result<()> {
     let shape = &table.shape;
-    let (format_name, mut chunk) = match format {
-        Format::Binary => ("binary", BINARY_HEADER.to_vec()),
-        Format::Text => ("text", Vec::new()),
-    };
-    let sql = statements::copy_in(
-        into,
-        shape.writable().map(|(_, column)| column),
-        format_name,
-    );
-    link.send(&sql, format, &[], Expected::of_table(table.id, None))?;
-    let width = shape.writable().count() as u16;
+    let columns = shape.writable().map(|(_, column)| column);
+    let sql = statements::copy_in(into, columns, format_name(format));
+    let mut copy = CopyIn::start(link, &sql, table.id, format)?;
+    let width = shape.writable().count();
     for row in rows {
         let cells = row.cells().zip(&shape.columns);
         let values = cells
             .filter(|(_, column)| column.generated == Generated::No)
             .map(|(cell, _)| cell.value());
-        match format {
-            Format::Binary => put_binary_row(&mut chunk, width, values),
-            Format::Text => put_text_row(&mut chunk, values),
-        }
-        if chunk.len() >= CHUNK_BYTES {
-            link.conn.queue_copy_data(&chunk)?;
-            chunk.clear();
-        }
+        copy.row(width, values)?;
     }
-    if format == Format::Binary {
-        chunk.extend_from_slice(BINARY_TRAILER);
+    copy.end()
+}
+
+/// The value of COPY's option FORMAT.
+pub fn format_name(format: Format) -> &'static str {
+    match format {
+        Format::Binary => "binary",
+        Format::Text => "text",
     }
-    link.conn.queue_copy_data(&chunk)?;
-    link.conn.queue_copy_done()
+}
+
+/// A `COPY … FROM STDIN` that takes rows.
+pub struct CopyIn<'a> {
+    link: &'a mut Link,
+    format: Format,
+    chunk: Vec<u8>,
+}
+
+impl<'a> CopyIn<'a> {
+    pub fn start(link: &'a mut Link, sql: &str, table: ObjectId, format: Format) -> Result<Self> {
+        link.send(sql, format, &[], Expected::of_table(table, None))?;
+        let chunk = match format {
+            Format::Binary => BINARY_HEADER.to_vec(),
+            Format::Text => Vec::new(),
+        };
+        Ok(Self {
+            link,
+            format,
+            chunk,
+        })
+    }
+
+    #[inline]
+    pub fn row<'v>(
+        &mut self,
+        width: usize,
+        values: impl Iterator<Item = Option<&'v [u8]>>,
+    ) -> Result<()> {
+        match self.format {
+            Format::Binary => put_binary_row(&mut self.chunk, width as u16, values),
+            Format::Text => put_text_row(&mut self.chunk, values),
+        }
+        if self.chunk.len() >= CHUNK_BYTES {
+            self.link.conn.queue_copy_data(&self.chunk)?;
+            self.chunk.clear();
+        }
+        Ok(())
+    }
+
+    pub fn end(mut self) -> Result<()> {
+        if self.format == Format::Binary {
+            self.chunk.extend_from_slice(BINARY_TRAILER);
+        }
+        self.link.conn.queue_copy_data(&self.chunk)?;
+        self.link.conn.queue_copy_done()
+    }
 }
 
 #[inline]

@@ -6,13 +6,16 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use txferry_core::{Error, ErrorKind, ObjectId, Result};
 use txferry_pgschema::Ddl;
-use txferry_pgwire::{Conn, encode, literal};
+use txferry_pgwire::{Conn, encode};
 use txferry_stream::model::Model;
 use txferry_stream::row::Format;
 use txferry_stream::setup::Setup;
 use txferry_stream::target::{LoadedTable, ROW_MISSING};
 
+use super::confinement::Confinement;
+use super::keyless::Keyless;
 use super::refusal::{schema_error, sequence_error};
+use super::sandbox;
 use super::statements::Statements;
 use crate::state::store::Write;
 
@@ -20,12 +23,24 @@ pub struct Link {
     pub conn: Conn,
     /// The table whose rows caused the last failure.
     pub failed_table: Option<ObjectId>,
-    search_path: String,
+    pub(super) confinement: Confinement,
+    pub(super) keyless: Keyless,
+    /// The one that the next statement would run under. `None` if that is not known.
+    search_path: Option<SearchPath>,
     /// One for each statement whose answer has not been read.
     expected: Vec<Expected>,
     /// The generation of the model for which `tables` holds.
     generation: Option<u64>,
     tables: HashMap<ObjectId, Arc<Statements>>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum SearchPath {
+    /// No user's function or operator can stand in for a built-in one.
+    Neutral,
+    /// That of the source's users, which a table's functions may need. Only the statements that
+    /// write rows run under it, and those name exactly what they mean.
+    Users,
 }
 
 /// What a statement that has been sent must do.
@@ -66,7 +81,7 @@ pub struct KeyQuery {
 }
 
 /// Makes a connection fit for loading: the source's triggers, rules and foreign keys stay silent on
-/// it.
+/// it. Its `search_path` stays neutral.
 pub fn prepare_session(conn: &mut Conn, setup: &Setup) -> Result<()> {
     conn.execute("set session_replication_role = replica")
         .map_err(|error| {
@@ -75,6 +90,9 @@ pub fn prepare_session(conn: &mut Conn, setup: &Setup) -> Result<()> {
              GRANT SET ON PARAMETER session_replication_role TO that role",
             )
         })?;
+    // An index or a large batch may need more than the application's queries are allowed. Only
+    // some roles may lift that limit.
+    let _ = conn.execute("set temp_file_limit = -1");
     // A zone that the target does not know leaves UTC.
     let _ = conn.query(
         "select set_config('TimeZone', $1, false)",
@@ -87,10 +105,9 @@ pub fn prepare_session(conn: &mut Conn, setup: &Setup) -> Result<()> {
                set_config('work_mem', '32MB', false),
                set_config('synchronous_commit',
                           regexp_replace(current_setting('synchronous_commit'), 'off', 'on'),
-                          false),
-               set_config('search_path', $1, false)";
-    conn.query(sql, &[&setup.search_path])?;
-    Ok(())
+                          false)";
+    conn.execute(sql)?;
+    sandbox::enlist(conn, &setup.search_path)
 }
 
 impl Link {
@@ -102,7 +119,9 @@ impl Link {
         Ok(Self {
             conn,
             failed_table: None,
-            search_path: setup.search_path.clone(),
+            confinement: Confinement::default(),
+            keyless: Keyless::default(),
+            search_path: Some(SearchPath::Neutral),
             expected: Vec::new(),
             generation: None,
             tables: HashMap::default(),
@@ -118,6 +137,9 @@ impl Link {
         expected: Expected,
     ) -> Result<()> {
         const MAX_UNANSWERED: usize = 4096;
+        if matches!(expected.purpose, Purpose::Rows(..)) {
+            self.use_path(SearchPath::Users)?;
+        }
         if self.expected.len() >= MAX_UNANSWERED {
             self.check_answers()?;
         }
@@ -132,7 +154,30 @@ impl Link {
         self.send(sql, Format::Text, &[], Expected::default())
     }
 
+    /// Sets the `search_path` for the rest of the open transaction.
+    pub(super) fn use_path(&mut self, path: SearchPath) -> Result<()> {
+        if self.search_path.replace(path) == Some(path) {
+            return Ok(());
+        }
+        self.send_plain(match path {
+            SearchPath::Neutral => sandbox::NEUTRAL_PATH,
+            SearchPath::Users => sandbox::USERS_PATH,
+        })
+    }
+
+    /// Waits for all that was sent, and then asks the target something for a table's sake.
+    pub(super) fn ask<T>(
+        &mut self,
+        table: ObjectId,
+        ask: impl FnOnce(&mut Conn) -> Result<T>,
+    ) -> Result<T> {
+        self.use_path(SearchPath::Neutral)?;
+        self.check_answers()?;
+        ask(&mut self.conn).inspect_err(|_| self.failed_table = Some(table))
+    }
+
     pub fn write(&mut self, write: &Write, expected: Expected) -> Result<()> {
+        self.use_path(SearchPath::Neutral)?;
         let encoded: Vec<_> = write.params.iter().map(|param| encode(param)).collect();
         let params: Vec<_> = encoded.iter().map(|param| Some(&**param)).collect();
         self.send(write.sql, Format::Text, &params, expected)
@@ -143,23 +188,45 @@ impl Link {
         if statements.is_empty() {
             return Ok(());
         }
-        self.with_table_scans(|link| {
-            for ddl in statements.into_iter().map(Into::into) {
-                link.conn.queue(&ddl.sql, &[])?;
-                link.expected.push(Expected {
-                    rows: None,
-                    purpose: Purpose::Schema(ddl),
-                });
-            }
-            Ok(())
-        })
+        self.use_path(SearchPath::Neutral)?;
+        self.send_plain("set local enable_seqscan = on")?;
+        for ddl in statements.into_iter().map(Into::into) {
+            self.confinement.note_ddl(&ddl.sql);
+            self.conn.queue(&ddl.sql, &[])?;
+            self.expected.push(Expected {
+                rows: None,
+                purpose: Purpose::Schema(ddl),
+            });
+        }
+        self.send_plain("set local enable_seqscan = off")
     }
 
-    /// Runs `work` with the planner free to read whole tables.
-    pub fn with_table_scans(&mut self, work: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
-        self.send_plain("set local enable_seqscan = on")?;
-        work(self)?;
-        self.send_plain("set local enable_seqscan = off")
+    /// As [`Link::alter`], for statements that last, and so must find all earlier rows written.
+    pub(super) fn alter_after_rows(&mut self, statements: Vec<impl Into<Ddl>>) -> Result<()> {
+        if statements.is_empty() {
+            return Ok(());
+        }
+        self.delete_listed()?;
+        if self.confinement.may_have_views() {
+            self.close_sandbox()?;
+        }
+        self.confinement.forget_tables();
+        self.alter(statements)
+    }
+
+    /// Finishes what has been put off, and then runs the statement that commits or prepares.
+    pub(super) fn end_transaction(&mut self, statement: &str) -> Result<()> {
+        self.delete_listed()?;
+        self.close_sandbox()?;
+        self.check_answers()?;
+        self.forget_transaction();
+        self.conn.execute(statement)
+    }
+
+    pub(super) fn forget_transaction(&mut self) {
+        self.confinement.end_transaction();
+        self.keyless = Keyless::default();
+        self.search_path = Some(SearchPath::Neutral);
     }
 
     /// Waits for all that was sent, and checks it.
@@ -235,22 +302,29 @@ impl Link {
         }
         // The rollback may undo DDL.
         self.generation = None;
+        self.confinement.undo_closing();
+        self.keyless = Keyless::default();
+        self.search_path = None;
         self.conn.execute(rollback)
+    }
+
+    /// Forgets what it knows of the tables, if the schema has changed.
+    pub(super) fn follow_generation(&mut self, model: &Model) {
+        if self.generation != Some(model.generation) {
+            self.generation = Some(model.generation);
+            self.tables.clear();
+            self.confinement.forget_tables();
+            self.conn.forget_prepared();
+        }
     }
 
     /// The statements for a table's updates and deletes. They depend on the target's types and
     /// indexes.
     pub fn statements(&mut self, model: &Model, table: &LoadedTable) -> Result<Arc<Statements>> {
-        if self.generation != Some(model.generation) {
-            self.generation = Some(model.generation);
-            self.tables.clear();
-            self.conn.forget_prepared();
-        }
+        self.follow_generation(model);
         if let Some(known) = self.tables.get(&table.id) {
             return Ok(known.clone());
         }
-        self.send_plain("set local search_path = pg_catalog, pg_temp")?;
-        self.check_answers()?;
         let routing_root = model
             .schema
             .routing_root(table.id)
@@ -258,17 +332,9 @@ impl Link {
         // A target with its own schema need not have the source's partitions.
         let described = routing_root.as_ref().filter(|_| model.setup.rows_only);
         let described = described.unwrap_or(&table.sql_name).clone();
-        let read = Statements::read(
-            &mut self.conn,
-            &described,
-            routing_root,
-            table.shape.clone(),
-        );
-        let statements = Arc::new(read.inspect_err(|_| self.failed_table = Some(table.id))?);
-        let path = literal(&self.search_path);
-        self.send_plain(&format!(
-            "select pg_catalog.set_config('search_path', {path}, true)"
-        ))?;
+        let shape = table.shape.clone();
+        let read = |conn: &mut Conn| Statements::read(conn, &described, routing_root, shape);
+        let statements = Arc::new(self.ask(table.id, read)?);
         self.tables.insert(table.id, statements.clone());
         Ok(statements)
     }

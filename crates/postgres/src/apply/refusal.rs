@@ -13,6 +13,8 @@ use txferry_pgwire::sqlstate::{
 };
 use txferry_stream::loader::retry::{encoding_help, is_about_rows, offer_skip};
 
+use super::sandbox;
+
 /// Names the statement that the target refused, and the way out.
 pub fn schema_error(error: Error, ddl: &Ddl) -> Error {
     const SHOWN_CHARS: usize = 200;
@@ -22,7 +24,12 @@ pub fn schema_error(error: Error, ddl: &Ddl) -> Error {
     // The options of a user mapping hold passwords.
     let before_options = ddl.sql.split(" OPTIONS").next().unwrap_or_default();
     let head: String = before_options.chars().take(SHOWN_CHARS).collect();
-    let help = remedy(&error);
+    let help = if error.code() == Some(INSUFFICIENT_PRIVILEGE) && sandbox::may_open(&ddl.sql) {
+        "this may run a user's code, and so runs as the object's owner: give the owner that right \
+         on the target, let txferry's role be a member of the owner, and run again"
+    } else {
+        remedy(&error)
+    };
     let error = error
         .context(format!("the target refused `{head}`"))
         .with_help(help);

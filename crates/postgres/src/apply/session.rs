@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use txferry_core::{ObjectId, Result};
 use txferry_pgwire::literal;
+use txferry_stream::catalog::TxnState;
 use txferry_stream::model::{Model, SchemaChange};
 use txferry_stream::netting::rows::NetRows;
 use txferry_stream::payload::SequenceValue;
@@ -11,6 +12,7 @@ use txferry_stream::row::Format;
 use txferry_stream::target::{Emptying, LoadedTable, Session};
 
 use super::link::{Expected, Link, Purpose};
+use super::sandbox::{Access, Intake};
 use super::{rows, statements};
 use crate::state::scheduled_jobs;
 
@@ -20,7 +22,7 @@ impl Session for Link {
     }
 
     fn run_ddl(&mut self, statements: Vec<String>) -> Result<()> {
-        self.alter(statements)
+        self.alter_after_rows(statements)
     }
 
     fn change_schema(&mut self, model: &Model, change: SchemaChange) -> Result<()> {
@@ -34,7 +36,7 @@ impl Session for Link {
         {
             statements.push(scheduled_jobs::pause().into());
         }
-        self.alter(statements)
+        self.alter_after_rows(statements)
     }
 
     fn write_rows(
@@ -53,10 +55,27 @@ impl Session for Link {
         };
         let (disable, enable) = model.schema.always_triggers(id);
         self.alter(disable)?;
-        let sql = statements::copy_in(&name, table.stored_columns(), "text");
-        self.send(&sql, Format::Text, &[], Expected::of_table(id, None))?;
+        let columns = table.stored_columns();
+        let Intake { opening, closing } = match self.door(model, id, TxnState::Uncommitted)? {
+            Some(door) => {
+                let access = Access::through(door);
+                self.ask(id, |conn| {
+                    access.intake(conn, &access.loaded, columns, "text")
+                })?
+            }
+            None => Intake {
+                opening: vec![statements::copy_in(&name, columns, "text")],
+                closing: Vec::new(),
+            },
+        };
+        for sql in opening {
+            self.send(&sql, Format::Text, &[], Expected::of_table(id, None))?;
+        }
         self.conn.queue_copy_data(rows)?;
         self.conn.queue_copy_done()?;
+        for sql in closing {
+            self.send(&sql, Format::Text, &[], Expected::of_table(id, None))?;
+        }
         self.alter(enable)
     }
 
@@ -66,28 +85,23 @@ impl Session for Link {
             let deletes = tables
                 .iter()
                 .flat_map(|table| model.schema.delete_all(*table));
-            return self.alter(Vec::from_iter(BTreeSet::from_iter(deletes)));
+            return self.alter_after_rows(Vec::from_iter(BTreeSet::from_iter(deletes)));
         }
-        let mut names = Vec::new();
         let mut statements = Vec::new();
         let mut afterwards = Vec::new();
         for table in tables {
-            if let Some(name) = model.schema.sql_name(*table) {
-                names.push(format!("only {name}"));
-            }
             let (disable, enable) = model.schema.always_triggers(*table);
             statements.extend(disable);
             afterwards.extend(enable);
         }
         match how {
-            Emptying::Truncate if names.is_empty() => {}
-            Emptying::Truncate => statements.push(format!("truncate {}", names.join(", "))),
+            Emptying::Truncate => statements.extend(model.schema.truncate(tables)),
             Emptying::Delete => {
-                statements.extend(names.iter().map(|name| format!("delete from {name}")))
+                statements.extend(tables.iter().filter_map(|id| model.schema.delete_rows(*id)))
             }
         }
         statements.extend(afterwards);
-        self.alter(statements)
+        self.alter_after_rows(statements)
     }
 
     fn set_sequence(&mut self, model: &Model, id: ObjectId, value: SequenceValue) -> Result<()> {
@@ -102,6 +116,8 @@ impl Session for Link {
     }
 
     fn savepoint(&mut self, depth: usize) -> Result<()> {
+        // Then a rollback to it takes back all rows that are listed.
+        self.delete_listed()?;
         self.send_plain(&format!("savepoint s{depth}"))
     }
 
@@ -118,18 +134,17 @@ impl Session for Link {
     }
 
     fn commit(&mut self) -> Result<()> {
-        self.check_answers()?;
-        self.conn.execute("commit")
+        self.end_transaction("commit")
     }
 
     fn prepare(&mut self, gid: &str) -> Result<()> {
-        self.check_answers()?;
-        self.conn
-            .execute(&format!("prepare transaction {}", literal(gid)))
+        self.end_transaction(&format!("prepare transaction {}", literal(gid)))
     }
 
     fn roll_back(&mut self) -> Result<()> {
-        self.abandon("rollback")
+        self.abandon("rollback")?;
+        self.forget_transaction();
+        Ok(())
     }
 
     fn take_failed_table(&mut self) -> Option<ObjectId> {

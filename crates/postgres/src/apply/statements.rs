@@ -13,6 +13,7 @@ use txferry_pgwire::{Conn, Row, ident, literal};
 use txferry_stream::payload::SequenceValue;
 use txferry_stream::shape::Shape;
 
+use super::sandbox::{Door, Stage};
 use crate::state::store::Write;
 
 /// For each column of a table: its type, and the equality of a B-tree index that has it.
@@ -21,9 +22,15 @@ const COLUMNS: &str = include_str!("columns.sql");
 const BUILT_IN_EQUALS: &str = "operator(pg_catalog.=)";
 
 /// What is known of one table on the target.
+#[derive(Clone)]
 pub struct Statements {
     /// Quoted and qualified.
     table: String,
+    /// The name and the OID of the table whose columns were read, which may be a partition.
+    described: String,
+    oid: u32,
+    /// A query for the values, where they wait in a stage and are no parameters.
+    staged: Option<String>,
     /// Whether `table` is the partitioned table above the source's, any of whose partitions may
     /// hold a row.
     pub is_routed: bool,
@@ -33,8 +40,11 @@ pub struct Statements {
     columns: Vec<TargetColumn>,
     /// Whether an index helps to find a keyless row.
     pub is_indexed: bool,
+    /// Whether an index could refuse a new row while the one that it replaces is still there.
+    pub refuses_twins: bool,
 }
 
+#[derive(Clone)]
 struct TargetColumn {
     name: String,
     /// What a parameter is cast to: the column's type, after the source's if that is another.
@@ -42,10 +52,11 @@ struct TargetColumn {
     /// The column's type with its modifier, which can round or pad a value.
     stored_type: String,
     is_cast: bool,
+    /// The OID of the type that the source's values have.
+    sent_type: u32,
     equals: Option<String>,
-    /// What both sides are cast to before they are compared: a domain over an enum has no
-    /// operators.
-    cast: &'static str,
+    /// What both sides are cast to before they are compared.
+    cast: String,
 }
 
 /// Updates of one kind can share a statement.
@@ -82,7 +93,6 @@ impl TargetColumn {
             .as_ref()
             .filter(|(oid, _)| *oid != type_oid);
         let built_in_equals = row.bool(5)?.then_some(BUILT_IN_EQUALS);
-        let is_enum = row.opt(3) == Some("t");
         Ok(Self {
             name: ident(&sent.name),
             type_name: match other_type {
@@ -91,8 +101,9 @@ impl TargetColumn {
             },
             stored_type: row.text(7)?.to_owned(),
             is_cast: other_type.is_some(),
+            sent_type: other_type.map_or(type_oid, |(oid, _)| *oid),
             equals: row.opt(2).or(built_in_equals).map(str::to_owned),
-            cast: if is_enum { "::pg_catalog.anyenum" } else { "" },
+            cast: row.opt(3).map(|to| format!("::{to}")).unwrap_or_default(),
         })
     }
 }
@@ -118,11 +129,35 @@ impl Statements {
         Ok(Self {
             is_routed: routing_root.is_some(),
             table: routing_root.unwrap_or_else(|| table.to_owned()),
+            oid: rows.first().map_or(Ok(0), |row| row.parse(8))?,
+            described: table.to_owned(),
+            staged: None,
+            refuses_twins: rows.iter().any(|row| row.opt(9) == Some("t")),
             casts: columns.iter().any(|column| column.is_cast),
             is_indexed: rows.iter().any(|row| row.opt(4) == Some("t")),
             shape,
             columns,
         })
+    }
+
+    /// The OID of the table that was described.
+    pub fn oid(&self) -> u32 {
+        self.oid
+    }
+
+    /// The OIDs of the types that these cells arrive in.
+    pub fn types(&self, cells: &[usize]) -> Vec<u32> {
+        let types = cells.iter().map(|cell| self.columns[*cell].sent_type);
+        types.collect()
+    }
+
+    /// The same statements for the sandbox, where they take all rows of the stage.
+    pub fn confined(&self, door: &Door, stage: &Stage) -> Self {
+        Self {
+            table: door.view.clone(),
+            staged: Some(stage.query.clone()),
+            ..self.clone()
+        }
     }
 
     /// The table as a statement names it to find rows.
@@ -134,22 +169,25 @@ impl Statements {
         }
     }
 
-    /// An insert of the cells of [`Statements::content`], for values that COPY could not read.
+    /// An insert of the cells of [`Statements::content`], where COPY cannot be used.
     pub fn insert(&self, rows: usize) -> String {
-        let names = list(
-            self.content()
-                .into_iter()
-                .map(|cell| self.columns[cell].name.clone()),
-        );
-        format!(
-            "insert into {} ({names}) overriding system value select * from {}",
-            self.table,
-            self.values(&self.content(), rows)
-        )
+        let content = self.content();
+        let names = content.iter().map(|cell| self.columns[*cell].name.clone());
+        let values = format!("select * from {}", self.values(&content, rows));
+        insert_from(&self.table, names, &values)
     }
 
     /// `(values …) s(c0, c1, …)`, with a parameter for each of these cells in each row.
     fn values(&self, cells: &[usize], rows: usize) -> String {
+        if let Some(staged) = &self.staged {
+            let value = |(index, cell): (usize, &usize)| match &self.columns[*cell] {
+                column if column.is_cast => format!("c{index}::{} as c{index}", column.type_name),
+                _ => format!("c{index}"),
+            };
+            // The offset keeps a domain's checks from running for each row that is compared.
+            let values = list(cells.iter().enumerate().map(value));
+            return format!("(select {values} from ({staged}) s offset 0) s");
+        }
         if cells.is_empty() {
             return format!("pg_catalog.generate_series(1, {rows}) s");
         }
@@ -310,8 +348,8 @@ impl Statements {
         self.text(|(value, cell)| format!("s.c{value}::{}", self.columns[cell].stored_type))
     }
 
-    /// Deletes one row like the given one, leaving alone a twin that a prepared transaction has
-    /// deleted.
+    /// Deletes one row like the given one. It prefers a twin that nobody has locked, since an open
+    /// or prepared transaction of txferry's may have deleted the other. If there is none, it waits.
     pub fn delete_like(&self, is_null: impl Fn(usize) -> bool) -> String {
         let narrow = |(value, cell): (usize, usize)| match &self.columns[cell] {
             TargetColumn { equals: None, .. } => None,
@@ -328,37 +366,81 @@ impl Statements {
         let values = self.values(&self.content(), 1);
         let stored = self.stored_text();
         let wanted = self.given_text();
+        let twin = format!(
+            "select x.tableoid, x.ctid from {table} x, {values}
+             where {narrowed}{stored} = {wanted} limit 1"
+        );
         format!(
             "delete from {table} t where (t.tableoid, t.ctid) = (
-               select x.tableoid, x.ctid from {table} x, {values}
-               where {narrowed}{stored} = {wanted} limit 1 for update of x skip locked)"
+               select * from ({twin} for update of x skip locked) as free
+               union all ({twin}) limit 1)"
         )
+    }
+
+    /// What the digests of this table's rows begin with, where they wait among other tables'.
+    fn digest_prefix(&self) -> String {
+        format!("'\\x{:08x}'::pg_catalog.bytea", self.oid)
     }
 
     /// Lists the digests of keyless rows, for [`Statements::delete_listed`].
     pub fn list_digests(&self, rows: usize) -> String {
-        let wanted = digest(&self.given_text());
         format!(
-            "insert into txferry.target_scratch select {wanted} from {}",
+            "insert into txferry.target_scratch select {} || {} from {}",
+            self.digest_prefix(),
+            digest(&self.given_text()),
             self.values(&self.content(), rows)
         )
     }
 
-    /// Deletes as many of each kind of row as were listed, in one pass over the table.
+    /// Deletes as many of each kind of row as were listed. It deletes none if the table's name has
+    /// become another's since.
     pub fn delete_listed(&self) -> String {
-        let table = &self.table;
+        let name = literal(&self.described);
+        let is_same_table = format!(
+            "{name}::pg_catalog.regclass::pg_catalog.oid = '{}'",
+            self.oid
+        );
+        self.delete_digests(&format!(
+            "delete from txferry.target_scratch
+             where pg_catalog.substr(digest, 1, 4) = {} and {is_same_table}
+             returning pg_catalog.substr(digest, 5) as digest",
+            self.digest_prefix()
+        ))
+    }
+
+    /// Deletes one row like each of the given ones.
+    pub fn delete_given(&self, rows: usize) -> String {
+        self.delete_digests(&format!(
+            "select {} as digest from {}",
+            digest(&self.given_text()),
+            self.values(&self.content(), rows)
+        ))
+    }
+
+    /// Takes one pass over the table, and locks no row but those that it deletes. Of equal rows it
+    /// prefers those that nobody has locked or deleted.
+    fn delete_digests(&self, listed: &str) -> String {
+        let table = self.scanned();
         let stored = digest(&self.stored_text());
+        let in_partition = if self.is_routed {
+            "and (t.tableoid, t.ctid) in (select rel, place from chosen)"
+        } else {
+            ""
+        };
         format!(
-            "with listed as (delete from txferry.target_scratch returning digest),
+            "with listed as ({listed}),
              wanted as (select digest, pg_catalog.count(*) as twins from listed group by digest),
-             found as materialized (
-               select x.ctid as place, {stored} as digest from only {table} x
-               where ({stored} in (select digest from wanted)) is true for update skip locked),
+             found as (
+               select x.tableoid as rel, x.ctid as place, x.xmax = '0' as is_free,
+                      {stored} as digest
+               from {table} x offset 0),
              ranked as (
-               select place, digest, pg_catalog.row_number() over (partition by digest) as rank
-               from found)
-             delete from only {table} t where t.ctid = any(array(
-               select place from ranked join wanted using (digest) where rank <= twins))"
+               select rel, place, twins,
+                      pg_catalog.row_number() over (partition by digest order by is_free desc) as rank
+               from found join wanted using (digest)),
+             chosen as (select rel, place from ranked where rank <= twins)
+             delete from {table} t
+             where t.ctid = any(array(select place from chosen)) {in_partition}"
         )
     }
 }
@@ -369,6 +451,14 @@ fn digest(text: &str) -> String {
 
 fn list(items: impl Iterator<Item = String>) -> String {
     items.collect::<Vec<_>>().join(", ")
+}
+
+/// The statement that inserts a query's rows into the columns with these quoted names.
+pub fn insert_from(table: &str, names: impl Iterator<Item = String>, query: &str) -> String {
+    match list(names).as_str() {
+        "" => format!("insert into {table} {query}"),
+        names => format!("insert into {table} ({names}) overriding system value {query}"),
+    }
 }
 
 /// The statement that copies these columns into a table.

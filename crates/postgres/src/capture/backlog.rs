@@ -13,6 +13,7 @@ use txferry_pgwire::Conn;
 use txferry_stream::feed::Pace;
 
 use super::Capture;
+use super::live::Route;
 use crate::server::{session, standbys};
 use crate::state::slot::Slot;
 
@@ -33,6 +34,15 @@ pub(super) enum Slices {
     NoSpareSlot,
     /// A copy of a slot is not held back by `synchronized_standby_slots`, as the slot itself is.
     StandbyIsBehind,
+    /// An open transaction makes each call read the WAL from its start, and much is left.
+    RestartPointIsHeld,
+}
+
+/// Whether the slices must go all the way, or a walsender may take over.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Reach {
+    InSlices,
+    AnyWay,
 }
 
 /// How to read the next slice.
@@ -78,12 +88,31 @@ impl Capture<'_> {
         goal: Position,
         pace: Pace,
     ) -> Result<()> {
-        match self.read_slices(conn, goal, pace)? {
-            Slices::Read => Ok(()),
-            // The caller goes on to follow, and loads what the standby has meanwhile.
-            Slices::StandbyIsBehind if self.follows => Ok(()),
-            Slices::NoSpareSlot | Slices::StandbyIsBehind => self.follow(conn, Some(goal)),
+        if self.detours.avoids_sql || self.must_reread_much(conn, goal)? {
+            return self.follow_backlog(conn, goal);
         }
+        match self.read_slices(conn, goal, pace, Reach::AnyWay)? {
+            Slices::Read => Ok(()),
+            Slices::NoSpareSlot | Slices::StandbyIsBehind | Slices::RestartPointIsHeld => {
+                self.follow_backlog(conn, goal)
+            }
+        }
+    }
+
+    /// A capture that follows goes on to a walsender in any case, and a second one would read the
+    /// WAL from the slot's restart point again.
+    fn follow_backlog(&mut self, conn: &mut Conn, goal: Position) -> Result<()> {
+        if self.follows {
+            return Ok(());
+        }
+        self.follow(conn, Some(goal), Route::Slot)
+    }
+
+    /// Whether each call would read more WAL that is done with than the backlog has.
+    pub(super) fn must_reread_much(&self, conn: &mut Conn, goal: Position) -> Result<bool> {
+        let restart = self.slot.state(conn)?.map_or(goal, |state| state.restart);
+        let reread = self.position().0.saturating_sub(restart.0);
+        Ok(reread > WHOLE_BYTES.max(goal.0.saturating_sub(self.position().0)))
     }
 
     /// Stops exactly at `goal`, if a record ends there.
@@ -92,6 +121,7 @@ impl Capture<'_> {
         conn: &mut Conn,
         goal: Position,
         pace: Pace,
+        reach: Reach,
     ) -> Result<Slices> {
         let is_on_standbys = || Ok(standbys::behind(conn, goal)?.is_none());
         if !session::wait_until(&self.job.stop, STANDBY_PATIENCE, is_on_standbys)? {
@@ -135,13 +165,26 @@ impl Capture<'_> {
                 after_last_commit
             };
             slice = slice.following(unfinished);
-            if confirmed_at.elapsed() > CONFIRM_INTERVAL && !is_last {
+            if !is_last && self.is_older_txn_open(conn)? {
+                let rest = goal.0.saturating_sub(self.position().0);
+                if rest > MAX_SLICE_BYTES && reach == Reach::AnyWay {
+                    copy.drop_own(conn)?;
+                    return Ok(Slices::RestartPointIsHeld);
+                }
+                slice.bytes = slice.bytes.max(MAX_SLICE_BYTES);
+            } else if confirmed_at.elapsed() > CONFIRM_INTERVAL && !is_last {
                 self.slot.advance(conn, self.out.sink.confirmable()?)?;
                 confirmed_at = Instant::now();
             }
         }
         copy.drop_own(conn)?;
         Ok(Slices::Read)
+    }
+
+    /// Whether a transaction is still open that is older than the last one that was read.
+    pub(super) fn is_older_txn_open(&self, conn: &mut Conn) -> Result<bool> {
+        let oldest = conn.query_one("select pg_snapshot_xmin(pg_current_snapshot())", &[])?;
+        Ok(oldest.parse::<u64>(0)? < self.out.events.last_txn.0)
     }
 
     /// A temporary copy of the slot, at the present position. `None` if the source has no slot to

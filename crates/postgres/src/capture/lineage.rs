@@ -10,7 +10,8 @@ use txferry_stream::lineage::{Incarnation, Landmark, Trail};
 use txferry_stream::pgoutput::{self, Message};
 use txferry_stream::target::Progress;
 
-use super::plugin::{Plugin, Streaming, Values};
+use super::detour::is_fault_of_decoding;
+use super::plugin::{Early, Plugin, Values};
 use crate::server::session;
 use crate::state::slot::{self, Slot};
 use crate::state::store::halt::FORKED;
@@ -115,12 +116,23 @@ impl Lineage<'_> {
 
     /// The last transaction that the source sends between two positions. Nothing is confirmed.
     fn last_sent(&self, from: Position, end: Position) -> Result<Option<Landmark>> {
+        match self.read(from, end, Early::Prepared) {
+            Err(error) if is_fault_of_decoding(&error) => self.read(from, end, Early::None),
+            outcome => outcome,
+        }
+    }
+
+    fn read(&self, from: Position, end: Position, early: Early) -> Result<Option<Landmark>> {
         const ASK_INTERVAL: Duration = Duration::from_millis(50);
         const PATIENCE: Duration = Duration::from_secs(600);
         let mut conn = session::replication(self.info, &self.job.stop)?;
         super::expect_incarnation(&mut conn, Some(self.now))?;
-        let plugin = Plugin::new(&self.job.name, conn.version(), Values::Text, Streaming::Off);
-        conn.start_copy_both(&plugin.start_replication(self.slot, from))
+        let plugin = Plugin::new(&self.job.name, conn.version(), Values::Text, early);
+        let mut copy = None;
+        if early == Early::None {
+            copy = Some(self.slot.needed_copy(&mut conn)?);
+        }
+        conn.start_copy_both(&plugin.start_replication(copy.as_ref().unwrap_or(self.slot), from))
             .map_err(super::in_use_is_transient)?;
         let mut last = None;
         let mut reached = Position(0);

@@ -9,6 +9,8 @@ use txferry_stream::feed::Pace;
 use txferry_stream::payload::Time;
 
 use super::confirm::Confirmer;
+use super::detour::PREPARE_UNSEEN;
+use super::plugin::Early;
 use super::{Capture, expect_incarnation, stream_by};
 use crate::server::{sequences, session, standbys};
 use crate::state::{seal, slot};
@@ -25,8 +27,19 @@ const RECEIVE_BUFFER_BYTES: usize = 208 << 10;
 /// What the source holds back of an open transaction is left to load after its commit.
 const STREAMED_MEGABYTES: u64 = 2;
 
+/// What a walsender reads from.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Route {
+    Slot,
+    /// A copy of the slot, which sends an earlier prepare again with its commit.
+    Copy,
+    /// A copy that sends no transaction before its commit.
+    CopyOfCommits,
+}
+
 struct Stream {
     conn: Conn,
+    route: Route,
     confirmer: Confirmer,
     /// Where a standby holds the stream back, and for how many ticks it has.
     stalled: (Position, u32),
@@ -54,8 +67,13 @@ enum Following {
 
 impl Capture<'_> {
     /// Returns at `goal`, or when there is a new backlog.
-    pub(super) fn follow(&mut self, conn: &mut Conn, goal: Option<Position>) -> Result<()> {
-        let mut stream = self.start_stream()?;
+    pub(super) fn follow(
+        &mut self,
+        conn: &mut Conn,
+        goal: Option<Position>,
+        route: Route,
+    ) -> Result<()> {
+        let mut stream = self.start_stream(route)?;
         let pace = if goal.is_some() {
             Pace::Backlog
         } else {
@@ -63,7 +81,7 @@ impl Capture<'_> {
         };
         let mut rate = Rate::new();
         loop {
-            let bytes = self.receive(&mut stream, pace)?;
+            let bytes = self.receive(&mut stream, pace, goal)?;
             if Instant::now() >= stream.next_tick {
                 self.confirm(conn, &mut stream)?;
                 if conn.version() >= 17 {
@@ -153,17 +171,27 @@ impl Capture<'_> {
         Ok(following)
     }
 
-    fn start_stream(&mut self) -> Result<Stream> {
+    fn start_stream(&mut self, route: Route) -> Result<Stream> {
         let mut conn = session::replication(self.info, &self.job.stop)?;
         expect_incarnation(&mut conn, self.setup.incarnation)?;
         stream_by(&mut conn, STREAMED_MEGABYTES)?;
         conn.set_receive_buffer(RECEIVE_BUFFER_BYTES);
-        let plugin = self.plugin(conn.version());
-        conn.start_copy_both(&plugin.start_replication(&self.slot, self.position()))?;
+        let mut copy = None;
+        if route != Route::Slot {
+            copy = Some(self.slot.needed_copy(&mut conn)?);
+        }
+        let early = match route {
+            Route::Slot | Route::Copy => Early::LargeAndPrepared,
+            Route::CopyOfCommits => Early::None,
+        };
+        let slot = copy.as_ref().unwrap_or(&self.slot);
+        let plugin = self.plugin(conn.version(), early);
+        conn.start_copy_both(&plugin.start_replication(slot, self.position()))?;
         self.out.events.resume();
         let now = Instant::now();
         Ok(Stream {
             conn,
+            route,
             confirmer: Confirmer::new(),
             stalled: Default::default(),
             head: Position(0),
@@ -178,16 +206,34 @@ impl Capture<'_> {
     }
 
     /// Takes what has arrived, waiting until the next tick at most. Returns its size in bytes.
-    fn receive(&mut self, stream: &mut Stream, pace: Pace) -> Result<usize> {
+    fn receive(
+        &mut self,
+        stream: &mut Stream,
+        pace: Pace,
+        goal: Option<Position>,
+    ) -> Result<usize> {
+        let checks_prepares = stream.route == Route::Slot && !self.detours.trusts_prepares;
+        // What a copy sends past its goal may not have reached the standbys.
+        let end = goal.filter(|_| stream.route != Route::Slot);
         let mut must_reply = false;
         let bytes = stream.conn.receive(
             stream.next_tick.saturating_duration_since(Instant::now()),
             |message| {
                 match message {
+                    _ if end.is_some_and(|end| end <= self.position()) => {}
+                    StreamMessage::Data { bytes, .. }
+                        if checks_prepares && self.out.events.lacks_prepare_of(bytes) =>
+                    {
+                        return Err(
+                            Error::failed("a prepare was not read").with_code(PREPARE_UNSEEN)
+                        );
+                    }
                     StreamMessage::Data { bytes, .. } => self.accept(bytes, pace)?,
                     StreamMessage::Keepalive { wal_end, reply } => {
                         if self.out.events.is_between_transactions() {
-                            stream.head = stream.head.max(Position(wal_end));
+                            stream.head = stream
+                                .head
+                                .max(Position(wal_end).min(end.unwrap_or(Position(u64::MAX))));
                         }
                         must_reply |= reply;
                     }
@@ -236,18 +282,29 @@ impl Capture<'_> {
         let commits = self.out.events.commits - stream.commits_at_tick;
         stream.commits_at_tick = self.out.events.commits;
         let has_open_txns = self.out.events.has_logged_streams();
-        if self.has_new_backlog(head, commits) || stream.confirmer.wants_pause(has_open_txns) {
+        if self.has_new_backlog(conn, head, commits)? || stream.confirmer.wants_pause(has_open_txns)
+        {
             return Ok(Following::Ends);
         }
         Ok(Following::GoesOn)
     }
 
     /// Whether the stream has fallen far behind on many small transactions, which SQL reads faster.
-    fn has_new_backlog(&self, head: Position, commits_since_tick: u64) -> bool {
+    fn has_new_backlog(
+        &self,
+        conn: &mut Conn,
+        head: Position,
+        commits_since_tick: u64,
+    ) -> Result<bool> {
         const BACKLOG_BYTES: u64 = 64 << 20;
         const BACKLOG_COMMITS: u64 = 1000;
         let is_behind = head.0.saturating_sub(self.position().0) > BACKLOG_BYTES;
-        is_behind && commits_since_tick > BACKLOG_COMMITS && !self.out.events.has_logged_streams()
+        Ok(is_behind
+            && commits_since_tick > BACKLOG_COMMITS
+            && !self.out.events.has_logged_streams()
+            && !self.detours.avoids_sql
+            && !self.is_older_txn_open(conn)?
+            && !self.must_reread_much(conn, head)?)
     }
 }
 

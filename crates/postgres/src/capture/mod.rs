@@ -6,6 +6,7 @@
 
 mod backlog;
 mod confirm;
+mod detour;
 mod lineage;
 mod live;
 mod plugin;
@@ -29,8 +30,10 @@ use txferry_stream::screen::{Passed, Screen};
 use txferry_stream::setup::Setup;
 use txferry_stream::translate::Translator;
 
+use self::detour::Detours;
 pub use self::lineage::{Lineage, ends_before};
-use self::plugin::{Plugin, Streaming, Values};
+use self::live::Route;
+use self::plugin::{Early, Plugin, Values};
 use self::sink::Outbox;
 pub use self::sink::Sink;
 pub use self::table_sync::SyncRequest;
@@ -48,7 +51,7 @@ pub struct ResumePoint {
     /// Whether values are captured as text, because some column's binary form would not cross
     /// servers.
     pub text: bool,
-    /// The streamed transactions whose end is not logged.
+    /// The streamed and the prepared transactions whose end is not logged.
     #[serde(rename = "unsettled")]
     pub unended: BTreeSet<SourceTxnId>,
     /// The tables that the last table sync could not read.
@@ -76,6 +79,7 @@ pub struct Capture<'a> {
     text: bool,
     /// Whether it goes on when it has caught up.
     follows: bool,
+    detours: Detours,
     sync_request: Option<SyncRequest>,
     missed: BTreeSet<ObjectId>,
     /// The catalog of the last table sync, on a source without event triggers.
@@ -113,6 +117,7 @@ impl<'a> Capture<'a> {
             out: Outbox::new(events, sink, job.stop.clone()),
             text: from.text,
             follows: !job.until_caught_up,
+            detours: Detours::default(),
             sync_request: None,
             missed: from.missed,
             catalog: None,
@@ -136,7 +141,7 @@ impl<'a> Capture<'a> {
         ResumePoint {
             position: events.position,
             text: events.needs_text,
-            unended: events.unended.clone(),
+            unended: &events.unended | &events.prepared,
             missed: self.missed.clone(),
             last_end: Some(events.last_end).filter(|end| *end != Landmark::default()),
         }
@@ -165,6 +170,9 @@ impl<'a> Capture<'a> {
             // Some column's type has no binary output function.
             if error.code() == Some(UNDEFINED_FUNCTION) {
                 self.out.events.needs_text = true;
+            }
+            if self.detours.plan(&error) {
+                continue;
             }
             if self.out.events.needs_text == self.text {
                 return Err(explain(error));
@@ -211,6 +219,7 @@ impl<'a> Capture<'a> {
             if head < self.position() {
                 return Err(lineage::ends_before(self.position()));
             }
+            self.take_detour(conn)?;
             self.sync_tables(conn)?;
             if !self.follows {
                 return self.catch_up(conn);
@@ -219,7 +228,7 @@ impl<'a> Capture<'a> {
                 let goal = slot::durable_position(conn)?;
                 self.read_backlog(conn, goal, Pace::SliceEnd)?;
             }
-            self.follow(conn, None)?;
+            self.follow(conn, None, Route::Slot)?;
         }
     }
 
@@ -319,13 +328,13 @@ impl<'a> Capture<'a> {
         Ok(())
     }
 
-    fn plugin(&self, version: u32) -> Plugin {
+    fn plugin(&self, version: u32, early: Early) -> Plugin {
         let values = if self.text {
             Values::Text
         } else {
             Values::Binary
         };
-        Plugin::new(&self.job.name, version, values, Streaming::On)
+        Plugin::new(&self.job.name, version, values, early)
     }
 }
 

@@ -11,17 +11,19 @@ pub enum Values {
     Text,
 }
 
-/// Whether a large transaction is sent before it ends.
+/// Which transactions are sent before they have committed.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Streaming {
-    On,
-    Off,
+pub enum Early {
+    LargeAndPrepared,
+    Prepared,
+    /// Only a copy of the slot can do without the prepared ones.
+    None,
 }
 
 pub struct Plugin(Vec<(&'static str, String)>);
 
 impl Plugin {
-    pub fn new(replication: &str, version: u32, values: Values, streaming: Streaming) -> Self {
+    pub fn new(replication: &str, version: u32, values: Values, early: Early) -> Self {
         let has_two_phase = version >= 15;
         let protocol = if has_two_phase { "3" } else { "2" };
         let mut options = vec![
@@ -31,10 +33,10 @@ impl Plugin {
                 ident(&format!("txferry_{replication}")),
             ),
             ("binary", (values == Values::Binary).to_string()),
-            ("streaming", (streaming == Streaming::On).to_string()),
+            ("streaming", (early == Early::LargeAndPrepared).to_string()),
             ("messages", "true".to_owned()),
         ];
-        if has_two_phase {
+        if has_two_phase && early != Early::None {
             options.push(("two_phase", "on".to_owned()));
         }
         Self(options)

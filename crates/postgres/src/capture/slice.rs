@@ -5,6 +5,7 @@ use txferry_core::{Error, Position, Result};
 use txferry_pgwire::Conn;
 use txferry_stream::feed::Pace;
 
+use super::plugin::Early;
 use super::preview::Skipper;
 use super::{Capture, stream_by};
 use crate::server::session;
@@ -94,7 +95,9 @@ impl Capture<'_> {
 
     /// Asks for a slot's messages up to `end`, which [`each_message`] then takes.
     fn ask(&self, conn: &mut Conn, slot: &Slot, end: Position) -> Result<()> {
-        let select = self.plugin(conn.version()).get_changes(slot, end);
+        let select = self
+            .plugin(conn.version(), Early::LargeAndPrepared)
+            .get_changes(slot, end);
         conn.start_copy_out(&format!(
             "set work_mem = '64MB'; copy ({select}) to stdout (format binary)"
         ))

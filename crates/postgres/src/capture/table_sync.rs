@@ -14,7 +14,7 @@ use txferry_stream::feed::Pace;
 use txferry_stream::payload::{Payload, Unsupported};
 
 use super::Capture;
-use super::backlog::Slices;
+use super::backlog::{Reach, Slices};
 use super::sink::Outbox;
 use crate::server::catalog::CatalogVersion;
 use crate::sync::bootstrap;
@@ -41,9 +41,9 @@ impl Capture<'_> {
             return Ok(());
         };
         let snapshot = bootstrap::published_snapshot(self.job, self.info, conn, None, &self.setup)?;
-        match self.read_slices(conn, snapshot.position, Pace::Backlog)? {
+        match self.read_slices(conn, snapshot.position, Pace::Backlog, Reach::InSlices)? {
             Slices::Read => {}
-            Slices::NoSpareSlot => {
+            Slices::NoSpareSlot | Slices::RestartPointIsHeld => {
                 let help =
                     "raise max_replication_slots on the source, or drop slots that are not used";
                 let message = "copying a table anew takes two spare replication slots";
@@ -65,7 +65,13 @@ impl Capture<'_> {
                 .extend(catalog.changed_since(&earlier.stamps));
             self.catalog = Some(catalog.clone());
         }
-        self.missed = write_sync(&request, &snapshot, conn, &mut self.out)?;
+        self.missed = write_sync(
+            &request,
+            &snapshot,
+            &self.setup.time_zone,
+            conn,
+            &mut self.out,
+        )?;
         self.sync_request = None;
         self.check_format()?;
         self.out.flush(Pace::SliceEnd)
@@ -77,6 +83,7 @@ impl Capture<'_> {
 fn write_sync(
     request: &SyncRequest,
     snapshot: &SlotSnapshot,
+    time_zone: &str,
     conn: &mut Conn,
     out: &mut Outbox,
 ) -> Result<BTreeSet<ObjectId>> {
@@ -127,6 +134,12 @@ fn write_sync(
             missed.insert(id);
         }
     }
+    let views = schema
+        .populated_views()
+        .filter(|id| request.tables.contains(id));
+    let refresh = |view| Some(put(&schema.get(view)?.refreshed(time_zone)));
+    out.events
+        .put_command(views.filter_map(refresh).collect())?;
     out.events.commit_own()?;
     Ok(missed)
 }

@@ -7,7 +7,6 @@ use txferry_stream::payload::Time;
 use txferry_stream::setup::{check_source, gone};
 
 use crate::commands::{objects, trust};
-use crate::server::catalog::CatalogVersion;
 use crate::server::session::{self, End};
 use crate::server::standbys;
 use crate::state::fence::WriteFence;
@@ -72,7 +71,7 @@ pub fn status(job: &Job, from: &ConnInfo, to: &ConnInfo) -> Result<Status> {
     } else if !syncing.is_empty() {
         Some(SYNCING.to_owned())
     } else {
-        has_unseen_ddl(&mut source, name, &stored)?.then(|| UNSEEN_DDL.to_owned())
+        trust::has_unseen_ddl(&mut source, name, &stored.setup)?.then(|| UNSEEN_DDL.to_owned())
     };
     let mut blocked_by = trouble;
     if blocked_by.is_none() && state == State::CatchingUp {
@@ -111,14 +110,5 @@ fn trouble(
         Ok(()) => Ok(None),
         Err(error) if error.kind() == ErrorKind::Stopped => Err(error),
         Err(error) => Ok(Some(error.to_string())),
-    }
-}
-
-fn has_unseen_ddl(source: &mut Conn, name: &str, stored: &Stored) -> Result<bool> {
-    match &stored.setup.catalog {
-        Some(held) if stored.setup.dump.is_none() => {
-            Ok(CatalogVersion::read(source, name)?.digest != *held)
-        }
-        _ => Ok(false),
     }
 }

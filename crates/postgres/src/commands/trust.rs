@@ -1,10 +1,12 @@
-//! The checks of a start that change nothing, for `status` and `doctor`.
+//! The checks of a start that change nothing, for the commands that only look at a replication.
 
 use txferry_core::Result;
 use txferry_job::Job;
 use txferry_pgwire::{Conn, ConnInfo};
+use txferry_stream::setup::Setup;
 
 use crate::capture::Lineage;
+use crate::server::catalog::CatalogVersion;
 use crate::server::incarnation;
 use crate::server::session::{self, End};
 use crate::state::seal;
@@ -43,4 +45,14 @@ pub fn expect_trusted(
         .filter(|_| stored.setup.dump.is_none());
     lineage.of_target(source, earlier, &stored.progress)?;
     Ok(())
+}
+
+/// Whether a source without event triggers has another schema than a target with this setup.
+pub fn has_unseen_ddl(source: &mut Conn, name: &str, setup: &Setup) -> Result<bool> {
+    match &setup.catalog {
+        Some(held) if setup.dump.is_none() => {
+            Ok(CatalogVersion::read(source, name)?.digest != *held)
+        }
+        _ => Ok(false),
+    }
 }

@@ -5,7 +5,7 @@ with relations as (
   select c.*
   from pg_class c join pg_namespace n on n.oid = c.relnamespace
   where c.oid >= 16384
-    and n.nspname !~ '^(txferry(_cutover_.*)?|information_schema|pg_toast.*|pg_temp.*)$'
+    and n.nspname !~ '^(txferry(_cutover_.*|_sandbox_.*)?|information_schema|pg_toast.*|pg_temp.*)$'
 ), columns as (
   select attrelid, attnum, xmin::text as version
   from pg_attribute where attnum > 0 and attrelid in (select oid from relations)
@@ -51,10 +51,10 @@ with relations as (
   select row(oid, xmin)::text from pg_policy where polrelid in (select oid from relations)
   union all
   select row(oid, nspowner, nspacl)::text from pg_namespace
-  where nspname !~ '^(txferry(_cutover_.*)?|pg_toast.*|pg_temp.*)$'
+  where nspname !~ '^(txferry(_cutover_.*|_sandbox_.*)?|pg_toast.*|pg_temp.*)$'
   union all
   select row(t.oid, t.xmin)::text from pg_type t join pg_namespace n on n.oid = t.typnamespace
-  where t.oid >= 16384 and n.nspname !~ '^(txferry(_cutover_.*)?|pg_toast.*|pg_temp.*)$'
+  where t.oid >= 16384 and n.nspname !~ '^(txferry(_cutover_.*|_sandbox_.*)?|pg_toast.*|pg_temp.*)$'
   union all
   select row(objoid, classoid, objsubid, xmin)::text from pg_description
   where objoid >= 16384 or objoid = 2200

@@ -2,7 +2,7 @@
 
 use txferry_core::{Error, Position, Result, Stop};
 use txferry_pgwire::sqlstate::CONFIGURATION_LIMIT_EXCEEDED;
-use txferry_pgwire::{Conn, ConnInfo, Row, format_lsn, ident, parse_lsn};
+use txferry_pgwire::{Conn, ConnInfo, Row, format_lsn, ident, literal, parse_lsn};
 
 use crate::server::session::{self, TAKEOVER_PATIENCE};
 
@@ -18,6 +18,8 @@ pub struct Slot {
 pub struct SlotState {
     /// The slot cannot send what committed before this position.
     pub confirmed: Position,
+    /// Each decoding reads the WAL from here.
+    pub restart: Position,
     /// How much WAL the source keeps for the slot.
     pub retained_bytes: u64,
     /// A session is using the slot.
@@ -50,7 +52,8 @@ impl Slot {
             select coalesce(confirmed_flush_lsn, '0/0'),
                    greatest(pg_current_wal_lsn() - restart_lsn, 0),
                    active,
-                   wal_status = 'lost' or restart_lsn is null
+                   wal_status = 'lost' or restart_lsn is null,
+                   coalesce(restart_lsn, '0/0')
             from pg_replication_slots where slot_name = $1";
         let rows = conn.query(sql, &[&self.name])?;
         let Some(row) = rows.first() else {
@@ -58,6 +61,7 @@ impl Slot {
         };
         Ok(Some(SlotState {
             confirmed: position(row, 0)?,
+            restart: position(row, 4)?,
             retained_bytes: row.parse(1)?,
             active: row.bool(2)?,
             lost: row.bool(3)?,
@@ -137,12 +141,39 @@ impl Slot {
     /// spare.
     pub fn temporary_copy(&self, conn: &mut Conn) -> Result<Option<Slot>> {
         let copy = Slot::temporary(conn);
-        let sql = "select pg_copy_logical_replication_slot($1, $2, true)";
-        match conn.query(sql, &[&self.name, &copy.name]) {
-            Ok(_) => Ok(Some(copy)),
+        // A replication connection takes no parameters.
+        let (from, to) = (literal(&self.name), literal(&copy.name));
+        match conn.execute(&format!(
+            "select pg_copy_logical_replication_slot({from}, {to}, true)"
+        )) {
+            Ok(()) => Ok(Some(copy)),
             Err(error) if error.code() == Some(CONFIGURATION_LIMIT_EXCEEDED) => Ok(None),
             Err(error) => Err(error),
         }
+    }
+
+    /// As [`Slot::temporary_copy`], where there is no other way.
+    pub fn needed_copy(&self, conn: &mut Conn) -> Result<Slot> {
+        self.temporary_copy(conn)?.ok_or_else(|| {
+            Error::failed(
+                "reading past a transaction that was rolled back takes a spare replication slot",
+            )
+            .with_code(CONFIGURATION_LIMIT_EXCEEDED)
+            .with_help("raise max_replication_slots on the source, or drop slots that are not used")
+        })
+    }
+
+    /// As [`Slot::advance`], unless an open transaction holds the slot's restart point far back.
+    /// Moving the slot would then read all WAL from there, and free none.
+    pub fn advance_if_it_frees(&self, conn: &mut Conn, position: Position) -> Result<()> {
+        let is_held = "
+            select from pg_replication_slots
+            where slot_name = $1 and confirmed_flush_lsn - restart_lsn > 48 * 1024 * 1024
+              and catalog_xmin = xid(pg_snapshot_xmin(pg_current_snapshot()))";
+        if conn.query(is_held, &[&self.name])?.is_empty() {
+            self.advance(conn, position)?;
+        }
+        Ok(())
     }
 
     /// Drops a slot that no other session can be using.

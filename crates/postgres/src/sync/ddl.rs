@@ -7,17 +7,35 @@ use txferry_pgschema::{Completion, Ddl, Reconciler, Schema, Settings, install};
 use txferry_pgwire::Conn;
 
 use crate::apply::refusal::schema_error;
+use crate::apply::sandbox;
 
 /// A transaction holds a lock for each object that it makes or drops, and the server has room for
 /// only so many locks.
 pub const STATEMENTS_PER_TRANSACTION: usize = 100;
 
+/// Cuts DDL into transactions. One object's statements stay together, so that no other session
+/// finds it owned by txferry's role.
+pub fn transactions(statements: &[Ddl]) -> impl Iterator<Item = &[Ddl]> {
+    let mut rest = statements;
+    std::iter::from_fn(move || {
+        let may_end_before =
+            |at: &usize| rest[*at].object.is_none() || rest[*at].object != rest[at - 1].object;
+        let end = (STATEMENTS_PER_TRANSACTION..rest.len()).find(may_end_before);
+        let (chunk, later) = rest.split_at(end.unwrap_or(rest.len()));
+        rest = later;
+        (!chunk.is_empty()).then_some(chunk)
+    })
+}
+
 /// Runs DDL, and logs the warnings that it raises. Outside a transaction, several statements
 /// commit together.
 pub fn run(conn: &mut Conn, statements: &[Ddl]) -> Result<()> {
-    for chunk in statements.chunks(STATEMENTS_PER_TRANSACTION) {
+    for chunk in transactions(statements) {
         for ddl in chunk {
             conn.queue(&ddl.sql, &[])?;
+        }
+        if chunk.iter().any(|ddl| sandbox::may_open(&ddl.sql)) {
+            conn.queue(&sandbox::CLOSE, &[])?;
         }
         conn.finish()
             .map_err(|failure| match chunk.get(failure.index) {

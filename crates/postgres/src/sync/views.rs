@@ -2,9 +2,10 @@
 
 use txferry_core::{ErrorKind, ObjectId, Result, Stop};
 use txferry_pgschema::{Schema, install};
-use txferry_pgwire::{Conn, ConnInfo};
+use txferry_pgwire::{Conn, ConnInfo, Row};
 
-use crate::server::session;
+use crate::apply::sandbox::{Scanned, USERS_PATH};
+use crate::server::{reading, session};
 
 /// Refreshes, through the session `loader`, each of these views whose rows are not the source's.
 ///
@@ -26,14 +27,19 @@ pub fn refresh_differing(
     for view in views {
         let sql_name = schema.sql_name(view).unwrap_or_default();
         let name = schema.name(view).unwrap_or_default();
-        let on_source = digest(&mut source, &sql_name)?;
-        if on_source.is_some() && on_source == digest(&mut target, &sql_name)? {
+        let scanned = Scanned {
+            name: &sql_name,
+            with_partitions: false,
+        };
+        let on_source = digest(source.simple(&install::digest_of(&sql_name)))?;
+        let on_target = reading::query(&mut target, scanned, "", install::digest_of);
+        if on_source.is_some() && on_source == digest(on_target)? {
             continue;
         }
         tracing::info!("refreshing the materialized view {name}");
         // The query runs as the view's owner, who sees what the policies let through.
         let refresh = format!(
-            "select pg_catalog.set_config('row_security', 'on', true);
+            "select pg_catalog.set_config('row_security', 'on', true); {USERS_PATH};
              refresh materialized view {sql_name}"
         );
         match loader.execute(&refresh) {
@@ -48,9 +54,9 @@ pub fn refresh_differing(
 }
 
 /// `None` if the view cannot be read.
-fn digest(conn: &mut Conn, view: &str) -> Result<Option<String>> {
-    match conn.query_one(&install::digest_of(view), &[]) {
-        Ok(row) => Ok(Some(row.text(0)?.to_owned())),
+fn digest(answer: Result<Vec<Row>>) -> Result<Option<Row>> {
+    match answer {
+        Ok(rows) => Ok(rows.into_iter().next()),
         Err(error) if error.kind() == ErrorKind::Failed => Ok(None),
         Err(error) => Err(error),
     }

@@ -1,5 +1,7 @@
 //! Loads one batch, as one target transaction with the checkpoint in it.
 
+mod locks;
+
 use std::time::Instant;
 
 use txferry_core::nullify::Tally;
@@ -7,7 +9,7 @@ use txferry_core::{Error, ErrorKind, Result, SourceTxnId};
 
 use super::Loader;
 use super::apply::{self, Applied, Task};
-use super::retry::{Failure, RetryMode};
+use super::retry::{Failure, RetryMode, is_out_of_room};
 use super::txn_map::Committed;
 use crate::batch::Batch;
 use crate::catalog::TxnState;
@@ -56,13 +58,8 @@ impl<T: Target> Loader<T> {
         for table in model.states().needing_sync() {
             model.disturb(table);
         }
-        let events = batch
-            .runs
-            .iter()
-            .map(|run| run.ids.end - run.ids.start)
-            .sum();
         let mut applied = Applied {
-            events,
+            events: batch.events(),
             nullified,
             ..Applied::default()
         };
@@ -82,8 +79,7 @@ impl<T: Target> Loader<T> {
     /// first, lest a source that has lost it go unnoticed.
     fn announce_commit(&mut self, batch: &Batch) -> Result<()> {
         const OPEN_AND_COMMIT: u64 = 2;
-        let lengths = batch.runs.iter().map(|run| run.ids.end - run.ids.start);
-        if lengths.sum::<u64>() <= OPEN_AND_COMMIT {
+        if batch.events() <= OPEN_AND_COMMIT {
             return Ok(());
         }
         let end = batch.runs.last().map_or(1, |run| run.ids.end);
@@ -95,16 +91,28 @@ impl<T: Target> Loader<T> {
     }
 
     fn load_with_retries(&mut self, batch: &Batch, now: Instant) -> Result<()> {
+        let mut batch = if batch.is_of_sequences {
+            self.set_sequences_in_pieces(batch)?
+        } else {
+            batch.clone()
+        };
         let mut attempts = self.retries.start_batch(self.job.nullify, now);
         loop {
             let mut model = self.model.clone();
-            let error = match self.try_load(batch, &attempts.mode, &mut model) {
+            let error = match self.try_load(&batch, &attempts.mode, &mut model) {
                 Ok(()) => break,
                 Err(error) if error.kind() == ErrorKind::Failed => error,
                 Err(error) => return Err(error),
             };
             let table = self.target.session().take_failed_table();
             self.target.session().roll_back()?;
+            if is_out_of_room(&error)
+                && let Some(half) = self.halve(&batch)?
+            {
+                tracing::debug!("loading a batch in halves: {error}");
+                batch = half;
+                continue;
+            }
             self.retries.retry(
                 &mut attempts,
                 Failure {

@@ -12,7 +12,7 @@ use txferry_core::{Error, ObjectId};
 use txferry_job::as_argument;
 use txferry_pgwire::sqlstate::{
     CHARACTER_NOT_IN_REPERTOIRE, CLASS_DATA_EXCEPTION, CLASS_INTEGRITY_VIOLATION,
-    FEATURE_NOT_SUPPORTED, UNIQUE_VIOLATION, UNTRANSLATABLE_CHARACTER,
+    FEATURE_NOT_SUPPORTED, OUT_OF_MEMORY, UNIQUE_VIOLATION, UNTRANSLATABLE_CHARACTER,
 };
 
 use crate::model::Model;
@@ -160,6 +160,11 @@ fn is_drift(error: &Error) -> bool {
     matches!(error.code(), Some(ROW_MISSING | UNIQUE_VIOLATION))
 }
 
+/// The server has one code for a full table of locks and for a lack of memory.
+pub(super) fn is_out_of_room(error: &Error) -> bool {
+    error.code() == Some(OUT_OF_MEMORY)
+}
+
 /// Whether a value has not fitted its type or a constraint.
 pub fn is_about_rows(error: &Error) -> bool {
     let code = error.code().unwrap_or_default();
@@ -183,6 +188,12 @@ fn explain(
         model,
     }: Failure,
 ) -> Error {
+    if is_out_of_room(&error) {
+        return error.with_help(
+            "one transaction of the source's takes more than the target has room for: raise \
+             max_locks_per_transaction there, or free memory, and run again",
+        );
+    }
     let Some(table) = table else { return error };
     let table = model.name(table);
     let what = if is_drift(&error) {

@@ -11,10 +11,13 @@ use txferry_stream::lineage::Incarnation;
 use txferry_stream::setup::gone;
 
 use crate::commands::run;
+use crate::commands::trust::has_unseen_ddl;
+use crate::server::both_ends::BothEnds;
 use crate::server::session::{self, End};
 use crate::state::store::{self, requests};
 
-/// A wait for the target to reach `goal`, with no table in need of a sync.
+/// A wait for the target to reach `goal`, with no table in need of a sync, and with all DDL that no
+/// trigger has sent.
 pub struct Drain<'a> {
     pub job: &'a Job,
     pub from: &'a ConnInfo,
@@ -36,18 +39,18 @@ pub enum DrainedBy {
 
 impl Drain<'_> {
     /// Waits for another process's `run` while there is one, and otherwise does the work itself.
-    pub fn run(&self, target: &mut Conn) -> Result<DrainedBy> {
+    pub fn run(&self, mut ends: BothEnds<&mut Conn>) -> Result<DrainedBy> {
         let stop = &self.job.stop;
         loop {
             let mut has_arrived = false;
             session::wait_until(stop, Duration::MAX, || {
-                has_arrived = self.has_arrived(target)?;
-                Ok(has_arrived || !self.another_run_is_going(target)?)
+                has_arrived = self.has_arrived(&mut ends)?;
+                Ok(has_arrived || !self.another_run_is_going(ends.target)?)
             })?;
             if has_arrived {
                 return Ok(DrainedBy::AnotherProcess);
             }
-            match self.run_here(target) {
+            match self.run_here(&mut ends) {
                 Ok(()) => return Ok(DrainedBy::ThisProcess),
                 // Unless the cutover itself was stopped, another `run` has taken the lock first.
                 Err(error) if error.kind() == ErrorKind::Stopped || error.code() == Some(BUSY) => {
@@ -58,7 +61,8 @@ impl Drain<'_> {
         }
     }
 
-    fn has_arrived(&self, target: &mut Conn) -> Result<bool> {
+    fn has_arrived(&self, ends: &mut BothEnds<&mut Conn>) -> Result<bool> {
+        let BothEnds { source, target } = ends;
         let name = &self.job.name;
         let stored = store::read(target, name)?.ok_or_else(|| gone(name))?;
         let applied = stored.progress.checkpoint.position;
@@ -70,7 +74,8 @@ impl Drain<'_> {
         Ok(applied >= self.goal
             && is_of_this_source
             && store::states(target, name)?.are_settled()
-            && !requests::any_is_pending(target, name)?)
+            && !requests::any_is_pending(target, name)?
+            && !has_unseen_ddl(source, name, &stored.setup)?)
     }
 
     fn another_run_is_going(&self, target: &mut Conn) -> Result<bool> {
@@ -85,13 +90,13 @@ impl Drain<'_> {
     ///
     /// A `run` that starts just now may win the race for the lock. This one would then go on
     /// waiting for the lock, so it is stopped once the other has done the work.
-    fn run_here(&self, target: &mut Conn) -> Result<()> {
+    fn run_here(&self, ends: &mut BothEnds<&mut Conn>) -> Result<()> {
         let job = Job {
             stop: self.job.stop.child(),
             ..self.job.clone()
         };
         std::thread::scope(|scope| {
-            scope.spawn(|| self.stop_on_arrival(target, &job.stop));
+            scope.spawn(|| self.stop_on_arrival(ends, &job.stop));
             let options = run::Options {
                 roles: self.roles.clone(),
                 ..run::Options::default()
@@ -103,10 +108,10 @@ impl Drain<'_> {
         })
     }
 
-    fn stop_on_arrival(&self, target: &mut Conn, stop: &Stop) {
+    fn stop_on_arrival(&self, ends: &mut BothEnds<&mut Conn>, stop: &Stop) {
         const INTERVAL: Duration = Duration::from_millis(500);
         while stop.sleep(INTERVAL).is_ok() {
-            if self.has_arrived(target).unwrap_or(false) {
+            if self.has_arrived(ends).unwrap_or(false) {
                 // A `run` that has done the work itself gets the time to end by itself.
                 let _ = stop.sleep(INTERVAL);
                 stop.request();

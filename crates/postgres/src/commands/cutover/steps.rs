@@ -1,7 +1,7 @@
 //! The steps of a cutover, in their order.
 
 use std::collections::BTreeSet;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use txferry_core::{Error, Result, Stop};
 use txferry_job::Job;
@@ -15,7 +15,7 @@ use super::large_objects::LargeObjects;
 use super::{Report, handover, sequences, settings, statistics, unlogged};
 use crate::capture;
 use crate::commands::objects;
-use crate::server::catalog::CatalogVersion;
+use crate::server::both_ends::BothEnds;
 use crate::server::{incarnation, session};
 use crate::state::fence::{Blockers, Coverage, WriteFence};
 use crate::state::store::Stored;
@@ -76,8 +76,8 @@ impl<'a> Cutover<'a> {
         let mut report = Report::default();
         let skipped = self.check_skipped(terms)?;
         self.begin_step("catching up");
+        self.ask_for_unwatched_views()?;
         self.drain()?;
-        self.await_unseen_ddl()?;
         self.check_schema()?;
         self.begin_step("analyzing the target");
         let schema = self.analyze_target()?;
@@ -105,7 +105,6 @@ impl<'a> Cutover<'a> {
             .install(&mut self.fence_holder, &self.job.scope)?;
         self.add_fence_triggers(&schema)?;
         self.drain()?;
-        self.await_unseen_ddl()?;
 
         self.begin_step("blocking writes and draining");
         let blocked_at = Instant::now();
@@ -182,21 +181,16 @@ impl<'a> Cutover<'a> {
         }
     }
 
-    /// Without event triggers, waits until the target has the source's present schema.
-    fn await_unseen_ddl(&mut self) -> Result<()> {
-        const PAUSE: Duration = Duration::from_millis(50);
-        while !self.setup.installed.triggers {
-            let digest = CatalogVersion::read(&mut self.source, &self.job.name)?.digest;
-            let held = self.stored()?.setup.catalog;
-            if held.is_none_or(|held| held == digest) {
-                break;
-            }
-            self.job.stop.sleep(PAUSE)?;
-            self.drain()?;
+    /// Without event triggers, nothing shows a REFRESH MATERIALIZED VIEW CONCURRENTLY.
+    fn ask_for_unwatched_views(&mut self) -> Result<()> {
+        if self.setup.installed.triggers || self.setup.rows_only {
+            return Ok(());
         }
-        // The tables that the change concerns are synced after it is stored.
-        if !self.setup.installed.triggers {
-            self.drain()?;
+        let states = store::states(&mut self.target, &self.job.name)?;
+        let schema = states.leave_out(&self.applied_schema()?);
+        for view in schema.populated_views().filter_map(|id| schema.name(id)) {
+            store::upgrade(&mut self.target)?;
+            store::requests::ask(&self.job.name, &view).run(&mut self.target)?;
         }
         Ok(())
     }
@@ -295,7 +289,10 @@ impl<'a> Cutover<'a> {
             source: incarnation::read(&mut self.source)?,
             goal: slot::durable_position(&mut self.source)?,
         };
-        drain.run(&mut self.target)
+        drain.run(BothEnds {
+            source: &mut self.source,
+            target: &mut self.target,
+        })
     }
 
     /// Closes the fence, and brings the last writes to the target. Returns the final schema.
@@ -308,7 +305,6 @@ impl<'a> Cutover<'a> {
             self.blockers.wait_for_writers(&mut self.source, stop)?;
         }
         let drained_by = self.drain()?;
-        self.await_unseen_ddl()?;
         let schema = self.applied_schema()?;
         let coverage = self.add_fence_triggers(&schema)?;
         // Two things call for a second drain. A table that was made after the fence was installed

@@ -4,11 +4,12 @@ use txferry_core::{ObjectId, Result};
 use txferry_pgschema::{Schema, Table};
 use txferry_pgwire::{Conn, ident};
 
-use crate::server::reading;
+use crate::apply::sandbox::{self, Access, Intake};
 
 struct UnloggedTable {
     id: ObjectId,
     sql_name: String,
+    table: Table,
     /// The stored columns in parentheses, or nothing if the table has none.
     column_list: String,
 }
@@ -22,7 +23,10 @@ pub fn copy(
     users_path: &str,
 ) -> Result<usize> {
     let tables = unlogged_tables(schema);
-    reading::use_path(target, users_path)?;
+    if tables.is_empty() {
+        return Ok(0);
+    }
+    sandbox::enlist(target, users_path)?;
     // Routed partitions can hold one another's rows, so all are emptied before any is filled.
     for table in &tables {
         for sql in schema.delete_all(table.id) {
@@ -34,7 +38,7 @@ pub fn copy(
             error.context(format!("cannot copy the unlogged table {}", table.sql_name))
         })?;
     }
-    target.execute("set local search_path = pg_catalog, pg_temp")?;
+    target.execute(&sandbox::CLOSE)?;
     Ok(tables.len())
 }
 
@@ -49,6 +53,7 @@ fn unlogged_tables(schema: &Schema) -> Vec<UnloggedTable> {
                 id,
                 sql_name,
                 column_list: column_list(&table),
+                table,
             });
         }
     }
@@ -75,17 +80,25 @@ fn copy_rows(
 ) -> Result<()> {
     let (disable_triggers, enable_triggers) = schema.always_triggers(table.id);
     let (lift_checks, restore_checks) = schema.lift_checks(table.id).unwrap_or_default();
-    let load_name = schema.load_name(table.id).unwrap_or_default();
     let columns = &table.column_list;
 
     for sql in disable_triggers.iter().chain(&lift_checks) {
         target.queue(sql, &[])?;
     }
-    target.queue(&format!("copy {load_name} {columns} from stdin"), &[])?;
+    let access = Access::for_writing(target, schema, table.id)?;
+    let Intake { opening, closing } =
+        access.intake(target, &access.loaded, table.table.stored_columns(), "text")?;
+    for sql in &opening {
+        target.queue(sql, &[])?;
+    }
     let copy_out = format!("copy {} {columns} to stdout", table.sql_name);
     source.copy_out(&copy_out, |row| target.queue_copy_data(row))?;
     target.queue_copy_done()?;
-    for sql in enable_triggers.iter().chain(&restore_checks) {
+    for sql in closing
+        .iter()
+        .chain(&enable_triggers)
+        .chain(&restore_checks)
+    {
         target.queue(sql, &[])?;
     }
     target.finish()?;

@@ -17,6 +17,7 @@ mod syncs;
 mod watch;
 
 use std::cell::Cell;
+use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use txferry_core::{Error, ErrorKind, Position, Result};
@@ -26,6 +27,7 @@ use txferry_log::{Limits, Log};
 use txferry_pgschema::Roles;
 use txferry_pgwire::{Conn, ConnInfo};
 use txferry_stream::catalog::Catalog;
+use txferry_stream::confirmation::OpenPrepares;
 use txferry_stream::feed::{self, FeedReader};
 use txferry_stream::loader::{Loader, Step};
 use txferry_stream::payload::Time;
@@ -164,8 +166,19 @@ impl Run<'_> {
             source,
             position,
             screen,
-            target,
+            mut target,
         } = start;
+        // The source may never mention these again.
+        let mut unended = BTreeSet::from_iter(
+            OpenPrepares::default()
+                .whole(&self.log)?
+                .iter()
+                .map(|prepare| prepare.txn),
+        );
+        if let Some(target) = &mut target {
+            let entries = store::entries(&mut target.conn, &job.name)?;
+            unended.extend(entries.into_iter().map(|(txn, _)| txn));
+        }
         let (writer, reader) = feed::open(self.log.clone(), Instant::now());
         let mut sink = LogSink {
             feed: writer,
@@ -175,6 +188,7 @@ impl Run<'_> {
         let from = ResumePoint {
             position,
             text: sink.text_marker.exists(),
+            unended,
             ..ResumePoint::default()
         };
         let mut capture = Capture::new(job, self.from, source, &setup, from, screen, &mut sink);
@@ -205,7 +219,7 @@ impl Run<'_> {
                 let end = loaded?;
                 captured?;
                 Slot::of(&setup.source, &job.name)
-                    .advance(&mut capture.into_conn()?, end.resume)?;
+                    .advance_if_it_frees(&mut capture.into_conn()?, end.resume)?;
                 Ok(end)
             }
         }

@@ -6,6 +6,11 @@ use txferry_core::error::BUSY;
 use txferry_core::{Error, ErrorKind, Result, Scope, Stop};
 use txferry_job::{Job, retry_transient};
 
+use txferry_pgschema::{Record, Schema};
+use txferry_pgwire::Conn;
+use txferry_pgwire::sqlstate::UNIQUE_VIOLATION;
+use txferry_stream::setup::{Setup, gone};
+
 use super::Run;
 use super::start::{Start, Started};
 use super::watch::Watch;
@@ -136,7 +141,8 @@ impl Run<'_> {
         if error.kind() != ErrorKind::Failed || is_no_failure {
             return Err(error);
         }
-        if let Some(object) = error.object().filter(|_| !has_triggers)
+        if let Some(object) = error.object()
+            && (!has_triggers || error.code() == Some(UNIQUE_VIOLATION))
             && self.resync_after_ddl(object, rounds).unwrap_or(false)
         {
             tracing::info!("{error}; the source's schema has changed, so {object} is read again");
@@ -146,14 +152,23 @@ impl Run<'_> {
         Err(error)
     }
 
-    /// Without triggers, rows can arrive before the schema change that lets them in. Returns whether
-    /// that may be so, and a resync has been asked for.
+    /// Rows can arrive before the schema change that lets them in: any change, if no triggers send
+    /// it, and otherwise a DROP INDEX CONCURRENTLY. Returns whether that may be so, and a resync has
+    /// been asked for.
     fn resync_after_ddl(&self, object: &str, rounds: &mut Rounds) -> Result<bool> {
         let Job { name, stop, .. } = self.job;
-        let digest = CatalogVersion::read(&mut session::source(self.from, stop)?, name)?.digest;
+        let mut source = session::source(self.from, stop)?;
         let mut target = session::target(self.to, stop)?;
-        let held = store::read(&mut target, name)?.and_then(|stored| stored.setup.catalog);
-        if held.as_ref() == Some(&digest) {
+        let setup = store::read(&mut target, name)?
+            .ok_or_else(|| gone(name))?
+            .setup;
+        let digest = CatalogVersion::read(&mut source, name)?.digest;
+        let has_changed = if setup.installed.triggers {
+            has_lost_a_unique_index(&mut source, &mut target, name, &setup, object)?
+        } else {
+            setup.catalog.as_ref() != Some(&digest)
+        };
+        if !has_changed {
             return Ok(false);
         }
         if rounds.resynced.0 != digest {
@@ -185,4 +200,31 @@ impl Run<'_> {
             tracing::debug!("the target was not told why the replication has stopped: {error}");
         }
     }
+}
+
+/// Whether the target has a unique index on a table that the source no longer enforces.
+fn has_lost_a_unique_index(
+    source: &mut Conn,
+    target: &mut Conn,
+    name: &str,
+    setup: &Setup,
+    table: &str,
+) -> Result<bool> {
+    let schema = Schema::new(
+        store::records(target, name)?,
+        setup.settings(target.version()),
+    );
+    let tables = schema.named(table);
+    let enforced = "select from pg_index where indexrelid::int8 = $1::int8 and indisvalid";
+    for table in tables {
+        let is_its_own =
+            |record: &&Record| record.whole() == Some(table) && record.is_unique_index();
+        for index in schema.records().filter(is_its_own) {
+            let oid = index.id().to_string();
+            if source.query(enforced, &[&oid])?.is_empty() {
+                return Ok(true);
+            }
+        }
+    }
+    Ok(false)
 }

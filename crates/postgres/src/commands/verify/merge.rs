@@ -9,6 +9,7 @@ use txferry_pgwire::{Conn, Row};
 use super::mismatches::Mismatches;
 use super::reference::ReferenceReader;
 use super::relation::ComparedRelation;
+use crate::apply::sandbox::Access;
 use crate::server::both_ends::BothEnds;
 use crate::server::session::End;
 
@@ -54,15 +55,14 @@ impl HashedRow {
 
 /// Declares the cursor of a [`HashCursor`] in the connection's transaction, and returns its first
 /// rows. `rows` is what follows FROM: the relation's hashed rows, with any WHERE clause.
-pub fn declare_cursor(conn: &mut Conn, rows: &str) -> Result<Vec<Row>> {
-    conn.simple(&format!(
-        "declare lines no scroll cursor for
-           select key_hash, row_hash, pg_catalog.count(*) over (partition by key_hash, row_hash),
-                  place, pg_catalog.left(key, 200)
-           from {rows} order by 1, 2;
-         {}",
-        fetch_statement()
-    ))
+pub fn declare_cursor(conn: &mut Conn, access: &Access, rows: &str) -> Result<Vec<Row>> {
+    let query = format!(
+        "select key_hash, row_hash, pg_catalog.count(*) over (partition by key_hash, row_hash),
+                place, pg_catalog.left(key, 200)
+         from {rows} order by 1, 2"
+    );
+    let declare = access.declare("lines", &query);
+    conn.simple(&format!("{declare}; {}", fetch_statement()))
 }
 
 fn fetch_statement() -> String {

@@ -11,6 +11,7 @@ use txferry_pgwire::ident;
 use super::listing;
 use super::relation::ComparedRelation;
 use super::snapshot::SharedSnapshot;
+use crate::apply::sandbox::Scanned;
 use crate::server::both_ends::BothEnds;
 use crate::server::{columns, session};
 use crate::sync::own_schema;
@@ -41,7 +42,7 @@ pub fn relations(
             .target
             .read_catalog(|conn| columns::read(conn, &name))?;
         let (Some(on_source), Some(on_target), Some(from)) =
-            (on_source, on_target, relation.stored_rows())
+            (on_source, on_target, relation.scanned().map(Scanned::from))
         else {
             continue;
         };

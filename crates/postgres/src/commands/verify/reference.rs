@@ -4,10 +4,11 @@
 use std::collections::BTreeSet;
 
 use txferry_core::{Result, Stop};
-use txferry_pgwire::Conn;
+use txferry_pgwire::{Conn, literal};
 
 use super::relation::ComparedRelation;
 use super::snapshot::SharedSnapshot;
+use crate::apply::sandbox::Access;
 use crate::server::array;
 
 /// One worker's access to the reference snapshot of one end.
@@ -16,6 +17,8 @@ pub struct ReferenceReader<'a> {
     snapshot: Option<&'a SharedSnapshot<'a>>,
     /// Opened when the first row is looked for, since most comparisons find no difference.
     conn: Option<Conn>,
+    /// The relation that the connection's transaction has locked.
+    access: Option<Access>,
     stop: Stop,
 }
 
@@ -24,6 +27,7 @@ impl<'a> ReferenceReader<'a> {
         Self {
             snapshot,
             conn: None,
+            access: None,
             stop: stop.clone(),
         }
     }
@@ -45,21 +49,25 @@ impl<'a> ReferenceReader<'a> {
         if places.is_empty() || relation.not_streamed.is_some() {
             return Ok(None);
         }
-        let (Some(snapshot), Some(from)) = (self.snapshot, relation.stored_rows()) else {
+        let (Some(snapshot), Some(_)) = (self.snapshot, relation.scanned()) else {
             return Ok(None);
         };
         let conn = match &mut self.conn {
             Some(conn) => conn,
             unopened => unopened.insert(snapshot.connect(&self.stop)?),
         };
-        if !conn.in_transaction() {
-            snapshot.begin_reading(conn, relation)?;
-        }
-        let place = relation.place();
-        let sql = format!("select {place} from {from} where ctid = any($1::tid[])");
+        let access = match &mut self.access {
+            Some(access) if conn.in_transaction() => access,
+            ended => ended.insert(snapshot.begin_reading(conn, relation)?),
+        };
+        let (place, from) = (relation.place(), &access.scanned);
         let ctids = array::of_texts(places.iter().map(|place| ctid_of(place)));
+        let sql = format!(
+            "select {place} from {from} where ctid = any({}::tid[])",
+            literal(&ctids)
+        );
         let mut unchanged = BTreeSet::new();
-        for row in conn.query(&sql, &[&ctids])? {
+        for row in conn.simple(&access.query(&sql))? {
             unchanged.insert(row.text(0)?.to_owned());
         }
         Ok(Some(unchanged))

@@ -1,5 +1,6 @@
 //! A relation whose rows are compared, and the queries that hash those rows.
 
+use crate::apply::sandbox::{Access, Scanned};
 use crate::server::both_ends::BothEnds;
 use crate::server::generated;
 use crate::server::hashing::HashFunction;
@@ -11,7 +12,7 @@ const MIN_BUCKETS: u64 = 16;
 const MAX_BUCKETS: u64 = 1 << 15;
 
 /// The large objects as a table of `oid` and `content`. The content is hashed a megabyte at a time.
-const LARGE_OBJECTS: &str = "(
+pub const LARGE_OBJECTS: &str = "(
     select ctid, oid, (
         with recursive pieces(place, size, hash) as (
             select -1::int8, 1048576, ''::bytea
@@ -67,24 +68,21 @@ impl ComparedRelation {
         self.sql_name.as_ref().unwrap_or(&self.name)
     }
 
-    /// What follows FROM to read the relation's own rows: with its partitions if it is routed, and
-    /// otherwise without any children. Returns `None` for the large objects.
-    pub fn stored_rows(&self) -> Option<String> {
-        let name = self.sql_name.as_ref()?;
-        if self.is_routed {
-            Some(name.clone())
-        } else {
-            Some(format!("only {name}"))
-        }
+    /// The relation's own rows: with its partitions if it is routed, and otherwise without any
+    /// children. Returns `None` for the large objects.
+    pub fn scanned(&self) -> Option<Scanned<'_>> {
+        Some(Scanned {
+            name: self.sql_name.as_ref()?,
+            with_partitions: self.is_routed,
+        })
     }
 
     /// What follows FROM to read the rows as they are compared.
-    fn compared_rows(&self, end: End) -> String {
-        if let Some(substitutes) = &self.substitutes {
-            return substitutes[end].clone();
+    fn compared_rows<'a>(&'a self, end: End, access: &'a Access) -> &'a str {
+        match &self.substitutes {
+            Some(substitutes) => &substitutes[end],
+            None => &access.scanned,
         }
-        self.stored_rows()
-            .unwrap_or_else(|| LARGE_OBJECTS.to_owned())
     }
 
     /// An SQL expression for where a row lies: its `ctid`, after its partition's OID if the
@@ -106,8 +104,8 @@ impl ComparedRelation {
 
     /// A subquery for each row's `place`, `key`, `key_hash` and `row_hash`. A row without a key is
     /// its own key.
-    pub fn hashed_rows(&self, end: End, hash: HashFunction) -> String {
-        let from = self.compared_rows(end);
+    pub fn hashed_rows(&self, end: End, access: &Access, hash: HashFunction) -> String {
+        let from = self.compared_rows(end, access);
         let place = self.place();
         let row = generated::row_as_text(&self.columns);
         let row_hash = hash.of(&row);
@@ -128,9 +126,13 @@ impl ComparedRelation {
     }
 
     /// A query whose answer is for [`generated::differing`].
-    pub fn generated_sums(&self, end: End) -> String {
+    pub fn generated_sums(&self, end: End, access: &Access) -> String {
         let mut others = self.columns.clone();
         others.retain(|column| !self.generated.contains(column));
-        generated::sums(&self.compared_rows(end), &others, &self.generated)
+        access.query(&generated::sums(
+            self.compared_rows(end, access),
+            &others,
+            &self.generated,
+        ))
     }
 }

@@ -15,6 +15,7 @@ use super::merge::{self, HashCursor, Merged};
 use super::reference::ReferenceReader;
 use super::relation::ComparedRelation;
 use super::snapshot::SharedSnapshot;
+use crate::apply::sandbox::Access;
 use crate::server::both_ends::BothEnds;
 use crate::server::hashing::{HashFunction, at_both_ends};
 use crate::server::session::End;
@@ -92,14 +93,24 @@ impl<'a> RowComparer<'a> {
     fn compare_in_transactions(&mut self, relation: &ComparedRelation) -> Result<Verdict> {
         let snapshots = self.snapshots;
         let hash = self.hash;
-        let sums = at_both_ends(
+        let read = at_both_ends(
             &mut self.conns.source,
             &mut self.conns.target,
             |end, conn| {
-                snapshots[end].begin_reading(conn, relation)?;
-                bucket_sums(conn, relation, end, hash)
+                let access = snapshots[end].begin_reading(conn, relation)?;
+                Ok((bucket_sums(conn, &access, relation, end, hash)?, access))
             },
         )?;
+        let (sums, access) = (
+            BothEnds {
+                source: read.source.0,
+                target: read.target.0,
+            },
+            BothEnds {
+                source: read.source.1,
+                target: read.target.1,
+            },
+        );
         let unequal_buckets: BTreeSet<i64> = sums
             .source
             .symmetric_difference(&sums.target)
@@ -108,11 +119,11 @@ impl<'a> RowComparer<'a> {
         if unequal_buckets.is_empty() {
             return Ok(Verdict::default());
         }
-        let merged = self.merge_buckets(relation, &unequal_buckets)?;
+        let merged = self.merge_buckets(relation, &access, &unequal_buckets)?;
         let has_no_key = relation.key.is_empty() || relation.is_materialized_view;
         let mut differences = merged.mismatches.into_differences(relation);
         if !differences.is_empty() && !relation.generated.is_empty() {
-            differences.extend(self.compare_generated_columns(relation)?);
+            differences.extend(self.compare_generated_columns(relation, &access)?);
         }
         Ok(Verdict {
             differences,
@@ -123,6 +134,7 @@ impl<'a> RowComparer<'a> {
     fn merge_buckets(
         &mut self,
         relation: &ComparedRelation,
+        access: &BothEnds<Access>,
         buckets: &BTreeSet<i64>,
     ) -> Result<Merged> {
         let hash = self.hash;
@@ -132,8 +144,8 @@ impl<'a> RowComparer<'a> {
             &mut self.conns.source,
             &mut self.conns.target,
             |end, conn| {
-                let rows = relation.hashed_rows(end, hash);
-                merge::declare_cursor(conn, &format!("{rows} where {in_buckets}"))
+                let rows = relation.hashed_rows(end, &access[end], hash);
+                merge::declare_cursor(conn, &access[end], &format!("{rows} where {in_buckets}"))
             },
         )?;
         let cursors = BothEnds {
@@ -147,11 +159,15 @@ impl<'a> RowComparer<'a> {
     fn compare_generated_columns(
         &mut self,
         relation: &ComparedRelation,
+        access: &BothEnds<Access>,
     ) -> Result<Vec<Difference>> {
         let sums = at_both_ends(
             &mut self.conns.source,
             &mut self.conns.target,
-            |end, conn| conn.query_one(&relation.generated_sums(end), &[]),
+            |end, conn| {
+                let rows = conn.simple(&relation.generated_sums(end, &access[end]))?;
+                Ok(rows.into_iter().next().unwrap_or_default())
+            },
         )?;
         let mut differences = Vec::new();
         for column in generated::differing(&relation.generated, &sums.source, &sums.target) {
@@ -167,18 +183,19 @@ impl<'a> RowComparer<'a> {
 /// Each bucket that holds rows, with the number of those rows and the sum of their hashes.
 fn bucket_sums(
     conn: &mut Conn,
+    access: &Access,
     relation: &ComparedRelation,
     end: End,
     hash: HashFunction,
 ) -> Result<BTreeSet<(i64, String)>> {
     let bucket = relation.bucket();
-    let rows = relation.hashed_rows(end, hash);
+    let rows = relation.hashed_rows(end, access, hash);
     let sql = format!(
         "select {bucket}, pg_catalog.concat(pg_catalog.count(*), ' ', pg_catalog.sum(row_hash))
          from {rows} group by 1"
     );
     let mut sums = BTreeSet::new();
-    for row in conn.simple(&sql)? {
+    for row in conn.simple(&access.query(&sql))? {
         sums.insert((row.parse(0)?, row.text(1)?.to_owned()));
     }
     Ok(sums)

@@ -4,8 +4,9 @@ use parking_lot::Mutex;
 use txferry_core::{Error, Result, Stop};
 use txferry_pgwire::{Conn, ConnInfo, literal, sqlstate};
 
-use super::relation::ComparedRelation;
-use crate::server::reading::{self, NeededPath};
+use super::relation::{ComparedRelation, LARGE_OBJECTS};
+use crate::apply::sandbox::Access;
+use crate::server::reading;
 use crate::server::session::{self, End};
 
 /// The code of the error for a relation whose rows are no longer those of a snapshot.
@@ -61,22 +62,28 @@ impl<'a> SharedSnapshot<'a> {
     }
 
     /// Starts a transaction under this snapshot, in which the relation is locked and ready to read.
-    pub fn begin_reading(&self, conn: &mut Conn, relation: &ComparedRelation) -> Result<()> {
+    pub fn begin_reading(&self, conn: &mut Conn, relation: &ComparedRelation) -> Result<Access> {
+        let table = relation.scanned();
+        // What is read through a substitute is the target's own table, or an extension's.
+        let may_need_sandbox = self.database.end == End::Target && relation.substitutes.is_none();
+        let runner = match table.filter(|_| may_need_sandbox) {
+            Some(table) => Access::reader(conn, table)?,
+            None => None,
+        };
+        // The transaction makes the sandbox, and is rolled back.
+        let mode = if runner.is_some() { "write" } else { "only" };
         conn.execute(&format!(
-            "begin isolation level repeatable read read only;
+            "begin isolation level repeatable read read {mode};
              set transaction snapshot {};
              set local lock_timeout = '2s'",
             literal(&self.name)
         ))?;
-        let Some(from) = relation.stored_rows() else {
-            return Ok(());
+        let Some(table) = table else {
+            return Ok(Access::direct(LARGE_OBJECTS.to_owned(), String::new()));
         };
-        let needed_path = reading::lock(conn, &from)?;
+        let access = reading::open(conn, table, runner, self.database.users_path)?;
         check_not_rewritten(conn, relation)?;
-        if needed_path == NeededPath::Users {
-            reading::use_path(conn, self.database.users_path)?;
-        }
-        Ok(())
+        Ok(access)
     }
 }
 
@@ -86,10 +93,11 @@ fn check_not_rewritten(conn: &mut Conn, relation: &ComparedRelation) -> Result<(
     let Some(name) = &relation.sql_name else {
         return Ok(());
     };
-    let oid = format!("to_regclass({})", literal(name));
+    // The users' schemas may be on the path by now, so each operator's types match exactly.
+    let oid = format!("to_regclass({}::text)::oid", literal(name));
     let tables = if relation.is_routed {
         format!(
-            "select relid from pg_partition_tree({oid}) where isleaf
+            "select relid::oid from pg_catalog.pg_partition_tree({oid}) where isleaf
              union select oid from pg_class where oid = {oid} and relkind = 'r'"
         )
     } else {
@@ -97,7 +105,7 @@ fn check_not_rewritten(conn: &mut Conn, relation: &ComparedRelation) -> Result<(
     };
     // pg_class is read under the snapshot, while the functions see the present.
     let rows = conn.simple(&format!(
-        "select bool_or(relfilenode is distinct from pg_relation_filenode(id) or oid is null)
+        "select bool_or(relfilenode is distinct from pg_catalog.pg_relation_filenode(id) or oid is null)
          from ({tables}) as tables (id) left join pg_class on oid = id"
     ))?;
     if rows.iter().any(|row| row.opt(0) == Some("t")) {

@@ -24,7 +24,7 @@ use self::comparers::Comparers;
 pub use self::plan::{Comparison, Holdings, RowPlan, holdings};
 pub use self::range_writer::RangeWriter;
 use crate::apply::link::prepare_session;
-use crate::apply::statements;
+use crate::apply::sandbox::{self, Access, Intake};
 use crate::server::session;
 use crate::state::copiers;
 use crate::state::store::Write;
@@ -117,6 +117,16 @@ pub struct Filler<'a> {
 pub struct Lifts {
     pub before: Vec<String>,
     pub after: Vec<String>,
+}
+
+impl Lifts {
+    /// The statements that end the writes: [`Lifts::after`], and the sandbox's removal.
+    pub fn ending(&self, access: &Access) -> impl Iterator<Item = &str> {
+        let may_be_open =
+            access.is_confined() || self.after.iter().any(|sql| sandbox::may_open(sql));
+        let close = may_be_open.then(|| sandbox::CLOSE.as_str());
+        self.after.iter().map(String::as_str).chain(close)
+    }
 }
 
 /// Opens a session of a copy. Its commits do not wait for the disk, since the commit that ends the
@@ -224,9 +234,37 @@ impl Filler<'_> {
         lifts: Lifts,
         stop: &Stop,
     ) -> Result<Filled> {
-        let copy_at = lifts.before.len();
-        let mut opening = lifts.before;
-        opening.push(self.copy_statement(range)?);
+        let outcome = self.copy_in_transaction(rows, reader, conn, range, lifts, stop);
+        // After any other error the connection is closed.
+        let is_usable =
+            (outcome.as_ref().err()).is_none_or(|error| error.kind() == ErrorKind::Failed);
+        if is_usable && !matches!(outcome, Ok(Filled::Done)) {
+            // The source may have failed in the middle of the target's COPY.
+            let _ = conn.finish();
+            conn.execute("rollback")?;
+        }
+        outcome
+    }
+
+    fn copy_in_transaction<R: Rows>(
+        &self,
+        rows: &R,
+        reader: &mut R::Reader,
+        conn: &mut Conn,
+        range: &CopyRange,
+        lifts: Lifts,
+        stop: &Stop,
+    ) -> Result<Filled> {
+        let undefined = || Error::failed("rows came for a table that is not defined");
+        let table = self.schema.table(range.table).ok_or_else(undefined)?;
+        conn.queue("begin", &[])?;
+        for sql in &lifts.before {
+            conn.queue(sql, &[])?;
+        }
+        let access = Access::for_writing(conn, self.schema, range.table)?;
+        let Intake { opening, closing } =
+            access.intake(conn, &access.loaded, table.stored_columns(), range.format())?;
+        let copy_at = opening.len() - 1;
         let mut meter = self.meter.range(range);
         let mut writer = RangeWriter::new(conn, &mut meter, stop, opening);
         if !rows.read(reader, range, &mut |data| {
@@ -236,10 +274,15 @@ impl Filler<'_> {
             return Ok(Filled::TableHasChanged);
         }
         writer.end()?;
-        for sql in &lifts.after {
+        for sql in closing
+            .iter()
+            .map(String::as_str)
+            .chain(lifts.ending(&access))
+        {
             conn.queue(sql, &[])?;
         }
         Write::range(&self.job.name, range.table, range.pages(), range.bytes).queue(conn)?;
+        conn.queue("commit", &[])?;
         let outcomes = conn.finish().inspect_err(|failure| {
             // Only the server's refusal shows that nothing was committed.
             if failure.error.kind() != ErrorKind::Failed {
@@ -263,14 +306,6 @@ impl Filler<'_> {
         let written = ledger.entry(table).or_default();
         written.deleted += more.deleted;
         written.inserted += more.inserted;
-    }
-
-    fn copy_statement(&self, range: &CopyRange) -> Result<String> {
-        let undefined = || Error::failed("rows came for a table that is not defined");
-        let table = self.schema.table(range.table).ok_or_else(undefined)?;
-        let name = self.schema.load_name(range.table).ok_or_else(undefined)?;
-        let columns = table.stored_columns();
-        Ok(statements::copy_in(&name, columns, range.format()))
     }
 
     fn explain(&self, error: Error, table: ObjectId) -> Error {

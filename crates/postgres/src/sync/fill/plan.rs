@@ -11,6 +11,8 @@ use txferry_core::{ObjectId, Result};
 use txferry_pgschema::Schema;
 use txferry_pgwire::Conn;
 
+use crate::apply::sandbox::Scanned;
+use crate::server::reading;
 use crate::state::pages::Pages;
 use crate::state::store::{self, Write};
 use crate::sync::copy_range::CopyRange;
@@ -89,7 +91,7 @@ impl RowPlan {
 }
 
 /// Finds which of these tables have rows. Each must exist, or its routing root. Forgets the copied pages of the
-/// others.
+/// others. `conn` is a session of a copy.
 pub fn holdings(
     conn: &mut Conn,
     name: &str,
@@ -98,13 +100,16 @@ pub fn holdings(
 ) -> Result<Holdings> {
     let mut copied = store::ranges(conn, name)?;
     let mut holdings = Holdings::new();
+    let users_path = conn.query_one("select current_setting('txferry.users_path')", &[])?;
     for table in tables {
-        let from = schema.scan_name(table).unwrap_or_default();
+        let sql_name = schema.load_name(table).unwrap_or_default();
+        let scanned = Scanned {
+            name: &sql_name,
+            with_partitions: schema.routing_root(table).is_some(),
+        };
+        let any_row = |from: &str| format!("select from {from} limit 1");
         let pages = copied.remove(&table).unwrap_or_default();
-        if !conn
-            .query(&format!("select from {from} limit 1"), &[])?
-            .is_empty()
-        {
+        if !reading::query(conn, scanned, users_path.text(0)?, any_row)?.is_empty() {
             holdings.insert(table, pages);
         } else if !pages.is_empty() {
             Write::forget_ranges(name, table).run(conn)?;

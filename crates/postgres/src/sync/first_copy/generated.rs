@@ -6,8 +6,8 @@ use txferry_core::{ObjectId, Result};
 use txferry_pgschema::Table;
 use txferry_pgwire::Conn;
 
-use crate::server::reading::{self, NeededPath};
-use crate::server::{generated, session};
+use crate::apply::sandbox::Scanned;
+use crate::server::{generated, reading, session};
 use crate::sync::fill::{Filler, Rows};
 
 impl Filler<'_> {
@@ -47,17 +47,17 @@ impl Filler<'_> {
         table: &Table,
     ) -> Result<()> {
         let columns = generated::columns(table);
-        let from = format!("only {}", self.schema.sql_name(id).unwrap_or_default());
-        let query = generated::sums(&from, &[], &columns);
-        let Some(on_source) = rows.ask(reader, table, &query)? else {
+        let name = self.schema.sql_name(id).unwrap_or_default();
+        let scanned = Scanned {
+            name: &name,
+            with_partitions: false,
+        };
+        let query = |from: &str| generated::sums(from, &[], &columns);
+        let Some(on_source) = rows.ask(reader, table, &query(&scanned.from()))? else {
             return Ok(());
         };
-        conn.execute("begin")?;
-        if reading::lock(conn, &from)? == NeededPath::Users {
-            reading::use_path(conn, &self.setup.search_path)?;
-        }
-        let on_target = conn.query_one(&query, &[])?;
-        conn.execute("rollback")?;
+        let on_target = reading::query(conn, scanned, &self.setup.search_path, query)?;
+        let on_target = on_target.into_iter().next().unwrap_or_default();
         for column in generated::differing(&columns, &on_source, &on_target) {
             tracing::warn!(
                 "{}: {}",

@@ -21,9 +21,10 @@ use txferry_stream::setup::{Setup, gone};
 use txferry_stream::target::Progress;
 
 pub use self::undo::{Remains, abandon, undo};
+use crate::apply::sandbox;
 use crate::state::scheduled_jobs;
 use crate::state::store::{self, Stored, Write, commit_durably};
-use crate::sync::ddl::{self, Cleared, STATEMENTS_PER_TRANSACTION};
+use crate::sync::ddl::{self, Cleared};
 use crate::sync::fill::{self, Filler, Holdings, Ledger, Rows, Stage};
 use crate::sync::meter::Meter;
 use crate::sync::views;
@@ -182,7 +183,7 @@ impl FirstCopyLoad<'_> {
 
     fn run_phase(&self, conn: &mut Conn, phase: CopyPhase, statements: &[Ddl]) -> Result<()> {
         self.meter.enter(phase, statements.len() as u64);
-        for chunk in statements.chunks(STATEMENTS_PER_TRANSACTION) {
+        for chunk in ddl::transactions(statements) {
             ddl::run(conn, chunk)?;
             self.meter.advance(chunk.len() as u64);
         }
@@ -212,15 +213,15 @@ impl FirstCopyLoad<'_> {
             }
             states.objects.insert(*table, State::Wanted);
             cleared.completion.leave_empty(*table);
-            let sql_name = self.schema.sql_name(*table).unwrap_or_default();
             // An extension's script has made its foreign keys already, and those forbid TRUNCATE.
             let sql = if self.schema.get(*table).is_some_and(Record::is_member) {
-                format!("delete from only {sql_name}")
+                self.schema.delete_rows(*table)
             } else {
-                format!("truncate only {sql_name}")
+                self.schema.truncate(&[*table])
             };
             Write::forget_ranges(&self.job.name, *table).queue(conn)?;
-            conn.queue(&sql, &[])?;
+            conn.queue(&sql.unwrap_or_default(), &[])?;
+            conn.queue(&sandbox::CLOSE, &[])?;
             conn.finish()?;
         }
         Ok(())

@@ -12,6 +12,7 @@ use txferry_pgschema::install::PORTABLE_ENCODING;
 use txferry_pgwire::{Conn, Row};
 
 use super::places::{Place, PlaceSorter, SortedPlaces};
+use crate::apply::sandbox::Access;
 use crate::server::array;
 use crate::server::both_ends::BothEnds;
 use crate::server::hashing::{HashFunction, at_both_ends};
@@ -26,9 +27,10 @@ const FETCH: &str = "fetch 10000 from lines";
 const LINE_BYTES: usize = 64;
 
 /// The rows that are compared.
-pub struct Lines {
+pub struct Lines<'a> {
     /// Each end's query for its rows' `tableoid`, `ctid` and text.
     pub queries: BothEnds<String>,
+    pub access: BothEnds<&'a Access>,
     /// An estimate of the table's size.
     pub bytes: u64,
 }
@@ -38,7 +40,7 @@ pub struct Difference {
     pub only_on_target: SortedPlaces,
 }
 
-impl Lines {
+impl Lines<'_> {
     /// Returns `None` if the two ends have the same rows. `count_bytes` hears of what they send.
     pub fn compare(
         &self,
@@ -65,7 +67,7 @@ impl Lines {
                 lines(end)
             );
             let sum = |row: &Row| Ok((row.parse::<i64>(0)?, row.text(1)?.to_owned()));
-            conn.simple(&sql)?
+            conn.simple(&self.access[end].query(&sql))?
                 .iter()
                 .map(sum)
                 .collect::<Result<BTreeSet<_>>>()
@@ -81,14 +83,14 @@ impl Lines {
         let unequal = array::of_numbers(&unequal);
         let bytes = format!("pg_catalog.convert_to(line, ({PORTABLE_ENCODING})::pg_catalog.name)");
         let first_rows = at_both_ends(source, target, |end, conn| {
-            conn.simple(&format!(
-                "declare lines no scroll cursor for
-                   select pg_catalog.substr(pg_catalog.sha256({bytes}), 1, 16), rel, place
-                   from {} where {hash} >> {shift} = any ('{unequal}'::pg_catalog.int8[])
-                   order by 1;
-                 {FETCH}",
+            let query = format!(
+                "select pg_catalog.substr(pg_catalog.sha256({bytes}), 1, 16), rel, place
+                 from {} where {hash} >> {shift} = any ('{unequal}'::pg_catalog.int8[])
+                 order by 1",
                 lines(end)
-            ))
+            );
+            let declare = self.access[end].declare("lines", &query);
+            conn.simple(&format!("{declare}; {FETCH}"))
         })?;
         let on_source = Listing::new(source, first_rows.source);
         let on_target = Listing::new(target, first_rows.target);

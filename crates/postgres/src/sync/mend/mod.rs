@@ -16,10 +16,9 @@ use self::compare::{Difference, Lines};
 use self::own_columns::OwnColumns;
 pub use self::places::FOLDER as SORT_FOLDER;
 use self::places::Places;
-use crate::apply::statements;
+use crate::apply::sandbox::{Access, Intake};
 use crate::server::both_ends::BothEnds;
-use crate::server::reading::{self, NeededPath};
-use crate::server::{columns, generated};
+use crate::server::{columns, generated, reading};
 use crate::sync::fill::{Comparison, Filled, Filler, Lifts, RangeWriter, Written};
 use crate::sync::meter::RangeMeter;
 use crate::sync::snapshot::{self, LockedTable, SlotSnapshot};
@@ -36,8 +35,7 @@ struct Locked {
     table: Table,
     /// The source's tables that hold the rows, with their columns in the order of `table`'s.
     on_source: Vec<LockedTable>,
-    /// What follows FROM on the target.
-    scan_name: String,
+    on_target: Access,
     load_name: String,
 }
 
@@ -81,7 +79,7 @@ impl Mend<'_> {
                 target.execute(sql)?;
             }
             written = self.write(source, target, &locked, difference, &mut meter)?;
-            for sql in &lifts.after {
+            for sql in lifts.ending(&locked.on_target) {
                 target.execute(sql)?;
             }
             self.filler.note_written(whole.table, written);
@@ -98,17 +96,14 @@ impl Mend<'_> {
     fn lock(&self, source: &mut Conn, target: &mut Conn) -> Result<Option<Locked>> {
         let schema = self.filler.schema;
         let id = self.comparison.whole.table;
-        let (Some(table), Some(scan_name), Some(load_name)) =
-            (schema.table(id), schema.scan_name(id), schema.load_name(id))
-        else {
+        let (Some(table), Some(load_name)) = (schema.table(id), schema.load_name(id)) else {
             return Err(Error::failed(
                 "a table that is not defined was to be compared",
             ));
         };
         // The source's lock comes last, so that a wait on the target holds up no DDL there.
-        target.execute(&format!(
-            "begin isolation level repeatable read; lock table {scan_name} in row exclusive mode"
-        ))?;
+        target.execute("begin isolation level repeatable read")?;
+        let on_target = Access::for_writing(target, schema, id)?;
         self.snapshot.begin(source)?;
         let mut on_source = Vec::new();
         for mut receiver in schema
@@ -128,7 +123,7 @@ impl Mend<'_> {
         Ok(Some(Locked {
             table,
             on_source,
-            scan_name,
+            on_target,
             load_name,
         }))
     }
@@ -142,13 +137,8 @@ impl Mend<'_> {
         meter: &mut RangeMeter,
     ) -> Result<Option<Difference>> {
         // Both ends must print values alike, but the target's writes need the loader's settings.
-        target.execute(
-            "savepoint comparing;
-             set local search_path = pg_catalog, pg_temp; set local TimeZone = 'UTC'",
-        )?;
-        if reading::lock(target, &locked.scan_name)? == NeededPath::Users {
-            reading::use_path(target, &self.filler.setup.search_path)?;
-        }
+        target.execute("savepoint comparing; set local TimeZone = 'UTC'")?;
+        reading::choose_path(target, &locked.on_target, &self.filler.setup.search_path)?;
         let names = locked.table.stored_columns().map(|column| &column.name);
         let lines = Lines {
             queries: BothEnds {
@@ -156,8 +146,12 @@ impl Mend<'_> {
                 target: format!(
                     "select tableoid, ctid, {} from {}",
                     generated::row_as_text(names),
-                    locked.scan_name
+                    locked.on_target.scanned
                 ),
+            },
+            access: BothEnds {
+                source: &Access::direct(String::new(), String::new()),
+                target: &locked.on_target,
             },
             bytes: self.comparison.whole.bytes,
         };
@@ -208,21 +202,22 @@ impl Mend<'_> {
         difference: Difference,
         meter: &mut RangeMeter,
     ) -> Result<Written> {
-        let own_columns = OwnColumns::prepare(target, &locked.table, &locked.load_name)?;
+        let own_columns =
+            OwnColumns::prepare(target, &locked.on_target, &locked.table, &locked.load_name)?;
         let mut written = Written::default();
         for places in difference.only_on_target {
             written.deleted += delete(target, locked, own_columns.as_ref(), &places?)?;
         }
-        let into = match own_columns {
-            Some(_) => own_columns::INCOMING,
-            None => &locked.load_name,
+        let into = match &own_columns {
+            Some(own_columns) => &own_columns.incoming,
+            None => &locked.on_target.loaded,
         };
         source.execute("set local enable_seqscan = off")?;
         for places in difference.only_on_source {
             written.inserted += self.insert(source, target, locked, into, &places?, meter)?;
         }
         if let Some(own_columns) = own_columns {
-            own_columns.insert_incoming(target)?;
+            own_columns.insert_incoming(target, &locked.on_target)?;
         }
         Ok(written)
     }
@@ -240,18 +235,22 @@ impl Mend<'_> {
         let from = tables.find(|table| table.oid == places.table);
         let from = from.ok_or_else(|| Error::failed("the source named a row of another table"))?;
         let format = self.comparison.whole.format();
-        let copy_in = statements::copy_in(into, locked.table.stored_columns(), format);
+        let columns = locked.table.stored_columns();
+        let Intake { opening, closing } = locked.on_target.intake(target, into, columns, format)?;
+        let copy_at = opening.len() - 1;
         let copy_out = format!(
             "copy ({} where {}) to stdout (format {format})",
             from.query(),
             places.condition()
         );
-        let mut writer = RangeWriter::new(target, meter, self.stop, vec![copy_in]);
+        let mut writer = RangeWriter::new(target, meter, self.stop, opening);
         let read = source.copy_out(&copy_out, |row| writer.write(row, 0));
         // The target's COPY must end in any case, and its transaction is rolled back after an error.
         let ended = writer.end().and_then(|()| Ok(target.finish()?));
         read?;
-        places.expect_all(ended?.iter().map(|outcome| outcome.count).sum())
+        let copied = ended?.get(copy_at).map_or(0, |outcome| outcome.count);
+        target.execute(&closing.join("; "))?;
+        places.expect_all(copied)
     }
 }
 
@@ -262,8 +261,8 @@ fn delete(
     places: &Places,
 ) -> Result<u64> {
     let delete = format!(
-        "delete from {} where tableoid = {} and {}",
-        locked.scan_name,
+        "delete from {} where tableoid = '{}' and {}",
+        locked.on_target.scanned,
         places.table,
         places.condition()
     );
@@ -271,8 +270,8 @@ fn delete(
         Some(own_columns) => own_columns.remembering(&delete),
         None => delete,
     };
-    target.queue("set local enable_seqscan = off", &[])?;
-    target.queue(&sql, &[])?;
-    target.queue("set local enable_seqscan = on", &[])?;
-    places.expect_all(target.finish()?.iter().map(|outcome| outcome.count).sum())
+    target.execute("set local enable_seqscan = off")?;
+    let deleted = locked.on_target.write(target, &sql)?;
+    target.execute("set local enable_seqscan = on")?;
+    places.expect_all(deleted)
 }
