@@ -102,3 +102,25 @@ fn every_listed_error_is_in_the_source() {
         .collect();
     assert!(missing.is_empty(), "no message says {missing:?}");
 }
+
+/// Such a name is that of a file or folder of tests, and the start of a test's name there.
+#[test]
+fn every_test_that_the_guarantees_name_exists() {
+    let code = include_str!("../../docs/guarantees.md").split('`').skip(1);
+    let names = Vec::from_iter(code.step_by(2).filter_map(|name| name.rsplit_once("::")));
+    assert!(names.len() > 40);
+    for (module, test) in names.into_iter().filter(|(_, test)| !test.is_empty()) {
+        let path = match module.strip_prefix("hive::") {
+            Some(module) => format!("{}/tests/hive/{module}", env!("CARGO_MANIFEST_DIR")),
+            None => format!("{}/tests/postgres/{module}", env!("CARGO_MANIFEST_DIR")),
+        };
+        let mut sources = Vec::from_iter(fs::read_to_string(format!("{path}.rs")));
+        if sources.is_empty() {
+            read_sources(Path::new(&path), &mut sources);
+        }
+        let exists = sources
+            .iter()
+            .any(|text| text.contains(&format!("fn {test}")));
+        assert!(exists, "there is no test {module}::{test}");
+    }
+}

@@ -191,3 +191,21 @@ fn a_prepared_transaction_that_holds_a_twin_does_not_block_the_load() {
     trial.source.sql("commit prepared 'p'");
     trial.settle(&mut runner);
 }
+
+#[test]
+fn a_rewrite_with_a_giant_value_has_its_table_read_again() {
+    let trial = Trial::new(
+        "create table t (id int primary key, n int, body text);
+         create table child (t int references t);
+         insert into t values (1, 1, 'small'), (2, 2, repeat('x', 65000000)), (3, 3, '');
+         insert into child values (1), (3)",
+    );
+    trial.ferry.catch_up();
+    let sent_before = trial.source_cluster.wal_bytes();
+    trial.source.sql("alter table t alter n type bigint");
+    assert!(trial.source_cluster.wal_bytes() - sent_before < 20_000_000);
+    trial.ferry.catch_up().names("too large");
+    let rows = "select id, n, md5(body) from t order by id";
+    assert_eq!(trial.source.sql(rows), trial.target.sql(rows));
+    trial.ferry.succeeds("verify", &[]);
+}

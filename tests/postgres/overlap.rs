@@ -130,3 +130,49 @@ fn a_parent_may_be_altered_while_a_detach_is_pending() {
     );
     trial.carry();
 }
+
+#[test]
+fn a_dump_brings_what_no_trigger_could_record() {
+    let trial = Trial::new(
+        "create type state as enum ('new', 'done');
+         create table t (id int primary key, s state);
+         create table child (t int references t);
+         create function total() returns bigint begin atomic select count(*) from child; end;
+         insert into t values (0, 'done'); insert into child values (0)",
+    );
+    let carry = || {
+        for verb in ["dump", "load"] {
+            trial.ferry.succeeds(verb, &[]);
+        }
+        trial.assert_equal();
+    };
+    carry();
+    let mut other = trial.source.session();
+    for (held, ddl) in [
+        (
+            "insert into t values (1, 'done')",
+            "alter type state rename value 'done' to 'closed'",
+        ),
+        ("lock table child", "alter function total rename to counted"),
+    ] {
+        other.sql(&format!("begin; {held}"));
+        trial.source.sql(ddl);
+        other.sql("commit; insert into child values (1)");
+        carry();
+    }
+    trial.source.sql("update t set s = 'new'");
+    carry();
+}
+
+/// The report names only the table, whose columns and key are as before.
+#[test]
+fn a_command_that_a_trigger_failed_on_arrives_whatever_it_changed() {
+    let trial =
+        Trial::started("create table t (id int primary key, n int); insert into t values (1)");
+    trial.source.sql(
+        "create or replace function txferry.send_changes(drops jsonb, records jsonb[], reloads oid[])
+           returns void language plpgsql as $$ begin if records <> '{}' then raise 'broken'; end if; end $$;
+         alter table t alter n set default 7, add check (n > 0), add unique (n)",
+    );
+    trial.carry().names("read again");
+}

@@ -85,7 +85,7 @@ fn a_function_that_another_role_adds_in_an_upgrade_goes_to_the_installer() {
     trial.source.sql(
         "create role successor superuser login;
          update txferry.installed set digest = 'older';
-         drop function txferry.copy_fields",
+         drop function txferry.copy_line",
     );
     let successor = trial.source.as_role("successor");
     trial

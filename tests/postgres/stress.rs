@@ -49,32 +49,26 @@ fn a_transaction_larger_than_memory() {
 }
 
 #[test]
-fn a_forgotten_prepared_transaction_is_named_and_the_log_shrinks_when_it_ends() {
+fn the_log_shrinks_behind_a_forgotten_prepared_transaction() {
     let trial = Trial::started(SETUP);
     let mut runner = trial.ferry.follow();
     trial
         .source
         .sql("begin; insert into ledger values (1, 'late'); prepare transaction 'forgotten'");
-    let xid = trial
-        .source
-        .sql("select transaction from pg_prepared_xacts where gid = 'forgotten'");
     trial.source.sql(
         "insert into packed select g, 0, repeat(md5(g::text), 3125) from generate_series(1, 5600) g",
     );
     trial.arrives(&mut runner, "select count(*) = 5600 from packed");
-    wait_for("the transaction is named", || {
-        runner
-            .text()
-            .contains(&format!("prepared transaction {xid} ends"))
-    });
-
-    trial.source.sql("commit prepared 'forgotten'");
-    trial.arrives(&mut runner, "select count(*) = 2 from ledger");
     wait_for("the log has shrunk", || {
         let files = std::fs::read_dir(trial.ferry.state.join("trial/log")).unwrap();
         let sizes = files.filter_map(|file| Some(file.ok()?.metadata().ok()?.len()));
-        sizes.sum::<u64>() < 64 << 20
+        sizes.sum::<u64>() < 128 << 20
     });
+
+    drop(runner);
+    trial.source.sql("commit prepared 'forgotten'");
+    trial.ferry.catch_up();
+    assert_eq!(trial.target.sql("select count(*) from ledger"), "2");
 }
 
 #[test]

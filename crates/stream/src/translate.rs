@@ -49,6 +49,8 @@ pub struct Translator {
     pub screen: Option<Screen>,
     /// The replication's name.
     pub replication: String,
+    /// If set, it gathers the objects that the source's triggers could not record.
+    pub unrecorded: Option<BTreeSet<ObjectId>>,
     notes_table: Option<u32>,
     own_tables: HashSet<u32>,
     /// The prepared transactions that hold nothing. Some of them may have ended.
@@ -430,6 +432,9 @@ impl Translator {
                 // A trigger that has failed may not have sent the end of its span.
                 if stops_load {
                     self.set_span(None)?;
+                }
+                if let Some(unrecorded) = &mut self.unrecorded {
+                    unrecorded.extend(&objects);
                 }
                 self.put(
                     subxid,

@@ -185,9 +185,22 @@ fn a_copy_that_has_given_up_its_slot_does_not_take_anothers_and_can_be_dropped()
     let other = trial.ferry.with(|ferry| ferry.state.push("other"));
     other.succeeds("dump", &[]);
     trial.refuses(&trial.ferry, "run", "already has a replication");
-    trial.ferry.succeeds("drop", &["--yes"]);
+    let with_both_ends = trial.ferry.call("drop", &["--yes"]);
+    with_both_ends.names("another target or dump").exits_with(1);
+    let mut drop_target = txferry_test_support::txferry();
+    drop_target.env("HOME", trial.ferry.folder());
+    drop_target.args([
+        "drop",
+        "--yes",
+        "--name",
+        "trial",
+        "--to",
+        &trial.target.url,
+    ]);
+    txferry_test_support::run(&mut drop_target, "").succeeded();
     assert!(trial.target.holds("select to_regclass('t') is null"));
     assert_eq!(trial.target.installed(), "");
+    other.succeeds("dump", &[]);
 }
 
 #[test]

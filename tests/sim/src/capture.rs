@@ -102,6 +102,9 @@ impl Capture {
             current_at: self.events.current_at,
         })?;
         self.events.block.clear();
+        if self.events.is_between_transactions() {
+            self.feed.relog_prepared()?;
+        }
         Ok(())
     }
 }

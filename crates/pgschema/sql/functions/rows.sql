@@ -68,7 +68,8 @@ begin
   return rows;
 end $$;
 
--- Sends a cursor's lines as the table's rows, in messages of about a megabyte, and closes it.
+-- Sends a cursor's lines as the table's rows, in messages of about a megabyte, and closes it. A null
+-- stands for a row that is too large.
 create or replace function txferry.send_cursor(rel oid, rows refcursor) returns void
 language plpgsql {{ set_clauses(VALUE_SETTINGS) }} as $$
 declare
@@ -79,6 +80,9 @@ begin
   perform txferry.note(jsonb_build_object('rows_begin', jsonb_build_object('table', rel::int8)));
   loop
     fetch rows into line;
+    if line is null and found then
+      raise program_limit_exceeded;
+    end if;
     if bytes > 0 and (line is null or bytes + octet_length(line) > 1000000) then
       perform pg_logical_emit_message(true, 'txferry',
         convert_to(array_to_string(lines, E'\n') || E'\n', {{ portable_encoding }}));
@@ -93,14 +97,17 @@ begin
   perform txferry.note(jsonb_build_object('rows_end', jsonb_build_object('table', rel::int8)));
 end $$;
 
--- A list of SQL expressions that print the columns of a row `t` of the table as COPY does.
--- Generated columns are left out.
-create or replace function txferry.copy_fields(rel oid) returns text
+-- An SQL expression that prints a row `t` of the table as COPY does, without its generated columns.
+--
+-- Printing takes about six times a row's size in memory, so it gives null for one of over 64 MB.
+-- That is told without reading the values, and only text and bytea tell their uncompressed size.
+create or replace function txferry.copy_line(rel oid) returns text
 language plpgsql as $$
 declare
   shape oid := rel;
   twin text := format('txferry.twin_%s', pg_backend_pid());
   fields text;
+  size text;
 begin
   -- An old snapshot may not show the table's columns as they are now, but it shows those of a copy.
   if txferry.has_old_snapshot() then
@@ -115,33 +122,41 @@ begin
       else format($f$replace(replace(replace(replace(%s,
         E'\\', E'\\\\'), E'\n', E'\\n'), E'\r', E'\\r'), E'\t', E'\\t')$f$, printed)
     end),
-    ', ' order by attnum)
-  into fields
+    ', ' order by attnum),
+    string_agg(format(' + coalesce(%s(t.%I), 0)',
+      case when atttypid in (17, 25, 1043) then 'octet_length' else 'pg_column_size' end, attname), '')
+      filter (where attlen = -1)
+  into fields, size
   from pg_attribute, format($f$format('%%s', t.%I) collate "C"$f$, attname) printed
   where attrelid = shape and attnum > 0 and not attisdropped and attgenerated = '';
   if shape <> rel then
     perform txferry.run(format('drop table %s', twin));
   end if;
-  return fields;
+  return format(
+    $f$case when 0::int8 %s <= 64000000 then array_to_string(array[%s]::text[], E'\t') end$f$,
+    size, fields);
 end $$;
 
 -- Sends all of a table's rows in COPY's text format. Row security that is forced on the table's
--- owner is lifted meanwhile.
+-- owner is lifted meanwhile. If a row is too large, none is sent, and the table is read again.
 create or replace function txferry.send_rows(rel oid) returns void
 language plpgsql as $$
 declare
   forced boolean := row_security_active(rel)
     and (select bool_or(relforcerowsecurity) from pg_class where oid = rel);
-  fields text := txferry.copy_fields(rel);
+  line text := txferry.copy_line(rel);
 begin
   if forced then
     perform txferry.run(format('alter table only %s no force row level security', rel::regclass));
   end if;
-  perform txferry.send_cursor(rel, txferry.open_rows(rel, format(
-    $f$select array_to_string(array[%s]::text[], E'\t') from only %s t$f$, fields, rel::regclass)));
+  perform txferry.send_cursor(rel,
+    txferry.open_rows(rel, format('select %s from only %s t', line, rel::regclass)));
   if forced then
     perform txferry.run(format('alter table only %s force row level security', rel::regclass));
   end if;
+exception when program_limit_exceeded then
+  perform txferry.report_objects(
+    format('a row of %s is too large to send with a statement', rel::regclass), array[rel::int8]);
 end $$;
 
 -- A digest of a materialized view's rows, with which the target compares its own refresh.

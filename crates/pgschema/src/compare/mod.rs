@@ -11,6 +11,8 @@ use txferry_core::ObjectPath;
 
 pub(crate) use self::pairs::are_same_text;
 use self::text::{Word, are_alike, essence, excerpt};
+use txferry_core::ObjectId;
+
 use crate::record::Def;
 use crate::{Record, Roles, Schema, Settings, render};
 
@@ -59,6 +61,11 @@ impl Schema {
 
     /// Each object that `target` lacks, has too many or has otherwise, by name, with what differs.
     pub fn differences(&self, target: &Schema) -> Vec<(String, String)> {
+        self.differing(target).into_iter().map(|it| it.1).collect()
+    }
+
+    /// Each difference, with the id of its object in the schema that has it.
+    fn differing(&self, target: &Schema) -> Vec<(ObjectId, (String, String))> {
         let (source, target) = self.for_comparing(target);
         let comparison = Comparison::of(&source, &target);
         let mut theirs = target.described();
@@ -67,13 +74,13 @@ impl Schema {
             found.extend(
                 comparison
                     .difference(&ours, theirs.remove(&key))
-                    .map(|detail| (ours.name, detail)),
+                    .map(|detail| (ours.record.id, (ours.name, detail))),
             );
         }
         let extra = theirs
             .into_values()
             .filter(|object| !comparison.is_left_to_script(object));
-        found.extend(extra.map(|object| (object.name, EXTRA.to_owned())));
+        found.extend(extra.map(|object| (object.record.id, (object.name, EXTRA.to_owned()))));
         found
     }
 
@@ -111,18 +118,18 @@ impl Schema {
 
     /// How the source's present records differ from those that a target holds, which only a missed
     /// change explains.
-    pub fn unrecorded(&self, held: &Schema) -> Vec<(String, String)> {
+    pub fn unrecorded(&self, held: &Schema) -> BTreeMap<ObjectId, (String, String)> {
         // Most members of an extension have a record only at times.
         let comparable = |schema: &Schema, other: &Schema| {
             let counts = |record: &&Record| {
                 !record.is_member() || record.keyword == "TABLE" || other.get(record.id).is_some()
             };
-            Schema::new(
-                schema.records().filter(counts).cloned(),
-                (*schema.settings).clone(),
-            )
+            // Both have the source's names for roles.
+            let mut settings = (*schema.settings).clone();
+            settings.roles.map.clear();
+            Schema::new(schema.records().filter(counts).cloned(), settings)
         };
-        comparable(self, held).differences(&comparable(held, self))
+        BTreeMap::from_iter(comparable(self, held).differing(&comparable(held, self)))
     }
 
     /// Each extension's version, by its name.

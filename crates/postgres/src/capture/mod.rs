@@ -54,7 +54,8 @@ pub struct ResumePoint {
     /// The streamed and the prepared transactions whose end is not logged.
     #[serde(rename = "unsettled")]
     pub unended: BTreeSet<SourceTxnId>,
-    /// The tables that the last table sync could not read.
+    /// The objects that await a table sync: the last one could not read them, or no trigger has
+    /// recorded their changes.
     pub missed: BTreeSet<ObjectId>,
     /// The last transaction that the source has sent, if that is known.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -131,6 +132,11 @@ impl<'a> Capture<'a> {
         self.follows = true;
     }
 
+    /// For a capture whose loader cannot ask the source for what the triggers have not recorded.
+    pub fn gather_unrecorded(&mut self) {
+        self.out.events.unrecorded.get_or_insert_default();
+    }
+
     /// The next run starts with this table sync.
     pub fn request_sync(&mut self, request: SyncRequest) {
         self.sync_request = Some(request);
@@ -142,7 +148,10 @@ impl<'a> Capture<'a> {
             position: events.position,
             text: events.needs_text,
             unended: &events.unended | &events.prepared,
-            missed: self.missed.clone(),
+            missed: (self.missed.iter())
+                .chain(events.unrecorded.iter().flatten())
+                .copied()
+                .collect(),
             last_end: Some(events.last_end).filter(|end| *end != Landmark::default()),
         }
     }

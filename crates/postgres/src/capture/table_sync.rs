@@ -1,5 +1,5 @@
-//! Adds whole tables to a dump: for a wider policy, and for tables that changed under its first
-//! copy.
+//! Adds whole tables to a dump: for a wider policy, for tables that changed under its first copy,
+//! and for changes that no trigger has recorded.
 //!
 //! The rows come from a snapshot, and enter the dump as one transaction at exactly that snapshot's
 //! position. Until then the loader leaves such a table alone, so every change of it arrives once:
@@ -40,6 +40,8 @@ impl Capture<'_> {
         let Some(mut request) = self.sync_request.clone() else {
             return Ok(());
         };
+        // The request has these, and the snapshot waits for the transactions that told of them.
+        self.out.events.unrecorded = Some(BTreeSet::new());
         let snapshot = bootstrap::published_snapshot(self.job, self.info, conn, None, &self.setup)?;
         match self.read_slices(conn, snapshot.position, Pace::Backlog, Reach::InSlices)? {
             Slices::Read => {}
@@ -55,6 +57,9 @@ impl Capture<'_> {
                 ));
             }
         }
+        request
+            .tables
+            .extend(self.out.events.unrecorded.iter().flatten());
         if let Some(catalog) = &snapshot.catalog {
             let earlier = request.catalog.take().unwrap_or_default();
             let is_new =
@@ -106,7 +111,7 @@ fn write_sync(
     // No DDL has told the loader that these tables' rows are to be replaced.
     let has_rows = |id: &&ObjectId| schema.table(**id).is_some_and(|table| table.logged);
     let objects: Vec<ObjectId> = request.tables.iter().filter(has_rows).copied().collect();
-    if snapshot.catalog.is_some() && !objects.is_empty() {
+    if !objects.is_empty() {
         let trouble = Unsupported {
             message: "the source's schema has changed".to_owned(),
             stops_load: true,

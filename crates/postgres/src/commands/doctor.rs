@@ -248,6 +248,8 @@ struct DatabaseProperties {
     owner: String,
     privileges: String,
     can_prepare: bool,
+    /// Whether an ordinary role other than txferry's owns anything there.
+    has_users_objects: bool,
     version: u32,
 }
 
@@ -260,7 +262,10 @@ impl DatabaseProperties {
                              to_jsonb(d) ->> 'daticulocale', to_jsonb(d) ->> 'datlocale'),
                    pg_get_userbyid(datdba),
                    coalesce(datacl::text, 'the default'),
-                   current_setting('max_prepared_transactions')::int > 0
+                   current_setting('max_prepared_transactions')::int > 0,
+                   exists (select from pg_shdepend join pg_roles r on r.oid = refobjid
+                           where dbid = d.oid and deptype = 'o' and not rolsuper
+                             and rolname <> current_user)
             from pg_database d where datname = current_database()";
         let row = conn.query_one(sql, &[])?;
         Ok(Self {
@@ -269,6 +274,7 @@ impl DatabaseProperties {
             owner: row.text(2)?.to_owned(),
             privileges: row.text(3)?.to_owned(),
             can_prepare: row.bool(4)?,
+            has_users_objects: row.bool(5)?,
             version: conn.version(),
         })
     }
@@ -309,6 +315,12 @@ fn database_differences(
         let what = "list of privileges";
         let remedy = "repeat GRANT and REVOKE … ON DATABASE on the target";
         compare(what, &source.privileges, &target.privileges, remedy);
+    }
+    if roles.no_owner && source.has_users_objects {
+        findings.push(warning(
+            "with --no-owner, the functions and checks of the source's users run with the rights of txferry's role on the target",
+            "trust those users with that role, or use --map-role to a role without rights",
+        ));
     }
     if source.can_prepare && !target.can_prepare {
         findings.push(note(

@@ -230,8 +230,7 @@ fn expect_whole(model: &Model) -> Result<()> {
         return Ok(());
     };
     let table = model.name(table);
-    let message =
-        format!("the dump is loaded, but it does not hold the rows of {table}, which is empty");
+    let message = format!("the dump is loaded, but it does not hold all the rows of {table}");
     Err(Error::failed(message).with_help(
         "dump and load again; if that does not bring them, make a new dump and load it into an \
          empty database",

@@ -3,6 +3,8 @@
 use txferry_core::{Error, Result, Scope};
 use txferry_stream::setup::Setup;
 
+use crate::sync::bootstrap::describe;
+
 /// `--lock-policy` and `--unlock-policy`. Both together change a policy and lock it again.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct PolicyLock {
@@ -35,15 +37,6 @@ impl PolicyLock {
     pub fn applied_to(self, was_locked: bool) -> bool {
         self.locks || (was_locked && !self.unlocks)
     }
-}
-
-/// A scope in words.
-pub fn describe(scope: &Scope) -> String {
-    let mut words = scope.label();
-    for policy in &scope.exclude {
-        words += &format!(" without {policy}");
-    }
-    words
 }
 
 /// The policy that a command without any would widen to the whole database, in words.

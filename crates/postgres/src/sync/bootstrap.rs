@@ -251,17 +251,23 @@ pub fn expect_no_narrower(held: &Scope, wanted: &Scope) -> Result<()> {
     if held == wanted || wanted.includes(held) {
         return Ok(());
     }
-    let label = held.label();
-    let mut message = format!("the policy is narrower than this replication's: {label}");
-    for policy in &held.exclude {
-        message += &format!(" without {policy}");
-    }
+    let held = describe(held);
+    let message = format!("the policy is narrower than this replication's: {held}");
     Err(Error::failed(message)
         .with_note("nothing was changed on either server")
         .with_help(
             "give the same --policy and --exclude as before, or wider ones; to narrow them, run \
              `txferry drop` and then `txferry run --reconcile`",
         ))
+}
+
+/// A scope in words.
+pub fn describe(scope: &Scope) -> String {
+    let mut words = scope.label();
+    for policy in &scope.exclude {
+        words += &format!(" without {policy}");
+    }
+    words
 }
 
 /// Removes the slot, so that it holds back no WAL, and then all else that was installed.

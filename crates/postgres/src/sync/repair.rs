@@ -90,7 +90,27 @@ impl Repair<'_> {
                 unfit.remove(&record.id());
             }
         }
+        unfit.extend(self.redefined_tables());
         unfit
+    }
+
+    /// The stale tables that differ from what the target knows in any way, or whose parts do. A
+    /// trigger that could not record a command tells only which tables it concerned.
+    fn redefined_tables(&self) -> BTreeSet<ObjectId> {
+        let states = self.model.states();
+        let mut stale = self.tables.clone();
+        stale.retain(|id| states.objects.get(id) == Some(&State::Stale));
+        if stale.is_empty() || self.catalog.is_some() {
+            return BTreeSet::new();
+        }
+        let settings = self.model.schema.settings().clone();
+        let source = states.leave_out(&Schema::new(self.records.iter().cloned(), settings));
+        let known = states.leave_out(&self.model.schema);
+        let differing = BTreeSet::from_iter(source.unrecorded(&known).into_keys());
+        let differs_in =
+            |schema: &Schema, table| !schema.dependents([table]).is_disjoint(&differing);
+        stale.retain(|id| differs_in(&source, *id) || differs_in(&known, *id));
+        stale
     }
 
     pub fn run(&self) -> Result<Repaired> {
@@ -288,6 +308,7 @@ impl Repair<'_> {
             source.name(*id) != known.name(*id) || !has_same_layout
         };
         objects.iter().any(differs)
+            || !self.redefined_tables().is_empty()
             || (!self.model.setup.installed.triggers && !source.unrecorded(known).is_empty())
     }
 

@@ -47,7 +47,16 @@ pub fn refresh_differing(
                 "the materialized view {name} could not be refreshed on the target ({error}); \
                  refresh it there once its query works"
             ),
-            outcome => outcome?,
+            Err(error) => return Err(error),
+            Ok(()) => {
+                let refreshed = reading::query(&mut target, scanned, "", install::digest_of);
+                if on_source.is_some() && on_source != digest(refreshed)? {
+                    tracing::warn!(
+                        "the materialized view {name} has other rows than the source's, which may \
+                         be older than its tables; refresh it on the source"
+                    );
+                }
+            }
         }
     }
     Ok(())

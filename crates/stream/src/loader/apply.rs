@@ -452,10 +452,7 @@ impl<S: Session> Applier<'_, S> {
 
     /// Stops following objects of which the stream has not told everything, until they are synced.
     fn read_again(&mut self, objects: &[ObjectId], reason: Error) -> Result<()> {
-        // Only where there are no triggers does a dump look for such changes, and bring a sync.
-        let setup = &self.out.model.setup;
-        let has_no_sync = setup.dump.is_some() && setup.installed.triggers;
-        if self.task.state == TxnState::Uncommitted || has_no_sync {
+        if self.task.state == TxnState::Uncommitted {
             return Err(reason);
         }
         self.flush()?;
@@ -478,6 +475,10 @@ impl<S: Session> Applier<'_, S> {
         {
             if (model.follows(table) || model.needs_sync(table)) && !shape.fits(&described) {
                 let reason = shape::changed_unseen(&described.path.to_string());
+                // Only where there are no triggers does a dump look for this, and bring a sync.
+                if model.setup.dump.is_some() && model.setup.installed.triggers {
+                    return Err(reason);
+                }
                 return self.read_again(&[table], reason);
             }
         } else if model.setup.scope.contains(&described.path) && !self.plan.defers(table) {

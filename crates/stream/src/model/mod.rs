@@ -200,11 +200,12 @@ impl Model {
                 self.want(change.id());
             }
         }
-        if self.setup.installed.triggers {
+        let has_unrecorded = self.settle_rowless(&changes);
+        if self.setup.installed.triggers && !has_unrecorded {
             changes.retain(|change| self.schema.get(change.id()).is_none());
             return changes;
         }
-        // Without triggers this is the only way in which schema changes arrive.
+        // This is the only way in which the schema changes arrive that no trigger has recorded.
         let present: BTreeSet<ObjectId> = changes.iter().map(Change::id).collect();
         for change in &mut changes {
             if let Change::Put { record, reloaded } = change {

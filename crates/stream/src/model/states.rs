@@ -208,6 +208,25 @@ impl Model {
         }
     }
 
+    /// Takes the records of a dump's sync as all that the stale objects without rows were waiting
+    /// for. Returns whether any object was stale.
+    pub(super) fn settle_rowless(&mut self, changes: &[Change]) -> bool {
+        let is_stale = |(id, state): (&ObjectId, &State)| (*state == State::Stale).then_some(*id);
+        let mut stale = BTreeSet::from_iter(self.states.objects.iter().filter_map(is_stale));
+        let any_was_stale = !stale.is_empty();
+        for change in changes {
+            if let Change::Put { record, .. } = change
+                && record.table().is_some_and(|table| table.logged)
+            {
+                stale.remove(&record.id());
+            }
+        }
+        for id in stale {
+            self.set_state(id, None);
+        }
+        any_was_stale
+    }
+
     /// A sync writes all partitions whose rows are routed together, so none of them may be live
     /// while another needs one. To be called before each commit.
     pub(crate) fn keep_receivers_together(&mut self) {

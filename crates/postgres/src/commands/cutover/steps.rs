@@ -324,7 +324,8 @@ impl<'a> Cutover<'a> {
             let records = snapshot::read_present(&mut self.source, &self.job.stop)?;
             let states = store::states(&mut self.target, &self.job.name)?;
             let on_source = states.leave_out(&without_secrets(records, self.schema_settings()));
-            differences = on_source.unrecorded(&states.leave_out(&self.applied_schema()?));
+            let held = states.leave_out(&self.applied_schema()?);
+            differences = Vec::from_iter(on_source.unrecorded(&held).into_values());
             if differences.is_empty() {
                 return self.warn_of_shortfalls(&on_source);
             }

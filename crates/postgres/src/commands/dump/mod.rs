@@ -275,6 +275,7 @@ fn add_events(
         screen.transpose()?,
         &mut sink,
     );
+    capture.gather_unrecorded();
     for _ in 0..MAX_ROUNDS {
         let has_missed = !meta.resume_point.missed.is_empty();
         if take(&mut has_unseen_ddl) || meta.setup.scope != job.scope || has_missed {

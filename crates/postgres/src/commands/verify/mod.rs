@@ -67,7 +67,7 @@ pub fn verify(
     if let Some(stored) = store::read(&mut target, &job.name)?
         && stored.setup.source == source_identity
     {
-        is_followed = session::is_locked(&mut target, End::Target, &job.name)?;
+        is_followed = round::is_followed(&mut target, &job.name, &stored)?;
         let mut setup = stored.setup;
         let (skipped, _) = objects::unfollowed(&mut target, &job.name, &setup)?;
         found.extend(skipped.into_iter().map(|object| Difference {

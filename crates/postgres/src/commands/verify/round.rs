@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use txferry_core::{Error, Position, Result};
+use txferry_core::{Error, Result};
 use txferry_job::{Difference, State, workers};
 use txferry_pgschema::{Schema, Settings, install};
 use txferry_pgwire::Conn;
@@ -109,7 +109,9 @@ impl<'a> Verification<'a> {
         let mut moved_at = started;
         let mut is_announced = false;
         session::wait_until(&self.job.stop, Duration::MAX, || {
-            let position = applied_position(target, name)?;
+            let stored = store::read(target, name)?;
+            let copied = stored.as_ref().filter(|stored| stored.copied);
+            let position = copied.map(|stored| stored.progress.checkpoint.position);
             if position.is_some_and(|position| position >= goal) {
                 return Ok(true);
             }
@@ -124,7 +126,10 @@ impl<'a> Verification<'a> {
             if moved_at.elapsed() > MAX_STALL {
                 return Err(target_has_stalled());
             }
-            self.is_followed = session::is_locked(target, End::Target, name)?;
+            self.is_followed = match &stored {
+                Some(stored) => is_followed(target, name, stored)?,
+                None => false,
+            };
             Ok(!self.is_followed)
         })?;
         Ok(())
@@ -222,11 +227,9 @@ fn read_schema(snapshot: &mut SharedSnapshot, settings: Settings) -> Result<Sche
 }
 
 /// The source's position up to which the target has loaded. It has none before its first copy.
-fn applied_position(target: &mut Conn, name: &str) -> Result<Option<Position>> {
-    match store::read(target, name)? {
-        Some(stored) if stored.copied => Ok(Some(stored.progress.checkpoint.position)),
-        _ => Ok(None),
-    }
+/// Whether a `run` writes to the target. One that is going does not after a cutover.
+pub(super) fn is_followed(target: &mut Conn, name: &str, stored: &store::Stored) -> Result<bool> {
+    Ok(stored.cutover.is_none() && session::is_locked(target, End::Target, name)?)
 }
 
 fn target_has_stalled() -> Error {
