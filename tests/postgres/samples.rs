@@ -129,6 +129,15 @@ fn a_dump_and_a_target_of_format_2_load() {
     trial.assert_equal();
 }
 
+/// The dump has a locked policy, and the target knows the source's last commit.
+#[test]
+fn a_target_whose_tables_have_format_3_goes_on() {
+    let (trial, folder) = sample("postgres-3");
+    trial.target.file(&folder.join("target.sql"));
+    trial.ferry.succeeds("load", &[]);
+    trial.assert_equal();
+}
+
 /// The sample's target has loaded that of `postgres-2`, with an index skipped.
 #[test]
 fn a_target_whose_tables_have_format_2_keeps_what_is_skipped() {
