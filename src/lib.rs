@@ -7,9 +7,16 @@
 //! }
 //! # Ok::<(), txferry::Error>(())
 //! ```
+//!
+//! [`Tasks`] gives the HiveQL and the copies that replicate a warehouse, as `txferry tasks` does.
 
+mod tasks;
+
+pub use self::tasks::Tasks;
 pub use txferry_core::nullify::Rule;
 pub use txferry_core::{Error, EventId, Result};
+pub use txferry_hive::tasks::{FolderCopy, Task, TaskBatch};
+pub use txferry_job::DetailedEvent;
 pub use txferry_job::ListedEvent as Event;
 use txferry_job::{Backend, EventQuery};
 
@@ -58,18 +65,30 @@ impl Query {
 /// Reads a batch from a dump of either back end (a folder or `s3://…`), or from a metastore
 /// (`thrift://…`).
 pub fn events(place: &str, query: &Query) -> Result<Vec<Event>> {
+    let mut events = Vec::new();
+    for_each_event(place, query, |line| {
+        events.push(line.event);
+        Ok(())
+    })?;
+    Ok(events)
+}
+
+/// As [`events`], with each event's details. It hands them over as they are read.
+pub fn for_each_event(
+    place: &str,
+    query: &Query,
+    mut each: impl FnMut(DetailedEvent) -> Result<()>,
+) -> Result<()> {
     let is_hive = place.starts_with("thrift://") || txferry_dump::backend_of(place)? == "hive";
     let backend: &dyn Backend = if is_hive {
         &txferry_hive::Hive::default()
     } else {
         &txferry_postgres::Postgres::default()
     };
-    let mut events = Vec::new();
-    backend.events(place, &query.batch, &mut |event| {
-        if query.keeps_removed || event.rule.is_none() {
-            events.push(event);
+    backend.events(place, &query.batch, &mut |line| {
+        if query.keeps_removed || line.event.rule.is_none() {
+            each(line)?;
         }
         Ok(())
-    })?;
-    Ok(events)
+    })
 }

@@ -6,7 +6,7 @@ use std::io::{self, BufWriter, StdoutLock, Write};
 use serde::Serialize;
 use txferry_core::{Error, Result};
 use txferry_job::{
-    CopyPhase, CopyProgress, Difference, Finding, ListedEvent, Severity, Status, TableProgress,
+    CopyPhase, CopyProgress, DetailedEvent, Difference, Finding, Severity, Status, TableProgress,
 };
 
 const CLOSED_PIPE: &str = "EPIPE";
@@ -118,6 +118,11 @@ impl Output {
         self.write_item(item).map_err(write_error)
     }
 
+    /// For what has no form for people.
+    pub fn json(&mut self, item: &impl Serialize) -> Result<()> {
+        self.write_json(item).map_err(write_error)
+    }
+
     pub fn finish(mut self) -> Result<()> {
         self.writer.flush().map_err(write_error)
     }
@@ -145,13 +150,17 @@ impl Output {
 
     fn write_item(&mut self, item: &impl Readable) -> io::Result<()> {
         if self.form == Form::Json {
-            serde_json::to_writer(&mut self.writer, item)?;
-            return writeln!(self.writer);
+            return self.write_json(item);
         }
         for line in item.lines() {
             self.write_line(&line)?;
         }
         Ok(())
+    }
+
+    fn write_json(&mut self, item: &impl Serialize) -> io::Result<()> {
+        serde_json::to_writer(&mut self.writer, item)?;
+        writeln!(self.writer)
     }
 
     fn write_line(&mut self, line: &str) -> io::Result<()> {
@@ -165,23 +174,29 @@ impl Readable for String {
     }
 }
 
-impl Readable for ListedEvent {
+impl Readable for DetailedEvent {
     fn lines(&self) -> Vec<String> {
-        let txn = self.txn.map_or(String::new(), |txn| format!("txn {txn}"));
+        let event = &self.event;
+        let remark = match (&self.old_object, self.overwrites) {
+            (Some(old), _) => format!(" (was {old})"),
+            (_, Some(true)) => " (overwrites)".to_owned(),
+            _ => String::new(),
+        };
+        let txn = event.txn.map_or(String::new(), |txn| format!("txn {txn}"));
         let objects = [
-            self.object.as_slice(),
-            self.objects.as_deref().unwrap_or_default(),
+            event.object.as_slice(),
+            event.objects.as_deref().unwrap_or_default(),
         ];
-        let cause = self
+        let cause = event
             .nullified_by
             .map_or(String::new(), |id| format!(" by {id}"));
-        let removal = self.rule.map_or(String::new(), |rule| {
+        let removal = event.rule.map_or(String::new(), |rule| {
             format!("  [nullified{cause}: {}]", rule.name())
         });
         let line = format!(
-            "{:>8}  {:<11}  {txn:<12}  {}{removal}",
-            self.id.0,
-            self.kind,
+            "{:>8}  {:<11}  {txn:<12}  {}{remark}{removal}",
+            event.id.0,
+            event.kind,
             objects.concat().join(", ")
         );
         vec![line.trim_end().to_owned()]

@@ -90,6 +90,11 @@ pub enum Command {
   txferry events --in ./dumps --after 100 --max 50
   txferry events --from thrift://old:9083 --policy 'sales.*' --explain --json")]
     Events(EventsArgs),
+    /// Print the HiveQL and the copies with which another tool can replicate a warehouse
+    #[command(after_help = "Example:
+  txferry tasks --from thrift://old:9083 --policy 'sales.*' --after 100 --max 1000 \\
+    --staging hdfs://old/staging --target-staging hdfs://new/staging")]
+    Tasks(TasksArgs),
     /// Show where a replication stands, running or not
     #[command(after_help = "Example:
   txferry status --from postgres://old/shop --to postgres://new/shop --max-lag 30s")]
@@ -352,6 +357,42 @@ pub struct EventsArgs {
     /// Print one JSON object a line
     #[arg(long)]
     pub json: bool,
+}
+
+#[derive(Args)]
+pub struct TasksArgs {
+    /// The source's metastore: thrift://HOST:PORT
+    #[arg(long, value_name = "URL")]
+    pub from: String,
+    #[command(flatten)]
+    pub scope: ScopeArgs,
+    /// The database's name on the target, if not the source's
+    #[arg(long, value_name = "NAME")]
+    pub target_db: Option<String>,
+    /// A folder that the source's Hive can export to
+    #[arg(long, value_name = "URL")]
+    pub staging: String,
+    /// A folder that the target's Hive can import from
+    #[arg(long, value_name = "URL")]
+    pub target_staging: String,
+    /// Start after this event: the id of the last CHECKPOINT
+    #[arg(long, value_name = "ID", default_value_t = 0)]
+    pub after: u64,
+    /// Take at most so many events [default: 100000]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
+    pub max: Option<u64>,
+    /// Copy every object; with --after, also drop those that have gone since that event
+    #[arg(long, conflicts_with = "max")]
+    pub bootstrap: bool,
+    /// Some tasks from after this event may have been run already
+    #[arg(long)]
+    pub again: bool,
+    /// Copy every external table too, since other programs write there and log nothing
+    #[arg(long)]
+    pub with_external: bool,
+    /// Give each event its own tasks
+    #[arg(long)]
+    pub no_nullify: bool,
 }
 
 #[derive(Args)]

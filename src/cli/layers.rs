@@ -13,8 +13,9 @@ use toml::{Table, Value};
 use txferry_core::{Error, Result};
 
 /// Flags that say what one call does, not how a replication is set up.
-const NEVER_STORED: [&str; 15] = [
+const NEVER_STORED: [&str; 16] = [
     "after",
+    "again",
     "allow-skipped",
     "bootstrap",
     "config",

@@ -23,10 +23,10 @@ pub fn events(args: EventsArgs, stop: &Stop) -> Result<()> {
         stop: stop.clone(),
     };
     let mut output = Output::new(Form::from_json_flag(args.json));
-    backend.events(&place, &query, &mut |event| {
+    backend.events(&place, &query, &mut |line| {
         stop.check()?;
-        if event.rule.is_none() || args.explain {
-            output.item(&event)?;
+        if line.event.rule.is_none() || args.explain {
+            output.item(&line)?;
         }
         Ok(())
     })?;

@@ -9,6 +9,7 @@ mod manual;
 mod remove;
 mod replicate;
 mod skip;
+mod tasks;
 
 use txferry_core::{Result, Stop};
 
@@ -27,6 +28,7 @@ pub fn perform(command: Command, stop: &Stop) -> Result<Verdict> {
         Command::Verify(args) => return inspect::verify(args, stop),
         Command::Doctor(args) => return inspect::doctor(args, stop),
         Command::Events(args) => inspect::events(args, stop)?,
+        Command::Tasks(args) => tasks::tasks(args, stop)?,
         Command::Run(args) => replicate::run(args, stop)?,
         Command::Dump(args) => replicate::dump(args, stop)?,
         Command::Load(args) => replicate::load(args, stop)?,

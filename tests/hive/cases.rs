@@ -84,8 +84,8 @@ fn replicate(case: &Path, modes: [Mode; 2]) {
     }
 }
 
-#[test]
-fn every_case_ends_equal() {
+/// The folders of all cases, sorted.
+pub fn all() -> Vec<PathBuf> {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/cases/hive");
     let mut cases: Vec<PathBuf> = fs::read_dir(folder)
         .unwrap()
@@ -93,6 +93,12 @@ fn every_case_ends_equal() {
         .collect();
     cases.sort();
     assert!(!cases.is_empty());
+    cases
+}
+
+#[test]
+fn every_case_ends_equal() {
+    let cases = all();
     let chosen = std::env::var("TEST_CASES").ok();
     let is_thorough = std::env::var("TEST_HIVE").is_ok();
     let rounds = if is_thorough { MODES.len() } else { 1 };

@@ -194,3 +194,32 @@ fn pointless_work_costs_the_target_nothing() {
     );
     trial.assert_settled();
 }
+
+#[test]
+fn an_event_has_its_kind_of_object_old_name_location_and_write_id() {
+    let _turn = take_turn();
+    let trial = Trial::new(
+        "CREATE TABLE a (id INT) PARTITIONED BY (k INT); ALTER TABLE a ADD PARTITION (k = 1);
+         CREATE TABLE acid (id INT) ${acid}",
+    );
+    let start = FIRST.latest_event();
+    trial.source.sql(
+        "ALTER TABLE a RENAME TO b; INSERT OVERWRITE TABLE b PARTITION (k = 1) VALUES (1);
+         INSERT OVERWRITE TABLE acid VALUES (1); CREATE VIEW v AS SELECT 1",
+    );
+    let events = from_metastore(&trial, start, &[]);
+    let db = &trial.source.name;
+    let folder = trial.source.folder().display().to_string();
+    for wanted in [
+        json!({"object": format!("{db}.b"), "old_object": format!("{db}.a"), "object_type": "table"}),
+        json!({"type": "APPEND", "object_type": "partition", "overwrites": true,
+               "location": format!("file:{folder}/b/k=1")}),
+        json!({"type": "WRITE_ID", "write_id": 1}),
+        json!({"type": "INSERT", "write_id": 1, "overwrites": true}),
+        json!({"type": "CREATE", "object_type": "view"}),
+    ] {
+        let fields = wanted.as_object().unwrap();
+        let fits = |event: &Value| fields.iter().all(|(key, value)| event[key] == *value);
+        assert!(events.iter().any(fits), "none is {wanted}: {events:#?}");
+    }
+}

@@ -13,5 +13,6 @@ mod mistakes;
 mod scale;
 mod secured;
 mod storage;
+mod tasks;
 mod transactions;
 mod trial;

@@ -176,3 +176,73 @@ fn a_command_that_a_trigger_failed_on_arrives_whatever_it_changed() {
     );
     trial.carry().names("read again");
 }
+
+#[test]
+fn an_old_snapshot_may_alter_what_was_made_after_it() {
+    let trial = Trial::started("create table t (id int primary key, n int)");
+    let mut old = trial.source.session();
+    for (key, ddl) in [
+        "alter index i0 rename to renamed",
+        "comment on table u1 is 'new'",
+        "alter table u2 alter n set default 1",
+        "comment on function f3 is 'new'",
+    ]
+    .into_iter()
+    .enumerate()
+    {
+        old.sql("begin isolation level repeatable read; select");
+        trial.source.sql(&format!(
+            "create index i{key} on t (n); create table u{key} (n int);
+             create function f{key}() returns int return 1"
+        ));
+        old.sql(&format!("{ddl}; commit"));
+    }
+    trial.carry();
+}
+
+/// Such a transaction fails at each read or write of a table, and at its commit.
+#[test]
+fn a_doomed_serializable_transaction_still_runs_its_ddl() {
+    let trial = Trial::started("create table t (n int); create table u (n int)");
+    let [mut doomed, mut other] = [(); 2].map(|()| trial.source.session());
+    doomed.sql("begin isolation level serializable; table t; insert into u values (1)");
+    other.sql("begin isolation level serializable; table u; insert into t values (1); commit");
+    assert_eq!(
+        doomed.sql("create schema s; select 'done'; rollback"),
+        "done"
+    );
+    trial.carry();
+}
+
+#[test]
+fn a_comment_under_an_old_snapshot_arrives_and_undoes_no_other() {
+    let trial = Trial::started("create table t (a int, b int)");
+    let mut old = trial.source.session();
+    old.sql("begin isolation level repeatable read; select");
+    trial
+        .source
+        .sql("alter table t alter a set not null; comment on column t.b is 'newer'");
+    old.sql("comment on column t.a is 'older'; commit");
+    let said = trial.carry().text();
+    assert!(!said.contains("read again"), "{said}");
+}
+
+#[test]
+fn a_sequence_may_be_renamed_while_its_table_is_altered() {
+    let trial = Trial::started("create table t (id serial); alter sequence t_id_seq rename to a");
+    trial.source.sql("alter sequence a rename to b");
+    let mut open = trial.source.session();
+    open.sql("begin; alter table t rename to u");
+    trial.source.sql("alter sequence b rename to c");
+    open.sql("commit");
+    trial.carry();
+}
+
+#[test]
+fn a_table_may_move_after_its_indexes_were_rebuilt_concurrently() {
+    let trial = Trial::started("create schema s; create table t (id int primary key)");
+    trial
+        .source
+        .sql("reindex table concurrently t; alter table t set schema s");
+    trial.carry();
+}

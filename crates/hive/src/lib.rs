@@ -16,10 +16,11 @@ mod files;
 mod image;
 mod metastore;
 mod model;
+pub mod tasks;
 mod thrift;
 
 use txferry_core::Result;
-use txferry_job::{Backend, Difference, EventQuery, Finding, Job, ListedEvent, Status};
+use txferry_job::{Backend, DetailedEvent, Difference, EventQuery, Finding, Job, Status};
 
 use crate::commands::dump::AfterDump;
 use crate::commands::load::AfterLoad;
@@ -63,7 +64,7 @@ impl Backend for Hive {
         &self,
         place: &str,
         query: &EventQuery,
-        each: &mut dyn FnMut(ListedEvent) -> Result<()>,
+        each: &mut dyn FnMut(DetailedEvent) -> Result<()>,
     ) -> Result<()> {
         commands::events::list(place, query, each)
     }

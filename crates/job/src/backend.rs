@@ -39,7 +39,7 @@ pub trait Backend {
         &self,
         place: &str,
         query: &EventQuery,
-        each: &mut dyn FnMut(ListedEvent) -> Result<()>,
+        each: &mut dyn FnMut(DetailedEvent) -> Result<()>,
     ) -> Result<()>;
     fn status(&self, job: &Job, from: &str, to: &str) -> Result<Status>;
     fn verify(&self, job: &Job, from: &str, to: &str) -> Result<Vec<Difference>>;
@@ -57,7 +57,7 @@ pub struct EventQuery {
     pub stop: Stop,
 }
 
-/// One line of `txferry events`.
+/// What an event of either back end has. Programs build these, so it can get no more fields.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct ListedEvent {
     pub id: EventId,
@@ -75,6 +75,37 @@ pub struct ListedEvent {
     pub rule: Option<Rule>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub nullified_by: Option<EventId>,
+}
+
+/// One line of `txferry events`. Only Hive's events have the details.
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct DetailedEvent {
+    #[serde(flatten)]
+    pub event: ListedEvent,
+    /// `database`, `function`, `table`, `view`, `materialized_view` or `partition`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub object_type: Option<&'static str>,
+    /// On a rename, the name before it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub old_object: Option<String>,
+    /// On a write, whether it replaces the rows that were there.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub overwrites: Option<bool>,
+    /// The object's folder at the time.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub location: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub write_id: Option<u64>,
+}
+
+impl From<ListedEvent> for DetailedEvent {
+    fn from(event: ListedEvent) -> Self {
+        Self {
+            event,
+            ..Self::default()
+        }
+    }
 }
 
 /// What `txferry status` reports.

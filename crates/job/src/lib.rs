@@ -13,7 +13,8 @@ pub mod workers;
 
 pub use argument::as_argument;
 pub use backend::{
-    Backend, Difference, EventQuery, Finding, Job, ListedEvent, MapEntry, Severity, Status,
+    Backend, DetailedEvent, Difference, EventQuery, Finding, Job, ListedEvent, MapEntry, Severity,
+    Status,
 };
 pub use copy_progress::{CopyPhase, CopyProgress};
 pub use findings::Findings;

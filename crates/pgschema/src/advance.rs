@@ -152,6 +152,7 @@ impl Schema {
             delta.departed.insert(id, extension);
         }
         record.sent = Sent::Changed;
+        record.commented = None;
         match &mut record.def {
             Def::Relation(relation) => {
                 if let Some(refresh) = relation.refresh.take() {
@@ -172,8 +173,10 @@ impl Schema {
     /// Gives known parts the identities under which the source has rebuilt them.
     fn find_rebuilt(&mut self, puts: &[(&Record, bool)], delta: &mut Delta) {
         let sent: BTreeSet<ObjectId> = puts.iter().map(|(record, _)| record.id).collect();
-        let by_name =
-            |new: &Record, old: &Record| new.name == old.name && (new.schema == old.schema);
+        // An index moves to another schema with its table.
+        let by_name = |new: &Record, old: &Record| {
+            new.name == old.name && (new.schema == old.schema || new.index().is_some())
+        };
         let by_origin = |new: &Record, old: &Record| new.from.is_some() && new.from == old.from;
         let by_absence = |new: &Record, old: &Record| {
             new.index().zip(old.index()).is_some_and(|(index, known)| {

@@ -17,7 +17,7 @@ mod state;
 mod sync;
 
 use txferry_core::Result;
-use txferry_job::{Backend, Difference, EventQuery, Finding, Job, ListedEvent, Status};
+use txferry_job::{Backend, DetailedEvent, Difference, EventQuery, Finding, Job, Status};
 use txferry_pgwire::ConnInfo;
 
 pub use commands::cutover::{Report as CutoverReport, Terms as CutoverTerms, Undone};
@@ -128,9 +128,9 @@ impl Backend for Postgres {
         &self,
         place: &str,
         query: &EventQuery,
-        each: &mut dyn FnMut(ListedEvent) -> Result<()>,
+        each: &mut dyn FnMut(DetailedEvent) -> Result<()>,
     ) -> Result<()> {
-        events::list(place, query, each)
+        events::list(place, query, &mut |event| each(event.into()))
     }
 
     fn status(&self, job: &Job, from: &str, to: &str) -> Result<Status> {

@@ -1,7 +1,6 @@
 //! What a definition from the source must look like on the target: with the target's names and
 //! locations, and in the form that its version of Hive takes.
 
-use super::view_text::rename_database;
 use crate::files::location;
 use crate::image::FunctionImage;
 use crate::model::{self, CATALOG, CONSTRAINT_KINDS, Constraint, HiveVersion, Layout};
@@ -25,7 +24,7 @@ pub fn table(
     if source.db != name.db
         && let Some(query) = table.text(table::EXPANDED_QUERY)
     {
-        let query = rename_database(query, &source.db, &name.db);
+        let query = model::rename_database(query, &source.db, &name.db);
         table.set(table::EXPANDED_QUERY, query);
     }
     if let Some(on_source) = table.child(table::BUILT_FROM) {

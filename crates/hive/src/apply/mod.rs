@@ -16,7 +16,6 @@ mod renames;
 mod stamp;
 mod tables;
 mod txn_map;
-mod view_text;
 mod warehouse;
 
 use std::collections::BTreeMap;

@@ -65,14 +65,14 @@ fn can_be_skipped(event: &Notification, scope: &Scope) -> bool {
     !event.db.is_empty() && !scope.contains(&ObjectPath::db(event.db.to_lowercase()))
 }
 
-struct Message<'a> {
+pub(super) struct Message<'a> {
     event: &'a Notification,
     body: Json,
     scope: &'a Scope,
 }
 
 impl<'a> Message<'a> {
-    fn parse(event: &'a Notification, scope: &'a Scope) -> Result<Self> {
+    pub(super) fn parse(event: &'a Notification, scope: &'a Scope) -> Result<Self> {
         let body = if event.format.starts_with("gzip") {
             serde_json::from_slice(&decompress(&event.message)?)
         } else {
@@ -97,12 +97,12 @@ impl<'a> Message<'a> {
         self.body[key] == "true" || self.body[key] == true
     }
 
-    fn list(&self, key: &str) -> &[Json] {
+    pub(super) fn list(&self, key: &str) -> &[Json] {
         self.body[key].as_array().map_or(&[], Vec::as_slice)
     }
 
     /// A Thrift struct, which a message holds as a string in Thrift's JSON protocol.
-    fn object(&self, key: &str) -> Result<Struct> {
+    pub(super) fn object(&self, key: &str) -> Result<Struct> {
         json::decode(self.text(key)?)
     }
 

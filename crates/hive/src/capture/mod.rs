@@ -10,6 +10,7 @@ mod assemble;
 mod backlog;
 mod change;
 mod changed_objects;
+mod details;
 mod history;
 mod later;
 mod message;
@@ -25,6 +26,7 @@ use txferry_job::Job;
 use self::backlog::Backlog;
 pub use self::change::{Change, Record, Verb};
 pub use self::changed_objects::changed_objects;
+pub use self::details::{Altered, Details};
 pub use self::history::{DatabaseExtent, History, TrackedEvent};
 use self::later::LaterChanges;
 pub use self::message::changes_in;
@@ -82,30 +84,28 @@ impl Reading {
     }
 }
 
-impl Source<'_> {
-    /// The position at which a bootstrap starts. The source must have the policies' databases, and
-    /// a notification log.
-    pub fn bootstrap_position(&mut self) -> Result<u64> {
-        let position = self.metastore.latest_notification()?;
-        for db in self.selection.databases() {
-            if self.metastore.database(db)?.is_none() {
-                return Err(
-                    Error::failed(format!("{} has no database {db}", self.metastore))
-                        .with_note("nothing was changed")
-                        .with_help("check --policy and --from"),
-                );
-            }
+/// The position at which a bootstrap starts. The source must have the policies' databases, and
+/// a notification log.
+pub fn bootstrap_position(metastore: &mut Metastore, selection: &TableSelection) -> Result<u64> {
+    let position = metastore.latest_notification()?;
+    for db in selection.databases() {
+        if metastore.database(db)?.is_none() {
+            return Err(Error::failed(format!("{metastore} has no database {db}"))
+                .with_note("nothing was changed")
+                .with_help("check --policy and --from"));
         }
-        if position == 0 && !self.metastore.has_notification_listener()? {
-            return Err(
-                Error::failed(format!("{} keeps no notification log", self.metastore))
-                    .with_note("nothing was changed")
-                    .with_help(LISTENER_REMEDY),
-            );
-        }
-        Ok(position)
     }
+    if position == 0 && !metastore.has_notification_listener()? {
+        return Err(
+            Error::failed(format!("{metastore} keeps no notification log"))
+                .with_note("nothing was changed")
+                .with_help(LISTENER_REMEDY),
+        );
+    }
+    Ok(position)
+}
 
+impl Source<'_> {
     /// Reads the batch that follows a cursor.
     pub fn batch(&mut self, cursor: &Cursor, options: BatchOptions) -> Result<Batch> {
         let mut backlog = Backlog::after(cursor, options);

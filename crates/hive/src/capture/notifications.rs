@@ -3,7 +3,8 @@
 
 use txferry_core::{Error, Result, Scope};
 
-use super::change::Record;
+use super::change::{Change, Record};
+use super::details::Details;
 use super::message::changes_in;
 use crate::metastore::{Metastore, Notification};
 use crate::thrift::wire::TOO_LARGE;
@@ -42,6 +43,43 @@ pub struct Page {
     pub last_id: u64,
     /// The age of that notification.
     pub age_seconds: f64,
+    notifications: Vec<Notification>,
+}
+
+/// All that one notification says of a scope.
+#[derive(Clone, Debug)]
+pub struct Notice {
+    pub position: u64,
+    pub changes: Vec<Change>,
+    pub details: Details,
+}
+
+impl Page {
+    /// One notice for each notification that has records.
+    pub fn into_notices(self, scope: &Scope) -> Result<Vec<Notice>> {
+        let mut notices = Vec::new();
+        let mut records = self.records.into_iter().peekable();
+        for event in &self.notifications {
+            let own = std::iter::from_fn(|| records.next_if(|it| it.position == event.id));
+            let changes = Vec::from_iter(own.map(|record| record.change));
+            if !changes.is_empty() {
+                notices.push(Notice {
+                    position: event.id,
+                    changes,
+                    details: Details::of(event, scope)?,
+                });
+            }
+        }
+        Ok(notices)
+    }
+}
+
+/// The last position that the log no longer has, or 0.
+pub fn before_oldest(source: &mut Metastore) -> Result<u64> {
+    match source.notifications(0, 1)?.first() {
+        Some(oldest) => Ok(oldest.id.saturating_sub(1)),
+        None => source.latest_notification(),
+    }
 }
 
 /// Reads the log from a position to its end.
@@ -74,10 +112,12 @@ impl<'a> Pages<'a> {
                 records.push(Record { position, change });
             }
         }
-        Ok(page.notifications.last().map(|last| Page {
+        let age = page.notifications.last().map(Notification::age_seconds);
+        Ok(age.map(|age_seconds| Page {
             records,
-            last_id: last.id,
-            age_seconds: last.age_seconds(),
+            last_id: self.position,
+            age_seconds,
+            notifications: page.notifications,
         }))
     }
 

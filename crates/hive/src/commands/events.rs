@@ -8,61 +8,167 @@ use std::collections::{BTreeSet, HashMap};
 use txferry_core::nullify::objects::Removal;
 use txferry_core::{EventId, ObjectPath, Result, Scope, SourceTxnId};
 use txferry_dump::Dump;
-use txferry_job::{EventQuery, ListedEvent};
+use txferry_job::{DetailedEvent, EventQuery, ListedEvent};
 
-use crate::capture::notifications::{self, Pages};
-use crate::capture::{Change, History, Record, TrackedEvent, Verb, changed_objects};
+use crate::capture::notifications::{self, Notice, Pages};
+use crate::capture::{Change, Details, History, Record, TrackedEvent, Verb, changed_objects};
 use crate::dump;
 use crate::metastore::Metastore;
-use crate::model::lower_case;
+use crate::model::{MATERIALIZED_VIEW, VIEW, lower_case};
 
 /// How many notifications before a listing are searched for the writes of the transactions that
 /// commit in it.
 const LOOK_BACK: u64 = 20_000;
 
+/// How many events are held at once. Only those of one window can nullify one another.
+fn window_size(query: &EventQuery) -> usize {
+    if query.nullify { 100_000 } else { 1000 }
+}
+
 /// The events to list, after any that were read only to explain them.
-struct EventsToList {
+#[derive(Default)]
+struct Window {
     history: History,
     /// The index of the first one to list.
     first: usize,
+    /// By position. A dump has none.
+    details: HashMap<u64, Details>,
 }
 
 /// An event, and why the nullifier removes it.
 type Judged<'a> = (&'a TrackedEvent, Option<Removal>);
+type TakeEvent<'a> = &'a mut dyn FnMut(DetailedEvent) -> Result<()>;
 
-pub fn list(
-    place: &str,
-    query: &EventQuery,
-    each: &mut dyn FnMut(ListedEvent) -> Result<()>,
-) -> Result<()> {
+pub fn list(place: &str, query: &EventQuery, each: TakeEvent) -> Result<()> {
     let query = EventQuery {
         scope: lower_case(&query.scope),
         ..query.clone()
     };
-    let EventsToList { history, first } = if place.starts_with("thrift://") {
-        from_metastore(place, &query)?
+    if place.starts_with("thrift://") {
+        from_metastore(place, &query, each)
     } else {
-        EventsToList {
-            history: from_dump(place, &query)?,
-            first: 0,
-        }
-    };
-    let events = &history.events[first..];
-    let removals = if query.nullify {
-        history.nullify(first)
-    } else {
-        vec![None; events.len()]
-    };
-    let mut changed = changed_objects(&history, None);
-    let judged: Vec<Judged<'_>> = events.iter().zip(removals).collect();
-    // The partitions of one notification make one line.
-    let share_a_line = |(a, _): &Judged<'_>, (b, _): &Judged<'_>| {
-        a.record.position == b.record.position && a.txn == b.txn
-    };
-    for group in judged.chunk_by(share_a_line) {
-        each(line_of(group, events, &mut changed))?;
+        from_dump(place, &query, each)
     }
-    Ok(())
+}
+
+impl Window {
+    fn len(&self) -> usize {
+        self.history.events.len() - self.first
+    }
+
+    /// Lists the events, and starts the next window.
+    fn flush(&mut self, query: &EventQuery, each: TakeEvent) -> Result<()> {
+        let Self {
+            history,
+            first,
+            details,
+        } = &*self;
+        let events = &history.events[*first..];
+        let removals = if query.nullify {
+            history.nullify(*first)
+        } else {
+            vec![None; events.len()]
+        };
+        let mut changed = changed_objects(history, None);
+        let judged: Vec<Judged<'_>> = events.iter().zip(removals).collect();
+        // The partitions of one notification make one line.
+        let share_a_line = |(a, _): &Judged<'_>, (b, _): &Judged<'_>| {
+            a.record.position == b.record.position && a.txn == b.txn
+        };
+        for group in judged.chunk_by(share_a_line) {
+            let line = line_of(group, events, &mut changed);
+            let record = &group[0].0.record;
+            each(with_details(
+                line,
+                &record.change,
+                details.get(&record.position),
+            ))?;
+        }
+        *self = Self::after(still_needed(history));
+        Ok(())
+    }
+
+    fn after(history: History) -> Self {
+        Self {
+            first: history.events.len(),
+            history,
+            details: HashMap::new(),
+        }
+    }
+}
+
+/// What the commits of the open transactions will list: their write ids, and the partitions of those
+/// tables that have changed since.
+fn still_needed(history: &History) -> History {
+    let mut needed = History::default();
+    let mut partitions_seen: HashMap<usize, BTreeSet<_>> = HashMap::new();
+    for event in &history.events {
+        let is_needed = match (&event.record.change, event.table) {
+            (Change::WriteId { txn, .. }, Some(table)) if history.is_open(*txn) => {
+                partitions_seen.insert(table, BTreeSet::new());
+                true
+            }
+            (
+                Change::Table {
+                    partition: Some(name),
+                    ..
+                },
+                Some(table),
+            ) => {
+                let seen = partitions_seen.get_mut(&table);
+                seen.is_some_and(|seen| seen.insert((name, event.txn)))
+            }
+            _ => false,
+        };
+        if is_needed {
+            needed.add(event.record.clone());
+        }
+    }
+    needed
+}
+
+fn with_details(line: ListedEvent, change: &Change, details: Option<&Details>) -> DetailedEvent {
+    let is_of_several = line.objects.is_some();
+    let mut line = DetailedEvent::from(line);
+    line.location = details.and_then(|details| details.location.clone());
+    match change {
+        Change::Database { .. } => line.object_type = Some("database"),
+        Change::Function { .. } => line.object_type = Some("function"),
+        Change::WriteId { id, .. } => {
+            line.object_type = Some("table");
+            line.write_id = Some(*id);
+        }
+        Change::Table {
+            table,
+            partition,
+            verb,
+        } => {
+            line.object_type = Some(match details.and_then(|it| it.table_type.as_deref()) {
+                _ if partition.is_some() => "partition",
+                Some(VIEW) => "view",
+                Some(MATERIALIZED_VIEW) => "materialized_view",
+                _ => "table",
+            });
+            if partition.is_some() && !is_of_several {
+                let is_shown =
+                    |(name, _): &(&String, _)| Some(table.show(Some(name))) == line.event.object;
+                let mut locations = details.into_iter().flat_map(|it| &it.partition_locations);
+                line.location = locations.find(is_shown).map(|(_, at)| at.clone());
+            }
+            match verb {
+                Verb::RenameFrom(old) => line.old_object = Some(old.to_string()),
+                Verb::RenamePartitionFrom(old) => line.old_object = Some(table.show(Some(old))),
+                Verb::Append | Verb::Overwrite => line.overwrites = Some(*verb == Verb::Overwrite),
+                Verb::Write(id) => {
+                    line.write_id = *id;
+                    line.overwrites = details.map(|details| details.writes_base);
+                }
+                _ => {}
+            }
+        }
+        Change::Open { .. } | Change::Commit { .. } | Change::Abort { .. } => {}
+    }
+    line
 }
 
 /// The line for a group of `events`. It counts as nullified only if the whole group is. Otherwise
@@ -111,7 +217,7 @@ fn line_of(
 }
 
 /// Reads a dump's events. The positions of their records are the dump's own ids.
-fn from_dump(place: &str, query: &EventQuery) -> Result<History> {
+fn from_dump(place: &str, query: &EventQuery, each: TakeEvent) -> Result<()> {
     let dump = Dump::open_existing(place)?;
     let increments = dump::increments(&dump)?;
     let oldest = match increments.get(dump.pruned() as usize) {
@@ -122,27 +228,31 @@ fn from_dump(place: &str, query: &EventQuery) -> Result<History> {
         EventId(0) => EventId(oldest.0 - 1),
         after => after,
     };
-    let most = query.max.unwrap_or(u64::MAX);
-    let mut history = History::default();
+    let mut room = query.max.unwrap_or(u64::MAX);
+    let mut window = Window::default();
     for frame in dump.frames(after) {
         query.stop.check()?;
         for event in frame?.events() {
             let (id, event) = event?;
-            if history.events.len() as u64 >= most {
-                return Ok(history);
+            if room == 0 {
+                return window.flush(query, each);
+            }
+            if window.len() >= window_size(query) {
+                window.flush(query, each)?;
             }
             let change = dump::decode_change(id, event.payload)?;
             if id > after
                 && let Some(change) = narrow(change, &query.scope)
             {
                 let position = id.0;
-                let added = history.add(Record { position, change });
+                room -= 1;
+                let added = window.history.add(Record { position, change });
                 // The dump knows an event's transaction even if its write id is not listed.
                 added.txn = Some(event.txn.0).filter(|txn| *txn != 0);
             }
         }
     }
-    Ok(history)
+    window.flush(query, each)
 }
 
 /// A change as it looks from a narrower scope than the dump's.
@@ -173,12 +283,9 @@ fn table_of(object: &str) -> Option<ObjectPath> {
     Some(ObjectPath::table(db, table))
 }
 
-fn from_metastore(url: &str, query: &EventQuery) -> Result<EventsToList> {
+fn from_metastore(url: &str, query: &EventQuery, each: TakeEvent) -> Result<()> {
     let mut source = Metastore::new("source", url, &query.stop)?;
-    let before_oldest = match source.notifications(0, 1)?.first() {
-        Some(oldest) => oldest.id.saturating_sub(1),
-        None => source.latest_notification()?,
-    };
+    let before_oldest = notifications::before_oldest(&mut source)?;
     let after = match query.after.0 {
         0 => before_oldest,
         after => after,
@@ -187,49 +294,55 @@ fn from_metastore(url: &str, query: &EventQuery) -> Result<EventsToList> {
         return Err(notifications::expired(after + 1, before_oldest)
             .with_help("list from --after 0, which starts at the oldest event"));
     }
-    let records = read_records(&mut source, query, after)?;
-    let mut history = History::default();
-    if after > before_oldest && has_commit_without_open(&records) {
-        let from = after.saturating_sub(LOOK_BACK).max(before_oldest);
-        history = read_history(&mut source, &query.scope, from, after)?;
-    }
-    let first = history.events.len();
-    for mut record in records {
-        if let Change::Commit { txn, objects } = &mut record.change
-            && history.has_writes(*txn)
-            && source.is_hive4()?
-        {
-            *objects = written_objects(&mut source, *txn, &query.scope)?;
-        }
-        history.add(record);
-    }
-    Ok(EventsToList { history, first })
-}
-
-/// The records of as many notifications as the query allows.
-fn read_records(source: &mut Metastore, query: &EventQuery, after: u64) -> Result<Vec<Record>> {
-    let mut records = Vec::new();
-    let mut room = query.max.unwrap_or(u64::MAX);
+    let mut room = query.max.map_or(usize::MAX, |max| max as usize);
     let mut pages = Pages::after(after, &query.scope);
-    while let Some(page) = pages.next(source)? {
-        for of_one_notification in page.records.chunk_by(|a, b| a.position == b.position) {
-            if room > 0 {
-                records.extend_from_slice(of_one_notification);
-                room -= 1;
-            }
+    let mut window = Window::default();
+    let mut is_first = true;
+    while room > 0 {
+        let mut notices = Vec::new();
+        while notices.len() < room.min(window_size(query))
+            && let Some(page) = pages.next(&mut source)?
+        {
+            notices.extend(page.into_notices(&query.scope)?);
         }
-        if room == 0 {
+        notices.truncate(room);
+        if notices.is_empty() {
             break;
         }
+        room -= notices.len();
+        let may_have_more = room > 0 && notices.len() >= window_size(query);
+        let looks_back = may_have_more || has_commit_without_open(&notices);
+        if std::mem::take(&mut is_first) && after > before_oldest && looks_back {
+            let from = after.saturating_sub(LOOK_BACK).max(before_oldest);
+            window = Window::after(read_history(&mut source, &query.scope, from, after)?);
+        }
+        for Notice {
+            position,
+            changes,
+            details,
+        } in notices
+        {
+            window.details.insert(position, details);
+            for mut change in changes {
+                if let Change::Commit { txn, objects } = &mut change
+                    && window.history.has_writes(*txn)
+                    && source.is_hive4()?
+                {
+                    *objects = written_objects(&mut source, *txn, &query.scope)?;
+                }
+                window.history.add(Record { position, change });
+            }
+        }
+        window.flush(query, each)?;
     }
-    Ok(records)
+    Ok(())
 }
 
-/// Whether a transaction commits among the records without having been opened there.
-fn has_commit_without_open(records: &[Record]) -> bool {
+/// Whether a transaction commits among the notices without having been opened there.
+fn has_commit_without_open(notices: &[Notice]) -> bool {
     let mut opened = BTreeSet::new();
-    for record in records {
-        match record.change {
+    for change in notices.iter().flat_map(|notice| &notice.changes) {
+        match *change {
             Change::Open { txn } => {
                 opened.insert(txn);
             }

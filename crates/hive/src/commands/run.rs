@@ -12,7 +12,7 @@ use txferry_job::{Job, State, retry_transient, workers};
 use super::{MAX_BATCHES, lock, never_settles};
 use crate::Hive;
 use crate::apply::{Checkpoint, Target};
-use crate::capture::{BatchOptions, Source};
+use crate::capture::{self, BatchOptions, Source};
 use crate::files::{FileOrigin, Files};
 use crate::image::SyncExtent;
 use crate::metastore::Metastore;
@@ -42,7 +42,7 @@ pub fn run(hive: &Hive, job: &Job, from: &str, to: &str) -> Result<()> {
     retry_transient(job, || {
         let (identity, found) = concurrently(|| metastore.identity(), || target.read_checkpoint())?;
         let selection = super::selection(hive, &job.scope, found.as_ref())?;
-        let mut source = Source {
+        let source = Source {
             metastore: &mut metastore,
             job,
             files: &files,
@@ -55,7 +55,7 @@ pub fn run(hive: &Hive, job: &Job, from: &str, to: &str) -> Result<()> {
                 found
             }
             found => {
-                let position = source.bootstrap_position()?;
+                let position = capture::bootstrap_position(source.metastore, &source.selection)?;
                 let fresh =
                     Checkpoint::for_bootstrap(identity, selection, position, found.as_ref());
                 target.begin_bootstrap(&fresh)?;

@@ -20,7 +20,7 @@ pub use self::format::{
 };
 use self::format::{IMAGE, write_json};
 use self::inventory::Inventory;
-use crate::capture::{BatchOptions, Source};
+use crate::capture::{self, BatchOptions, Source};
 use crate::files::Files;
 use crate::image::{Cursor, Image};
 use crate::model::TableSelection;
@@ -41,7 +41,10 @@ pub fn add_increment(
             inventory = Inventory::read(dump, last.manifest)?;
             last.meta.next
         }
-        None => Cursor::before_bootstrap(source.bootstrap_position()?),
+        None => Cursor::before_bootstrap(capture::bootstrap_position(
+            source.metastore,
+            &source.selection,
+        )?),
     };
     let state = if cursor.needs_bootstrap {
         State::Copying

@@ -63,6 +63,19 @@ impl Files {
         }
     }
 
+    /// For a command that copies nothing itself.
+    pub fn for_reading(stop: &Stop) -> Self {
+        let limits = CopyLimits::default();
+        Self {
+            options: CopyOptions::default(),
+            stop: stop.clone(),
+            monitor: Monitor::default(),
+            roots: Mutex::default(),
+            limits,
+            throttle: Throttle::new(limits),
+        }
+    }
+
     /// A store whose root is the file or folder at this location.
     pub fn open(&self, at: &str) -> Result<Store> {
         let root = location::root(at);

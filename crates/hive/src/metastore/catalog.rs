@@ -87,7 +87,15 @@ impl Metastore {
     }
 
     pub fn external_table_names(&mut self, db: &str) -> Result<Vec<TableName>> {
-        let arguments = fields!(1 => db, 2 => ".*", 3 => model::EXTERNAL);
+        self.names_of_type(db, model::EXTERNAL)
+    }
+
+    pub fn materialized_view_names(&mut self, db: &str) -> Result<Vec<TableName>> {
+        self.names_of_type(db, model::MATERIALIZED_VIEW)
+    }
+
+    fn names_of_type(&mut self, db: &str, kind: &str) -> Result<Vec<TableName>> {
+        let arguments = fields!(1 => db, 2 => ".*", 3 => kind);
         let names = self.names("get_tables_by_type", arguments)?;
         Ok(names.iter().map(|name| TableName::new(db, name)).collect())
     }

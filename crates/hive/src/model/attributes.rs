@@ -133,21 +133,22 @@ impl Attributes {
         self.0.iter().all(is_met) && found.0.keys().all(is_allowed)
     }
 
-    /// Says in words how a target differs from these, the source's. Statistics do not count.
-    pub fn differences(&self, target: &Attributes) -> Vec<String> {
-        let only_on_target = target.0.keys().filter(|name| !self.0.contains_key(*name));
-        let mut differences = Vec::new();
-        for name in self.0.keys().chain(only_on_target) {
+    /// The names of the attributes that differ. Statistics do not count.
+    pub fn differing<'a>(&'a self, other: &'a Attributes) -> impl Iterator<Item = &'a String> {
+        let only_in_other = other.0.keys().filter(|name| !self.0.contains_key(*name));
+        self.0.keys().chain(only_in_other).filter(|name| {
             let is_ignored = is_statistic(name) || name.ends_with("COLUMN_STATS_ACCURATE");
-            if !is_ignored && self.0.get(name) != target.0.get(name) {
-                differences.push(format!(
-                    "{name}: {} on the source, {} on the target",
-                    self.show(name),
-                    target.show(name)
-                ));
-            }
-        }
-        differences
+            !is_ignored && self.0.get(*name) != other.0.get(*name)
+        })
+    }
+
+    /// Says in words how a target differs from these, the source's.
+    pub fn differences(&self, target: &Attributes) -> Vec<String> {
+        let describe = |name: &String| {
+            let (ours, theirs) = (self.show(name), target.show(name));
+            format!("{name}: {ours} on the source, {theirs} on the target")
+        };
+        self.differing(target).map(describe).collect()
     }
 
     fn show(&self, name: &str) -> String {

@@ -61,6 +61,7 @@ pub mod function {
     pub const DB: i16 = 2;
     pub const CLASS: i16 = 3;
     pub const RESOURCES: i16 = 8;
+    pub const RESOURCE_TYPE: i16 = 1;
     pub const RESOURCE_URI: i16 = 2;
 }
 

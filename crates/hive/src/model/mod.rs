@@ -9,6 +9,7 @@ mod layout;
 mod names;
 mod selection;
 mod txns;
+mod view_text;
 
 pub use self::attributes::{Attributes, is_replicator_property};
 pub use self::constraint::{CONSTRAINT_KINDS, Constraint, ConstraintKind, FOREIGN_KEY};
@@ -17,6 +18,7 @@ pub use self::layout::{Layout, PARTITION, TABLE};
 pub use self::names::{TableName, partition_name};
 pub use self::selection::{TableSelection, lower_case};
 pub use self::txns::{CompactionKind, TxnSnapshot, WriteIds};
+pub use self::view_text::rename_database;
 use crate::thrift::Struct;
 
 /// The only catalog of a metastore that is replicated.
@@ -24,6 +26,7 @@ pub const CATALOG: &str = "hive";
 
 pub const MANAGED: &str = "MANAGED_TABLE";
 pub const EXTERNAL: &str = "EXTERNAL_TABLE";
+pub const VIEW: &str = "VIRTUAL_VIEW";
 pub const MATERIALIZED_VIEW: &str = "MATERIALIZED_VIEW";
 
 /// A metastore's major version. Anything newer counts as Hive 4.

@@ -53,11 +53,20 @@ end $$;
 -- the statement. Otherwise it would go unrecorded.
 create or replace function txferry.failed_on(tag text, problem text, objects int8[]) returns void
 language plpgsql as $$
+declare
+  reason text;
 begin
   perform txferry.report_objects(
     format('the source could not record a %s: %s', tag, problem), objects);
-exception when undefined_table or undefined_function or invalid_schema_name then
-  null; -- txferry is being dropped.
+exception
+  when undefined_table or undefined_function or invalid_schema_name then
+    null; -- txferry is being dropped.
+  when serialization_failure then
+    -- These reasons, which no locale translates, say that the transaction can never commit.
+    get stacked diagnostics reason = pg_exception_detail;
+    if reason !~ 'during conflict (in|out) checking' then
+      raise;
+    end if;
 end $$;
 
 -- The same, for an error that stops the load.

@@ -60,7 +60,9 @@ begin
   return array(
     select case
       when scripted then record || '{"sent": "scripted"}'
-      when tag = 'COMMENT' then record || '{"sent": "commented"}'
+      when tag = 'COMMENT' then record || jsonb_build_object(
+        'sent', 'commented',
+        'commented', (select max(objsubid) from pg_event_trigger_ddl_commands()))
       -- The target must commit a new label before it can use it.
       when tag = 'ALTER TYPE' and record #>> '{def,kind}' = 'enum' and exists (
           select from pg_enum e
@@ -114,6 +116,28 @@ begin
   foreach rel in array reloads loop
     perform txferry.send_rows(rel);
   end loop;
+end $$;
+
+-- Has the objects read again that a command names, but could make no record of. An old snapshot does
+-- not show those that were made since. And an invalid index may be valid before the command commits.
+create or replace function txferry.report_unseen(tag text, named int8[], records jsonb[])
+returns void language plpgsql as $$
+declare
+  unseen int8[];
+begin
+  if tag !~ '^(ALTER|COMMENT)' then
+    return;
+  end if;
+  unseen := array(
+    select unnest(named) except select (record ->> 'id')::int8 from unnest(records) record);
+  if unseen <> '{}' and not txferry.has_old_snapshot() then
+    unseen := array(
+      select indexrelid::int8 from pg_index
+      where indexrelid = any (txferry.oids(unseen, 0)) and not indisvalid);
+  end if;
+  if unseen <> '{}' then
+    perform txferry.report_objects(format('%s ran on an object that it could not see', tag), unseen);
+  end if;
 end $$;
 
 -- Finds all that a command changed, and sends it. Where that needs a lock which the command does
@@ -187,6 +211,9 @@ begin
     records := records || array(select txferry.context(records, array_remove(extra, null)));
   end if;
   perform txferry.send_changes(drops, txferry.with_detaches_finished(records), reloads);
+  if extensions is null then
+    perform txferry.report_unseen(tag, named, records);
+  end if;
   if family <> '{}' then
     perform txferry.report_unpublished(family);
   end if;

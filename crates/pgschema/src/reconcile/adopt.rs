@@ -223,10 +223,15 @@ fn renumbered(ours: &Relation, theirs: &Relation) -> Vec<Attribute> {
         let is_same = is_same_type(column, other);
         // No type has the modifier -2, so the key differs even where both servers use one number.
         let other_key = (other.type_key.0, -2, other.type_key.2);
+        let has_other_default = column.generated.is_none() && column.expression != other.expression;
         Some(Attribute {
             attnum: column.attnum,
             type_key: if is_same { column.type_key } else { other_key },
-            expression_oid: column.expression_oid,
+            expression_oid: if has_other_default {
+                0
+            } else {
+                column.expression_oid
+            },
             ..other.clone()
         })
     };

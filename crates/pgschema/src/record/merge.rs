@@ -62,8 +62,11 @@ impl Record {
         let mut merged = if behind { older.clone() } else { self.clone() };
         merged.stamps.follow(&older.stamps);
         merged.brought = older.brought;
-        let commented = self.sent == Sent::Commented;
-        merged.comment = if commented {
+        // Under an old snapshot, a COMMENT sees former comments on the other columns.
+        let commented = |attnum| {
+            self.sent == Sent::Commented && self.commented.is_none_or(|named| named == attnum)
+        };
+        merged.comment = if commented(0) {
             self.comment.clone()
         } else {
             older.comment.clone()
@@ -150,7 +153,11 @@ impl Record {
     }
 }
 
-fn merge_columns(new: &Relation, old: &Relation, commented: bool) -> (Vec<Attribute>, bool) {
+fn merge_columns(
+    new: &Relation,
+    old: &Relation,
+    commented: impl Fn(i16) -> bool,
+) -> (Vec<Attribute>, bool) {
     let mut columns = new.columns.clone();
     let mut behind = false;
     for known in &old.columns {
@@ -163,13 +170,16 @@ fn merge_columns(new: &Relation, old: &Relation, commented: bool) -> (Vec<Attrib
                 if columns[at].stamps.is_behind(&known.stamps)
                     || (known.dropped && !columns[at].dropped) =>
             {
-                columns[at] = known.clone();
+                let seen = std::mem::replace(&mut columns[at], known.clone());
+                if commented(known.attnum) && !known.dropped {
+                    columns[at].comment = seen.comment;
+                }
                 behind = true;
             }
             Ok(at) => {
                 let column = &mut columns[at];
                 column.stamps.follow(&known.stamps);
-                if !commented && !column.dropped {
+                if !commented(column.attnum) && !column.dropped {
                     column.comment.clone_from(&known.comment);
                 }
                 if std::mem::take(&mut column.expression_unseen) {

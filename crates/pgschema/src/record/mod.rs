@@ -80,6 +80,8 @@ sparse! {
         /// has not changed them.
         unprinted: bool,
         sent: Sent,
+        /// The number of the column that a COMMENT named, or 0 for the object itself.
+        commented: Option<i16>,
         /// Outside the scope, and on the target only because something inside needs it.
         brought: bool,
     }

@@ -287,7 +287,13 @@ impl<'a> Planner<'a> {
                 .filter(|_| retyped || was.expression != column.expression)
             {
                 if has_default(column) {
-                    self.emit(Phase::Defaults, format!("{alter} SET DEFAULT {expression}"));
+                    // The text of an unchanged default may have names that are outdated already.
+                    let is_same = was.expression.is_some()
+                        && was.expression_oid == column.expression_oid
+                        && was.expression_oid != 0;
+                    if retyped || !is_same {
+                        self.emit(Phase::Defaults, format!("{alter} SET DEFAULT {expression}"));
+                    }
                 } else if known.is_some_and(|k| {
                     k.expression_oid != column.expression_oid && k.expression != column.expression
                 }) && self.settings.source_version >= 17

@@ -166,6 +166,12 @@ impl History {
         }
     }
 
+    pub fn is_open(&self, txn: u64) -> bool {
+        self.txns
+            .get(&txn)
+            .is_some_and(|it| it.state == TxnState::Open)
+    }
+
     pub fn has_writes(&self, txn: u64) -> bool {
         self.txns.get(&txn).is_some_and(|it| !it.writes.is_empty())
     }

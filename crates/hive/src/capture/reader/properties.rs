@@ -18,7 +18,7 @@ const UNSET: &str = "none";
 
 impl ObjectReader<'_> {
     /// Cleans the properties of a table or a partition, with those of its storage and its serde.
-    pub(super) fn clean_properties(
+    pub fn clean_properties(
         &mut self,
         db: &str,
         layout: Layout,

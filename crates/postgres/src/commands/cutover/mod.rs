@@ -124,11 +124,15 @@ fn finish(cutover: &mut Cutover, job: &Job) -> Result<()> {
             .context("the cutover is done, but the target does not say so yet")
             .with_help("run `txferry cutover` again")
     })?;
-    cutover.resume_scheduled_jobs().map_err(|error| {
+    let has_resumed = cutover.resume_scheduled_jobs().map_err(|error| {
         error
             .context("the cutover is done, but pg_cron's jobs are still inactive on the target")
             .with_help("run `txferry cutover` again")
     })?;
+    // That has changed the target's schema, which an undo compares with the mark.
+    if has_resumed {
+        cutover.mark_target()?;
+    }
     if let Err(error) = cutover.analyze_target() {
         tracing::warn!("the last changes were not analyzed: {error}; run ANALYZE on the target");
     }

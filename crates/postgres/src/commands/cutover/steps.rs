@@ -227,8 +227,11 @@ impl<'a> Cutover<'a> {
         self.target.set_stop(stop.clone());
     }
 
-    pub fn resume_scheduled_jobs(&mut self) -> Result<()> {
-        scheduled_jobs::resume(&mut self.source, &mut self.target)
+    /// Returns whether any were paused.
+    pub fn resume_scheduled_jobs(&mut self) -> Result<bool> {
+        let were_paused = scheduled_jobs::are_paused(&mut self.target)?;
+        scheduled_jobs::resume(&mut self.source, &mut self.target)?;
+        Ok(were_paused)
     }
 
     /// Brings the target's statistics up to date. Returns the schema that it holds.
