@@ -1,7 +1,7 @@
 //! Events as they are listed, and what the nullifier saves the target.
 
 use serde_json::{Value, json};
-use txferry::{Query, events};
+use txferry::{Query, events, for_each_event};
 use txferry_test_support::{run, txferry};
 
 use crate::kit::{FIRST, HIVE4, SECOND};
@@ -107,8 +107,16 @@ fn every_transaction_has_its_open_and_its_end_and_a_commit_lists_what_it_changed
         ),
         [commit]
     );
-    let survivors = events(&trial.ferry.place, &Query::default().nullified()).unwrap();
+    let query = Query::default().nullified();
+    let mut survivors = Vec::new();
+    let keep = |line| {
+        survivors.push(line);
+        Ok(())
+    };
+    for_each_event(&trial.ferry.place, &query, keep).unwrap();
     assert_eq!(json!(survivors), json!(trial.ferry.events(&["--nullify"])));
+    let plain = events(&trial.ferry.place, &query).unwrap();
+    assert!(survivors.into_iter().map(|line| line.event).eq(plain));
     trial.ferry.succeeds("load", &[]);
     trial.assert_settled();
 }

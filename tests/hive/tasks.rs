@@ -256,3 +256,53 @@ fn the_example_replicates_between_two_warehouses_on_hdfs() {
         .remove(0);
     assert!(resource.starts_with(&target.files), "{resource}");
 }
+
+/// Prints the figures of the page on performance.
+#[test]
+#[ignore = "long"]
+fn nullifying_saves_most_tasks_of_the_churn_workload() {
+    let _turn = take_turn();
+    FIRST.sql(include_str!("../hivekit/workloads/setup.hql"));
+    let source = Database {
+        warehouse: &FIRST,
+        name: "churn".to_owned(),
+    };
+    let trial = Trial::of(&source, &SECOND, "*");
+    let after = carry(&trial, tasks_of(&trial).bootstrap(), 1).1;
+    FIRST.sql(include_str!("../hivekit/workloads/churn.hql"));
+    let after_flag = format!("--after={after}");
+    let [kept, all] = [&[][..], &["--no-nullify"]].map(|flags| {
+        let listing = call(&trial, &[&[after_flag.as_str()], flags].concat())
+            .succeeded()
+            .stdout;
+        let (tasks, mut copies, mut bytes) = (listing.lines().count() - 1, 0, 0);
+        for line in listing.lines().take(tasks) {
+            let task: Value = serde_json::from_str(line).unwrap();
+            for statement in task["source"].as_array().unwrap() {
+                FIRST.sql(statement.as_str().unwrap());
+            }
+            for copy in task["copy"].as_array().unwrap() {
+                copies += 1;
+                bytes += size_of_files(Path::new(
+                    &copy["from"].as_str().unwrap()["file://".len()..],
+                ));
+            }
+        }
+        eprintln!("{flags:?}: {tasks} tasks, {copies} copies, {bytes} bytes");
+        tasks
+    });
+    assert!(kept * 5 < all);
+    carry(&trial, tasks_of(&trial).after(after), 1);
+    assert_equal(&trial);
+}
+
+/// Without Hadoop's checksum files.
+fn size_of_files(path: &Path) -> u64 {
+    match fs::read_dir(path) {
+        Ok(entries) => entries
+            .map(|entry| size_of_files(&entry.unwrap().path()))
+            .sum(),
+        Err(_) if path.extension().is_some_and(|ending| ending == "crc") => 0,
+        Err(_) => path.metadata().unwrap().len(),
+    }
+}
