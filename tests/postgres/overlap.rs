@@ -87,6 +87,49 @@ fn a_type_may_be_altered_under_an_open_writer() {
 }
 
 #[test]
+fn a_row_gets_the_label_that_it_was_renamed_to_unless_its_own_is_used_again() {
+    let trial = Trial::started(
+        "create type state as enum ('new', 'done');
+         create table keyed (s state primary key, n int); create table keyless (s state);
+         insert into keyed values ('new', 0); insert into keyless values ('new')",
+    );
+    let mut writer = trial.source.session();
+    writer.sql("begin; update keyed set s = 'done'; update keyless set s = 'done'");
+    trial.source.sql(
+        "alter type state rename value 'new' to 'fresh'; alter type state rename value 'done' to 'shut';
+         alter type state rename value 'shut' to 'closed'",
+    );
+    trial.ferry.catch_up();
+    writer.sql("commit");
+    let said = trial.carry().text();
+    assert!(!said.contains("syncing"), "{said}");
+
+    writer.sql("begin; insert into keyless values ('fresh')");
+    trial
+        .source
+        .sql("alter type state rename value 'fresh' to 'old'; alter type state add value 'fresh'");
+    writer.sql("commit");
+    trial.carry().names("used again");
+}
+
+#[test]
+fn a_command_undoes_no_rename_of_a_label_or_a_constraint_that_it_could_not_see() {
+    let trial = Trial::started(
+        "create type state as enum ('new'); create table t (id int constraint a not null)",
+    );
+    let mut old = trial.source.session();
+    old.sql("begin isolation level repeatable read; select");
+    trial
+        .source
+        .sql("alter type state rename value 'new' to 'fresh'");
+    if trial.source.version >= 18 {
+        trial.source.sql("alter table t rename constraint a to b");
+    }
+    old.sql("alter type state rename to mood; alter table t add n int; commit");
+    trial.carry();
+}
+
+#[test]
 fn an_old_snapshot_does_not_give_a_table_its_former_parent() {
     let trial = Trial::started(
         "create schema s;
@@ -245,4 +288,45 @@ fn a_table_may_move_after_its_indexes_were_rebuilt_concurrently() {
         .source
         .sql("reindex table concurrently t; alter table t set schema s");
     trial.carry();
+}
+
+#[test]
+fn what_an_open_command_names_may_be_renamed_before_its_commit() {
+    let trial = Trial::started("create type a as enum ('a'); create type b as enum ('b')");
+    let mut open = trial.source.session();
+    open.sql(
+        "begin;
+         create table u (one a default 'a', many b[]);
+         create function g(a) returns int return 1",
+    );
+    trial.source.sql(
+        "set lock_timeout = '5s';
+         alter type a rename to spare; alter type b rename to a; alter type spare rename to b",
+    );
+    open.sql("commit");
+    let said = trial.carry().text();
+    assert!(!said.contains("read again"), "{said}");
+}
+
+#[test]
+fn an_old_snapshot_may_alter_a_table_that_has_gained_partitions() {
+    let trial = Trial::started(
+        "create table p (id int, n int) partition by list (id); create table a (id int, n int)",
+    );
+    let mut old = trial.source.session();
+    for (attach, ddl) in [
+        (
+            "alter table p attach partition a for values in (1)",
+            "create index on p (n)",
+        ),
+        (
+            "create table b partition of p for values in (2)",
+            "alter table p alter n set default 8",
+        ),
+    ] {
+        old.sql("begin isolation level repeatable read; select");
+        trial.source.sql(attach);
+        old.sql(&format!("{ddl}; commit"));
+        trial.carry();
+    }
 }

@@ -88,6 +88,7 @@ impl Schema {
             self.put(record, *reloaded, &mut delta);
         }
         for (record, _) in &puts {
+            self.respell(record);
             self.forget_vanished_parts(record.id, &mut delta);
         }
         self.apply_scope(&mut delta);
@@ -153,6 +154,9 @@ impl Schema {
         }
         record.sent = Sent::Changed;
         record.commented = None;
+        record.names.clear();
+        record.outdated = false;
+        record.written_labels = None;
         match &mut record.def {
             Def::Relation(relation) => {
                 if let Some(refresh) = relation.refresh.take() {

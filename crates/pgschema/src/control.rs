@@ -30,6 +30,9 @@ pub enum ControlEvent {
         /// again rather than stopping.
         #[serde(default)]
         objects: Vec<ObjectId>,
+        /// Set if the only trouble is that rows may come with these enums' former labels.
+        #[serde(default)]
+        relabeled: Vec<ObjectId>,
         /// Set if it concerns only this one of the database's replications.
         #[serde(default)]
         replication: Option<String>,

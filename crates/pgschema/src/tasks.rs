@@ -61,7 +61,10 @@ impl Schema {
             (None, Some(_)) => Op::Create,
             (Some(_), Some(_)) if refreshed => Op::Append,
             (Some(old), Some(new)) if reloaded || !old.same_state(new) => Op::Alter {
-                merges: !reloaded && !delta.patched.contains(&id) && self.merges(old, new),
+                merges: !reloaded
+                    && !delta.patched.contains(&id)
+                    && !new.renames_a_label_of(old)
+                    && self.merges(old, new),
             },
             // Unchanged or out of scope: a task that stands in nobody's way.
             _ => return Task::new(Op::Write, id),

@@ -61,6 +61,9 @@ pub struct Unsupported {
     /// The objects that the trouble is confined to, if that is known.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub objects: Vec<ObjectId>,
+    /// Set if the only trouble is that rows may come with these enums' former labels.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub relabeled: Vec<ObjectId>,
 }
 
 impl<'a> Payload<'a> {

@@ -112,6 +112,35 @@ impl<'a> RowChange<'a> {
         Self::try_decode(kind, payload).ok_or_else(|| Error::failed("a row is malformed"))
     }
 
+    /// The payload with other values, or `None` if `replacement` has none. That takes a cell's place
+    /// and its value. An old row is always marked as whole, which no reader heeds.
+    pub(crate) fn with_values<'v>(
+        &self,
+        replacement: impl Fn(usize, &[u8]) -> Option<&'v [u8]>,
+    ) -> Option<Vec<u8>> {
+        let other = |(place, cell): (usize, Cell)| replacement(place, cell.value()?);
+        let rows = [(b'O', self.old), (b'N', self.new)];
+        let rows = rows.into_iter().filter_map(|(tag, row)| Some((tag, row?)));
+        rows.clone()
+            .flat_map(|(_, row)| row.cells().enumerate())
+            .find_map(other)?;
+        let mut payload = Vec::new();
+        for (tag, row) in rows {
+            payload.push(tag);
+            payload.extend((self.width as u16).to_be_bytes());
+            for (place, cell) in row.cells().enumerate() {
+                let Some(value) = other((place, cell)) else {
+                    payload.extend(cell.0);
+                    continue;
+                };
+                payload.push(cell.0[0]);
+                payload.extend((value.len() as u32).to_be_bytes());
+                payload.extend(value);
+            }
+        }
+        Some(payload)
+    }
+
     #[inline]
     fn try_decode(kind: Kind, mut payload: &'a [u8]) -> Option<Self> {
         let mut change = Self {

@@ -427,6 +427,7 @@ impl Translator {
                 message,
                 stops_load,
                 objects,
+                relabeled,
                 ..
             } => {
                 // A trigger that has failed may not have sent the end of its span.
@@ -443,6 +444,7 @@ impl Translator {
                         message,
                         stops_load,
                         objects,
+                        relabeled,
                     }),
                 )
             }

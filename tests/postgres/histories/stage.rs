@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use txferry_test_support::{Background, Trial};
+use txferry_test_support::{Background, Trial, wait_for};
 
 use super::sessions::{Sessions, State};
 
@@ -62,7 +62,7 @@ impl<'a> Stage<'a> {
             ["reconcile"] => self.start(&["--reconcile"]),
             ["kill"] => self.kill(),
             ["pause"] => std::thread::sleep(Duration::from_millis(150)),
-            ["catch-up"] => drop(ferry.catch_up()),
+            ["catch-up"] => self.catch_up(),
             ["resync", table] => {
                 self.resync = Some(Background::start(&mut ferry.command("resync", &[table])));
             }
@@ -79,6 +79,18 @@ impl<'a> Stage<'a> {
         self.kill();
         let mut run = self.trial.ferry.command("run", flags);
         self.follower = Some(Background::start(&mut run));
+    }
+
+    /// It is cut short if it needs a snapshot, which waits for the open transactions.
+    fn catch_up(&self) {
+        let mut command = self.trial.ferry.command("run", &["--until-caught-up"]);
+        let mut run = Background::start(&mut command);
+        wait_for("txferry has caught up", || {
+            !run.is_running() || run.text().contains("waiting for the source's")
+        });
+        if !run.is_running() {
+            run.wait().succeeded();
+        }
     }
 
     fn kill(&mut self) {

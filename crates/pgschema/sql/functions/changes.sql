@@ -60,6 +60,23 @@ begin
     where relkind in ('r', 'p', 'f') and txferry.is_written(c.xmin, c.cmin, since));
 end $$;
 
+-- The tables of which the command wrote a column or a part. This reads whole catalogs.
+create or replace function txferry.relations_with_written_parts(since int8) returns oid[]
+language plpgsql set enable_seqscan = on as $$
+begin
+  return array(
+    select attrelid from pg_attribute a
+    where attinhcount > 0 and txferry.is_written(a.xmin, a.cmin, since)
+    union
+    select indrelid from pg_index i where txferry.is_written(i.xmin, i.cmin, since)
+    union
+    select conrelid from pg_constraint k
+    where conrelid <> 0 and txferry.is_written(k.xmin, k.cmin, since)
+    union
+    select tgrelid from pg_trigger t
+    where tgparentid <> 0 and txferry.is_written(t.xmin, t.cmin, since));
+end $$;
+
 -- The relations that the named objects are or belong to, with their typed tables and descendants.
 create or replace function txferry.family(named int8[], tag text, since int8) returns oid[]
 language plpgsql as $$
@@ -89,6 +106,12 @@ begin
     or exists (select from pg_partitioned_table where partrelid = any (relations)))
   then
     relations := relations || txferry.written_relations(since);
+  end if;
+  if txferry.has_old_snapshot() and exists (
+    select from pg_class
+    where oid = any (relations) and (relhassubclass or txferry.is_gone(xmax)))
+  then
+    relations := relations || txferry.relations_with_written_parts(since);
   end if;
   next := relations;
   while next <> '{}' loop

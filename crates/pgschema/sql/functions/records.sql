@@ -1,4 +1,4 @@
-{% from "macros/ids.sql" import base, oid_of, rows_of %}
+{% from "macros/ids.sql" import base, catalog_of, oid_of, rows_of %}
 {% from "macros/settings.sql" import DEFINITION_SETTINGS, set_clauses %}
 -- Makes records, with the queries that the first copy uses. Each kind of object has a function of
 -- its own, so that a session plans only the queries that it needs.
@@ -48,6 +48,28 @@ begin
   return array(select txferry.make_records(ids, all_members, true));
 exception when lock_not_available then
   return null;
+end $$;
+
+-- Adds to each record the present names of the objects that its definitions may name, since another
+-- transaction can rename those before this one commits.
+create or replace function txferry.with_names(records jsonb[]) returns jsonb[]
+language plpgsql {{ set_clauses(DEFINITION_SETTINGS) }} as $$
+begin
+  return array(
+    select record || coalesce((
+      select jsonb_build_object('names', jsonb_agg(jsonb_build_array(id, name)))
+      from jsonb_array_elements_text(jsonb_build_array(record -> 'id', record -> 'parent')
+          || coalesce(record -> 'needs', '[]') || coalesce(record -> 'uses', '[]')) listed,
+        lateral (select listed::int8) ids (id),
+        lateral (select case {{ catalog_of("id") }}
+          when 'pg_class'::regclass then {{ oid_of("id") }}::regclass::text
+          when 'pg_type'::regclass then {{ oid_of("id") }}::regtype::text
+          when 'pg_proc'::regclass then {{ oid_of("id") }}::regproc::text
+          when 'pg_collation'::regclass then {{ oid_of("id") }}::regcollation::text
+        end) names (name)
+      where id is not null and name is not null
+      having count(*) > 0), '{}')
+    from unnest(records) record);
 end $$;
 
 -- Whether the target has a record of the object whose definitions the command has left as they are.

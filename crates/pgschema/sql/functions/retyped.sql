@@ -62,13 +62,39 @@ exception when lock_not_available or insufficient_privilege then
   return false;
 end $$;
 
+-- Whether another transaction may be rewriting the table, and so sending its rows as text.
+create or replace function txferry.is_held_whole(rel oid) returns boolean
+language plpgsql as $$
+begin
+  return exists (
+    select from pg_locks
+    where relation = rel and mode = 'AccessExclusiveLock' and granted
+      and pid is distinct from pg_backend_pid());
+end $$;
+
+-- The tables in which the loader cannot replace a former form of these types' values. It can only
+-- where an enum is a column's own type.
+create or replace function txferry.tables_hiding(types oid[]) returns oid[]
+language plpgsql as $$
+begin
+  return txferry.tables_holding(array(
+    select oid from pg_type where oid = any (types) and typtype <> 'e'
+    union all
+    select coalesce(reltype, objid) from pg_depend
+    left join pg_class c on classid = 'pg_class'::regclass and c.oid = objid
+    where refclassid = 'pg_type'::regclass and refobjid = any (types)
+      and classid in ('pg_type'::regclass, 'pg_class'::regclass)));
+end $$;
+
 -- A deferred trigger on txferry.transactions. It keeps writers away from the types' tables for the
--- instant of the commit, and has those tables read again that a writer is still at work on.
+-- instant of the commit, and reports those tables that a writer is still at work on.
 create or replace function txferry.outwait_writers() returns trigger
 language plpgsql {{ entry_point() }} as $$
 declare
   deadline timestamptz := clock_timestamp() + interval '500 ms';
   busy int8[] := array[]::int8[];
+  hiding oid[];
+  message text;
   rel oid;
 begin
   foreach rel in array txferry.tables_holding(new.retyped) loop
@@ -77,11 +103,21 @@ begin
       busy := busy || rel::int8;
     end if;
   end loop;
-  if busy <> '{}' then
-    perform txferry.report_objects(
-      format('the type %s was altered while another transaction wrote to a table that uses it',
-        array_to_string(new.retyped::regtype[], ', ')),
-      busy);
+  if busy = '{}' then
+    return null;
+  end if;
+  message := format('the type %s was altered while another transaction wrote to a table that uses it',
+    array_to_string(new.retyped::regtype[], ', '));
+  hiding := txferry.tables_hiding(new.retyped);
+  if exists (select from unnest(busy) id where id::oid = any (hiding) or txferry.is_held_whole(id::oid))
+  then
+    perform txferry.report_objects(message, busy);
+  else
+    perform txferry.note(jsonb_build_object('unsupported', jsonb_build_object(
+      'message', message,
+      'stops_load', true,
+      'objects', busy,
+      'relabeled', array(select {{ base("pg_type") }} + one::int8 from unnest(new.retyped) one))));
   end if;
   return null;
 exception when others then

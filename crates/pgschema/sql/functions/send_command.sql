@@ -94,7 +94,13 @@ begin
     end
     from unnest(txferry.records_of_command(tag, ids, since)) whole, lateral (
       select case when scripted then whole else whole - 'untouched' end
-        || jsonb_strip_nulls(jsonb_build_object('former_extension', departed -> (whole ->> 'id')))
+        || jsonb_strip_nulls(jsonb_build_object(
+          'former_extension', departed -> (whole ->> 'id'),
+          'written_labels', case when whole #>> '{def,kind}' = 'enum' then array(
+            select e.oid::int8 from pg_enum e
+            where enumtypid = {{ oid_of("(whole ->> 'id')::int8") }}
+              and txferry.is_written(e.xmin, e.cmin, since))
+          end))
     ) sent (record));
 end $$;
 
@@ -120,20 +126,24 @@ end $$;
 
 -- Has the objects read again that a command names, but could make no record of. An old snapshot does
 -- not show those that were made since. And an invalid index may be valid before the command commits.
-create or replace function txferry.report_unseen(tag text, named int8[], records jsonb[])
+create or replace function txferry.report_unseen(
+  tag text, named int8[], family oid[], records jsonb[])
 returns void language plpgsql as $$
 declare
   unseen int8[];
 begin
-  if tag !~ '^(ALTER|COMMENT)' then
-    return;
+  if tag ~ '^(ALTER|COMMENT)' then
+    unseen := array(
+      select unnest(named) except select (record ->> 'id')::int8 from unnest(records) record);
   end if;
-  unseen := array(
-    select unnest(named) except select (record ->> 'id')::int8 from unnest(records) record);
   if unseen <> '{}' and not txferry.has_old_snapshot() then
     unseen := array(
       select indexrelid::int8 from pg_index
       where indexrelid = any (txferry.oids(unseen, 0)) and not indisvalid);
+  elsif txferry.has_old_snapshot() then
+    unseen := unseen || array(
+      select rel::int8 from unnest(family) rel
+      where not exists (select from pg_class where oid = rel));
   end if;
   if unseen <> '{}' then
     perform txferry.report_objects(format('%s ran on an object that it could not see', tag), unseen);
@@ -210,9 +220,10 @@ begin
   if scopes.narrow and tag <> 'COMMENT' then
     records := records || array(select txferry.context(records, array_remove(extra, null)));
   end if;
-  perform txferry.send_changes(drops, txferry.with_detaches_finished(records), reloads);
+  perform txferry.send_changes(
+    drops, txferry.with_names(txferry.with_detaches_finished(records)), reloads);
   if extensions is null then
-    perform txferry.report_unseen(tag, named, records);
+    perform txferry.report_unseen(tag, named, family, records);
   end if;
   if family <> '{}' then
     perform txferry.report_unpublished(family);

@@ -7,7 +7,14 @@ select distinct on (a.attnum)
   case when a.attisdropped then jsonb_build_object('attnum', a.attnum, 'dropped', true)
   else jsonb_build_object(
     'attnum', a.attnum,
-    'stamps', array[hashtext(a.xmin::text || a.ctid::text)],
+    'stamps', array[hashtext(a.xmin::text || a.ctid::text
+      {#- Renaming or validating a NOT NULL constraint leaves the column's own row as it is. #}
+      {%- if version >= 18 %} || coalesce(case when a.attnotnull then (
+        select k.xmin::text || k.ctid::text from pg_constraint k
+        where conrelid = o.oid and contype = 'n' and conkey[1] = a.attnum
+        order by age(xmin) limit 1) end, '')
+      {%- endif %})],
+    'outdated', nullif({{ is_replaced("a") }}, false),
     'name', a.attname,
     'type_name', format_type(a.atttypid, a.atttypmod),
     'type_key', array[a.atttypid::int8, a.atttypmod, a.attcollation::int8],
@@ -49,12 +56,13 @@ select distinct on (a.attnum)
       {%- if version >= 18 %}
       (select jsonb_build_object(
           'name', conname,
+          'outdated', nullif({{ is_replaced("k") }}, false),
           'not_valid', not convalidated,
           'no_inherit', connoinherit,
           'inherited', coninhcount,
           'borrowed', not conislocal,
           'comment', obj_description(oid, 'pg_constraint'))
-        from pg_constraint where conrelid = o.oid and contype = 'n' and conkey[1] = a.attnum
+        from pg_constraint k where conrelid = o.oid and contype = 'n' and conkey[1] = a.attnum
         order by age(xmin) limit 1),
       {%- endif %}
       '{}'::jsonb) end,

@@ -95,6 +95,8 @@ sparse! {
         attnum: i16,
         name: String,
         dropped: bool,
+        /// As for a record.
+        outdated: bool,
         type_name: String,
         /// The type's OID, its modifier and the collation's OID.
         type_key: (u32, i32, u32),
@@ -138,6 +140,8 @@ sparse! {
         inherited: u16,
         borrowed: bool,
         comment: Option<String>,
+        /// As for a record.
+        outdated: bool,
     }
 }
 

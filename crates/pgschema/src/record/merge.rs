@@ -61,6 +61,16 @@ impl Record {
         let mut behind = self.stamps.is_behind(&older.stamps);
         let mut merged = if behind { older.clone() } else { self.clone() };
         merged.stamps.follow(&older.stamps);
+        // The stamps tell only of the last few versions, and of none before a copy.
+        if std::mem::take(&mut merged.outdated) {
+            merged.stamps = older.stamps.clone();
+            merged.name.clone_from(&older.name);
+            merged.schema = older.schema;
+            merged.schema_name.clone_from(&older.schema_name);
+            merged.owner.clone_from(&older.owner);
+            merged.acl.clone_from(&older.acl);
+            merged.storage.clone_from(&older.storage);
+        }
         merged.brought = older.brought;
         // Under an old snapshot, a COMMENT sees former comments on the other columns.
         let commented = |attnum| {
@@ -86,7 +96,21 @@ impl Record {
                     relation.full_for_nothing = old.full_for_nothing;
                 }
             }
-            (Def::Enum { labels, .. }, _, Def::Enum { labels: old, .. }) => {
+            (
+                Def::Enum { labels, .. },
+                Def::Enum { labels: new, .. },
+                Def::Enum { labels: old, .. },
+            ) => {
+                // Each label has a row of its own, which another transaction may have renamed.
+                labels.clone_from(new);
+                for label in labels.iter_mut() {
+                    let is_written = self.written_labels.as_ref().map(|it| it.contains(&label.0));
+                    if let Some(known) = old.iter().find(|known| known.0 == label.0)
+                        && !is_written.unwrap_or(!behind)
+                    {
+                        label.1.clone_from(&known.1);
+                    }
+                }
                 for (at, label) in old.iter().enumerate() {
                     if labels.iter().all(|(oid, _)| *oid != label.0) {
                         let previous = at
@@ -98,6 +122,7 @@ impl Record {
             }
             _ => {}
         }
+        merged.follow_labels(older);
         if behind {
             for (all, more) in [
                 (&mut merged.needs, [self, older].map(|r| &r.needs)),
@@ -140,6 +165,8 @@ impl Record {
         let bare = |record: &Record| {
             let mut record = Record {
                 stamps: Stamps::default(),
+                former_labels: Vec::new(),
+                contested: false,
                 ..record.clone()
             };
             if let Def::Relation(relation) = &mut record.def {
@@ -167,7 +194,8 @@ fn merge_columns(
                 behind = true;
             }
             Ok(at)
-                if columns[at].stamps.is_behind(&known.stamps)
+                if columns[at].outdated
+                    || columns[at].stamps.is_behind(&known.stamps)
                     || (known.dropped && !columns[at].dropped) =>
             {
                 let seen = std::mem::replace(&mut columns[at], known.clone());
@@ -191,13 +219,20 @@ fn merge_columns(
                 if column
                     .not_null
                     .as_ref()
-                    .is_some_and(|new| new.name.is_none())
+                    .is_some_and(|new| new.name.is_none() || new.outdated)
                     && known.not_null.is_some()
                 {
                     column.not_null.clone_from(&known.not_null);
                 }
             }
         }
+    }
+    for column in &mut columns {
+        column.outdated = false;
+        column
+            .not_null
+            .iter_mut()
+            .for_each(|not_null| not_null.outdated = false);
     }
     (columns, behind)
 }

@@ -76,12 +76,22 @@ sparse! {
         clauses: Vec<Clause>,
         def: Def,
         stamps: Stamps,
+        /// An old snapshot shows its catalog row, although another transaction has replaced that.
+        outdated: bool,
         /// It lacks the definitions that the server prints, since a lock was in the way. The command
         /// has not changed them.
         unprinted: bool,
         sent: Sent,
         /// The number of the column that a COMMENT named, or 0 for the object itself.
         commented: Option<i16>,
+        /// What the objects that its definitions may name were called when those were printed.
+        names: Vec<(ObjectId, String)>,
+        /// The OIDs of those of an enum's labels that the command wrote, if that is known.
+        written_labels: Option<Vec<u32>>,
+        /// An enum's labels from before they were renamed, newest first.
+        former_labels: Vec<(u32, String)>,
+        /// A label was renamed while another transaction wrote to a table that has the enum.
+        contested: bool,
         /// Outside the scope, and on the target only because something inside needs it.
         brought: bool,
     }

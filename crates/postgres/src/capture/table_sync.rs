@@ -116,6 +116,7 @@ fn write_sync(
             message: "the source's schema has changed".to_owned(),
             stops_load: true,
             objects,
+            relabeled: Vec::new(),
         };
         out.events
             .put(0, ObjectId(0), &Payload::Unsupported(trouble))?;

@@ -12,6 +12,7 @@ use txferry_core::nullify::{Rule, Tally};
 use txferry_core::{Error, EventId, ObjectId, Position, Result};
 use txferry_log::Log;
 
+use super::relabel::Relabeler;
 use super::retry::RetryMode;
 use crate::batch::EventRun;
 use crate::catalog::{Catalog, TxnState};
@@ -88,6 +89,7 @@ pub fn apply(session: &mut impl Session, model: &mut Model, task: &Task) -> Resu
         plan: &plan,
         netter: Netter::default(),
         ignored: HashSet::default(),
+        relabelers: BTreeMap::new(),
         last_table: None,
         lifted: Vec::new(),
         sequences: BTreeMap::new(),
@@ -145,6 +147,8 @@ struct Applier<'a, S> {
     netter: Netter<LoadedTable>,
     /// The tables whose rows are not loaded, as found since the last flush.
     ignored: HashSet<ObjectId>,
+    /// For those of the open tables that need one.
+    relabelers: BTreeMap<ObjectId, Relabeler>,
     last_table: Option<ObjectId>,
     /// The tables whose checks are lifted at this moment, with the SQL that puts those back.
     lifted: Vec<(ObjectId, Vec<String>)>,
@@ -219,7 +223,17 @@ impl<S: Session> Applier<'_, S> {
         if change.width != width {
             return Err(shape::changed_unseen(&self.out.model.name(table)));
         }
-        self.netter.add(table, id, &change, &mut self.out)?;
+        match self
+            .relabelers
+            .get(&table)
+            .and_then(|it| it.payload(&change))
+        {
+            Some(payload) => {
+                let change = RowChange::decode(event.kind, &payload)?;
+                self.netter.add(table, id, &change, &mut self.out)?;
+            }
+            None => self.netter.add(table, id, &change, &mut self.out)?,
+        }
         self.bound_memory(table)
     }
 
@@ -256,6 +270,9 @@ impl<S: Session> Applier<'_, S> {
             self.ignored.insert(id);
             return Ok(None);
         };
+        let relabeler = Relabeler::of(&shape, &model.schema);
+        self.relabelers
+            .extend(relabeler.map(|relabeler| (id, relabeler)));
         let mode = self.task.mode;
         let order = if mode.nullify && !mode.in_order.contains(&id) {
             Order::Netted
@@ -301,6 +318,7 @@ impl<S: Session> Applier<'_, S> {
         self.flushed_bytes += self.netter.bytes();
         self.netter.flush(&mut self.out)?;
         self.ignored.clear();
+        self.relabelers.clear();
         self.restore_checks()
     }
 
@@ -446,6 +464,13 @@ impl<S: Session> Applier<'_, S> {
         }
         if trouble.objects.is_empty() {
             return Err(unrecorded(trouble.message));
+        }
+        // A dump has the tables whole in any case.
+        let has_sync = self.out.model.setup.dump.is_some();
+        if !trouble.relabeled.is_empty() && !has_sync && self.task.state == TxnState::Committed {
+            self.flush()?;
+            self.out.model.contest(&trouble.relabeled);
+            return Ok(());
         }
         self.read_again(&trouble.objects, unrecorded(trouble.message))
     }

@@ -10,6 +10,7 @@ mod apply;
 mod batch;
 mod catch_up;
 mod freshness;
+mod relabel;
 pub mod retry;
 mod txn_map;
 pub mod worker;

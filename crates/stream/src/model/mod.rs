@@ -144,6 +144,7 @@ impl Model {
         self.follow_tables_needing_sync(&before, &changed.collect());
         self.edits.records.extend(update.stored);
         self.edits.warnings.extend(update.warnings);
+        objects.iter().for_each(|id| self.settle_ambiguous(*id));
         if starts_sync {
             self.give_up_on_tables_without_rows();
         }
@@ -151,6 +152,28 @@ impl Model {
             statements,
             objects,
         })
+    }
+
+    /// Hears that rows with these enums' former labels may be yet to come.
+    pub(crate) fn contest(&mut self, enums: &[ObjectId]) {
+        for id in enums {
+            self.schema.contest(*id);
+            self.edits
+                .records
+                .insert(*id, self.schema.get(*id).cloned());
+            self.settle_ambiguous(*id);
+        }
+    }
+
+    fn settle_ambiguous(&mut self, id: ObjectId) {
+        if let Some(tables) = self.schema.take_ambiguous(id) {
+            self.edits.records.insert(id, self.schema.get(id).cloned());
+            let name = self.name(id);
+            self.read_again(
+                &tables,
+                format!("a label of {name} was renamed under a writer, and used again"),
+            );
+        }
     }
 
     /// No DDL gives the rows of a target with its own schema the values of a new or retyped column.
@@ -200,7 +223,7 @@ impl Model {
                 self.want(change.id());
             }
         }
-        let has_unrecorded = self.settle_rowless(&changes);
+        let has_unrecorded = self.states().any_is_stale();
         if self.setup.installed.triggers && !has_unrecorded {
             changes.retain(|change| self.schema.get(change.id()).is_none());
             return changes;

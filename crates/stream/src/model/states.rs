@@ -57,6 +57,10 @@ impl States {
         self.with(State::needs_sync)
     }
 
+    pub fn any_is_stale(&self) -> bool {
+        self.objects.values().any(|state| *state == State::Stale)
+    }
+
     pub fn set_aside(&self) -> BTreeSet<ObjectId> {
         self.with(|state| !state.needs_sync())
     }
@@ -206,25 +210,6 @@ impl Model {
             }
             self.mark_stale(*id);
         }
-    }
-
-    /// Takes the records of a dump's sync as all that the stale objects without rows were waiting
-    /// for. Returns whether any object was stale.
-    pub(super) fn settle_rowless(&mut self, changes: &[Change]) -> bool {
-        let is_stale = |(id, state): (&ObjectId, &State)| (*state == State::Stale).then_some(*id);
-        let mut stale = BTreeSet::from_iter(self.states.objects.iter().filter_map(is_stale));
-        let any_was_stale = !stale.is_empty();
-        for change in changes {
-            if let Change::Put { record, .. } = change
-                && record.table().is_some_and(|table| table.logged)
-            {
-                stale.remove(&record.id());
-            }
-        }
-        for id in stale {
-            self.set_state(id, None);
-        }
-        any_was_stale
     }
 
     /// A sync writes all partitions whose rows are routed together, so none of them may be live
