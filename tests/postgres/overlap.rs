@@ -330,3 +330,18 @@ fn an_old_snapshot_may_alter_a_table_that_has_gained_partitions() {
         trial.carry();
     }
 }
+
+#[test]
+fn an_invalid_index_that_a_truncation_makes_valid_arrives_at_the_next_start() {
+    let trial = Trial::started("create table t (n int); insert into t values (1), (1)");
+    trial
+        .source
+        .try_sql("create index concurrently failed on t ((1 / (n - 1)))")
+        .unwrap_err();
+    trial.source.sql(
+        "create index concurrently built on t (n); reindex index concurrently built; truncate t",
+    );
+    trial.carry().names("failed has become valid");
+    let said = trial.carry().text();
+    assert!(!said.contains("read again"), "{said}");
+}

@@ -99,6 +99,13 @@ impl Schema {
         delta
     }
 
+    /// The name of an index that has been sent again, if it is unknown although its table is carried.
+    pub fn unseen_index<'a>(&self, sent: &'a Record) -> Option<&'a str> {
+        let is_news = sent.sent == Sent::Again && !sent.is_member() && self.get(sent.id).is_none();
+        let table = self.get(sent.parent.filter(|_| is_news && sent.index().is_some())?)?;
+        (!table.brought).then_some(&sent.name)
+    }
+
     fn index_named(&self, schema: &str, name: &str) -> Option<&Record> {
         self.records().find(|known| {
             known.name == name && known.index().is_some() && self.schema_name(known) == Some(schema)

@@ -157,3 +157,24 @@ pub fn resend(conn: &mut Conn) -> Result<()> {
         Ok(())
     })
 }
+
+/// The indexes that have been rebuilt, and changed after they were made. TRUNCATE, and before
+/// PostgreSQL 17 REINDEX, make an invalid index valid in that way, and fire no event trigger.
+pub(super) const REBUILT_INDEXES: &str = "
+    select indexrelid::int8 from pg_index i join pg_class c on c.oid = indexrelid
+    where indexrelid >= 16384 and indisvalid and relfilenode not in (0, c.oid)
+      and relnamespace <> 'pg_toast'::regnamespace
+      and exists (select from pg_depend d
+                  where (classid, objid) = ('pg_class'::regclass, c.oid) and not d.xmin = i.xmin)";
+
+/// Sends the records of [`REBUILT_INDEXES`], so that a loader finds those that it does not know.
+pub(super) fn resend_rebuilt_indexes(conn: &mut Conn) -> Result<()> {
+    transaction(conn, "record the rebuilt indexes", |conn| {
+        if are_recording(conn)? {
+            conn.execute(&format!(
+                "select txferry.resend_names(array({REBUILT_INDEXES}))"
+            ))?;
+        }
+        Ok(())
+    })
+}

@@ -16,6 +16,8 @@ struct Due {
     upgrade: bool,
     /// A published table has no replica identity.
     identities: bool,
+    /// An index may have become valid unseen.
+    indexes: bool,
 }
 
 impl Due {
@@ -23,6 +25,7 @@ impl Due {
         Ok(Due {
             upgrade: !shared::is_up_to_date(conn)?,
             identities: identities::any_is_missing(conn, name)?,
+            indexes: !conn.query(event_triggers::REBUILT_INDEXES, &[])?.is_empty(),
         })
     }
 }
@@ -46,7 +49,7 @@ pub fn is_sound(conn: &mut Conn, name: &str) -> bool {
         };
         expect_intact(conn, name, &at_best)?;
         let due = Due::read(conn, name)?;
-        Ok(!due.upgrade && !due.identities)
+        Ok(!due.upgrade && !due.identities && !due.indexes)
     });
     answer.unwrap_or(false)
 }
@@ -66,6 +69,9 @@ pub fn maintain(conn: &mut Conn, name: &str, installed: &Installed) -> Result<Ve
         exclusively(conn, |conn| {
             step(conn, "update the schema txferry", shared::install)
         })?;
+    }
+    if due.indexes {
+        event_triggers::resend_rebuilt_indexes(conn)?;
     }
     if !due.identities {
         return Ok(Vec::new());

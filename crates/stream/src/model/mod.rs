@@ -145,6 +145,11 @@ impl Model {
         self.edits.records.extend(update.stored);
         self.edits.warnings.extend(update.warnings);
         objects.iter().for_each(|id| self.settle_ambiguous(*id));
+        for change in &changes {
+            if let Change::Put { record, .. } = change {
+                self.find_unseen_index(record);
+            }
+        }
         if starts_sync {
             self.give_up_on_tables_without_rows();
         }
@@ -162,6 +167,19 @@ impl Model {
                 .records
                 .insert(*id, self.schema.get(*id).cloned());
             self.settle_ambiguous(*id);
+        }
+    }
+
+    fn find_unseen_index(&mut self, sent: &Record) {
+        let Some(index) = self.schema.unseen_index(sent) else {
+            return;
+        };
+        let reason =
+            format!("the index {index} has become valid, and no event trigger told of that");
+        if self.setup.dump.is_some() {
+            self.warn(format!("{reason}; make it on the target"));
+        } else {
+            self.read_again(&[sent.id()], reason);
         }
     }
 
