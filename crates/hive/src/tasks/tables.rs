@@ -32,6 +32,38 @@ impl Present<'_> {
         model::is_type(self.definition, kind)
     }
 
+    /// `partition` may be empty.
+    fn export(&self, folder: &str, partition: &str) -> Vec<String> {
+        const MERGING: [&str; 3] = ["mapfiles", "mapredfiles", "tezfiles"];
+        let what = format!("{} {partition}", self.on_source);
+        let export = format!("EXPORT TABLE {} TO '{folder}'", what.trim_end());
+        if !model::is_transactional(self.definition) || model::is_insert_only(self.definition) {
+            return vec![export];
+        }
+        // Hive 3 exports such a table through a query. If it merges that query's files, it puts them
+        // into a delta folder, and IMPORT finds no rows. The last statement fails on such a folder.
+        let mut statements = Vec::from(MERGING.map(|kind| format!("SET hive.merge.{kind}=false")));
+        statements.push(export);
+        statements.extend(MERGING.map(|kind| format!("RESET hive.merge.{kind}")));
+        let levels = "/*".repeat(model::partition_keys(self.definition).count());
+        statements.push(format!("dfs -rm -f {folder}{levels}/delta_0000000_*"));
+        statements
+    }
+
+    fn import(&self, folder: &str) -> Vec<String> {
+        const SETTING: &str = "hive.metastore.dml.events";
+        let import = format!("IMPORT TABLE {} FROM '{folder}'", self.on_target);
+        if !model::is_insert_only(self.definition) {
+            return vec![import];
+        }
+        // Hive 3 fails as it logs a write to such a table.
+        vec![
+            format!("SET {SETTING}=false"),
+            import,
+            format!("RESET {SETTING}"),
+        ]
+    }
+
     fn alter(&self, clause: &str) -> String {
         format!("ALTER TABLE {} {clause}", self.on_target)
     }
@@ -219,16 +251,11 @@ impl Planner<'_> {
         } else {
             task.target = vec![drop];
         }
-        let Present {
-            on_source,
-            on_target,
-            ..
-        } = present;
         self.staging.pass(
             &mut task,
-            |folder| vec![format!("EXPORT TABLE {on_source} {spec} TO '{folder}'")],
+            |folder| present.export(folder, spec),
             // The export of a transactional table leaves out a partition without rows.
-            |folder| vec![format!("IMPORT TABLE {on_target} FROM '{folder}'"), add],
+            |folder| [present.import(folder), vec![add]].concat(),
         );
         task
     }
@@ -243,10 +270,7 @@ impl Planner<'_> {
         let is_view = present.is(model::VIEW);
         let mut clear = drop_any(on_target);
         let mut finish = Vec::new();
-        // A view's plain export cannot be imported.
-        let mut manner = String::new();
         if is_view {
-            manner = format!(" FOR METADATA REPLICATION('{}')", life.id);
             finish.push(format!(
                 "ALTER VIEW {on_target} UNSET TBLPROPERTIES IF EXISTS ('{IMPORTED_AT}')"
             ));
@@ -260,11 +284,17 @@ impl Planner<'_> {
         let metadata = self.adapted_metadata(present, life);
         self.staging.pass(
             &mut task,
-            |folder| vec![format!("EXPORT TABLE {on_source} TO '{folder}'{manner}")],
+            // A view's plain export cannot be imported.
+            |folder| match is_view {
+                true => vec![format!(
+                    "EXPORT TABLE {on_source} TO '{folder}' FOR METADATA REPLICATION('{}')",
+                    life.id
+                )],
+                false => present.export(folder, ""),
+            },
             |folder| {
                 let rewrite = metadata.map_or(Vec::new(), |text| rewrite_metadata(folder, &text));
-                let import = vec![format!("IMPORT TABLE {on_target} FROM '{folder}'")];
-                [rewrite, clear, import, finish].concat()
+                [rewrite, clear, present.import(folder), finish].concat()
             },
         );
         Ok(task)

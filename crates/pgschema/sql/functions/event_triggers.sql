@@ -17,6 +17,10 @@ begin
     perform txferry.extension_command_started(tg_tag);
   elsif tg_tag = 'ALTER PUBLICATION' then
     perform txferry.publication_command_started();
+  elsif tg_tag = 'ALTER TYPE' then
+    -- Altering an enum runs no user's code, which could change this setting.
+    perform set_config(
+      'txferry.label_updates', pg_stat_get_xact_tuples_updated('pg_enum'::regclass)::text, true);
   end if;
 end $$;
 

@@ -140,6 +140,8 @@ declare
   changed int8[] := array[]::int8[];
 begin
   foreach rel in array tables loop
+    -- An old snapshot shows tables that have been dropped since, which have no name any more.
+    continue when rel::regclass::text = rel::text;
     -- If the user asks for the FULL that txferry has set, it becomes the user's own. That changes
     -- no catalog, so only the text of the statement tells of it.
     if tag = 'ALTER TABLE'

@@ -15,7 +15,8 @@ declare
     where enumtypid = any (txferry.oids(named, {{ base("pg_type") }}))
       and txferry.is_written(e.xmin, e.cmin, since)
       -- A new label is no update.
-      and (pg_stat_get_xact_tuples_updated('pg_enum'::regclass) > 0
+      and (pg_stat_get_xact_tuples_updated('pg_enum'::regclass)::text
+          is distinct from current_setting('txferry.label_updates', true)
         or not current_setting('track_counts')::boolean)
     union
     select reltype from pg_class c join pg_attribute a on attrelid = c.oid
