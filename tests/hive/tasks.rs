@@ -55,6 +55,8 @@ fn carry(trial: &Trial, tasks: Tasks, times: usize) -> (Vec<Task>, u64) {
 fn assert_matches(trial: &Trial, wanted: &DatabaseFacts) {
     let mut differences = wanted.differences(&trial.source, &trial.target);
     differences.retain(|line| !line.ends_with("BASIC_STATS"));
+    // This view has partition keys, which become columns.
+    differences.retain(|line| !line.contains(" per_shop: ") || line.contains(": rows "));
     assert!(differences.is_empty(), "{}", differences.join("\n"));
 }
 

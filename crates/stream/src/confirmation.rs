@@ -56,10 +56,12 @@ impl OpenPrepares {
         Ok(before_prepares.fold(synced, Ord::min))
     }
 
-    /// Those whose events are all in the log.
+    /// Those whose events are all in the log, and that the source is not sending again.
     pub fn whole(&mut self, log: &Log) -> Result<Vec<OpenPrepare>> {
         self.read(log)?;
-        let is_whole = |prepare: &OpenPrepare| prepare.opened >= log.first_id();
+        let is_whole = |prepare: &OpenPrepare| {
+            prepare.opened >= log.first_id() && !self.opened.contains_key(&prepare.txn)
+        };
         Ok(self.prepares.values().copied().filter(is_whole).collect())
     }
 

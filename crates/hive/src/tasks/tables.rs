@@ -355,10 +355,18 @@ impl Planner<'_> {
     fn adapted_metadata(&self, present: &Present, life: &Life) -> Option<String> {
         let name = self.selection.on_target(present.name);
         let is_materialized = present.is(model::MATERIALIZED_VIEW);
-        if !is_materialized && (!present.is(model::VIEW) || name == *present.name) {
+        let is_sound = name == *present.name && !model::is_partitioned(present.definition);
+        if !is_materialized && (!present.is(model::VIEW) || is_sound) {
             return None;
         }
         let mut view = present.definition.clone();
+        // IMPORT fails on a view's partition keys, so they become its last columns.
+        let keys = view.take_children(table::KEYS);
+        view.set(table::KEYS, Value::structs([]));
+        if let Some(storage) = view.child_mut(table::STORAGE) {
+            let columns = [storage.take_children(storage::COLUMNS), keys].concat();
+            storage.set(storage::COLUMNS, Value::structs(columns));
+        }
         view.retain(|id| id <= table::OWNER_TYPE && id != table::GRANTS);
         view.set(table::DB, &name.db);
         let query = view.text(table::EXPANDED_QUERY).unwrap_or_default();

@@ -16,12 +16,13 @@ begin
     from txferry.records(array(select id from ({{ every_object() }}) o), false) record)));
 end $$;
 
--- Sends these objects' records again, without the definitions, whose printing could wait for a lock.
+-- Sends some records again, without the definitions, whose printing could wait for a lock.
 create or replace function txferry.resend_names(ids int8[]) returns void
 language plpgsql {{ entry_point() }} as $$
 begin
   perform txferry.send_changes('[]', array(
-    select record || '{"sent": "again"}' from txferry.make_records(ids, false, false) record), '{}');
+    select record || '{"sent": "again"}'
+    from txferry.make_records(ids, false, false) record), '{}');
 end $$;
 
 -- Sends what records of format 1 lack: the members of extensions with their parts, and the tables

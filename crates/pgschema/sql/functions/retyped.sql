@@ -107,10 +107,12 @@ begin
   if busy = '{}' then
     return null;
   end if;
-  message := format('the type %s was altered while another transaction wrote to a table that uses it',
+  message := format(
+    'the type %s was altered while another transaction wrote to a table that uses it',
     array_to_string(new.retyped::regtype[], ', '));
   hiding := txferry.tables_hiding(new.retyped);
-  if exists (select from unnest(busy) id where id::oid = any (hiding) or txferry.is_held_whole(id::oid))
+  if exists (
+    select from unnest(busy) id where id::oid = any (hiding) or txferry.is_held_whole(id::oid))
   then
     perform txferry.report_objects(message, busy);
   else

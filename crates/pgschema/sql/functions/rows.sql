@@ -68,8 +68,8 @@ begin
   return rows;
 end $$;
 
--- Sends a cursor's lines as the table's rows, in messages of about a megabyte, and closes it. A null
--- stands for a row that is too large.
+-- Sends a cursor's lines as the table's rows, in messages of about a megabyte, and closes it. A
+-- null stands for a row that is too large.
 create or replace function txferry.send_cursor(rel oid, rows refcursor) returns void
 language plpgsql {{ set_clauses(VALUE_SETTINGS) }} as $$
 declare
@@ -124,8 +124,8 @@ begin
     end),
     ', ' order by attnum),
     string_agg(format(' + coalesce(%s(t.%I), 0)',
-      case when atttypid in (17, 25, 1043) then 'octet_length' else 'pg_column_size' end, attname), '')
-      filter (where attlen = -1)
+      case when atttypid in (17, 25, 1043) then 'octet_length' else 'pg_column_size' end,
+      attname), '') filter (where attlen = -1)
   into fields, size
   from pg_attribute, format($f$format('%%s', t.%I) collate "C"$f$, attname) printed
   where attrelid = shape and attnum > 0 and not attisdropped and attgenerated = '';

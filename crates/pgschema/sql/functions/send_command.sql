@@ -124,8 +124,9 @@ begin
   end loop;
 end $$;
 
--- Has the objects read again that a command names, but could make no record of. An old snapshot does
--- not show those that were made since. And an invalid index may be valid before the command commits.
+-- Has the objects read again that a command names, but could make no record of. An old snapshot
+-- does not show those that were made since. And an invalid index may be valid before the command
+-- commits.
 create or replace function txferry.report_unseen(
   tag text, named int8[], family oid[], records jsonb[])
 returns void language plpgsql as $$
@@ -146,7 +147,8 @@ begin
       where not exists (select from pg_class where oid = rel));
   end if;
   if unseen <> '{}' then
-    perform txferry.report_objects(format('%s ran on an object that it could not see', tag), unseen);
+    perform txferry.report_objects(
+      format('%s ran on an object that it could not see', tag), unseen);
   end if;
 end $$;
 

@@ -28,7 +28,9 @@
 {%- set still_inherits = "not txferry.is_gone(xmax)" if in_trigger else "true" %}
 {#- Whether an old snapshot shows this row although another transaction has replaced it. #}
 {%- macro is_replaced(row) %}
-{%- if in_trigger %}({{ row }}.xmax <> '0' and txferry.is_gone({{ row }}.xmax)){% else %}false{% endif %}
+{%- if in_trigger and kind.catalog != "pg_user_mapping" -%}
+({{ row }}.xmax <> '0' and txferry.is_gone({{ row }}.xmax))
+{%- else %}false{% endif %}
 {%- endmacro %}
 {%- set class = "'" ~ kind.catalog ~ "'::regclass::oid" %}
 {%- set id = base(kind.catalog) ~ " + o.oid::int8" %}
@@ -37,7 +39,7 @@ select distinct on (o.oid) jsonb_strip_nulls(
     'format', {{ format }},
     'id', {{ id }},
     'stamps', array[hashtext(o.xmin::text || o.ctid::text)],
-    'outdated', nullif({{ "false" if kind.catalog == "pg_user_mapping" else is_replaced("o") }}, false),
+    'outdated', nullif({{ is_replaced("o") }}, false),
     'unprinted', nullif(not {{ prints }}, false),
     'schema', {{ base("pg_namespace") }} + nullif(k.namespace, 0)::int8,
     'schema_name', n.nspname,
