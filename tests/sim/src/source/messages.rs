@@ -43,7 +43,8 @@ fn relation(table: u32, schema: &str, name: &str, columns: &[String]) -> Content
         let is_key = index == 0;
         body.push(is_key.into());
         body.extend(format!("{column}\0").bytes());
-        body.extend([0; 8]);
+        // The type is integer, without a modifier.
+        body.extend([23, -1].map(i32::to_be_bytes).concat());
     }
     Content { tag: b'R', body }
 }
