@@ -166,11 +166,16 @@ impl Slot {
     /// As [`Slot::advance`], unless an open transaction holds the slot's restart point far back.
     /// Moving the slot would then read all WAL from there, and free none.
     pub fn advance_if_it_frees(&self, conn: &mut Conn, position: Position) -> Result<()> {
+        // No view has the position at which a transaction began, so its id must tell.
         let is_held = "
-            select from pg_replication_slots
-            where slot_name = $1 and confirmed_flush_lsn - restart_lsn > 48 * 1024 * 1024
-              and catalog_xmin = xid(pg_snapshot_xmin(pg_current_snapshot()))";
-        if conn.query(is_held, &[&self.name])?.is_empty() {
+            select from pg_replication_slots, pg_current_snapshot() snapshot
+            where slot_name = $1 and $2::pg_lsn - restart_lsn > 48 * 1024 * 1024
+              and exists (select from pg_snapshot_xip(snapshot))
+              and age(xid(pg_snapshot_xmin(snapshot))) >= 0.9 * age(catalog_xmin) - 5";
+        if conn
+            .query(is_held, &[&self.name, &format_lsn(position.0)])?
+            .is_empty()
+        {
             self.advance(conn, position)?;
         }
         Ok(())
