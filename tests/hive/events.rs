@@ -1,7 +1,7 @@
 //! Events as they are listed, and what the nullifier saves the target.
 
 use serde_json::{Value, json};
-use txferry::{Query, events, for_each_event};
+use txferry::{Query, Tasks, events, for_each_event};
 use txferry_test_support::{run, txferry};
 
 use crate::kit::{FIRST, HIVE4, SECOND};
@@ -230,4 +230,26 @@ fn an_event_has_its_kind_of_object_old_name_location_and_write_id() {
         let fits = |event: &Value| fields.iter().all(|(key, value)| event[key] == *value);
         assert!(events.iter().any(fits), "none is {wanted}: {events:#?}");
     }
+}
+
+#[test]
+fn a_commit_names_what_it_wrote_thousands_of_events_earlier() {
+    let _turn = take_turn();
+    let trial = Trial::new("CREATE TABLE daily (id INT) PARTITIONED BY (day STRING) ${acid}");
+    let start = FIRST.latest_event();
+    let insert = "INSERT INTO daily PARTITION (day = 'mon') VALUES (1)";
+    let (mut session, txn) = trial.source.begin(insert);
+    FIRST.sql(&include_str!("../hivekit/workloads/backlog.hql").replace("${count}", "3000"));
+    session.sql("COMMIT");
+    let listed = from_metastore(&trial, start, &[]);
+    let commit = *of_txn(&listed, txn).last().unwrap();
+    let monday = format!("{}.daily/day=mon", trial.source.name);
+    assert!(listed.len() > 3000);
+    assert_eq!(commit["objects"][1], monday);
+
+    let tasks = Tasks::new(&FIRST.url, "/a", "/b")
+        .policy(&trial.policy)
+        .unwrap();
+    let mut batches = tasks.after(commit["id"].as_u64().unwrap() - 1);
+    assert_eq!(batches.next().unwrap().unwrap().tasks[0].object, monday);
 }

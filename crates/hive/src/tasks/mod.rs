@@ -11,10 +11,13 @@
 //! Invariant: after a batch, the target has a table only under a name that was taken at the batch's
 //! last event. So a name that a batch takes and gives up again needs no task.
 
+mod adapt;
 mod constraints;
 mod hiveql;
 mod log;
+mod partitions;
 mod plan;
+mod present;
 mod staging;
 mod tables;
 mod touched;
