@@ -93,8 +93,8 @@ impl Planner<'_> {
                 )
             }
             (_, "NOT NULL") => kind.keyword.to_owned(),
-            (_, "DEFAULT") => format!("DEFAULT {}", text(detail)),
-            (_, "CHECK") => format!("CHECK ({})", text(detail)),
+            (_, word @ ("DEFAULT" | "CHECK")) => format!("{word} {}", text(detail)),
+
             (_, key) => format!("{key} {}", columns(column)),
         };
         let enabled = kind.enabled;
