@@ -345,3 +345,41 @@ fn an_invalid_index_that_a_truncation_makes_valid_arrives_at_the_next_start() {
     let said = trial.carry().text();
     assert!(!said.contains("read again"), "{said}");
 }
+
+#[test]
+fn a_table_that_loses_its_key_beside_an_open_grant_gets_its_identity() {
+    let trial = Trial::started("create table t (id int primary key); insert into t values (1)");
+    let mut granting = trial.source.session();
+    granting.sql("begin; grant select on t to public");
+    let mut alter = trial
+        .source
+        .psql(&["-c", "alter table t drop constraint t_pkey"]);
+    let altering = txferry_test_support::Background::start(&mut alter);
+    let waits = "select count(*) = 1 from pg_locks where not granted";
+    trial.source.wait_until("the drop waits", waits);
+    granting.sql("commit");
+    altering.wait().succeeded();
+    trial.source.sql("update t set id = 2");
+    trial.carry();
+}
+
+#[test]
+fn an_old_snapshot_may_alter_a_column_that_has_been_altered_since() {
+    let trial = Trial::started(
+        "create table p (n int) partition by list (n); create table t partition of p default;
+         alter table t alter n set statistics 2",
+    );
+    // Each version of the catalog's row then finds room on the page of the one before.
+    trial
+        .source
+        .sql("create table last (n int); vacuum full pg_attribute");
+    let mut old = trial.source.session();
+    old.sql("begin isolation level repeatable read; select pg_current_xact_id(); savepoint s");
+    trial
+        .source
+        .sql("alter table p alter n set not null; alter table last alter n set not null");
+    old.sql(
+        "alter table t alter n set statistics 6; alter table last alter n set statistics 6; commit",
+    );
+    trial.carry();
+}

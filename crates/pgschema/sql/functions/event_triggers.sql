@@ -225,6 +225,10 @@ begin
       named := named || txferry.guard_identities(family, tg_tag);
     end if;
   exception when others then
+    -- The user's own limit has ended a wait. Going on could leave a table that refuses UPDATE.
+    if sqlstate in ('55P03', '40P01') and family is not null then
+      raise;
+    end if;
     perform txferry.failed(tg_tag, sqlerrm);
     return;
   end;

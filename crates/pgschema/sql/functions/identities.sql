@@ -152,7 +152,18 @@ begin
         perform txferry.mark_identity(rel, null);
       end if;
     end if;
-    due := txferry.fix_identity(rel);
+    -- GRANT locks no table. An open one holds the table's row of pg_class, and when it commits,
+    -- the update that has waited for it fails.
+    for attempt in 1..3 loop
+      begin
+        due := txferry.fix_identity(rel);
+        exit;
+      exception when internal_error then
+        if attempt = 3 then
+          raise;
+        end if;
+      end;
+    end loop;
     if due = '?' then
       perform txferry.give_up_on_identity(rel);
     elsif due is not null then

@@ -1,4 +1,4 @@
-{% from "macros/ids.sql" import oid_of %}
+{% from "macros/ids.sql" import catalog_of, oid_of %}
 -- Sends one control event with all that a command dropped and changed, and then the rows of each
 -- table whose values it changed in a way that logical decoding does not show.
 
@@ -124,6 +124,36 @@ begin
   end loop;
 end $$;
 
+-- Whether an index misses this transaction's own version of one of an object's catalog rows. An old
+-- snapshot shows two versions if another transaction has replaced the row in between, and of two on
+-- one page an index leads only to the older.
+create or replace function txferry.hides_own_changes(id int8) returns boolean
+language plpgsql as $$
+declare
+  place record;
+  is_hidden boolean;
+begin
+  for place in
+    select {{ catalog_of("id") }}::regclass as catalog, 'oid' as key
+    where {{ catalog_of("id") }} <> 'pg_user_mapping'::regclass
+    union all
+    values
+      ('pg_attribute'::regclass, 'attrelid'), ('pg_constraint', 'conrelid'),
+      ('pg_index', 'indrelid'), ('pg_sequence', 'seqrelid'), ('pg_enum', 'enumtypid'),
+      ('pg_description', 'objoid')
+  loop
+    execute format($q$
+      with seen as materialized (select ctid as at, xmax as deleter from %1$s where %2$I = $1)
+      select exists (
+        select from seen, currtid2(%1$L, case when txferry.is_gone(deleter) then at end) newest
+        where newest not in (select at from seen)
+          and exists (select from %1$s where ctid = newest))$q$, place.catalog, place.key)
+    into is_hidden using {{ oid_of("id") }};
+    exit when is_hidden;
+  end loop;
+  return is_hidden;
+end $$;
+
 -- Has the objects read again that a command names, but could make no record of. An old snapshot
 -- does not show those that were made since. And an invalid index may be valid before the command
 -- commits.
@@ -145,6 +175,11 @@ begin
     unseen := unseen || array(
       select rel::int8 from unnest(family) rel
       where not exists (select from pg_class where oid = rel));
+    unseen := unseen || array(
+      select id from (
+        select unnest(family)::int8 union select (r ->> 'id')::int8 from unnest(records) r
+      ) ids (id)
+      where txferry.hides_own_changes(id));
   end if;
   if unseen <> '{}' then
     perform txferry.report_objects(
