@@ -35,7 +35,9 @@ declare
 begin
   if family <> '{}' then
     ids := txferry.written_around(family, since, false);
-    detaching := txferry.detaching(family);
+    -- Only a lock on the parent keeps a detach from finishing while its partition is being read.
+    detaching := txferry.detaching(array(
+      select inhrelid from pg_inherits where inhparent = any (family)));
   end if;
   if detaching <> '{}' then
     ids := ids || txferry.written_around(detaching, since, true);
