@@ -364,6 +364,24 @@ fn a_table_that_loses_its_key_beside_an_open_grant_gets_its_identity() {
 }
 
 #[test]
+fn an_old_snapshot_leaves_a_newer_replica_identity_alone() {
+    let trial = Trial::started("create table t (id int primary key, n int)");
+    let mut old = trial.source.session();
+    old.sql("begin isolation level repeatable read; select");
+    trial
+        .source
+        .sql("alter table t replica identity using index t_pkey");
+    old.sql("alter table t alter n type text; commit");
+    assert_eq!(
+        trial
+            .source
+            .sql("select relreplident from pg_class where relname = 't'"),
+        "i"
+    );
+    trial.carry();
+}
+
+#[test]
 fn an_old_snapshot_may_alter_a_column_that_has_been_altered_since() {
     let trial = Trial::started(
         "create table p (n int) partition by list (n); create table t partition of p default;

@@ -34,23 +34,6 @@ create or replace function txferry.is_written(writer xid, command cid, since int
 language sql
 return age(writer) <= 0 and txferry.wrote(writer, command, since);
 
--- Whether a visible row, given by its xmax, has been deleted by a transaction that has committed
--- since the snapshot.
-create or replace function txferry.is_gone(deleter xid) returns boolean
-language plpgsql as $$
-begin
-  if deleter = '0' or not txferry.has_old_snapshot() then
-    return false;
-  end if;
-  -- The deleter lies within 2^31 of this transaction, which gives its epoch.
-  return pg_xact_status((
-    pg_current_xact_id()::text::int8 - 2147483648
-    + ((deleter::text::int8 - pg_current_xact_id()::text::int8 + 2147483648) & 4294967295)
-  )::text::xid8) is not distinct from 'committed';
-exception when invalid_parameter_value then
-  return false; -- The deleter aborted long ago, and only seems to lie in the future.
-end $$;
-
 -- The tables whose rows of pg_class the command wrote.
 create or replace function txferry.written_relations(since int8) returns oid[]
 language plpgsql set enable_seqscan = on as $$

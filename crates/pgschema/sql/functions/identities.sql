@@ -13,7 +13,8 @@ begin
   end if;
   return exists (
       select from pg_get_replica_identity_index(rel) newest
-      where newest is not null and not exists (select from pg_index where indexrelid = newest))
+      where newest is not null and not exists (
+        select from pg_index where indexrelid = newest and not txferry.is_gone(xmax)))
     or (to_regtype('txferry.identity_' || rel) is not null
       and not exists {{ changed_identity("rel") }});
 end $$;

@@ -8,6 +8,23 @@ create or replace function txferry.has_old_snapshot() returns boolean
 language sql stable
 return current_setting('transaction_isolation') <> 'read committed';
 
+-- Whether a visible row, given by its xmax, has been deleted by a transaction that has committed
+-- since the snapshot.
+create or replace function txferry.is_gone(deleter xid) returns boolean
+language plpgsql as $$
+begin
+  if deleter = '0' or not txferry.has_old_snapshot() then
+    return false;
+  end if;
+  -- The deleter lies within 2^31 of this transaction, which gives its epoch.
+  return pg_xact_status((
+    pg_current_xact_id()::text::int8 - 2147483648
+    + ((deleter::text::int8 - pg_current_xact_id()::text::int8 + 2147483648) & 4294967295)
+  )::text::xid8) is not distinct from 'committed';
+exception when invalid_parameter_value then
+  return false; -- The deleter aborted long ago, and only seems to lie in the future.
+end $$;
+
 -- Whether one replication's publication holds the table. With null, whether any of txferry's does.
 create or replace function txferry.publishes(replication text, rel oid) returns boolean
 language plpgsql stable as $$

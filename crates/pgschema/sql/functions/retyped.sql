@@ -59,7 +59,7 @@ language plpgsql set lock_timeout = '100ms' as $$
 begin
   execute format('lock table only %s in share mode', rel::regclass);
   return true;
-exception when lock_not_available or insufficient_privilege then
+exception when lock_not_available or deadlock_detected or insufficient_privilege then
   return false;
 end $$;
 
