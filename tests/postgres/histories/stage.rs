@@ -58,7 +58,14 @@ impl<'a> Stage<'a> {
         let ferry = &self.trial.ferry;
         match Vec::from_iter(action.split(' '))[..] {
             ["follow"] => self.start(&[]),
-            ["copy"] => self.start(&SLOWLY),
+            ["copy"] => {
+                self.start(&SLOWLY);
+                // No trigger tells of a table that is made before that, as the guarantees say.
+                let is_installed = "select exists (select from pg_publication)";
+                self.trial
+                    .source
+                    .wait_until("txferry is installed", is_installed);
+            }
             ["reconcile"] => self.start(&["--reconcile"]),
             ["kill"] => self.kill(),
             ["pause"] => std::thread::sleep(Duration::from_millis(150)),
