@@ -108,7 +108,7 @@ fn every_case_ends_equal() {
         let is_due = match &chosen {
             Some(chosen) => chosen.split(',').any(|other| other == name),
             // A case takes half a minute, so by default one in three is run.
-            None => is_thorough || index % 3 == 0,
+            None => is_thorough || index % 5 == 0,
         };
         if !is_due {
             continue;

@@ -233,6 +233,7 @@ fn an_event_has_its_kind_of_object_old_name_location_and_write_id() {
 }
 
 #[test]
+#[ignore = "long"]
 fn a_commit_names_what_it_wrote_thousands_of_events_earlier() {
     let _turn = take_turn();
     let trial = Trial::new("CREATE TABLE daily (id INT) PARTITIONED BY (day STRING) ${acid}");

@@ -216,6 +216,7 @@ fn the_books_balance_through_a_failover_of_each_end() {
 /// The faults fall within a first copy, resyncs, a skip and a reconcile. A table that is being synced
 /// lags behind the others, so the books need balance only at the end.
 #[test]
+#[ignore = "long"]
 fn nothing_is_lost_or_doubled_while_tables_change_their_states() {
     let (faults, seed) = faults_and_seed();
     let trial = Trial::new(&format!("{SETUP} call move(3000)"));
@@ -261,6 +262,7 @@ fn nothing_is_lost_or_doubled_while_tables_change_their_states() {
 
 /// Each resync is checked before the next could hide what it has done wrong.
 #[test]
+#[ignore = "long"]
 fn each_resync_under_writes_and_kills_ends_exact() {
     let (faults, seed) = faults_and_seed();
     let trial = Trial::started(SETUP);

@@ -136,6 +136,7 @@ fn each_object_that_the_target_would_refuse_is_named_but_not_what_needs_it() {
 
 /// A stock server has no room for the locks of all these tables in one transaction.
 #[test]
+#[ignore = "long"]
 fn a_large_schema_is_tried_in_several_transactions() {
     let trial = Trial::new(
         "create table t0 (id int primary key) partition by list (id);

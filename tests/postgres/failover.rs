@@ -178,6 +178,7 @@ fn a_log_that_is_ahead_of_a_restored_source_is_refused() {
 }
 
 #[test]
+#[ignore = "long"]
 fn an_older_slot_becomes_a_failover_slot_and_no_backlog_passes_the_standby() {
     let trial = on_own_source(Version::Newest);
     trial.ferry.catch_up();

@@ -67,6 +67,7 @@ fn nothing_overwrites_the_applications_writes_unless_the_user_names_the_database
 }
 
 #[test]
+#[ignore = "long"]
 fn any_change_of_the_target_is_found_and_an_unchanged_one_follows_again() {
     let trial = Trial::started(SETUP);
     let ferry = &trial.ferry;

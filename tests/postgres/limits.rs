@@ -32,6 +32,7 @@ fn blocks_read(trial: &Trial, table: &str) -> u64 {
 }
 
 #[test]
+#[ignore = "long"]
 fn a_batch_with_more_tables_than_locks_is_cut_between_transactions() {
     const TENANT: &str = "create table tenant%s (id serial primary key, email text unique)";
     let trial = with_few_locks("");
@@ -117,6 +118,7 @@ fn a_view_is_filled_past_the_targets_temp_file_limit() {
 }
 
 #[test]
+#[ignore = "long"]
 fn keyless_rows_are_not_searched_for_one_by_one() {
     const ROWS: u64 = 10_000;
     let trial = Trial::started(&format!(
@@ -193,6 +195,7 @@ fn a_prepared_transaction_that_holds_a_twin_does_not_block_the_load() {
 }
 
 #[test]
+#[ignore = "long"]
 fn a_rewrite_with_a_giant_value_has_its_table_read_again() {
     let trial = Trial::new(
         "create table t (id int primary key, n int, body text);

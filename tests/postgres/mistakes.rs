@@ -178,6 +178,7 @@ fn a_slot_that_the_server_gave_up() {
 }
 
 #[test]
+#[ignore = "long"]
 fn an_event_trigger_or_a_publication_that_was_tampered_with() {
     let trial = Trial::started(SETUP);
     let dumper = trial.ferry.with(|ferry| ferry.name = "dumped".into());

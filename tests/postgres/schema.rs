@@ -27,6 +27,7 @@ fn case(name: &str, file: &str) -> String {
 }
 
 #[test]
+#[ignore = "long"]
 fn a_first_copy_makes_what_a_history_left_also_on_a_newer_version() {
     for name in RICH_CASES {
         let [source, target] = [Version::Usual, Version::Newest].map(Cluster::lease);

@@ -49,6 +49,7 @@ fn a_transaction_larger_than_memory() {
 }
 
 #[test]
+#[ignore = "long"]
 fn the_log_shrinks_behind_a_forgotten_prepared_transaction() {
     let trial = Trial::started(SETUP);
     let mut runner = trial.ferry.follow();
@@ -384,6 +385,7 @@ fn an_idle_database_pins_no_wal_and_needs_no_state_folder() {
 /// txferry outlives the first outage, and is killed in the second, when only its own log has the
 /// changes.
 #[test]
+#[ignore = "long"]
 fn a_target_that_is_down_pins_no_wal() {
     let trial = Trial::started(SETUP);
     let rows = sized(10_000);

@@ -217,7 +217,7 @@ impl Server {
         };
         let log = self.log();
         let lines: Vec<&str> = log.lines().collect();
-        let last_lines = lines[lines.len().saturating_sub(4)..].join("; ");
+        let last_lines = lines[lines.len().saturating_sub(10)..].join("; ");
         Err(error.with_note(format!("the server's log ends: {last_lines}")))
     }
 

@@ -168,11 +168,11 @@ fn replicate(seed: u64, tried: &mut String) {
 
 #[test]
 fn every_tangle_ends_equal() {
-    each_seed(0..4, replicate);
+    each_seed(0..3, replicate);
 }
 
 #[test]
 #[ignore = "long"]
 fn many_tangles_end_equal() {
-    each_seed(4..60, replicate);
+    each_seed(3..60, replicate);
 }

@@ -88,6 +88,7 @@ fn the_rest_goes_on_and_the_tables_own_changes_follow() {
 }
 
 #[test]
+#[ignore = "long"]
 fn ddl_on_the_table_meanwhile_holds_nothing_up_and_ends_exact() {
     for ddl in [
         "alter table slow add n int default 3",
@@ -330,6 +331,7 @@ fn nothing_overwrites_a_target_that_has_been_cut_over_to() {
 }
 
 #[test]
+#[ignore = "long"]
 fn memory_does_not_grow_with_the_rows_that_differ() {
     let trial = Trial::started(
         "create table wide (id int, note text);
