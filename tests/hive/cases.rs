@@ -107,7 +107,7 @@ fn every_case_ends_equal() {
         let name = case.file_name().unwrap().to_str().unwrap();
         let is_due = match &chosen {
             Some(chosen) => chosen.split(',').any(|other| other == name),
-            // A case takes half a minute, so by default one in three is run.
+            // A case takes half a minute, so by default one in five is run.
             None => is_thorough || index % 5 == 0,
         };
         if !is_due {
