@@ -61,6 +61,14 @@ impl Engine {
         }
     }
 
+    /// Refuses a command or a flag that only Hive's engine has.
+    pub fn expect_hive(self, word: &str) -> Result<()> {
+        match self {
+            Engine::Hive => Ok(()),
+            Engine::Postgres => Err(Error::usage(format!("{word} is for Hive"))),
+        }
+    }
+
     /// The back end, for a command that has no flags for Hive's copying.
     pub fn backend(self, mapping: &Mapping) -> Result<Box<dyn Backend + Send + Sync>> {
         self.backend_with(mapping, &())
@@ -81,20 +89,23 @@ impl Engine {
                 flags.expect_none()?;
                 Ok(Box::new(postgres(mapping)))
             }
-            Engine::Hive => {
-                if mapping.no_owner || !mapping.map_role.is_empty() {
-                    return Err(Error::usage("--no-owner and --map-role are for PostgreSQL"));
-                }
-                if mapping.rows_only {
-                    return Err(Error::usage("--rows-only is for PostgreSQL"));
-                }
-                let mut hive = Hive::default();
-                hive.target_db.clone_from(&mapping.target_db);
-                flags.apply(&mut hive);
-                Ok(Box::new(hive))
-            }
+            Engine::Hive => Ok(Box::new(hive(mapping, flags)?)),
         }
     }
+}
+
+/// Hive's back end as itself.
+pub fn hive(mapping: &Mapping, flags: &impl HiveFlags) -> Result<Hive> {
+    if mapping.no_owner || !mapping.map_role.is_empty() {
+        return Err(Error::usage("--no-owner and --map-role are for PostgreSQL"));
+    }
+    if mapping.rows_only {
+        return Err(Error::usage("--rows-only is for PostgreSQL"));
+    }
+    let mut hive = Hive::default();
+    hive.target_db.clone_from(&mapping.target_db);
+    flags.apply(&mut hive);
+    Ok(hive)
 }
 
 /// PostgreSQL's back end as itself, for the commands that only it has.

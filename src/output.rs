@@ -247,6 +247,12 @@ impl Readable for Status {
             lag += &format!(", {}", bytes(count));
         }
         add("lag", &lag);
+        if !self.policies.is_empty() {
+            add("holds", &self.policies.join(", "));
+        }
+        if let Some(time) = &self.as_of {
+            add("as of", time);
+        }
         if let Some(count) = self.wal_retained_bytes {
             add("WAL retained", &bytes(count));
         }

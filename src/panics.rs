@@ -4,8 +4,10 @@
 pub fn exit_on_panic() {
     let report = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
-        report(panic);
-        std::process::exit(1);
+        if !txferry_job::panics::is_contained() {
+            report(panic);
+            std::process::exit(1);
+        }
     }));
 }
 

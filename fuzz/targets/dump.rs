@@ -30,7 +30,7 @@ fn content(folder: &TempDir) -> Option<Vec<u8>> {
     for frame in dump.frames(EventId(0)) {
         all.extend_from_slice(&frame.ok()?.bytes);
     }
-    for increment in dump.increments() {
+    for increment in dump.back_to(|_| false).ok()? {
         for (name, _) in increment.blobs() {
             dump.blob(increment, name)
                 .ok()?

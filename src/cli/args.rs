@@ -6,11 +6,12 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
-use txferry_core::{Policy, Scope};
+use txferry_core::{Policy, Result, Scope};
 use txferry_job::CopyLimits;
 
-use super::hive::{HiveCopy, HiveRun};
+use super::hive::{HiveCopy, HiveLoad, HiveRun};
 use super::values;
+use crate::backends::Engine;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -107,11 +108,11 @@ pub enum Command {
     #[command(after_help = "Example:
   txferry doctor --from postgres://old/shop --to postgres://new/shop")]
     Doctor(InspectArgs),
-    /// Make one object equal again, or bring back a skipped or missing one (PostgreSQL)
+    /// Make one object equal again, or bring back a skipped or missing one
     #[command(after_help = "Example:
   txferry resync public.orders --from postgres://old/shop --to postgres://new/shop")]
     Resync(ResyncArgs),
-    /// Set an object aside, with what depends on it, so that the rest goes on (PostgreSQL)
+    /// Set an object aside, with what depends on it, so that the rest goes on
     #[command(after_help = "Example:
   txferry skip public.report --from postgres://old/shop --to postgres://new/shop --yes")]
     Skip(SkipArgs),
@@ -167,7 +168,8 @@ pub struct Identity {
 
 #[derive(Args)]
 pub struct ScopeArgs {
-    /// Only db.* or db.table (in PostgreSQL, db is a schema); can be repeated
+    /// Only db.* or db.table (in PostgreSQL, db is a schema; in Hive, * matches any part of a name);
+    /// can be repeated
     #[arg(long, value_parser = values::policy)]
     pub policy: Vec<Policy>,
     /// Leave out db.* or db.table; can be repeated
@@ -175,12 +177,18 @@ pub struct ScopeArgs {
     pub exclude: Vec<Policy>,
 }
 
-impl From<ScopeArgs> for Scope {
-    fn from(args: ScopeArgs) -> Scope {
-        Scope {
-            include: args.policy,
-            exclude: args.exclude,
+impl ScopeArgs {
+    pub fn for_engine(self, engine: Engine) -> Result<Scope> {
+        let mut all = self.policy.iter().chain(&self.exclude);
+        if let Some(pattern) = all.find(|policy| policy.is_pattern) {
+            engine.expect_hive(&format!("the pattern {pattern}")).map_err(|error| {
+                error.with_help("write schema.* or schema.table, with double quotes around a name that holds a star")
+            })?;
         }
+        Ok(Scope {
+            include: self.policy,
+            exclude: self.exclude,
+        })
     }
 }
 
@@ -263,7 +271,7 @@ pub struct RunArgs {
     #[arg(long)]
     pub until_caught_up: bool,
     /// First make a target that already holds the objects equal, changing only what differs
-    #[arg(long, help_heading = "PostgreSQL")]
+    #[arg(long, conflicts_with = "bootstrap")]
     pub reconcile: bool,
     /// Reconcile this target database although it was cut over, and lose what was written there
     #[arg(
@@ -328,7 +336,7 @@ pub struct LoadArgs {
     #[command(flatten)]
     pub copy: CopyArgs,
     #[command(flatten)]
-    pub hive: HiveCopy,
+    pub hive: HiveLoad,
 }
 
 #[derive(Args)]
@@ -397,8 +405,15 @@ pub struct TasksArgs {
 
 #[derive(Args)]
 pub struct StatusArgs {
+    /// The source; without it, a Hive target says what it holds, and as of when
+    #[arg(long, value_name = "URL")]
+    pub from: Option<String>,
     #[command(flatten)]
-    pub ends: Ends,
+    pub target: TargetArg,
+    #[command(flatten)]
+    pub identity: Identity,
+    #[command(flatten)]
+    pub mapping: Mapping,
     /// Exit 1 if the target is further behind than this (30s, 5m), is blocked, or is still being
     /// copied
     #[arg(long, value_name = "TIME", value_parser = values::duration)]
@@ -421,7 +436,7 @@ pub struct InspectArgs {
 
 #[derive(Args)]
 pub struct ResyncArgs {
-    /// A table or any other object, as schema.name
+    /// A table or any other object, as schema.name; in Hive, db.table or db.table/key=value
     pub object: String,
     #[command(flatten)]
     pub ends: Ends,

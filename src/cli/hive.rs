@@ -14,9 +14,21 @@ pub struct HiveCopy {
 }
 
 #[derive(Args, Clone, Default, PartialEq)]
-pub struct HiveRun {
+pub struct HiveLoad {
     #[command(flatten)]
     copy: HiveCopy,
+    /// Put external data that lies under OLD under the URL NEW; can be repeated, and is remembered
+    #[arg(long, value_name = "OLD=NEW", value_parser = values::location_pair, help_heading = "Hive")]
+    map_location: Vec<(String, String)>,
+    /// Leave modes, owners, ACLs and grants to the target; remembered
+    #[arg(long, help_heading = "Hive")]
+    no_permissions: bool,
+}
+
+#[derive(Args, Clone, Default, PartialEq)]
+pub struct HiveRun {
+    #[command(flatten)]
+    load: HiveLoad,
     /// Hand a table's files to Hadoop's DistCp when they come to more than this (10GB)
     #[arg(long, value_name = "SIZE", value_parser = values::size, help_heading = "Hive")]
     distcp_above: Option<u64>,
@@ -55,9 +67,17 @@ impl HiveFlags for HiveCopy {
     }
 }
 
-impl HiveFlags for HiveRun {
+impl HiveFlags for HiveLoad {
     fn apply(&self, hive: &mut Hive) {
         self.copy.apply(hive);
+        hive.locations.clone_from(&self.map_location);
+        hive.no_permissions = self.no_permissions;
+    }
+}
+
+impl HiveFlags for HiveRun {
+    fn apply(&self, hive: &mut Hive) {
+        self.load.apply(hive);
         hive.copy.distcp_above_bytes = self.distcp_above;
         if let Some(words) = &self.distcp_command {
             hive.copy.distcp_command = words.split_whitespace().map(str::to_owned).collect();

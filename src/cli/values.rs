@@ -33,6 +33,16 @@ pub fn role_pair(text: &str) -> Result<(String, String), &'static str> {
     }
 }
 
+/// A folder's name may hold a `=`, so the two are split at the last one before the second URL's
+/// scheme.
+pub fn location_pair(text: &str) -> Result<(String, String), &'static str> {
+    let scheme_end = text.rfind(":/").unwrap_or(0);
+    match text[..scheme_end].rfind('=') {
+        Some(at) if at > 0 => Ok((text[..at].to_owned(), text[at + 1..].to_owned())),
+        _ => Err("write OLD=NEW, where NEW is a URL such as hdfs://new/lake"),
+    }
+}
+
 /// The place of a dump. What looks like a connection string is refused, because a place appears in
 /// messages.
 pub fn place(text: &str) -> Result<String, &'static str> {

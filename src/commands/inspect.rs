@@ -6,8 +6,8 @@ use txferry_core::{Error, EventId, Result, Stop};
 use txferry_job::{Activity, EventQuery, Severity, State, Status};
 
 use super::Verdict;
-use super::job::engine_and_job;
-use crate::backends::Engine;
+use super::job::{engine_and_job, new_job};
+use crate::backends::{self, Engine};
 use crate::cli::{EventsArgs, InspectArgs, Mapping, StatusArgs};
 use crate::output::{Form, Output, counted, seconds};
 use crate::{published, watch};
@@ -18,7 +18,7 @@ pub fn events(args: EventsArgs, stop: &Stop) -> Result<()> {
     let query = EventQuery {
         after: EventId(args.after),
         max: args.max,
-        scope: args.scope.into(),
+        scope: args.scope.for_engine(engine)?,
         nullify: args.nullify || args.explain,
         stop: stop.clone(),
     };
@@ -47,9 +47,19 @@ fn events_source(from: Option<String>, dump: Option<String>) -> Result<(Engine, 
 }
 
 pub fn status(args: StatusArgs, stop: &Stop) -> Result<Verdict> {
-    let (engine, job) = engine_and_job(&args.ends, stop)?;
-    let (from, to) = args.ends.urls();
-    let from_servers = engine.backend(&args.ends.mapping)?.status(&job, from, to);
+    let (from, to) = (args.from.as_deref(), &args.target.to);
+    let engine = Engine::of(from, Some(to))?;
+    let job = new_job(&args.identity, from.unwrap_or(to), stop)?;
+    let from_servers = match from {
+        Some(from) => engine.backend(&args.mapping)?.status(&job, from, to),
+        None => {
+            let word = "status without --from";
+            engine
+                .expect_hive(word)
+                .map_err(|error| error.with_help("give --from"))?;
+            backends::hive(&args.mapping, &())?.status_of_target(&job, to)
+        }
+    };
     let process = published::read(&job.state);
     let mut status = match from_servers {
         Ok(status) => status,
@@ -102,7 +112,7 @@ fn lag_complaint(status: &Status, max_lag: Duration) -> Option<String> {
 
 pub fn verify(args: InspectArgs, stop: &Stop) -> Result<Verdict> {
     let (engine, mut job) = engine_and_job(&args.ends, stop)?;
-    job.scope = args.scope.into();
+    job.scope = args.scope.for_engine(engine)?;
     let backend = engine.backend(&args.ends.mapping)?;
     let (from, to) = args.ends.urls();
     let differences = watch::shown(&job, || backend.verify(&job, from, to))?;
@@ -119,7 +129,7 @@ pub fn verify(args: InspectArgs, stop: &Stop) -> Result<Verdict> {
 
 pub fn doctor(args: InspectArgs, stop: &Stop) -> Result<Verdict> {
     let (engine, mut job) = engine_and_job(&args.ends, stop)?;
-    job.scope = args.scope.into();
+    job.scope = args.scope.for_engine(engine)?;
     let (from, to) = args.ends.urls();
     let mut findings = engine.backend(&args.ends.mapping)?.doctor(&job, from, to)?;
     findings.sort_by_key(|finding| finding.severity);

@@ -14,13 +14,13 @@ use crate::{listen, watch};
 
 pub fn run(args: RunArgs, stop: &Stop) -> Result<()> {
     let (engine, mut job) = engine_and_job(&args.ends, stop)?;
-    job.scope = args.scope.into();
+    job.scope = args.scope.for_engine(engine)?;
     job.nullify = !args.no_nullify;
     job.until_caught_up = args.until_caught_up;
     job.copy_limits = args.copy.into();
     let mut backend = engine.backend_with(&args.ends.mapping, &args.hive)?;
-    if args.reconcile {
-        engine.expect_postgres("--reconcile")?;
+    if args.overwrite_target.is_some() {
+        engine.expect_postgres("--overwrite-target")?;
     }
     if let Some(mut postgres) = with_policy_lock(engine, &args.ends.mapping, args.lock)? {
         postgres.options.reconcile = args.reconcile;
@@ -28,6 +28,10 @@ pub fn run(args: RunArgs, stop: &Stop) -> Result<()> {
         let at_stake = || postgres.policy_at_stake_in_run(&job, &args.ends.target.to);
         ask_before_widening(&job, args.lock, at_stake)?;
         backend = Box::new(postgres);
+    } else if args.reconcile {
+        let mut hive = backends::hive(&args.ends.mapping, &args.hive)?;
+        hive.reconcile = true;
+        backend = Box::new(hive);
     }
     job.monitor.update(|now| now.state = State::CatchingUp);
     if let Some(address) = args.listen {
@@ -99,7 +103,7 @@ pub fn dump(args: DumpArgs, stop: &Stop) -> Result<()> {
     let engine = Engine::of(Some(from), None)?;
     let mut backend = engine.backend_with(&Mapping::default(), &args.hive)?;
     let mut job = new_job(&args.identity, from, stop)?;
-    job.scope = args.scope.into();
+    job.scope = args.scope.for_engine(engine)?;
     if let Some(postgres) = with_policy_lock(engine, &Mapping::default(), args.lock)? {
         ask_before_widening(&job, args.lock, || {
             postgres.policy_at_stake_in_dump(&args.out)
@@ -127,9 +131,11 @@ pub fn load(args: LoadArgs, stop: &Stop) -> Result<()> {
 
 pub fn resync(args: ResyncArgs, stop: &Stop) -> Result<()> {
     let (engine, mut job) = engine_and_job(&args.ends, stop)?;
-    engine.expect_postgres("resync")?;
     job.copy_limits = args.copy.into();
-    let postgres = backends::postgres(&args.ends.mapping);
+    let mapping = &args.ends.mapping;
     let (from, to) = args.ends.urls();
-    watch::shown(&job, || postgres.resync(&job, from, to, &args.object))
+    watch::shown(&job, || match engine {
+        Engine::Postgres => backends::postgres(mapping).resync(&job, from, to, &args.object),
+        Engine::Hive => backends::hive(mapping, &())?.resync(&job, from, to, &args.object),
+    })
 }

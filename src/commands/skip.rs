@@ -11,7 +11,7 @@ use crate::output::{Form, Output};
 pub fn skip(args: SkipArgs, stop: &Stop) -> Result<()> {
     let from = args.from.as_deref();
     let to = &args.target.to;
-    Engine::of(from, Some(to))?.expect_postgres("skip")?;
+    let engine = Engine::of(from, Some(to))?;
     let job = new_job(&args.identity, from.unwrap_or(to), stop)?;
     if !args.yes {
         let object = &args.object;
@@ -20,7 +20,12 @@ pub fn skip(args: SkipArgs, stop: &Stop) -> Result<()> {
             stop,
         )?;
     }
-    let names = backends::postgres(&args.mapping).skip(&job, from, to, &args.object)?;
+    let names = match engine {
+        Engine::Postgres => backends::postgres(&args.mapping).skip(&job, from, to, &args.object)?,
+        Engine::Hive => {
+            vec![backends::hive(&args.mapping, &())?.skip(&job, from, to, &args.object)?]
+        }
+    };
     let mut lines = Vec::from_iter(names.iter().map(|name| format!("{name} is set aside")));
     lines.push("`txferry resync` with the same name brings it back".to_owned());
     Output::new(Form::Text).all(&lines, None)

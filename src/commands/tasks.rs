@@ -20,7 +20,7 @@ pub fn tasks(args: TasksArgs, stop: &Stop) -> Result<()> {
         return Err(Error::usage("tasks is for Hive").with_help("give --from thrift://HOST:PORT"));
     }
     let query = TaskQuery {
-        scope: args.scope.into(),
+        scope: args.scope.for_engine(Engine::Hive)?,
         target_db: args.target_db,
         staging: args.staging,
         target_staging: args.target_staging,

@@ -9,11 +9,11 @@ use crate::kit::Session;
 use crate::trial::Database;
 
 /// The prefixes of the properties that may differ: statistics, times, each version's defaults,
-/// where an Avro schema is kept, and replicators' own properties.
+/// where an Avro schema or Spark's files are kept, and replicators' own properties.
 const UNCOMPARED: &str = "numFiles numPartitions numRows rawDataSize totalSize \
     COLUMN_STATS_ACCURATE transient_lastDdlTime last_modified_ EXTERNAL TRANSLATED_TO_EXTERNAL \
     external.table.purge discover.partitions avro.schema. serialization.format bucketing_version \
-    repl. txferry";
+    repl. txferry path";
 
 /// All that a database held at one moment.
 #[derive(Debug, Default)]

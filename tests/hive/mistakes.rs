@@ -7,9 +7,7 @@ use std::net::TcpListener;
 use txferry_test_support::{Background, Ferry, Outcome, free_port, run, txferry};
 
 use crate::kit::{FIRST, SECOND};
-use crate::trial::{Database, Trial, take_turn};
-
-const EXPIRE: &str = "!metastore DELETE FROM NOTIFICATION_LOG";
+use crate::trial::{Database, EXPIRE, Trial, take_turn};
 
 #[track_caller]
 fn refused(outcome: Outcome, cause: &str) {
@@ -179,13 +177,22 @@ fn no_local_file_is_read_for_a_database_in_hdfs() {
         "INSERT INTO FUNC_RU (FUNC_ID, RESOURCE_TYPE, RESOURCE_URI, INTEGER_IDX) \
          SELECT max(FUNC_ID), 2, '{url}', 0 FROM FUNCS"
     ));
+    trial.source.sql(&format!(
+        "CREATE EXTERNAL TABLE local_rows (line STRING) LOCATION 'file://{}'",
+        trial.ferry.folder().display()
+    ));
     let warnings = trial
         .ferry
-        .succeeds("dump", &[])
+        .call("dump", &[])
+        .exits_with(1)
+        .names("local_rows is set aside")
         .names("the Avro schema")
         .names("the resource")
         .stderr;
-    assert_eq!(warnings.matches("is not on file:").count(), 2, "{warnings}");
+    let warned = warnings
+        .lines()
+        .filter(|it| it.contains("WARN") && it.contains("is not on file:"));
+    assert_eq!(warned.count(), 3, "{warnings}");
 }
 
 #[test]

@@ -9,6 +9,7 @@ use crate::compare::DatabaseFacts;
 use crate::kit::{FIRST, SECOND, Session, Warehouse};
 
 pub const ACID: &str = "STORED AS ORC TBLPROPERTIES ('transactional' = 'true')";
+pub const EXPIRE: &str = "!metastore DELETE FROM NOTIFICATION_LOG";
 pub const LEDGER: &str = "CREATE TABLE ledger (id INT) ${acid}; INSERT INTO ledger VALUES (0)";
 
 /// Tests count a warehouse's transactions and events, time them out and expire them, so only one
@@ -36,7 +37,7 @@ impl Database {
         Self { warehouse, name }
     }
 
-    fn expand(&self, script: &str) -> String {
+    pub fn expand(&self, script: &str) -> String {
         let outside = format!("{}/outside/{}", self.warehouse.files, self.name);
         let script = script
             .replace("${db}", &self.name)
@@ -83,6 +84,23 @@ impl Database {
         self.sql("!run cleaner; !run initiator");
     }
 
+    /// The location of one of its tables.
+    #[track_caller]
+    pub fn location(&self, table: &str) -> String {
+        let query = format!(
+            "SELECT LOCATION FROM SDS s JOIN TBLS t ON t.SD_ID = s.SD_ID JOIN DBS d ON d.DB_ID = t.DB_ID \
+             WHERE d.NAME = '{}' AND TBL_NAME = '{table}'",
+            self.name
+        );
+        self.warehouse.metastore(&query).remove(0)
+    }
+
+    /// The path of a table's folder, which must be on the local disk.
+    #[track_caller]
+    pub fn folder_of(&self, table: &str) -> std::path::PathBuf {
+        self.location(table).strip_prefix("file:").unwrap().into()
+    }
+
     /// The path of its folder. Its warehouse must keep its files on the local disk.
     pub fn folder(&self) -> std::path::PathBuf {
         self.warehouse
@@ -104,6 +122,11 @@ impl Trial {
     /// Between the two warehouses of Hive 3.
     pub fn new(setup: &str) -> Self {
         Self::between(&FIRST, &SECOND, setup)
+    }
+
+    /// From HDFS to the local disk, where a test can look at the target's files.
+    pub fn to_disk(setup: &str) -> Self {
+        Self::between(&SECOND, &FIRST, setup)
     }
 
     pub fn between(from: &'static Warehouse, to: &'static Warehouse, setup: &str) -> Self {

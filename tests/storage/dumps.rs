@@ -33,7 +33,7 @@ fn of_two_racing_dumps_one_is_published_whole() {
 
     let dump = Dump::open_in(store.clone()).unwrap();
     let mut content = String::new();
-    assert_eq!(dump.increments(), winners);
+    assert_eq!(dump.back_to(|_| false).unwrap(), Vec::from_iter(&winners));
     dump.blob(&winners[0], "rows")
         .unwrap()
         .read_to_string(&mut content)

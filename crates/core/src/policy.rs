@@ -4,22 +4,49 @@ use std::fmt;
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
+use wildmatch::WildMatchPattern;
 
 use crate::{Error, ObjectPath, Result};
 
 /// `db.*` or `db.table`. Names are taken as written; one that holds `.`, `*` or `"` goes in double
-/// quotes.
+/// quotes. A star outside quotes matches any part of a name.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Policy {
     pub db: String,
     /// `None` is every table.
     pub table: Option<String>,
+    /// The stars in its names are wildcards.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_pattern: bool,
 }
 
 impl Policy {
     /// Whether the object is the policy's own, or part of it.
     pub fn covers(&self, path: &ObjectPath) -> bool {
-        self.db == path.db && (self.table.is_none() || self.table == path.table)
+        let has_table = match (&self.table, &path.table) {
+            (None, _) => true,
+            (Some(own), Some(table)) => self.matches(own, table),
+            (Some(_), None) => false,
+        };
+        has_table && self.reaches_into(&path.db)
+    }
+
+    /// Whether it covers a database, or may cover a table there.
+    pub fn reaches_into(&self, db: &str) -> bool {
+        self.matches(&self.db, db)
+    }
+
+    /// Whether it covers all that another policy does.
+    pub fn includes(&self, other: &Policy) -> bool {
+        self.covers(&other.path())
+    }
+
+    fn matches(&self, own: &str, name: &str) -> bool {
+        if self.is_pattern {
+            WildMatchPattern::<'*', '\0'>::new(own).matches(name)
+        } else {
+            own == name
+        }
     }
 
     /// The database or the table that the policy names.
@@ -46,15 +73,33 @@ impl FromStr for Policy {
 }
 
 fn parse_policy(text: &str) -> Option<Policy> {
+    if !text.contains('"') {
+        return parse_unquoted(text);
+    }
     let (db, rest) = take_name(text)?;
     let rest = rest.strip_prefix('.')?;
-    if rest == "*" {
-        return Some(Policy { db, table: None });
-    }
-    let (table, rest) = take_name(rest)?;
-    rest.is_empty().then_some(Policy {
+    let table = match take_name(rest) {
+        Some((table, "")) => Some(table),
+        None if rest == "*" => None,
+        _ => return None,
+    };
+    Some(Policy {
         db,
-        table: Some(table),
+        table,
+        is_pattern: false,
+    })
+}
+
+fn parse_unquoted(text: &str) -> Option<Policy> {
+    let (db, table) = text.split_once('.')?;
+    if db.is_empty() || table.is_empty() || table.contains('.') {
+        return None;
+    }
+    let table = (table != "*").then_some(table);
+    Some(Policy {
+        db: db.to_owned(),
+        table: table.map(str::to_owned),
+        is_pattern: db.contains('*') || table.is_some_and(|table| table.contains('*')),
     })
 }
 
@@ -89,11 +134,12 @@ fn quote_if_needed(name: &str) -> String {
 
 impl fmt::Display for Policy {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let db = quote_if_needed(&self.db);
-        match &self.table {
-            Some(table) => write!(f, "{db}.{}", quote_if_needed(table)),
-            None => write!(f, "{db}.*"),
-        }
+        let show = |name: &str| match self.is_pattern {
+            true => name.to_owned(),
+            false => quote_if_needed(name),
+        };
+        let table = self.table.as_deref().map_or("*".to_owned(), show);
+        write!(f, "{}.{table}", show(&self.db))
     }
 }
 
@@ -111,18 +157,17 @@ impl Scope {
 
     /// Whether the object is carried. A database is, if anything in it may be.
     pub fn contains(&self, path: &ObjectPath) -> bool {
-        let wanted =
-            |policy: &Policy| policy.covers(path) || (path.table.is_none() && policy.db == path.db);
+        let wanted = |policy: &Policy| match path.table {
+            Some(_) => policy.covers(path),
+            None => policy.reaches_into(&path.db),
+        };
         let is_included = self.include.is_empty() || self.include.iter().any(wanted);
         is_included && !self.exclude.iter().any(|policy| policy.covers(path))
     }
 
     /// Whether this scope carries all that `other` does.
     pub fn includes(&self, other: &Scope) -> bool {
-        let is_covered = |theirs: &Policy| {
-            let path = theirs.path();
-            self.include.iter().any(|ours| ours.covers(&path))
-        };
+        let is_covered = |theirs: &Policy| self.include.iter().any(|ours| ours.includes(theirs));
         let covers_their_policies = self.include.is_empty()
             || (!other.include.is_empty() && other.include.iter().all(is_covered));
         let excludes_some_of_theirs = self
@@ -151,7 +196,16 @@ mod tests {
     #[test]
     fn malformed_policies_are_refused() {
         for text in [
-            "", "db", "db.", ".t", "*.*", "a.b.c", "db.t*", "\"db.t", "\"\".t", "a.\"b\"c",
+            "",
+            "db",
+            "db.",
+            ".t",
+            "*",
+            "a.b.c",
+            "\"db\".t*",
+            "\"db.t",
+            "\"\".t",
+            "a.\"b\"c",
         ] {
             assert!(text.parse::<Policy>().is_err(), "{text}");
         }
@@ -201,13 +255,27 @@ mod tests {
         }
     }
 
+    #[test]
+    fn only_a_star_outside_quotes_matches_any_part_of_a_name() {
+        let covers = |policy: &str, db, table| {
+            let parsed: Policy = policy.parse().unwrap();
+            assert_eq!(parsed.to_string(), policy);
+            parsed.covers(&ObjectPath::table(db, table))
+        };
+        assert!(covers("*.*", "sales", "orders"));
+        assert!(covers("sales_*.o*s", "sales_", "orders"));
+        assert!(!covers("sales_*.*", "sales", "orders"));
+        assert!(!covers("sales.\"o*\"", "sales", "orders"));
+        assert!(covers("sales.\"o*\"", "sales", "o*"));
+    }
+
     proptest! {
         #[test]
         fn a_policy_reads_back(
             db in "[a.*\" é]{1,5}",
             table in proptest::option::of("[a.*\" é]{1,5}"),
         ) {
-            let policy = Policy { db, table };
+            let policy = Policy { db, table, is_pattern: false };
             prop_assert_eq!(policy.to_string().parse::<Policy>().unwrap(), policy);
         }
     }

@@ -6,6 +6,7 @@ use txferry_core::event::Frame;
 use txferry_core::{Error, EventId, Position, Result};
 use txferry_store::{Entry, Store, failure};
 
+use crate::chain::Chain;
 use crate::chunks::{BlobReader, FileDigest};
 use crate::error::damaged;
 use crate::frames;
@@ -17,7 +18,7 @@ use crate::write::IncrementWriter;
 #[derive(Clone, Debug)]
 pub struct Dump {
     store: Store,
-    increments: Vec<Manifest>,
+    chain: Chain,
     /// Increments up to this one have lost their files.
     pruned: u64,
 }
@@ -26,12 +27,12 @@ pub struct Dump {
 pub fn backend_of(place: &str) -> Result<String> {
     let store = Store::open(place)?;
     let numbers = names::file_numbers(&store.list("")?, MANIFEST);
-    let first = numbers.first().ok_or_else(|| no_dump(&store))?;
-    Ok(Manifest::read(&store, *first)?.backend)
+    let last = numbers.last().ok_or_else(|| no_dump(&store))?;
+    Ok(Manifest::read(&store, *last)?.backend)
 }
 
 impl Dump {
-    /// Reads and checks every manifest. A place that is empty or missing has no increments, and is
+    /// Reads only the newest manifests. A place that is empty or missing has no increments, and is
     /// left so.
     pub fn open(place: &str) -> Result<Self> {
         Self::open_in(Store::open(place)?)
@@ -40,41 +41,48 @@ impl Dump {
     /// As [`Dump::open`], in a store that is open already.
     pub fn open_in(store: Store) -> Result<Self> {
         let entries = store.list("")?;
-        let mut increments: Vec<Manifest> = Vec::new();
-        for number in names::file_numbers(&entries, MANIFEST) {
-            let expected = increments.len() as u64 + 1;
-            let url = store.url(&names::file(expected, MANIFEST));
-            if number != expected {
-                return Err(damaged(format!("there is a gap: {url} is missing")));
-            }
-            let increment = Manifest::read(&store, number)?;
-            if increment.number != number || !increment.follows(increments.last()) {
-                return Err(damaged(format!(
-                    "{url} belongs to another dump than the increment before it"
-                )));
-            }
-            increments.push(increment);
-        }
-        let pruned = names::file_numbers(&entries, PRUNED).pop().unwrap_or(0);
         Ok(Self {
+            chain: Chain::open(&store, &entries)?,
+            pruned: names::file_numbers(&entries, PRUNED).pop().unwrap_or(0),
             store,
-            increments,
-            pruned,
         })
     }
 
     /// As [`Dump::open`], for a reader: there must be an increment.
     pub fn open_existing(place: &str) -> Result<Self> {
         let dump = Self::open(place)?;
-        if dump.increments.is_empty() {
-            Err(no_dump(&dump.store))
-        } else {
-            Ok(dump)
+        match dump.last() {
+            Some(_) => Ok(dump),
+            None => Err(no_dump(&dump.store)),
         }
     }
 
-    pub fn increments(&self) -> &[Manifest] {
-        &self.increments
+    /// How many increments there are, with the pruned ones.
+    pub fn count(&self) -> u64 {
+        self.last().map_or(0, |last| last.number)
+    }
+
+    pub fn last(&self) -> Option<&Manifest> {
+        self.chain.last()
+    }
+
+    /// The increment with this number. Unless it is the first, all later manifests are read too.
+    pub fn increment(&self, number: u64) -> Result<&Manifest> {
+        self.chain.get(&self.store, number)
+    }
+
+    /// The newest increments, back to the first of them that `is_oldest` accepts, in their order.
+    pub fn back_to(&self, is_oldest: impl Fn(&Manifest) -> bool) -> Result<Vec<&Manifest>> {
+        let mut newest = Vec::new();
+        for number in (1..=self.count()).rev() {
+            let increment = self.chain.get_linked(&self.store, number)?;
+            newest.push(increment);
+            if is_oldest(increment) {
+                break;
+            }
+        }
+        newest.reverse();
+        Ok(newest)
     }
 
     /// The number of the last increment that has been pruned, or 0.
@@ -84,14 +92,12 @@ impl Dump {
 
     /// The id that the first event of the next increment will get.
     pub fn next_id(&self) -> EventId {
-        self.increments
-            .last()
-            .map_or(EventId(1), |last| last.next_id)
+        self.last().map_or(EventId(1), |last| last.next_id)
     }
 
     /// Refuses a dump of any other source.
     pub fn expect(&self, backend: &str, origin: &str) -> Result<()> {
-        let Some(last) = self.increments.last() else {
+        let Some(last) = self.last() else {
             return Ok(());
         };
         if last.backend == backend && last.origin == origin {
@@ -113,7 +119,7 @@ impl Dump {
     pub fn begin(&self, backend: &str, origin: &str) -> Result<IncrementWriter> {
         self.expect(backend, origin)?;
         let manifest = Manifest {
-            number: self.increments.len() as u64 + 1,
+            number: self.count() + 1,
             backend: backend.to_owned(),
             origin: origin.to_owned(),
             first_id: self.next_id(),
@@ -121,7 +127,8 @@ impl Dump {
             position: Position(0),
             meta: serde_json::Value::Null,
             token: txferry_store::unique_word(),
-            previous: self.increments.last().map(|last| last.token.clone()),
+            previous: self.last().map(|last| last.token.clone()),
+            root: self.chain.root(&self.store)?,
             events: None,
             blobs: Default::default(),
         };
@@ -132,11 +139,15 @@ impl Dump {
     /// the last item.
     pub fn frames(&self, after: EventId) -> impl Iterator<Item = Result<Frame>> + Send + '_ {
         let is_wanted = move |end: EventId| end.0.saturating_sub(1) > after.0;
-        let mut frames = self
-            .increments
-            .iter()
+        let (increments, error) = match self.back_to(|it| !is_wanted(it.next_id)) {
+            Ok(increments) => (increments, None),
+            Err(error) => (Vec::new(), Some(Err(error))),
+        };
+        let mut frames = increments
+            .into_iter()
             .filter(move |increment| is_wanted(increment.next_id))
             .flat_map(|increment| IncrementFrames::new(self, increment))
+            .chain(error)
             .filter(move |frame| match frame {
                 Ok(frame) => is_wanted(frame.end()),
                 Err(_) => true,
@@ -175,7 +186,7 @@ impl Dump {
     /// Deletes the events and blobs of the increments up to a number. Their manifests stay, so that
     /// the dump can grow and no number is given twice.
     pub fn prune(&self, through: u64) -> Result<()> {
-        if through > self.increments.len() as u64 {
+        if through > self.count() {
             return Err(Error::failed(format!(
                 "the dump in {} has no increment {through}",
                 self.store.url("")

@@ -7,6 +7,7 @@
 //! [`Dump`] reads a dump, and [`Dump::begin`] gives the [`IncrementWriter`] that adds to it.
 //! `docs/internals/formats.md` has the bytes.
 
+mod chain;
 mod chunks;
 mod dump;
 mod error;

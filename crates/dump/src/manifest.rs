@@ -37,6 +37,9 @@ pub struct Manifest {
     pub token: String,
     /// The token of the increment before.
     pub(crate) previous: Option<String>,
+    /// The token of the first increment. The first release did not write it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) root: Option<String>,
     /// The file of events, if there are any.
     pub(crate) events: Option<FileDigest>,
     pub(crate) blobs: BTreeMap<String, FileDigest>,

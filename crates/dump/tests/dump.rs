@@ -42,7 +42,7 @@ pub fn read(folder: &Path) -> Result<Vec<Vec<u8>>> {
         .frames(EventId(0))
         .map(|frame| Ok(frame?.bytes.to_vec()))
         .collect::<Result<Vec<_>>>()?;
-    for increment in dump.increments() {
+    for increment in dump.back_to(|_| false)? {
         let mut content = Vec::new();
         dump.blob(increment, "../any name")?
             .read_to_end(&mut content)
@@ -78,13 +78,37 @@ fn ids_go_on_from_increment_to_increment() {
 }
 
 #[test]
+fn old_manifests_are_read_only_by_one_who_needs_their_increments() {
+    let folder = tempfile::tempdir().unwrap();
+    for _ in 0..6 {
+        add(folder.path(), b"rows");
+    }
+    for number in 2..=3 {
+        fs::write(
+            folder.path().join(format!("{number:08}.manifest")),
+            "harmed",
+        )
+        .unwrap();
+    }
+    add(folder.path(), b"rows");
+    let dump = open(folder.path()).unwrap();
+    assert_eq!(dump.increment(1).unwrap().number, 1);
+    assert_eq!(dump.frames(EventId(16)).map(Result::unwrap).count(), 6);
+    let error = dump.frames(EventId(0)).next().unwrap().unwrap_err();
+    assert_eq!(error.code(), Some(DAMAGED));
+}
+
+#[test]
 fn any_harm_to_any_byte_is_an_error() {
     let folder = tempfile::tempdir().unwrap();
     add(folder.path(), b"short");
     add(folder.path(), &[1; 100]);
     let assert_noticed = || {
-        let checked = open(folder.path())
-            .and_then(|dump| dump.increments().iter().try_for_each(|it| dump.check(it)));
+        let checked = open(folder.path()).and_then(|dump| {
+            dump.back_to(|_| false)?
+                .iter()
+                .try_for_each(|it| dump.check(it))
+        });
         for error in [read(folder.path()).unwrap_err(), checked.unwrap_err()] {
             assert!(
                 error.code() == Some(DAMAGED) || error.to_string().contains("format version"),

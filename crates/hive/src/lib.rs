@@ -34,7 +34,30 @@ pub struct Hive {
     pub target_db: Option<String>,
     /// Start again from the source's present state, in place of all that was copied before.
     pub bootstrap: bool,
+    /// First make the tables that the target has equal to the source's, in place.
+    pub reconcile: bool,
+    /// Folders of the source, each with the folder of the target for the external data in it.
+    pub locations: Vec<(String, String)>,
+    /// Leave modes, owners, ACLs and grants to the target.
+    pub no_permissions: bool,
     pub copy: CopyOptions,
+}
+
+impl Hive {
+    /// Sets a table or a partition aside, and returns its name as `status` lists it.
+    pub fn skip(&self, job: &Job, from: Option<&str>, to: &str, object: &str) -> Result<String> {
+        commands::repair::skip(self, job, from, to, object)
+    }
+
+    /// Makes a table or a partition equal again, and ends its being skipped.
+    pub fn resync(&self, job: &Job, from: &str, to: &str, object: &str) -> Result<()> {
+        commands::repair::resync(self, job, from, to, object)
+    }
+
+    /// What a target holds. Its lag is the age of that.
+    pub fn status_of_target(&self, job: &Job, to: &str) -> Result<Status> {
+        commands::status::status(self, job, None, to)
+    }
 }
 
 impl Backend for Hive {
@@ -70,7 +93,7 @@ impl Backend for Hive {
     }
 
     fn status(&self, job: &Job, from: &str, to: &str) -> Result<Status> {
-        commands::status::status(self, job, from, to)
+        commands::status::status(self, job, Some(from), to)
     }
 
     fn verify(&self, job: &Job, from: &str, to: &str) -> Result<Vec<Difference>> {

@@ -130,6 +130,12 @@ pub struct Status {
     pub skipped: Vec<String>,
     /// The objects that do not follow the source until they have been made equal again.
     pub syncing: Vec<String>,
+    /// In Hive, the policies that the target holds.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub policies: Vec<String>,
+    /// In Hive, the time before which all commits are on the target, as RFC 3339 has it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub as_of: Option<String>,
     /// Why the target is no working replica, however small its lag.
     #[serde(skip)]
     pub unfit: Option<String>,

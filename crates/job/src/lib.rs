@@ -8,6 +8,7 @@ mod findings;
 mod limits;
 mod lock;
 mod monitor;
+pub mod panics;
 mod retry;
 pub mod workers;
 

@@ -2,7 +2,10 @@
 
 use std::hash::{BuildHasher, RandomState};
 use std::io::{self, Read, Write};
+use std::sync::Arc;
 use std::time::SystemTime;
+
+use crate::access::{Access, AclEntry};
 
 /// What the name of a file that is still being written starts with. A killed writer can leave one
 /// behind.
@@ -19,6 +22,8 @@ pub struct Entry {
     /// In bytes; 0 for a folder.
     pub size: u64,
     pub modified: SystemTime,
+    /// S3 has none. Its ACL is empty until [`Store::add_acls`](crate::Store::add_acls) has read it.
+    pub access: Option<Arc<Access>>,
 }
 
 /// The content of a file.
@@ -30,7 +35,7 @@ pub(crate) trait Driver: Send + Sync {
     fn stat(&self, path: &str) -> io::Result<Option<Entry>>;
     fn list(&self, path: &str) -> io::Result<Vec<Entry>>;
     fn read(&self, path: &str) -> io::Result<Reader>;
-    fn create(&self, path: &str) -> io::Result<Box<dyn Upload>>;
+    fn create(&self, path: &str, access: Option<Arc<Access>>) -> io::Result<Box<dyn Upload>>;
     fn put_new(&self, path: &str, content: &[u8]) -> io::Result<bool>;
     fn rename(&self, from: &str, to: &str) -> io::Result<()>;
     fn delete(&self, path: &str) -> io::Result<()>;
@@ -38,6 +43,23 @@ pub(crate) trait Driver: Send + Sync {
 
     fn keeps_times(&self) -> bool {
         true
+    }
+
+    fn set_modified(&self, _path: &str, _time: SystemTime) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn set_access(&self, _path: &str, _access: &Access) -> io::Result<()> {
+        Ok(())
+    }
+
+    /// The ACL of each of these paths. One that has gone has none.
+    fn acls(&self, paths: &[String]) -> io::Result<Vec<Vec<AclEntry>>> {
+        Ok(vec![Vec::new(); paths.len()])
+    }
+
+    fn try_writing(&self, _folder: &str) -> io::Result<()> {
+        Ok(())
     }
 
     /// Every folder comes before what it holds.

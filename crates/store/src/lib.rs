@@ -4,6 +4,7 @@
 //! leads out of the root. A file is whole or absent, and durable once its writer has finished.
 //! Missing folders are made on the way.
 
+mod access;
 mod driver;
 mod error;
 mod folder;
@@ -17,6 +18,7 @@ use std::time::SystemTime;
 
 use txferry_core::{Error, Result};
 
+pub use self::access::{Access, AclEntry, AclTag};
 use self::driver::{Driver, Upload, join};
 pub use self::driver::{Entry, Reader, TEMPORARY_PREFIX, unique_word};
 pub use self::error::{NOT_FOUND, failure};
@@ -114,7 +116,14 @@ impl Store {
 
     /// Starts a file, which replaces any of that name when it is finished.
     pub fn create(&self, name: &str) -> Result<Writer> {
-        let upload = self.attempt("write", not_root(name)?, |path| self.driver.create(path))?;
+        self.create_with(name, None)
+    }
+
+    /// As [`Store::create`], for a file that is private until it is finished, and then gets this
+    /// access as [`Store::set_access`] gives it.
+    pub fn create_with(&self, name: &str, access: Option<Arc<Access>>) -> Result<Writer> {
+        let create = |path: &str| self.driver.create(path, access);
+        let upload = self.attempt("write", not_root(name)?, create)?;
         Ok(Writer {
             upload,
             url: self.url(name),
@@ -145,6 +154,39 @@ impl Store {
 
     pub fn make_folder(&self, name: &str) -> Result<()> {
         self.attempt("make", name, |path| self.driver.make_folder(path))
+    }
+
+    /// Sets the time that a file shows as its last change, if this storage keeps times.
+    pub fn set_modified(&self, name: &str, time: SystemTime) -> Result<()> {
+        self.attempt("date", name, |path| self.driver.set_modified(path, time))
+    }
+
+    /// Sets as much of an access as this user and this storage can.
+    pub fn set_access(&self, name: &str, access: &Access) -> Result<()> {
+        self.attempt("set the mode of", name, |path| {
+            self.driver.set_access(path, access)
+        })
+    }
+
+    /// Reads the ACLs of entries, whose names are from the root. In HDFS each costs a request.
+    pub fn add_acls(&self, entries: &mut [Entry]) -> Result<()> {
+        let paths = entries.iter().map(|entry| self.path(&entry.name));
+        let paths = paths.collect::<Result<Vec<_>>>()?;
+        let acls = self.attempt("read the ACLs in", "", |_| self.driver.acls(&paths))?;
+        for (entry, mut acl) in entries.iter_mut().zip(acls) {
+            acl.retain(|it| !it.is_in_mode());
+            acl.sort();
+            if let Some(access) = entry.access.as_mut().filter(|_| !acl.is_empty()) {
+                Arc::make_mut(access).acl = acl;
+            }
+        }
+        Ok(())
+    }
+
+    /// In HDFS, where only a write shows whether a folder is erasure-coded or encrypted, this writes
+    /// a temporary file there and deletes it.
+    pub fn try_writing(&self, folder: &str) -> Result<()> {
+        self.attempt("write in", folder, |path| self.driver.try_writing(path))
     }
 
     /// Runs `action` on the name's path, and says in its error what was being done to which URL.

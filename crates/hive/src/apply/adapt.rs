@@ -4,7 +4,7 @@
 use crate::files::location;
 use crate::image::FunctionImage;
 use crate::model::{self, CATALOG, CONSTRAINT_KINDS, Constraint, HiveVersion, Layout};
-use crate::model::{EXTERNAL, MANAGED, PARTITION, TABLE, TableName, TableSelection};
+use crate::model::{EXTERNAL, MANAGED, PARTITION, PLACEHOLDER, TABLE, TableName, TableSelection};
 use crate::model::{built_from, function, partition, storage, table};
 use crate::thrift::{Struct, Type, Value, fields};
 
@@ -20,7 +20,7 @@ pub fn table(
 ) -> Struct {
     let source = model::name_of(&table);
     let name = selection.on_target(&source);
-    relocate(TABLE, &mut table, folder);
+    relocate(TABLE, &mut table, folder, None);
     if source.db != name.db
         && let Some(query) = table.text(table::EXPANDED_QUERY)
     {
@@ -66,18 +66,26 @@ fn built_from(on_source: &Struct, view: &TableName, selection: &TableSelection) 
     )
 }
 
+/// A table's folder on the source, and its folder on the target.
+pub type TableFolders<'a> = Option<(&'a str, &'a str)>;
+
 /// A partition's definition for the target. `table` is the name there.
-pub fn partition(mut partition: Struct, table: &TableName, folder: Option<&str>) -> Struct {
-    relocate(PARTITION, &mut partition, folder);
+pub fn partition(
+    mut partition: Struct,
+    table: &TableName,
+    folder: Option<&str>,
+    table_folders: TableFolders<'_>,
+) -> Struct {
+    relocate(PARTITION, &mut partition, folder, table_folders);
     partition
         .with(partition::DB, &table.db)
         .with(partition::TABLE, &table.table)
         .with(partition::CATALOG, CATALOG)
 }
 
-/// Gives an object another folder. The URLs into its folder that it keeps elsewhere move along:
-/// Spark's `path` property, and the folders of skewed values.
-fn relocate(layout: Layout, object: &mut Struct, folder: Option<&str>) {
+/// Gives an object another folder. The URLs that it keeps into that folder, or into its table's,
+/// move along: Spark's `path` property, and the folders of skewed values.
+fn relocate(layout: Layout, object: &mut Struct, folder: Option<&str>, table: TableFolders<'_>) {
     let Some(old_folder) = layout.location(object).map(str::to_owned) else {
         return;
     };
@@ -85,8 +93,15 @@ fn relocate(layout: Layout, object: &mut Struct, folder: Option<&str>) {
         if !url.contains(":/") {
             return None;
         }
-        let path = location::within(url, &old_folder)?;
-        Some(location::descend(folder?, &path))
+        let mut moves = folder
+            .map(|new| (old_folder.as_str(), new))
+            .into_iter()
+            .chain(table);
+        moves.find_map(|(old, new)| Some(location::descend(new, &location::within(url, old)?)))
+    };
+    let suffix = match layout.spark_path(object) {
+        Some(_) if layout.has_placeholder(object) => PLACEHOLDER,
+        _ => "",
     };
     layout.edit_properties(object, |properties| {
         for value in properties.values_mut() {
@@ -100,7 +115,7 @@ fn relocate(layout: Layout, object: &mut Struct, folder: Option<&str>) {
     };
     storage.take(storage::LOCATION);
     if let Some(folder) = folder {
-        storage.set(storage::LOCATION, folder);
+        storage.set(storage::LOCATION, folder.to_owned() + suffix);
     }
     if let Some(skew) = storage.child_mut(storage::SKEW) {
         let mut entries = Vec::new();

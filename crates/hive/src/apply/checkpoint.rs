@@ -1,20 +1,23 @@
-//! Where a replication stands, kept on the target in the properties of an empty database,
-//! `txferry_NAME`.
+//! Where a replication stands, kept on the target in the properties of a database, `txferry_NAME`.
 //!
 //! One call replaces all of them, so a checkpoint is never half written. It has a database of its
-//! own because it must retry_transient the replicated one, and because two replications could not
-//! share one without losing each other's writes.
+//! own because it must outlive the replicated one, and because two replications could not share one
+//! without losing each other's writes.
+
+use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 use txferry_core::{Error, Result};
 
-use crate::image::Cursor;
+use super::mapping::LocationMap;
+use crate::image::{Cursor, is_default};
 use crate::metastore::Metastore;
 use crate::model::{CATALOG, TableSelection, database};
 use crate::thrift::{Properties, Struct, fields};
 
 const FORMAT: &str = "txferry.format";
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
+const DATABASE_PREFIX: &str = "txferry_";
 /// A metastore's own database takes 4,000 characters for each property.
 const CHUNK_BYTES: usize = 3900;
 
@@ -35,10 +38,25 @@ pub struct Checkpoint {
     pub increment: Option<(u64, String)>,
     pub events_read: u64,
     pub events_nullified: u64,
+    /// The target holds all that was committed before this time, in seconds since 1970.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub as_of: Option<u64>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub locations: LocationMap,
+    /// Modes, owners, ACLs and grants are left to the target.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub no_permissions: bool,
+    /// All who have had a grant on the source. The grants of any other are the target's own.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub grantees: BTreeSet<String>,
+    /// The machine and the state folder of the last `run`, if that was to follow the source.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub follower: Option<String>,
 }
 
 impl Checkpoint {
-    /// The checkpoint at the start of a bootstrap, which replaces all that was copied `before`.
+    /// The checkpoint at the start of a bootstrap, which replaces all that was copied `before`. It
+    /// keeps the map of locations.
     pub fn for_bootstrap(
         source: String,
         selection: TableSelection,
@@ -54,7 +72,30 @@ impl Checkpoint {
             increment: None,
             events_read: before.map_or(0, |before| before.events_read),
             events_nullified: before.map_or(0, |before| before.events_nullified),
+            as_of: None,
+            locations: before
+                .map(|before| before.locations.clone())
+                .unwrap_or_default(),
+            no_permissions: false,
+            grantees: before
+                .map(|before| before.grantees.clone())
+                .unwrap_or_default(),
+            follower: None,
         }
+    }
+
+    /// The checkpoints of all replications into a warehouse, each with its replication's name.
+    pub fn all_in(warehouse: &mut Metastore) -> Result<Vec<(String, Self)>> {
+        let mut all = Vec::new();
+        for name in warehouse.database_names()? {
+            if let Some(replication) = name.strip_prefix(DATABASE_PREFIX)
+                && let Some(db) = warehouse.database(&name)?
+                && let Ok(checkpoint) = Self::decode(&name, &db.properties(database::PROPERTIES))
+            {
+                all.push((replication.to_owned(), checkpoint));
+            }
+        }
+        Ok(all)
     }
 
     /// Fails unless the replication was started from the metastore with this identity.
@@ -96,7 +137,7 @@ impl Checkpoint {
             Error::failed(format!(
                 "the properties of {database} on the target are damaged: {error}"
             ))
-            .with_help("drop that database and the copied tables, and start again")
+            .with_help("drop that database with CASCADE, and run with --reconcile")
         })
     }
 }
@@ -127,7 +168,7 @@ pub(super) struct CheckpointStore {
 impl CheckpointStore {
     pub fn new(replication: &str) -> Self {
         Self {
-            name: format!("txferry_{replication}"),
+            name: format!("{DATABASE_PREFIX}{replication}"),
             stored: None,
         }
     }
@@ -145,6 +186,14 @@ impl CheckpointStore {
     pub fn folder(&self) -> Option<&str> {
         let (_, db) = self.stored.as_ref()?;
         db.text(database::LOCATION)
+    }
+
+    pub fn is_outdated(&self) -> bool {
+        let format = self
+            .stored
+            .as_ref()
+            .and_then(|(_, db)| db.property(database::PROPERTIES, FORMAT));
+        format.is_some_and(|format| format != VERSION.to_string())
     }
 
     pub fn read(&mut self, target: &mut Metastore) -> Result<()> {
@@ -216,7 +265,7 @@ mod tests {
     fn version_1_is_read_and_a_newer_one_is_refused() {
         let checkpoint = sample("1").unwrap();
         assert_eq!(checkpoint.cursor.open[&7], [(TableName::new("d", "t"), 2)]);
-        assert!(sample("2").unwrap_err().to_string().contains("version 2"));
+        assert!(sample("3").unwrap_err().to_string().contains("version 3"));
     }
 
     #[test]

@@ -15,6 +15,14 @@ impl Applier<'_> {
             if let Some(definition) = &image.definition {
                 self.define_database(&image.name, definition)?;
             }
+            if let Some(access) = image
+                .access
+                .as_ref()
+                .filter(|_| self.selection.has_all_of(&image.name))
+            {
+                let db = self.existing_database(self.selection.db_on_target(&image.name))?;
+                self.give_access(model::folder_of_database(&db), access)?;
+            }
         }
         Ok(())
     }

@@ -3,8 +3,8 @@
 use txferry_core::Result;
 
 use super::{Applier, adapt};
-use crate::files::{FolderSync, SyncOutcome, changed_while_copied, location};
-use crate::image::{FunctionImage, SyncLevel};
+use crate::files::{FolderSync, SyncOutcome, location};
+use crate::image::{FunctionImage, Repair, SyncLevel};
 use crate::model::{self, Attributes};
 use crate::thrift::Struct;
 
@@ -48,13 +48,15 @@ impl Applier<'_> {
                     home: home.clone(),
                     level: SyncLevel::Mirror,
                     writes: None,
+                    repair: Repair::None,
+                    with_access: !self.checkpoint.no_permissions,
+                    may_wait: false,
                 });
             }
         }
-        let outcomes = self.files.sync(self.origin, &syncs)?;
-        for (sync, outcome) in syncs.iter().zip(outcomes) {
-            if outcome == SyncOutcome::SourceChanged {
-                return Err(changed_while_copied(sync.source));
+        for outcome in self.files.sync(self.origin, &syncs)? {
+            if let SyncOutcome::Unreadable(error) = outcome {
+                return Err(error);
             }
         }
         Ok(())

@@ -1,11 +1,12 @@
 //! Which of the target's tables and folders a replication may change.
 //!
 //! txferry writes only in the folder of a table that lies directly in the folder of a replicated
-//! database, and never in a folder of the source.
+//! database, or in one that the user gave. It never writes in a folder of the source.
 
 use txferry_core::{Error, Result};
 
 use super::Applier;
+use super::stamp::{Stamp, has_given_folder};
 use crate::files::{FileOrigin, location};
 use crate::image::TableContent;
 use crate::metastore::{Metastore, TableFiles};
@@ -18,7 +19,7 @@ pub fn selected_tables(
     selection: &TableSelection,
 ) -> Result<Vec<TableName>> {
     let mut found = Vec::new();
-    for db in selection.databases() {
+    for db in &target.selected_databases(selection)? {
         for name in target.table_names(selection.db_on_target(db))? {
             if name.is_temporary() || selection.contains(&TableName::new(db, &name.table)) {
                 found.push(name);
@@ -39,23 +40,30 @@ impl Applier<'_> {
         let Some(folder) = TABLE.location(table) else {
             return Ok(None);
         };
-        self.own_parent_folder(table)?;
-        // A dump may come from another machine, where the same path is another place.
-        if let FileOrigin::Source = self.origin {
-            let expect_apart = |source: &str| {
-                if location::overlap(source, folder) {
-                    return Err(same_place(source, folder));
-                }
-                Ok(())
-            };
-            if let Some(source) = TABLE.location(&content.definition.unpack()) {
-                expect_apart(source)?;
-            }
-            for source in content.parts.iter().filter_map(|it| it.folder.as_ref()) {
-                expect_apart(&source.location)?;
-            }
+        if !has_given_folder(TABLE, table) {
+            self.own_parent_folder(table)?;
         }
+        self.expect_apart(folder, content)?;
         Ok(Some(folder.to_owned()))
+    }
+
+    /// Fails if a folder of the target overlaps one of a table's on the source.
+    pub(super) fn expect_apart(&self, folder: &str, content: &TableContent) -> Result<()> {
+        let definition = content.definition.unpack();
+        let parts = content.parts.iter().filter_map(|it| it.folder.as_ref());
+        let mut sources = TABLE
+            .location(&definition)
+            .into_iter()
+            .chain(parts.map(|it| it.location.as_str()));
+        sources.try_for_each(|source| self.expect_elsewhere(folder, source))
+    }
+
+    pub(super) fn expect_elsewhere(&self, folder: &str, source: &str) -> Result<()> {
+        // A dump may come from another machine, where the same path is another place.
+        if matches!(self.origin, FileOrigin::Source) && location::overlap(source, folder) {
+            return Err(same_place(source, folder));
+        }
+        Ok(())
     }
 
     /// The folder that a table's folder lies in, which must be that of a replicated database.
@@ -64,13 +72,12 @@ impl Applier<'_> {
         let folder = TABLE.location(table).unwrap_or_default();
         let split = folder.trim_end_matches('/').rsplit_once('/');
         let (parent, _) = split.unwrap_or_default();
-        // A table that was renamed into another database may have kept its folder.
-        let mut candidates = vec![name.db.as_str()];
-        for db in self.selection.databases() {
-            candidates.push(self.selection.db_on_target(db));
+        if self.is_folder_of_database(parent, &name.db, table)? {
+            return Ok(parent.to_owned());
         }
-        for db in candidates {
-            if self.is_folder_of_database(parent, db, table)? {
+        // A table that was renamed into another database may have kept its folder.
+        for db in self.metastore.selected_databases(self.selection)? {
+            if self.is_folder_of_database(parent, self.selection.db_on_target(&db), table)? {
                 return Ok(parent.to_owned());
             }
         }
@@ -94,17 +101,50 @@ impl Applier<'_> {
             && self.metastore.is_hive4()?)
     }
 
-    /// Drops a table with its files, once it is certain that they are this replication's.
+    /// Drops a table. Its files go too, if they are this replication's or if Hive manages them in
+    /// its database's folder.
     pub(super) fn drop_own_table(&mut self, table: &Struct) -> Result<()> {
-        if let Some(folder) = TABLE.location(table) {
+        let name = model::name_of(table);
+        let Some(folder) = TABLE.location(table) else {
+            return self.metastore.drop_table(&name, TableFiles::Delete);
+        };
+        // The metastore deletes only the files of a managed table, at the location that it knows.
+        let is_left_by_hive =
+            model::is_type(table, model::EXTERNAL) || TABLE.has_placeholder(table);
+        let mut files = TableFiles::Delete;
+        if Stamp::of(table, &self.job.name).is_none() {
+            // The partitions of someone else's table may lie anywhere, so Hive must not delete them.
+            if is_left_by_hive
+                || !model::is_transactional(table)
+                || self.own_parent_folder(table).is_err()
+            {
+                files = TableFiles::Keep;
+            }
+            if !is_left_by_hive && let Ok(parent) = self.own_parent_folder(table) {
+                self.files.delete(folder, &parent)?;
+            }
+        } else if !has_given_folder(TABLE, table) {
             let parent = self.own_parent_folder(table)?;
-            // The metastore deletes only the files of a managed table.
-            if model::is_type(table, model::EXTERNAL) {
+            if is_left_by_hive {
                 self.files.delete(folder, &parent)?;
             }
         }
-        self.metastore
-            .drop_table(&model::name_of(table), TableFiles::Delete)
+        self.metastore.drop_table(&name, files)?;
+        match TABLE
+            .stated_location(table)
+            .filter(|_| TABLE.has_placeholder(table))
+        {
+            Some(placeholder) => self.files.delete_if_empty(placeholder),
+            None => Ok(()),
+        }
+    }
+
+    /// Drops tables, materialized views first, since Hive must not lose what one was built from.
+    pub(super) fn drop_own_tables(&mut self, mut tables: Vec<Struct>) -> Result<()> {
+        tables.sort_by_key(|table| !model::is_type(table, model::MATERIALIZED_VIEW));
+        tables
+            .iter()
+            .try_for_each(|table| self.drop_own_table(table))
     }
 }
 

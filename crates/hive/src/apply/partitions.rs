@@ -3,64 +3,18 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use txferry_core::Result;
+use txferry_core::{Error, Result};
 
-use super::ownership::moved;
-use super::tables::DefinedTable;
-use super::{Applier, adapt};
-use crate::files::{FolderSync, SyncOutcome, location};
-use crate::image::{SyncLevel, TablePart};
+use super::Applier;
+use super::planned_part::{PartitionStep, PlannedPart};
+use super::tables::{DefinedTable, refusal};
+use crate::files::{FileOrigin, FolderSync, SyncOutcome, location, missing_folder};
+use crate::image::{Repair, SyncExtent, SyncLevel, TablePart, Unread};
 use crate::metastore::BATCH;
-use crate::model::{self, CompactionKind, PARTITION};
-use crate::thrift::Struct;
+use crate::model::{self, CompactionKind, EXTERNAL};
 
 /// The compactions that a table needs, each with the name of its partition.
 pub type Compactions<'a> = Vec<(Option<&'a str>, CompactionKind)>;
-
-/// What the target's metastore must be told of a part.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum PartitionStep {
-    Nothing,
-    Add,
-    Alter,
-}
-
-/// A part that may have changed.
-struct PlannedPart<'a> {
-    image: &'a TablePart,
-    /// Its folder on the target.
-    folder: Option<String>,
-    step: PartitionStep,
-    /// The index of its sync among those of the batch, if it has files.
-    sync: Option<usize>,
-}
-
-impl PlannedPart<'_> {
-    /// The definition that the partition must have on the target.
-    fn wanted(&self, table: &DefinedTable<'_>) -> Option<Struct> {
-        let (_, definition) = self.image.partition.as_ref()?;
-        let folder = self.folder.as_deref();
-        Some(adapt::partition(definition.unpack(), &table.name, folder))
-    }
-
-    /// Finds the step for a partition that the target has already, and takes over its folder.
-    fn compare_with(&mut self, found: &Struct, table: &DefinedTable<'_>) -> Result<()> {
-        if let (Some(folder), Some(table_folder)) = (PARTITION.location(found), &table.folder) {
-            if !location::is_below(folder, table_folder) {
-                return Err(moved(&table.name.show(self.image.name()), folder));
-            }
-            self.folder = Some(folder.to_owned());
-        }
-        let found = PARTITION.attributes(found);
-        self.step = match self.wanted(table) {
-            Some(wanted) if PARTITION.attributes(&wanted).are_met_by(&found) => {
-                PartitionStep::Nothing
-            }
-            _ => PartitionStep::Alter,
-        };
-        Ok(())
-    }
-}
 
 impl<'a> Applier<'a> {
     /// Drops partitions, copies the files of all tables together, and then adds and alters
@@ -72,33 +26,120 @@ impl<'a> Applier<'a> {
         let mut syncs = Vec::new();
         let mut plans = Vec::new();
         for table in tables {
-            let mut parts = changed_parts(table);
-            self.compare_partitions(table, &mut parts)?;
-            self.add_syncs(table, &mut parts, &mut syncs)?;
-            plans.push(parts);
+            let parts = self.plan_parts(table, &mut syncs);
+            plans.push(parts.map_err(|error| refusal(&table.image.name, error))?);
         }
         let outcomes = self.files.sync(self.origin, &syncs)?;
-        let mut all_compactions = Vec::new();
+        let mut compactions = Vec::new();
         for (table, parts) in tables.iter().zip(plans) {
-            let mut synced = Vec::new();
-            let mut compactions = Vec::new();
-            for part in parts {
-                match part.sync.map(|index| outcomes[index]) {
-                    Some(SyncOutcome::SourceChanged) => {
-                        let extent = part.image.extent_of_retry();
-                        self.next.add_pending(&table.image.name, &extent);
-                    }
-                    Some(SyncOutcome::NeedsCompaction(kind)) => {
-                        compactions.push((part.image.name(), kind));
-                        synced.push(part);
-                    }
-                    Some(SyncOutcome::Synced) | None => synced.push(part),
-                }
-            }
-            self.define_partitions(table, &synced)?;
-            all_compactions.push(compactions);
+            let needed = self.finish_parts(table, parts, &outcomes);
+            compactions.push(needed.map_err(|error| refusal(&table.image.name, error))?);
         }
-        Ok(all_compactions)
+        Ok(compactions)
+    }
+
+    fn plan_parts(
+        &mut self,
+        table: &DefinedTable<'a>,
+        syncs: &mut Vec<FolderSync<'a>>,
+    ) -> Result<Vec<PlannedPart<'a>>> {
+        if let (Some(folder), Some(access), None) = (
+            &table.folder,
+            &table.content.access,
+            table.content.own_part(),
+        ) {
+            self.give_access(folder, access)?;
+        }
+        let mut parts = self.changed_parts(table)?;
+        self.compare_partitions(table, &mut parts)?;
+        let mut planned = Vec::new();
+        for mut part in parts {
+            if self.would_be_emptied(table, &part)? {
+                let source = part.image.folder.as_ref().map_or("", |it| &it.location);
+                self.set_aside(table, &part, &missing_folder(source));
+                continue;
+            }
+            self.avoid_taken_folder(&mut part, table)?;
+            if let Some(sync) = self.sync_of(table, &part)? {
+                part.sync = Some(syncs.len());
+                syncs.push(sync);
+            }
+            planned.push(part);
+        }
+        Ok(planned)
+    }
+
+    /// Whether the target has files for a part whose folder is missing on the source.
+    fn would_be_emptied(&self, table: &DefinedTable<'_>, part: &PlannedPart<'_>) -> Result<bool> {
+        let is_missing = part.image.folder.as_ref().is_some_and(|it| it.is_missing);
+        match part
+            .old_folder
+            .as_ref()
+            .or(part.folder.as_ref())
+            .filter(|_| is_missing)
+        {
+            Some(folder) => {
+                Ok(table.moves_from.is_some() || self.files.list_folder(folder)?.has_files())
+            }
+            None => Ok(false),
+        }
+    }
+
+    fn set_aside(&mut self, table: &DefinedTable<'_>, part: &PlannedPart<'_>, error: &Error) {
+        let image = table.image;
+        self.next.add_unread(Unread::new(
+            &image.name,
+            part.image.name(),
+            error,
+            image.repair,
+        ));
+    }
+
+    /// Defines the parts whose files have arrived, and leaves the others for a later batch.
+    fn finish_parts(
+        &mut self,
+        table: &DefinedTable<'a>,
+        parts: Vec<PlannedPart<'a>>,
+        outcomes: &[SyncOutcome],
+    ) -> Result<Compactions<'a>> {
+        let mut synced = Vec::new();
+        let mut compactions = Vec::new();
+        let mut changed_files = 0;
+        for part in parts {
+            match part.sync.map(|index| &outcomes[index]) {
+                Some(SyncOutcome::SourceChanged) => {
+                    let mut extent = match table.moves_from {
+                        Some(_) => SyncExtent::whole(),
+                        None => part.image.extent_of_retry(),
+                    };
+                    extent.repair = table.image.repair;
+                    self.next.add_pending(&table.image.name, &extent);
+                }
+                Some(SyncOutcome::Unreadable(error)) => self.set_aside(table, &part, error),
+                Some(SyncOutcome::Synced {
+                    changes,
+                    compaction,
+                }) => {
+                    compactions.extend(compaction.map(|kind| (part.image.name(), kind)));
+                    changed_files += changes;
+                    synced.push(part);
+                }
+                None => synced.push(part),
+            }
+        }
+        if changed_files > 0 {
+            table.report(format_args!("files copied or deleted: {changed_files}"));
+        }
+        let has_own_files = synced.iter().any(|part| part.image.partition.is_none());
+        synced.retain(|part| part.image.within.is_none() || has_own_files);
+        self.define_partitions(table, &synced)?;
+        match &table.moves_from {
+            Some(_) if synced.len() < table.content.parts.len() => return Ok(compactions),
+            Some(before) => self.finish_move(table, before)?,
+            None => {}
+        }
+        self.define_statistics(table, &synced)?;
+        Ok(compactions)
     }
 
     /// Finds the step for each of the parts that the target has, and drops the partitions that the
@@ -133,13 +174,22 @@ impl<'a> Applier<'a> {
             for found in self.metastore.partitions(&table.name, names)? {
                 let name = model::name_of_partition(&definition, &found);
                 match by_name.get_mut(name.as_str()) {
-                    Some(part) => part.compare_with(&found, table)?,
+                    Some(part) => self.compare_partition(part, &found, table)?,
                     None => dropped.push(name),
                 }
             }
         }
         self.metastore.drop_partitions(&table.name, &dropped)?;
-        if let Some(folder) = &table.folder {
+        if !dropped.is_empty() {
+            table.report(format_args!("partitions dropped: {}", dropped.len()));
+        }
+        // Hive leaves the files of an external partition, and in a given folder so does txferry.
+        let keeps_files = table.is_given && model::is_type(&definition, EXTERNAL);
+        if let Some(folder) = table
+            .folder
+            .as_ref()
+            .filter(|_| !keeps_files && content.own_part().is_none())
+        {
             // A load that was cut off may have left the files of a partition that it never added.
             dropped.extend(content.vacated.iter().cloned());
             dropped.sort();
@@ -162,34 +212,38 @@ impl<'a> Applier<'a> {
         Ok(())
     }
 
-    /// Adds a sync for each part that has files.
-    fn add_syncs(
+    /// The sync of a part, if it has files.
+    fn sync_of(
         &self,
         table: &DefinedTable<'a>,
-        parts: &mut [PlannedPart<'a>],
-        syncs: &mut Vec<FolderSync<'a>>,
-    ) -> Result<()> {
-        let Some(home) = &table.folder else {
-            return Ok(());
+        part: &PlannedPart<'a>,
+    ) -> Result<Option<FolderSync<'a>>> {
+        let source = part.image.folder.as_ref().filter(|it| !it.is_missing);
+        let (Some(source), Some(folder), Some(home)) = (source, &part.folder, &table.folder) else {
+            return Ok(None);
         };
-        for part in parts {
-            let (Some(source), Some(folder)) = (&part.image.folder, &part.folder) else {
-                continue;
-            };
-            let min_level = match part.step {
-                PartitionStep::Add => SyncLevel::Mirror,
-                _ => table.min_level,
-            };
-            part.sync = Some(syncs.len());
-            syncs.push(FolderSync {
-                source,
-                target: self.files.open(folder)?,
-                home: home.clone(),
-                level: part.image.level.max(min_level),
-                writes: table.content.writes.as_ref(),
-            });
+        let mut level = part.image.level.max(table.min_level);
+        if part.step == PartitionStep::Add || part.old_folder.is_some() {
+            level = level.max(SyncLevel::Mirror);
         }
-        Ok(())
+        // Only the source itself can be compared with.
+        let is_repaired = level >= SyncLevel::Mirror && matches!(self.origin, FileOrigin::Source);
+        let writes = table.content.writes.as_ref();
+        Ok(Some(FolderSync {
+            source,
+            target: self.files.open(folder)?,
+            home: home.clone(),
+            level,
+            writes,
+            repair: if is_repaired {
+                table.image.repair
+            } else {
+                Repair::None
+            },
+            with_access: !self.checkpoint.no_permissions,
+            may_wait: table.is_new && self.checkpoint.cursor.needs_bootstrap
+                || writes.is_none_or(|writes| writes.ended.is_empty()),
+        }))
     }
 
     fn define_partitions(
@@ -212,6 +266,19 @@ impl<'a> Applier<'a> {
         for parts in with_step(PartitionStep::Alter).chunks(BATCH) {
             self.metastore
                 .alter_partitions(&table.name, definitions(parts))?;
+        }
+        // A partition that `--map-location` has taken out of txferry's own folder leaves nothing there.
+        for part in parts
+            .iter()
+            .filter(|it| !table.is_given && it.image.within.is_none())
+        {
+            if let (Some(old), Some(new), Some(home)) =
+                (&part.old_folder, &part.folder, &table.folder)
+                && location::is_below(old, home)
+                && !location::overlap(old, new)
+            {
+                self.files.delete(old, home)?;
+            }
         }
         Ok(())
     }
@@ -238,28 +305,4 @@ impl<'a> Applier<'a> {
         }
         Ok(())
     }
-}
-
-/// The parts that must be synced, planned as if the target had no partitions yet.
-fn changed_parts<'a>(table: &DefinedTable<'a>) -> Vec<PlannedPart<'a>> {
-    let mut parts = Vec::new();
-    for image in &table.content.parts {
-        let is_unchanged = image.level.max(table.min_level) == SyncLevel::Keep;
-        // In a table that has files, a part without a folder is pending.
-        if is_unchanged || image.folder.is_some() != table.folder.is_some() {
-            continue;
-        }
-        let mut part = PlannedPart {
-            image,
-            folder: table.folder.clone(),
-            step: PartitionStep::Nothing,
-            sync: None,
-        };
-        if let Some(name) = image.name() {
-            part.folder = table.folder.as_ref().map(|it| location::join(it, name));
-            part.step = PartitionStep::Add;
-        }
-        parts.push(part);
-    }
-    parts
 }

@@ -10,11 +10,11 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use txferry_core::{Error, Result};
 
-use super::stamp::Stamp;
+use super::stamp::{Stamp, has_given_folder};
 use super::{Applier, ownership};
 use crate::files::location;
-use crate::image::Image;
-use crate::model::{self, MATERIALIZED_VIEW, TABLE, TableName, TableSelection, storage, table};
+use crate::image::{Image, Repair};
+use crate::model::{self, TABLE, TableName, TableSelection, storage, table};
 use crate::thrift::Struct;
 
 /// The target's definitions of an image's tables, by their indexes in the image.
@@ -26,8 +26,15 @@ struct ImageIndex {
     /// By the position of an event that created or renamed it.
     by_event: HashMap<u64, usize>,
     by_name_before: HashMap<TableName, usize>,
-    /// The names under which the image defines a table, or gives one a new name.
-    needed_names: BTreeSet<TableName>,
+    by_name: HashMap<TableName, usize>,
+}
+
+/// What becomes of a table of the target that has no current stamp.
+enum Fate {
+    Stays,
+    Dropped,
+    /// It becomes the image's table with this index.
+    TakenOver(usize),
 }
 
 impl ImageIndex {
@@ -42,9 +49,9 @@ impl ImageIndex {
                     .by_name_before
                     .insert(selection.on_target(name), index);
             }
-            if table.content.is_some() || !table.named_at.is_empty() {
-                lookup.needed_names.insert(selection.on_target(&table.name));
-            }
+            lookup
+                .by_name
+                .insert(selection.on_target(&table.name), index);
         }
         lookup
     }
@@ -57,14 +64,10 @@ impl Applier<'_> {
         let names = self.names_in_question()?;
         let mut found = FoundTables::new();
         let mut dropped = Vec::new();
+        let mut strangers = Vec::new();
         for (name, definition) in self.metastore.tables(&names)? {
-            let Some(stamp) = Stamp::of(&definition, &self.job.name) else {
-                if lookup.needed_names.contains(&name) {
-                    return Err(Error::failed(format!(
-                        "the target has a table {name} that this replication did not make"
-                    ))
-                    .with_help("rename or drop it there, and run again"));
-                }
+            let Some(stamp) = self.current_stamp(&definition) else {
+                strangers.push((name, definition));
                 continue;
             };
             match self.identify(&name, stamp, &lookup)? {
@@ -74,13 +77,70 @@ impl Applier<'_> {
                 _ => dropped.push(definition),
             }
         }
-        // Hive does not drop a table that a materialized view was built from, so those go first.
-        dropped.sort_by_key(|table| !model::is_type(table, MATERIALIZED_VIEW));
-        for table in &dropped {
-            self.drop_own_table(table)?;
+        for (name, definition) in strangers {
+            let index = lookup.by_name.get(&name).copied();
+            match self.fate_of_stranger(&definition, index, &found)? {
+                Fate::Stays => {}
+                Fate::Dropped => dropped.push(definition),
+                Fate::TakenOver(index) => {
+                    found.insert(index, definition);
+                }
+            }
         }
+        self.drop_own_tables(dropped)?;
         self.rename_tables(&mut found)?;
         Ok(found)
+    }
+
+    /// Decides on a table that has no current stamp. `index` is that of the image's table of its
+    /// name.
+    fn fate_of_stranger(
+        &self,
+        definition: &Struct,
+        index: Option<usize>,
+        found: &FoundTables,
+    ) -> Result<Fate> {
+        let name = model::name_of(definition);
+        let owner = Stamp::owner(definition);
+        let is_ours = owner == Some(&self.job.name);
+        let Some(index) = index else {
+            // A reconcile decides on it at its end.
+            let is_outdated = is_ours && !self.checkpoint.cursor.is_reconciling();
+            return Ok(if is_outdated {
+                Fate::Dropped
+            } else {
+                Fate::Stays
+            });
+        };
+        let table = &self.image.tables[index];
+        let takes_over =
+            table.repair >= Repair::Takeover || self.checkpoint.cursor.is_reconciling();
+        let is_in_the_way = table.content.is_some() || found.contains_key(&index);
+        if !takes_over && is_ours {
+            Ok(Fate::Dropped)
+        } else if !is_in_the_way {
+            Ok(Fate::Stays)
+        } else if let Some(owner) = owner.filter(|_| !is_ours) {
+            Err(Error::failed(format!(
+                "the target's table {name} belongs to the replication {owner}"
+            ))
+            .with_help(format!(
+                "remove that with `txferry drop --name {owner}`, or skip the table"
+            )))
+        } else if takes_over && found.contains_key(&index) {
+            Ok(Fate::Dropped)
+        } else if takes_over && table.content.as_ref().is_some_and(|it| it.is_complete) {
+            Ok(Fate::TakenOver(index))
+        } else {
+            let object = &table.name;
+            Err(Error::failed(format!(
+                "the target has a table {name} that this replication did not make"
+            ))
+            .with_help(format!(
+                "rename or drop it there; or `txferry resync {object}` makes it equal to the \
+                     source's, and `txferry skip {object}` leaves it alone"
+            )))
+        }
     }
 
     /// Every name under which the target may have a table that the image changes or drops.
@@ -98,6 +158,7 @@ impl Applier<'_> {
         if self.image.is_bootstrap {
             names.extend(ownership::selected_tables(self.metastore, self.selection)?);
         }
+        names.retain(|name| !self.is_skipped(name));
         Ok(names)
     }
 
@@ -108,9 +169,6 @@ impl Applier<'_> {
         stamp: Stamp,
         lookup: &ImageIndex,
     ) -> Result<Option<usize>> {
-        if stamp.generation != self.checkpoint.generation {
-            return Ok(None);
-        }
         if stamp.position > self.image.next.position {
             return Err(Error::failed(format!(
                 "{name} on the target is newer than what is being loaded"
@@ -161,7 +219,8 @@ impl Applier<'_> {
     /// Renames and stamps a table in one call, and returns its new definition.
     fn rename(&mut self, mut table: Struct, to: &TableName, stamp: Stamp) -> Result<Struct> {
         let from = model::name_of(&table);
-        if let Some(folder) = TABLE.location(&table) {
+        let may_move = !has_given_folder(TABLE, &table) && !TABLE.has_placeholder(&table);
+        if let Some(folder) = TABLE.location(&table).filter(|_| may_move) {
             let db = self.existing_database(&to.db)?;
             let parent = if from.db == to.db {
                 self.own_parent_folder(&table)?

@@ -2,15 +2,15 @@
 
 use std::collections::BTreeSet;
 
-use txferry_core::{ErrorKind, Result};
+use txferry_core::{Error, ErrorKind, Result};
 
 use super::renames::FoundTables;
+use super::stamp::mark_folder;
 use super::txn_map::TxnMap;
 use super::{Applier, adapt};
-use crate::files::location;
-use crate::image::{SyncExtent, SyncLevel, TableContent, TableImage, Writes};
-use crate::metastore::{TableFiles, exception};
-use crate::model::{self, Constraint, EXTERNAL, MATERIALIZED_VIEW, TABLE, TableName, table};
+use crate::image::{Repair, SyncExtent, SyncLevel, TableContent, TableImage, Writes};
+use crate::metastore::exception;
+use crate::model::{self, Constraint, EXTERNAL, MATERIALIZED_VIEW, TABLE, TableName, VIEW, table};
 use crate::thrift::Struct;
 
 /// A table that is defined on the target as its image says.
@@ -21,6 +21,13 @@ pub struct DefinedTable<'a> {
     pub name: TableName,
     /// Its folder on the target. A view has none.
     pub folder: Option<String>,
+    pub source_folder: Option<String>,
+    /// It is external, and its folders hold its rows, so `--map-location` applies to it.
+    pub may_be_mapped: bool,
+    /// The user gave its folder.
+    pub is_given: bool,
+    /// Its definition on the target, which stays until its files have arrived in another folder.
+    pub moves_from: Option<Struct>,
     /// It has just been created, so it has no partitions and no constraints.
     pub is_new: bool,
     /// The least level at which each of its parts is synced.
@@ -31,6 +38,13 @@ pub struct DefinedTable<'a> {
 }
 
 impl<'a> DefinedTable<'a> {
+    /// Tells the user of a change, if they have asked for a repair.
+    pub fn report(&self, change: impl std::fmt::Display) {
+        if self.image.repair >= Repair::Takeover {
+            tracing::info!("{}: {change}", self.name);
+        }
+    }
+
     /// Its name on the source and its write ids, if it is transactional.
     pub fn writes(&self) -> Option<(&'a TableName, &'a Writes)> {
         Some((&self.image.name, self.content.writes.as_ref()?))
@@ -46,7 +60,7 @@ enum Existing {
 }
 
 /// How an attempt to alter a table has ended.
-enum Alteration {
+pub enum Alteration {
     Done,
     /// The target will not make the table transactional, so it must be created that way.
     ConversionRefused,
@@ -89,8 +103,11 @@ impl<'a> Applier<'a> {
             };
             match self.define_table(table, content, existing) {
                 Ok(Some(table)) => defined.push(table),
-                Ok(None) => self.next.add_pending(&table.name, &SyncExtent::whole()),
-                Err(error) => return Err(error.context(format!("cannot load {}", table.name))),
+                Ok(None) => {
+                    let extent = SyncExtent::everything(table.repair.max(Repair::Gap));
+                    self.next.add_pending(&table.name, &extent);
+                }
+                Err(error) => return Err(refusal(&table.name, error)),
             }
         }
         Ok(defined)
@@ -103,11 +120,16 @@ impl<'a> Applier<'a> {
         content: &'a TableContent,
         existing: Existing,
     ) -> Result<Option<DefinedTable<'a>>> {
+        let definition = content.definition.unpack();
         let mut table = DefinedTable {
             image,
             content,
             name: self.selection.on_target(&image.name),
             folder: None,
+            source_folder: TABLE.location(&definition).map(str::to_owned),
+            may_be_mapped: model::is_type(&definition, EXTERNAL) && !TABLE.has_links(&definition),
+            is_given: false,
+            moves_from: None,
             is_new: false,
             min_level: SyncLevel::Keep,
             old_constraints: None,
@@ -117,10 +139,12 @@ impl<'a> Applier<'a> {
             table.min_level = SyncLevel::Mirror;
         }
         if let Existing::Table(found) | Existing::TableWithLostWrites(found) = &existing {
-            table.folder = self.own_folder(found, content)?;
+            self.place_existing(&mut table, found)?;
         }
         if let Existing::Table(found) = &existing
-            && let Alteration::Done = self.alter(&table, found)?
+            && (image.repair < Repair::Takeover || is_of_same_kind(&definition, found))
+            && (table.moves_from.is_some()
+                || matches!(self.alter(&table, found)?, Alteration::Done))
         {
             return Ok(Some(table));
         }
@@ -130,6 +154,7 @@ impl<'a> Applier<'a> {
         // The table is older than the batch, and is about to exist without its files. Should this
         // load be cut off, the next one must know that it lacks more than the batch's changes.
         if let Some(name_before) = &image.name_before
+            && !self.checkpoint.cursor.awaits_bootstrap(name_before)
             && !self.image.is_bootstrap
             && !is_pending
         {
@@ -140,14 +165,14 @@ impl<'a> Applier<'a> {
         match existing {
             Existing::Nothing => {}
             Existing::Table(found) => {
+                self.clear_views_built_from(&table.name)?;
                 self.drop_own_table(&found)?;
-                table.folder = None;
+                (table.folder, table.moves_from) = (None, None);
             }
-            Existing::TableWithLostWrites(found) => self.forget_write_ids(&mut table, &found)?,
+            Existing::TableWithLostWrites(_) => self.forget_write_ids(&mut table)?,
         }
-        table.is_new = true;
-        table.min_level = SyncLevel::Mirror;
         self.create(&mut table)?;
+        table.report("created");
         Ok(Some(table))
     }
 
@@ -156,22 +181,6 @@ impl<'a> Applier<'a> {
         self.checkpoint.cursor.pending.iter().any(|(name, extent)| {
             table.name_before.as_ref() == Some(name) && extent.all >= SyncLevel::Mirror
         })
-    }
-
-    /// Only a drop makes Hive forget a table's write ids, and in Hive 4 only one that deletes the
-    /// files too.
-    fn forget_write_ids(&mut self, table: &mut DefinedTable<'_>, found: &Struct) -> Result<()> {
-        tracing::warn!(
-            "a transaction on {} was aborted on the target alone, so the table is made anew",
-            table.name
-        );
-        table.old_constraints = Some(self.metastore.constraints(&table.name)?);
-        let files = if self.metastore.is_hive4()? {
-            TableFiles::Delete
-        } else {
-            TableFiles::Keep
-        };
-        self.metastore.drop_table(&model::name_of(found), files)
     }
 
     /// The definition that a table must have on the target.
@@ -184,18 +193,24 @@ impl<'a> Applier<'a> {
         );
         self.stamp_for(table.image)
             .put_on(&mut wanted, &self.job.name);
+        mark_folder(TABLE, &mut wanted, table.is_given);
         Ok(wanted)
     }
 
-    fn alter(&mut self, table: &DefinedTable<'_>, found: &Struct) -> Result<Alteration> {
+    pub(super) fn alter(&mut self, table: &DefinedTable<'_>, found: &Struct) -> Result<Alteration> {
         let mut wanted = self.wanted(table)?;
-        if TABLE
-            .attributes(&wanted)
-            .are_met_by(&TABLE.attributes(found))
-        {
+        let (attributes, present) = (TABLE.attributes(&wanted), TABLE.attributes(found));
+        let stamp = self.current_stamp(found);
+        if stamp.is_some() && table.moves_from.is_none() && attributes.are_met_by(&present) {
             return Ok(Alteration::Done);
         }
+        if let Some(name) = attributes.differing(&present).next() {
+            table.report(format_args!("its definition is altered ({name})"));
+        }
         adapt::keep_replicator_properties(&mut wanted, found, table::PROPERTIES);
+        let stamp = stamp.unwrap_or(self.stamp_for(table.image));
+        stamp.put_on(&mut wanted, &self.job.name);
+        mark_folder(TABLE, &mut wanted, table.is_given);
         if TABLE.columns(&wanted) != TABLE.columns(found) {
             self.metastore.allow_any_change_of_type()?;
         }
@@ -211,13 +226,15 @@ impl<'a> Applier<'a> {
     }
 
     /// Creates a table, and gives it a folder unless it has one.
-    fn create(&mut self, table: &mut DefinedTable<'_>) -> Result<()> {
+    pub(super) fn create(&mut self, table: &mut DefinedTable<'_>) -> Result<()> {
+        table.is_new = true;
+        table.min_level = SyncLevel::Mirror;
         let definition = table.content.definition.unpack();
         let needs_folder = table.folder.is_none() && TABLE.location(&definition).is_some();
         let is_placed_by_target =
             model::is_transactional(&definition) && self.metastore.is_hive4()?;
         if needs_folder && !is_placed_by_target {
-            table.folder = Some(self.choose_folder(table, &definition)?);
+            self.place_new(table, &definition)?;
         }
         let wanted = self.wanted(table)?;
         if table.folder.is_some() {
@@ -230,16 +247,30 @@ impl<'a> Applier<'a> {
         }
         Ok(())
     }
+}
 
-    /// The folder that Hive would choose, if it is free. An external table keeps its folder through
-    /// a rename, so it always gets one that no later table would choose.
-    fn choose_folder(&mut self, table: &DefinedTable<'_>, definition: &Struct) -> Result<String> {
-        let db = self.existing_database(&table.name.db)?;
-        let usual = location::join(model::folder_of_database(&db), &table.name.folder());
-        if !model::is_type(definition, EXTERNAL) && !self.files.exists(&usual)? {
-            return Ok(usual);
-        }
-        let stamp = self.stamp_for(table.image);
-        Ok(format!("{usual}-{}-{}", stamp.generation, stamp.position))
+/// Whether Hive can alter the one table into the other.
+fn is_of_same_kind(a: &Struct, b: &Struct) -> bool {
+    let kind = |table| {
+        let is_view = [VIEW, MATERIALIZED_VIEW].map(|kind| model::is_type(table, kind));
+        (
+            is_view,
+            model::is_transactional(table),
+            model::is_insert_only(table),
+        )
+    };
+    kind(a) == kind(b) && model::partition_keys(a).eq(model::partition_keys(b))
+}
+
+/// Names the table of the source that an error is about, and offers to set it aside.
+pub(super) fn refusal(table: &TableName, error: Error) -> Error {
+    let error = error.context(format!("cannot load {table}"));
+    if error.kind() != ErrorKind::Failed {
+        return error;
+    }
+    let offer = format!("`txferry skip {table}` lets the other tables go on");
+    match error.help().map(|help| format!("{help}; {offer}")) {
+        Some(help) => error.with_help(help),
+        None => error.with_help(offer),
     }
 }

@@ -23,7 +23,7 @@ use crate::model::{TableName, TableSelection, TxnSnapshot, WriteIds};
 /// The source transaction of every filler. Hive's own ids start at 1.
 const FILLER: u64 = 0;
 /// The most fillers that one table gets. Hive refuses to have more than 100,000 transactions open.
-const MAX_FILLERS: u64 = 50_000;
+pub(super) const MAX_FILLERS: u64 = 50_000;
 /// Spare keys start far above any source's ids.
 const FIRST_SPARE_KEY: u64 = 1 << 62;
 
@@ -131,6 +131,15 @@ impl TxnMap {
         listed
     }
 
+    /// The target's transactions, as if this replication's open ones had committed.
+    pub(super) fn others_txns(&self) -> TxnSnapshot {
+        let mut txns = self.txns.clone();
+        for entry in self.entries.values().flatten() {
+            txns.open.remove(&entry.target);
+        }
+        txns
+    }
+
     /// The tables in which the target has aborted a write that the source has now committed.
     pub(super) fn lost_writes(
         &self,
@@ -181,7 +190,7 @@ impl TxnMap {
                     highest + 1,
                     writes.highest
                 ))
-                .with_help("drop it on the target, to have it copied again"));
+                .with_help(format!("run `txferry resync {source_name}`")));
             }
             // A transaction that is still open, and whose id the table has, is opened again if
             // someone has aborted it on the target.

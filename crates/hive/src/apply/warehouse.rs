@@ -6,17 +6,19 @@ use txferry_core::{Error, Result};
 use txferry_job::{Job, MapEntry};
 
 use super::checkpoint::{Checkpoint, CheckpointStore};
-use super::stamp::Stamp;
+use super::stamp::{Stamp, has_given_folder, mark_folder};
 use super::txn_map::TxnMap;
-use super::{Applier, ownership};
+use super::{Applier, Leftover, RequestKind, ownership};
 use crate::files::{FileOrigin, Files};
-use crate::image::Image;
+use crate::image::{Image, Skipped};
 use crate::metastore::{BATCH, Metastore};
-use crate::model::{TableName, TableSelection, table};
+use crate::model::{self, PARTITION, TABLE, TableName, TableSelection, table};
 
 /// The target of one replication.
 pub struct Target<'a> {
     pub metastore: Metastore,
+    /// As of the last reading of the requests.
+    pub skipped: Skipped,
     store: CheckpointStore,
     job: &'a Job,
     files: &'a Files,
@@ -27,6 +29,7 @@ impl<'a> Target<'a> {
     pub fn new(job: &'a Job, files: &'a Files, url: &str) -> Result<Self> {
         Ok(Self {
             metastore: Metastore::new("target", url, &job.stop)?,
+            skipped: Skipped::default(),
             store: CheckpointStore::new(&job.name),
             job,
             files,
@@ -49,6 +52,19 @@ impl<'a> Target<'a> {
         self.store.save(&mut self.metastore, checkpoint)
     }
 
+    /// Saves the checkpoint again if it has an older format. Only an older txferry has such a one,
+    /// so no `run` of this version is at work.
+    pub fn upgrade_checkpoint(&mut self) -> Result<()> {
+        match self
+            .stored_checkpoint()
+            .filter(|_| self.store.is_outdated())
+            .cloned()
+        {
+            Some(checkpoint) => self.save_checkpoint(&checkpoint),
+            None => Ok(()),
+        }
+    }
+
     /// The name of the database that holds the checkpoint.
     pub fn checkpoint_database(&self) -> &str {
         self.store.database_name()
@@ -64,24 +80,48 @@ impl<'a> Target<'a> {
         ownership::selected_tables(&mut self.metastore, selection)
     }
 
-    /// Saves the checkpoint of a new bootstrap. A replication's first bootstrap refuses a target
-    /// that has tables in the policies.
+    /// Fails if the target has tables in these policies that were not in the ones `before`.
+    pub fn expect_no_tables(
+        &mut self,
+        selection: &TableSelection,
+        before: Option<&TableSelection>,
+    ) -> Result<()> {
+        let mut names = self.selected_tables(selection)?;
+        if let Some(before) = before {
+            names.retain(|name| {
+                before
+                    .on_source(name)
+                    .is_none_or(|name| !before.contains(&name))
+            });
+            let mut tables = self.metastore.tables(&names)?;
+            tables.retain(|_, table| Stamp::of(table, &self.job.name).is_none());
+            names = tables.into_keys().collect();
+        }
+        let [first, others @ ..] = &names[..] else {
+            return Ok(());
+        };
+        let more = match others.len() {
+            0 => String::new(),
+            count => format!(" and {count} more"),
+        };
+        Err(
+            Error::failed(format!("the target already has the table {first}{more}"))
+                .with_note("nothing was changed")
+                .with_help(
+                    "run with --reconcile to make them equal to the source's; or drop or --exclude \
+                 them, or copy into another database with --target-db",
+                ),
+        )
+    }
+
+    /// Saves the checkpoint of a new bootstrap. Unless it reconciles, a replication's first one
+    /// refuses a target that has tables in the policies.
     pub fn begin_bootstrap(&mut self, checkpoint: &Checkpoint) -> Result<()> {
         if self.stored_checkpoint().is_some() {
             return self.save_checkpoint(checkpoint);
         }
-        if let [first, others @ ..] = &self.selected_tables(&checkpoint.selection)?[..] {
-            let more = match others.len() {
-                0 => String::new(),
-                count => format!(" and {count} more"),
-            };
-            let help =
-                "drop or --exclude those tables, or copy into another database with --target-db";
-            return Err(
-                Error::failed(format!("the target already has the table {first}{more}"))
-                    .with_note("nothing was changed")
-                    .with_help(help),
-            );
+        if !checkpoint.cursor.is_reconciling() {
+            self.expect_no_tables(&checkpoint.selection, None)?;
         }
         self.save_checkpoint(checkpoint)?;
         // Reading it back shows the folder that the target has chosen for its database.
@@ -109,14 +149,57 @@ impl<'a> Target<'a> {
         Ok(())
     }
 
-    /// Applies an image. Returns the checkpoint after it, which the caller saves.
+    /// Applies an image, without what is skipped. Returns the checkpoint after it, which the caller
+    /// saves.
     pub fn apply(
         &mut self,
         before: &Checkpoint,
-        image: &Image,
+        image: &mut Image,
         origin: FileOrigin<'_>,
     ) -> Result<Checkpoint> {
-        let mut applier = Applier {
+        for new_name in image.leave_out(&self.skipped) {
+            self.add_request(RequestKind::Skip, &new_name.to_string())?;
+            self.skipped.0.insert(new_name.to_string());
+        }
+        let mut applier = self.applier(before, image, origin);
+        let txn_map = applier.apply()?;
+        let Applier {
+            mut next,
+            checkpoint,
+            ..
+        } = applier;
+        if let Some(txn_map) = txn_map {
+            self.open_txns = Some(txn_map.list());
+        }
+        next.unread
+            .retain(|it| !self.skipped.contains(&it.table, it.partition.as_deref()));
+        Ok(Checkpoint {
+            as_of: image.read_at.filter(|_| next.is_settled()).or(before.as_of),
+            cursor: next,
+            events_read: before.events_read + image.events_read,
+            events_nullified: before.events_nullified + image.events_nullified,
+            ..checkpoint
+        })
+    }
+
+    /// Decides on each table in the policies that the latest bootstrap has neither made nor taken
+    /// over. `decide` is given its name on the source, and whether an earlier bootstrap made it.
+    pub fn clear_leftovers(
+        &mut self,
+        checkpoint: &Checkpoint,
+        decide: impl FnMut(&TableName, bool) -> Result<Leftover>,
+    ) -> Result<()> {
+        self.applier(checkpoint, &Image::default(), FileOrigin::Source)
+            .clear_leftovers(decide)
+    }
+
+    fn applier<'b>(
+        &'b mut self,
+        before: &'b Checkpoint,
+        image: &'b Image,
+        origin: FileOrigin<'b>,
+    ) -> Applier<'b> {
+        Applier {
             metastore: &mut self.metastore,
             store: &mut self.store,
             job: self.job,
@@ -124,19 +207,26 @@ impl<'a> Target<'a> {
             origin,
             image,
             selection: &before.selection,
+            skipped: &self.skipped,
             checkpoint: before.clone(),
             next: image.next.clone(),
             databases: BTreeMap::new(),
-        };
-        if let Some(txn_map) = applier.apply()? {
-            self.open_txns = Some(txn_map.list());
         }
-        Ok(Checkpoint {
-            cursor: applier.next,
-            events_read: before.events_read + image.events_read,
-            events_nullified: before.events_nullified + image.events_nullified,
-            ..before.clone()
-        })
+    }
+
+    /// Removes the marks of given folders from a table's partitions.
+    fn unmark_partitions(&mut self, table: &TableName) -> Result<()> {
+        for names in self.metastore.partition_names(table)?.chunks(BATCH) {
+            let mut marked = self.metastore.partitions(table, names)?;
+            marked.retain(|partition| has_given_folder(PARTITION, partition));
+            for partition in &mut marked {
+                mark_folder(PARTITION, partition, false);
+            }
+            if !marked.is_empty() {
+                self.metastore.alter_partitions(table, marked)?;
+            }
+        }
+        Ok(())
     }
 
     /// Aborts the open transactions of the txn map, and removes the stamps and the checkpoint. The
@@ -150,11 +240,18 @@ impl<'a> Target<'a> {
         for names in self.selected_tables(&checkpoint.selection)?.chunks(BATCH) {
             for (name, mut definition) in self.metastore.tables(names)? {
                 if Stamp::of(&definition, &self.job.name).is_some() {
+                    if model::is_partitioned(&definition) {
+                        self.unmark_partitions(&name)?;
+                    }
                     Stamp::remove(&mut definition);
+                    mark_folder(TABLE, &mut definition, false);
                     definition.retain(|id| id <= table::OWNER_TYPE);
                     self.metastore.alter_table(&name, definition)?;
                 }
             }
+        }
+        for request in self.read_requests()? {
+            self.remove_request(&request)?;
         }
         self.metastore.drop_database(self.store.database_name())?;
         if let Some(folder) = self.store.folder()

@@ -1,11 +1,13 @@
 //! Reads the notification log to its end, and keeps a snapshot of the transactions in step with it.
 
+use std::time::SystemTime;
+
 use txferry_core::{Error, Result};
 
+use super::Source;
 use super::change::{Change, Record};
 use super::history::{History, TxnState};
 use super::notifications::{self, Pages};
-use super::{BatchOptions, Source};
 use crate::image::Cursor;
 use crate::model::TxnSnapshot;
 
@@ -17,21 +19,28 @@ pub struct Backlog {
     pub history: History,
     /// The id of the last notification that has been read.
     pub position: u64,
-    pub options: BatchOptions,
+    /// When the log was last asked for its end, in seconds since 1970.
+    pub read_at: u64,
+    keeps_events: bool,
 }
 
 impl Backlog {
-    pub fn after(cursor: &Cursor, options: BatchOptions) -> Self {
+    pub fn after(cursor: &Cursor, keeps_events: bool) -> Self {
         Self {
             history: History::after(cursor),
             position: cursor.position,
-            options,
+            read_at: 0,
+            keeps_events,
         }
     }
 
     /// Adds all new events, and returns the source's transactions as of the last one.
     pub fn read_to_end(&mut self, source: &mut Source<'_>) -> Result<TxnSnapshot> {
         let start = self.position;
+        self.read_at = SystemTime::UNIX_EPOCH
+            .elapsed()
+            .unwrap_or_default()
+            .as_secs();
         let mut txns = source.metastore.txn_snapshot()?;
         self.read_events(source, &mut txns)?;
         if self.position == start {
@@ -42,7 +51,7 @@ impl Backlog {
                     "the source's log ends at event {latest}, before event {start}"
                 ))
                 .with_note("it may have been restored from a backup; nothing was changed")
-                .with_help("to make the target equal to it again, run with --bootstrap"));
+                .with_help("to make the target equal to it again, run with --reconcile"));
             }
             if latest > start {
                 self.read_events(source, &mut txns)?;
@@ -57,7 +66,7 @@ impl Backlog {
 
     fn read_events(&mut self, source: &mut Source<'_>, txns: &mut TxnSnapshot) -> Result<()> {
         let highest_in_snapshot = txns.highest;
-        let may_forget = source.job.nullify && !self.options.keep_events;
+        let may_forget = source.job.nullify && !self.keeps_events;
         let mut forget_at = self.history.events.len() + FORGET_EVERY;
         let mut pages = Pages::after(self.position, &source.selection.scope);
         while let Some(page) = pages.next(source.metastore)? {

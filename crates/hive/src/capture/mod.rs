@@ -17,6 +17,7 @@ mod message;
 pub mod notifications;
 mod reader;
 mod requests;
+mod step;
 
 use txferry_core::nullify::Tally;
 use txferry_core::nullify::objects::Removal;
@@ -30,13 +31,13 @@ pub use self::details::{Altered, Details};
 pub use self::history::{DatabaseExtent, History, TrackedEvent};
 use self::later::LaterChanges;
 pub use self::message::changes_in;
-pub use self::reader::ObjectReader;
-use self::reader::TableReading;
+pub use self::reader::{ObjectReader, TableReading};
 use self::requests::ReadRequest;
+use self::step::Step;
 use crate::files::Files;
-use crate::image::{Cursor, DatabaseImage, Image};
+use crate::image::{Cursor, DatabaseImage, Image, Skipped};
 use crate::metastore::{LISTENER_REMEDY, Metastore};
-use crate::model::{TableSelection, TxnSnapshot};
+use crate::model::{Grant, TableName, TableSelection, TxnSnapshot};
 
 /// If a table of a committed transaction changes while it is read, the batch is extended and read
 /// again, to keep the transaction's tables together. This bounds how often.
@@ -48,14 +49,38 @@ pub struct Source<'a> {
     pub job: &'a Job,
     pub files: &'a Files,
     pub selection: TableSelection,
+    pub skipped: Skipped,
 }
 
-#[derive(Clone, Copy, Debug)]
+/// Which tables a batch lists although no event names them. Each kind includes those before it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Scan {
+    None,
+    /// Those that could not be read before.
+    Unread,
+    /// Those that other programs are likely to write to, or that cost one listing.
+    Unlogged,
+    /// All that are not transactional, with the statistics of their columns and all grants.
+    Plain,
+    All,
+}
+
+#[derive(Clone, Debug)]
 pub struct BatchOptions {
-    /// List the files of every external table. Other programs write there, and log nothing.
-    pub rescan_external: bool,
+    pub scan: Scan,
+    /// The last table that an earlier batch of the scan has passed.
+    pub scan_after: Option<TableName>,
+    /// Take a bootstrap or a scan a few tables at a time.
+    pub in_steps: bool,
     /// Keep every event and every open transaction, as a dump lists them all.
     pub keep_events: bool,
+}
+
+impl BatchOptions {
+    /// Whether the batch is the first of a scan of at least this kind.
+    fn starts_scan(&self, least: Scan) -> bool {
+        self.scan >= least && self.scan_after.is_none()
+    }
 }
 
 /// All that has happened between two cursors.
@@ -64,6 +89,8 @@ pub struct Batch {
     pub history: History,
     /// The events that the nullifier has removed, by rule.
     pub tally: Tally,
+    /// The last table that the scan has passed, if it has not finished.
+    pub scan_after: Option<TableName>,
 }
 
 /// One try at reading the objects that a batch's events name.
@@ -72,6 +99,9 @@ struct Reading {
     removals: Vec<Option<Removal>>,
     tables: Vec<(ReadRequest, TableReading)>,
     databases: Vec<DatabaseImage>,
+    grants: Option<Vec<Grant>>,
+    /// The last table of the step, if another step must follow.
+    resume_after: Option<TableName>,
     later: LaterChanges,
 }
 
@@ -88,7 +118,7 @@ impl Reading {
 /// a notification log.
 pub fn bootstrap_position(metastore: &mut Metastore, selection: &TableSelection) -> Result<u64> {
     let position = metastore.latest_notification()?;
-    for db in selection.databases() {
+    for db in selection.named_databases() {
         if metastore.database(db)?.is_none() {
             return Err(Error::failed(format!("{metastore} has no database {db}"))
                 .with_note("nothing was changed")
@@ -107,14 +137,14 @@ pub fn bootstrap_position(metastore: &mut Metastore, selection: &TableSelection)
 
 impl Source<'_> {
     /// Reads the batch that follows a cursor.
-    pub fn batch(&mut self, cursor: &Cursor, options: BatchOptions) -> Result<Batch> {
-        let mut backlog = Backlog::after(cursor, options);
+    pub fn batch(&mut self, cursor: &Cursor, options: &BatchOptions) -> Result<Batch> {
+        let mut backlog = Backlog::after(cursor, options.keep_events);
         let mut tries = 1;
         loop {
             let txns = backlog.read_to_end(self)?;
-            let reading = self.read_objects(&mut backlog, cursor, txns)?;
+            let reading = self.read_objects(&mut backlog, cursor, txns, options)?;
             if tries == MAX_TRIES || !reading.splits_a_txn() {
-                return assemble::batch(cursor, backlog, reading);
+                return Ok(assemble::batch(cursor, backlog, reading, options));
             }
             tries += 1;
         }
@@ -125,6 +155,7 @@ impl Source<'_> {
         backlog: &mut Backlog,
         cursor: &Cursor,
         txns: TxnSnapshot,
+        options: &BatchOptions,
     ) -> Result<Reading> {
         let history = &mut backlog.history;
         let removals = if self.job.nullify {
@@ -132,11 +163,13 @@ impl Source<'_> {
         } else {
             vec![None; history.events.len()]
         };
-        let requests = requests::plan(self, history, &removals, cursor, backlog.options)?;
+        let step = Step::next(self, cursor, options)?;
+        let requests = requests::plan(self, history, &removals, cursor, step.as_ref(), options);
         let mut database_extents = history.databases.clone();
-        if cursor.needs_bootstrap {
-            for db in self.selection.databases() {
-                database_extents.insert(db.to_owned(), DatabaseExtent::WithFunctions);
+        let takes_all = cursor.needs_bootstrap || options.scan == Scan::All;
+        if let Some(step) = step.as_ref().filter(|step| step.is_first && takes_all) {
+            for db in &step.databases {
+                database_extents.insert(db.clone(), DatabaseExtent::WithFunctions);
             }
         }
 
@@ -147,6 +180,15 @@ impl Source<'_> {
             let carried = DatabaseExtent::carried(&self.selection, &db);
             databases.push(reader.database(&db, extent.min(carried))?);
         }
+        let tables = Vec::from_iter(requests.into_iter().zip(tables));
+        let put_off = tables.iter().find(|(_, table)| table.is_put_off);
+        let put_off = put_off.map(|(request, _)| &request.name);
+        let resume_after = step.as_ref().and_then(|step| step.resume_after(put_off));
+        let grants = if resume_after.is_none() && step.is_some_and(|it| it.extent.statistics) {
+            reader.grants(&self.selection)?
+        } else {
+            None
+        };
 
         let later = if tables.is_empty() && databases.is_empty() {
             LaterChanges::default()
@@ -155,8 +197,10 @@ impl Source<'_> {
         };
         Ok(Reading {
             removals,
-            tables: requests.into_iter().zip(tables).collect(),
+            tables,
             databases,
+            grants,
+            resume_after,
             later,
         })
     }

@@ -1,12 +1,15 @@
 //! The source's notification log, a page at a time. Its ids must follow one another, so that no
 //! loss of events goes unnoticed.
 
+use std::collections::BTreeSet;
+
 use txferry_core::{Error, Result, Scope};
 
-use super::change::{Change, Record};
+use super::change::{Change, Record, Verb};
 use super::details::Details;
 use super::message::changes_in;
 use crate::metastore::{Metastore, Notification};
+use crate::model::TableName;
 use crate::thrift::wire::TOO_LARGE;
 
 const PAGE_SIZE: u16 = 1000;
@@ -82,6 +85,29 @@ pub fn before_oldest(source: &mut Metastore) -> Result<u64> {
     }
 }
 
+/// The names that tables have given up, as far back as the log goes.
+pub fn vacated_names(source: &mut Metastore, scope: &Scope) -> Result<BTreeSet<TableName>> {
+    let mut names = BTreeSet::new();
+    let mut pages = Pages::after(before_oldest(source)?, scope);
+    while let Some(page) = pages.next(source)? {
+        for record in page.records {
+            if let Change::Table {
+                table,
+                partition: None,
+                verb,
+            } = record.change
+            {
+                match verb {
+                    Verb::Drop => names.insert(table),
+                    Verb::RenameFrom(old) => names.insert(old),
+                    _ => continue,
+                };
+            }
+        }
+    }
+    Ok(names)
+}
+
 /// Reads the log from a position to its end.
 pub struct Pages<'a> {
     scope: &'a Scope,
@@ -127,7 +153,7 @@ impl<'a> Pages<'a> {
             return Err(
                 Error::failed(format!("two events of the source have the id {id}"))
                     .with_note(note)
-                    .with_help("run again with --bootstrap"),
+                    .with_help("run again with --reconcile, or dump with --bootstrap"),
             );
         }
         expect_no_gap(self.position, id)?;
@@ -146,11 +172,11 @@ pub fn expect_no_gap(position: u64, next_id: u64) -> Result<()> {
 
 pub fn expired(first: u64, last: u64) -> Error {
     Error::failed(format!(
-        "events {first} to {last} of the source have expired, so a new bootstrap is needed"
+        "events {first} to {last} of the source have expired, so a reconcile or a new bootstrap is needed"
     ))
     .with_note("nothing was changed")
     .with_help(
-        "run again with --bootstrap, \
+        "run again with --reconcile, or dump with --bootstrap, \
          and raise hive.metastore.event.db.listener.timetolive on the source",
     )
 }

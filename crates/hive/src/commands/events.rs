@@ -219,13 +219,9 @@ fn line_of(
 /// Reads a dump's events. The positions of their records are the dump's own ids.
 fn from_dump(place: &str, query: &EventQuery, each: TakeEvent) -> Result<()> {
     let dump = Dump::open_existing(place)?;
-    let increments = dump::increments(&dump)?;
-    let oldest = match increments.get(dump.pruned() as usize) {
-        Some(increment) => increment.manifest.first_id,
-        None => dump.next_id(),
-    };
+    dump.last().map(dump::Increment::of).transpose()?;
     let after = match query.after {
-        EventId(0) => EventId(oldest.0 - 1),
+        EventId(0) if dump.pruned() > 0 => EventId(dump.increment(dump.pruned())?.next_id.0 - 1),
         after => after,
     };
     let mut room = query.max.unwrap_or(u64::MAX);

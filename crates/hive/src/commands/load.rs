@@ -5,11 +5,12 @@ use txferry_core::{Error, Result};
 use txferry_dump::Dump;
 use txferry_job::{Job, State, retry_transient};
 
-use super::lock;
+use super::{expect_all_read, lock, settings, warn_of_unread};
 use crate::Hive;
 use crate::apply::{Checkpoint, Target};
 use crate::dump::{self, Increment, IncrementKind};
 use crate::files::{FileOrigin, Files};
+use crate::image::Cursor;
 
 /// What becomes of a dump's increments once they have been loaded.
 pub enum AfterLoad {
@@ -17,7 +18,7 @@ pub enum AfterLoad {
     Prune,
 }
 
-/// Where a load starts, as an index among the dump's increments.
+/// Where a load starts, as an index among the increments that have been read.
 #[derive(Clone, Copy)]
 enum Start {
     /// It goes on from the target's checkpoint.
@@ -29,42 +30,50 @@ enum Start {
 pub fn load(hive: &Hive, job: &Job, place: &str, to: &str, after: AfterLoad) -> Result<()> {
     let dump = Dump::open_existing(place)?;
     let files = Files::new(job, &hive.copy);
-    let increments = dump::increments(&dump)?;
+    // A dump that cannot be read is refused before the target is asked.
+    dump.last().map(Increment::of).transpose()?;
     let _lock = lock::take(job)?;
     let mut target = Target::new(job, &files, to)?;
     target.metastore.connect()?;
     let mut wants_bootstrap = hive.bootstrap;
-    let loaded = retry_transient(job, || {
+    let (loaded, number) = retry_transient(job, || {
         let found = target.read_checkpoint()?;
         target.expect_reachable()?;
+        target.read_requests()?;
+        let resumed = found.as_ref().filter(|_| !wants_bootstrap);
+        let increments = dump::increments_back_to(&dump, |it| is_far_enough_back(it, resumed))?;
         let last = &increments[increments.len() - 1];
         let identity = &last.manifest.origin;
-        let selection = super::selection(hive, &last.meta.selection.scope, found.as_ref())?;
-        let start = match &found {
-            Some(found) if !wants_bootstrap => {
+        let start = match resumed {
+            Some(found) => {
                 found.expect_source(identity)?;
                 start_after(found, &increments)?
             }
-            _ => Start::Bootstrap(dump::last_full(&increments)),
+            None => Start::Bootstrap(dump::last_full(&increments)),
         };
         let (Start::Resume(first) | Start::Bootstrap(first)) = start;
         let due = &increments[first..];
+        // An older copy of the dump may have narrower policies, and changes nothing.
+        let scope = due.last().map(|it| it.meta.selection.scope.clone());
+        let selection = super::selection(hive, &scope.unwrap_or_default(), found.as_ref())?;
         files.in_parallel(due, |increment| dump.check(increment.manifest))?;
-        let mut checkpoint = match (start, found) {
-            (Start::Resume(_), Some(found)) => found,
-            (_, found) => {
-                let position = due[0].meta.from;
-                let fresh = Checkpoint::for_bootstrap(
-                    identity.clone(),
-                    selection,
-                    position,
-                    found.as_ref(),
-                );
-                target.begin_bootstrap(&fresh)?;
-                wants_bootstrap = false;
-                fresh
-            }
+        let mut checkpoint = match (start, &found) {
+            (Start::Resume(_), Some(found)) => Checkpoint {
+                selection,
+                ..found.clone()
+            },
+            _ => Checkpoint::for_bootstrap(
+                identity.clone(),
+                selection,
+                due[0].meta.from,
+                found.as_ref(),
+            ),
         };
+        settings::remember(hive, &files, &mut checkpoint)?;
+        if found.as_ref() != Some(&checkpoint) {
+            target.begin_bootstrap(&checkpoint)?;
+        }
+        wants_bootstrap = false;
         // Merging increments is what nullifies their changes.
         let batch_size = if job.nullify { usize::MAX } else { 1 };
         for batch in due.chunks(batch_size) {
@@ -73,16 +82,32 @@ pub fn load(hive: &Hive, job: &Job, place: &str, to: &str, after: AfterLoad) -> 
         tracing::info!(
             "loaded {} of {} increments, up to event {}",
             due.len(),
-            increments.len(),
+            dump.count(),
             checkpoint.cursor.position
         );
-        Ok(checkpoint)
+        let number = last_loaded(&checkpoint, &increments).map(|it| increments[it].manifest.number);
+        Ok((checkpoint, number))
     })?;
-    match (after, last_loaded(&loaded, &increments)) {
-        // The last one stays, since the next dump starts from it.
-        (AfterLoad::Prune, Some(index)) => dump.prune(index as u64),
-        _ => Ok(()),
+    // The last one stays, since the next dump starts from it.
+    if let (AfterLoad::Prune, Some(number)) = (after, number) {
+        dump.prune(number - 1)?;
     }
+    let mut cursor = loaded.cursor;
+    cursor
+        .unread
+        .retain(|it| !target.skipped.contains(&it.table, it.partition.as_deref()));
+    warn_of_unread(&files, &cursor);
+    expect_all_read(&cursor.unread)
+}
+
+/// Whether a load needs to know of no increment before this one.
+fn is_far_enough_back(increment: &Increment<'_>, checkpoint: Option<&Checkpoint>) -> bool {
+    let Some(checkpoint) = checkpoint.filter(|it| !it.cursor.needs_bootstrap) else {
+        return increment.is_full();
+    };
+    let loaded = checkpoint.increment.as_ref().map(|(number, _)| *number);
+    increment.meta.next.position <= checkpoint.cursor.position
+        && loaded.is_none_or(|loaded| increment.manifest.number <= loaded)
 }
 
 /// The index of the increment that the target loaded last, if that was one of this dump's.
@@ -103,7 +128,14 @@ fn start_after(checkpoint: &Checkpoint, increments: &[Increment<'_>]) -> Result<
         Start::Bootstrap(full)
     };
     if checkpoint.cursor.needs_bootstrap {
-        return Ok(from_full);
+        // A bootstrap that `run` has taken some steps of may be ahead of the dump.
+        let has_moved =
+            checkpoint.cursor != Cursor::before_bootstrap(checkpoint.bootstrap_position);
+        return Ok(if has_moved {
+            Start::Bootstrap(full)
+        } else {
+            from_full
+        });
     }
 
     // A target may also have come to its position by `run`, or through another dump.
@@ -157,7 +189,7 @@ fn apply(
         State::CatchingUp
     };
     job.monitor.update(|now| now.state = state);
-    let mut after = target.apply(before, &image, FileOrigin::Dump(dump))?;
+    let mut after = target.apply(before, &mut image, FileOrigin::Dump(dump))?;
     // Later increments bring what the dump has left pending, but not what the target has.
     let mut pending = after.cursor.pending.iter();
     if let Some((name, _)) = pending.find(|table| !image.next.pending.contains(table)) {

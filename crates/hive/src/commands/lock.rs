@@ -14,13 +14,29 @@ pub fn path(job: &Job) -> PathBuf {
     job.state.join("hive.lock")
 }
 
-pub fn take(job: &Job) -> Result<FolderLock> {
+/// Returns `None` if another process still has the lock after `patience`.
+pub fn try_take(job: &Job, patience: Duration) -> Result<Option<FolderLock>> {
     let path = path(job);
     let unusable = |error| {
         Error::failed(format!("cannot lock {}: {error}", path.display())).with_help("check --state")
     };
     fs::create_dir_all(&job.state).map_err(unusable)?;
-    if let Some(lock) = FolderLock::take(&path, PATIENCE, &job.stop).map_err(unusable)? {
+    FolderLock::take(&path, patience, &job.stop).map_err(unusable)
+}
+
+/// Which lock this is, among those of all machines.
+pub fn place(job: &Job) -> String {
+    let folder = std::path::absolute(&job.state).unwrap_or_else(|_| job.state.clone());
+    let system = rustix::system::uname();
+    format!(
+        "{}:{}",
+        system.nodename().to_string_lossy(),
+        folder.display()
+    )
+}
+
+pub fn take(job: &Job) -> Result<FolderLock> {
+    if let Some(lock) = try_take(job, PATIENCE)? {
         return Ok(lock);
     }
     job.stop.check()?;

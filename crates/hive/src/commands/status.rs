@@ -1,33 +1,38 @@
 //! `status`, from what the target has stored and what the source has logged since.
 
+use std::collections::BTreeSet;
+use std::time::{Duration, SystemTime};
+
 use txferry_core::{ErrorKind, EventId, Result};
 use txferry_job::{Job, State, Status};
 
 use super::not_started;
 use crate::Hive;
-use crate::apply::{Checkpoint, Target, TxnMap};
+use crate::apply::{Checkpoint, RequestKind, Target, TxnMap};
 use crate::capture::{Change, changes_in, notifications};
 use crate::files::Files;
-use crate::image::Cursor;
+use crate::image::{Cursor, Repair, Unread};
 use crate::metastore::Metastore;
 
-pub fn status(hive: &Hive, job: &Job, from: &str, to: &str) -> Result<Status> {
+/// Without a source, the lag is the age of what the target holds.
+pub fn status(hive: &Hive, job: &Job, from: Option<&str>, to: &str) -> Result<Status> {
     let files = Files::new(job, &hive.copy);
-    let mut source = Metastore::new("source", from, &job.stop)?;
+    let source = from
+        .map(|from| Metastore::new("source", from, &job.stop))
+        .transpose()?;
     let mut target = Target::new(job, &files, to)?;
     let checkpoint = target.read_checkpoint()?.ok_or_else(|| not_started(job))?;
-    let txn_map = TxnMap::read(&mut target.metastore, &job.name, &checkpoint.selection)?;
-    let mut status = Status {
-        name: job.name.clone(),
-        last_event_id: EventId(checkpoint.cursor.position),
-        events_read: checkpoint.events_read,
-        events_nullified: checkpoint.events_nullified,
-        txn_map: txn_map.list(),
-        ..Status::default()
+    let mut status = of_target(job, &mut target, &checkpoint)?;
+    let Some(mut source) = source else {
+        let age = time_of(&checkpoint).and_then(|time| time.elapsed().ok());
+        status.lag_seconds = age.unwrap_or_default().as_secs_f64();
+        if checkpoint.as_of.is_none() {
+            status
+                .unfit
+                .get_or_insert("the target does not know how old it is".to_owned());
+        }
+        return Ok(status);
     };
-    if checkpoint.cursor.needs_bootstrap {
-        status.unfit = Some(Status::NOT_COPIED.to_owned());
-    }
     checkpoint.expect_source(&source.identity()?)?;
     match lag_seconds(&mut source, &checkpoint) {
         Ok(lag) => status.lag_seconds = lag,
@@ -38,6 +43,49 @@ pub fn status(hive: &Hive, job: &Job, from: &str, to: &str) -> Result<Status> {
         Err(error) => return Err(error),
     }
     Ok(status)
+}
+
+fn of_target(job: &Job, target: &mut Target<'_>, checkpoint: &Checkpoint) -> Result<Status> {
+    let Checkpoint {
+        cursor, selection, ..
+    } = checkpoint;
+    let requests = target.read_requests()?;
+    let is_followed = |it: &&Unread| !target.skipped.contains(&it.table, it.partition.as_deref());
+    let unread = Vec::from_iter(cursor.unread.iter().filter(is_followed));
+    let mut syncing = BTreeSet::from_iter(unread.iter().map(|it| it.object()));
+    let resyncs = requests
+        .into_iter()
+        .filter(|it| it.kind == RequestKind::Resync);
+    syncing.extend(resyncs.map(|it| it.object));
+    let repairs = cursor
+        .pending
+        .iter()
+        .filter(|(_, extent)| extent.repair > Repair::None);
+    syncing.extend(repairs.map(|(name, _)| name.to_string()));
+    let unfit = match syncing.first() {
+        _ if cursor.needs_bootstrap => Some(Status::NOT_COPIED.to_owned()),
+        first => first.map(|name| format!("{name} is not in sync")),
+    };
+    Ok(Status {
+        name: job.name.clone(),
+        last_event_id: EventId(cursor.position),
+        events_read: checkpoint.events_read,
+        events_nullified: checkpoint.events_nullified,
+        last_error: unread.first().map(ToString::to_string),
+        skipped: Vec::from_iter(target.skipped.0.clone()),
+        syncing: Vec::from_iter(syncing),
+        policies: Vec::from_iter(selection.scope.include.iter().map(ToString::to_string)),
+        as_of: time_of(checkpoint).map(|time| humantime::format_rfc3339_seconds(time).to_string()),
+        unfit,
+        txn_map: TxnMap::read(&mut target.metastore, &job.name, selection)?.list(),
+        ..Status::default()
+    })
+}
+
+fn time_of(checkpoint: &Checkpoint) -> Option<SystemTime> {
+    /// The end of the year 9999, after which RFC 3339 has no times.
+    const LATEST: u64 = 253_402_300_799;
+    Some(SystemTime::UNIX_EPOCH + Duration::from_secs(checkpoint.as_of?.min(LATEST)))
 }
 
 /// The age of the oldest event that the target waits for.

@@ -1,13 +1,14 @@
 //! Stores the bytes of an image's files in an increment, each file as one numbered blob.
 
+use std::collections::HashMap;
 use std::io::Write;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use txferry_core::Result;
+use txferry_core::{Error, Result};
 use txferry_dump::IncrementWriter;
 
 use crate::files::{Copied, Files, changed_while_copied};
-use crate::image::{File, Folder, Image, SyncLevel};
+use crate::image::{File, Folder, Image, Unread};
 
 /// Gives a blob to each file that has none, or has one in an increment before `oldest_kept`. `copy`
 /// supplies the bytes.
@@ -24,7 +25,7 @@ pub fn store(
     let mut bytes = 0;
     for (folder_index, folder) in folders.iter().enumerate() {
         for (file_index, file) in folder.files.iter().enumerate() {
-            if let Some(size) = file.size
+            if let Some(size) = file.size.filter(|_| file.needs_blob())
                 && file
                     .blob
                     .is_none_or(|(increment, _)| increment < oldest_kept)
@@ -40,38 +41,55 @@ pub fn store(
         let folder = &folders[folder_index];
         let number = next_number.fetch_add(1, Ordering::Relaxed);
         let mut blob = writer.blob(&number.to_string())?;
-        if copy(folder, &folder.files[file_index], &mut blob)? == Copied::Changed {
-            return Ok(None);
+        let copied = copy(folder, &folder.files[file_index], &mut blob)?;
+        if !copied.is_usable() {
+            return Ok((None, copied));
         }
         blob.finish()?;
-        Ok(Some((writer.number(), number)))
+        Ok((Some((writer.number(), number)), copied))
     })?;
-    for ((folder_index, file_index), blob) in due.into_iter().zip(blobs) {
-        folders[folder_index].files[file_index].blob = blob;
+    let mut errors = HashMap::new();
+    for ((folder_index, file_index), (blob, copied)) in due.into_iter().zip(blobs) {
+        let folder = &mut folders[folder_index];
+        folder.files[file_index].blob = blob;
+        if let Copied::Unreadable(error) = copied {
+            errors.insert(folder.location.clone(), error);
+        }
     }
-    leave_changed_parts_pending(image);
+    withdraw_unfinished_parts(image, &errors);
     match image.folders_mut().into_iter().find(|it| lacks_blobs(it)) {
-        Some(folder) => Err(changed_while_copied(folder)),
+        Some(folder) => Err(errors
+            .remove(&folder.location)
+            .unwrap_or_else(|| changed_while_copied(folder))),
         None => Ok(()),
     }
 }
 
-/// Takes the folders that changed while they were copied out of the image, for the next increment.
-/// Those of a transactional table cannot wait, since its transactions would commit without them.
-fn leave_changed_parts_pending(image: &mut Image) {
+/// Takes the folders that could not be stored whole out of the image, for a later increment. The
+/// `errors` are by location. A folder that has only changed stays if a transaction would commit
+/// without it.
+fn withdraw_unfinished_parts(image: &mut Image, errors: &HashMap<String, Error>) {
     for table in &mut image.tables {
         let Some(content) = &mut table.content else {
             continue;
         };
-        if content.writes.is_some() {
-            continue;
-        }
+        let may_wait =
+            image.is_bootstrap || content.writes.as_ref().is_none_or(|it| it.ended.is_empty());
         for part in &mut content.parts {
-            if part.folder.as_ref().is_some_and(lacks_blobs) {
-                image.next.add_pending(&table.name, &part.extent_of_retry());
-                part.level = SyncLevel::Keep;
-                part.folder = None;
+            let Some(folder) = part.folder.as_ref().filter(|it| lacks_blobs(it)) else {
+                continue;
+            };
+            match errors.get(&folder.location) {
+                Some(error) => image.next.add_unread(Unread::new(
+                    &table.name,
+                    part.name(),
+                    error,
+                    table.repair,
+                )),
+                None if may_wait => image.next.add_pending(&table.name, &part.extent_of_retry()),
+                None => continue,
             }
+            part.withdraw();
         }
     }
 }
@@ -80,5 +98,5 @@ fn lacks_blobs(folder: &Folder) -> bool {
     folder
         .files
         .iter()
-        .any(|it| !it.is_folder() && it.blob.is_none())
+        .any(|it| it.needs_blob() && it.blob.is_none())
 }

@@ -13,7 +13,7 @@ use crate::model::TableSelection;
 
 /// What a dump's manifests call this back end.
 pub const BACKEND: &str = "hive";
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 /// The name of the blob that holds an increment's image.
 pub(super) const IMAGE: &str = "image";
 
@@ -57,6 +57,11 @@ pub struct Increment<'a> {
 }
 
 impl<'a> Increment<'a> {
+    /// Whether it needs none before it, as a bootstrap or a compaction does not.
+    pub fn is_full(&self) -> bool {
+        self.meta.kind != IncrementKind::Changes
+    }
+
     pub fn of(manifest: &'a Manifest) -> Result<Self> {
         if manifest.backend != BACKEND {
             return Err(Error::failed(format!(
@@ -79,15 +84,22 @@ impl<'a> Increment<'a> {
     }
 }
 
-/// All increments of a dump, from the first.
-pub fn increments(dump: &Dump) -> Result<Vec<Increment<'_>>> {
-    dump.increments().iter().map(Increment::of).collect()
+/// The newest increments, back to the first of them that `is_oldest` accepts.
+pub fn increments_back_to(
+    dump: &Dump,
+    is_oldest: impl Fn(&Increment<'_>) -> bool,
+) -> Result<Vec<Increment<'_>>> {
+    let ends_search =
+        |manifest: &Manifest| Increment::of(manifest).map_or(true, |it| is_oldest(&it));
+    dump.back_to(ends_search)?
+        .into_iter()
+        .map(Increment::of)
+        .collect()
 }
 
-/// The index of the last increment that needs none before it: a bootstrap or a compaction.
+/// The index of the last full increment, or 0.
 pub fn last_full(increments: &[Increment<'_>]) -> usize {
-    let is_full = |increment: &Increment<'_>| increment.meta.kind != IncrementKind::Changes;
-    increments.iter().rposition(is_full).unwrap_or(0)
+    increments.iter().rposition(Increment::is_full).unwrap_or(0)
 }
 
 /// The images of one or more increments that follow one another, as one image.

@@ -16,14 +16,20 @@ use txferry_job::State;
 
 pub use self::events::decode_change;
 pub use self::format::{
-    BACKEND, Increment, IncrementKind, IncrementMeta, increments, last_full, read_merged,
+    BACKEND, Increment, IncrementKind, IncrementMeta, increments_back_to, last_full, read_merged,
 };
-use self::format::{IMAGE, write_json};
+use self::format::{IMAGE, read_json, write_json};
 use self::inventory::Inventory;
-use crate::capture::{self, BatchOptions, Source};
+use crate::capture::{self, BatchOptions, Scan, Source};
 use crate::files::Files;
 use crate::image::{Cursor, Image};
-use crate::model::TableSelection;
+use crate::model::{Grant, TableSelection};
+
+/// An image, of which only the grants are read.
+#[derive(serde::Deserialize)]
+struct StoredGrants {
+    grants: Option<Vec<Grant>>,
+}
 
 /// Writes the batch that follows the increment `last`, or a bootstrap if there is none. Returns the
 /// cursor after it. If nothing has changed, no increment is written.
@@ -36,10 +42,15 @@ pub fn add_increment(
     let job = source.job;
     let files = source.files;
     let mut inventory = Inventory::default();
-    let cursor = match last {
+    let cursor = match &last {
         Some(last) => {
             inventory = Inventory::read(dump, last.manifest)?;
-            last.meta.next
+            let mut cursor = last.meta.next.clone();
+            if source.selection != last.meta.selection {
+                capture::bootstrap_position(source.metastore, &source.selection)?;
+                cursor.widen(&last.meta.selection.scope);
+            }
+            cursor
         }
         None => Cursor::before_bootstrap(capture::bootstrap_position(
             source.metastore,
@@ -53,14 +64,16 @@ pub fn add_increment(
     };
     job.monitor.update(|now| now.state = state);
     let options = BatchOptions {
-        rescan_external: true,
+        scan: Scan::Plain,
+        scan_after: None,
+        in_steps: false,
         keep_events: true,
     };
-    let batch = source.batch(&cursor, options)?;
+    let batch = source.batch(&cursor, &options)?;
     let mut image = batch.image;
     let writer = dump.begin(BACKEND, identity)?;
 
-    // Even without events, the files of an external table may have changed.
+    // Even without events, files and grants may have changed.
     let has_no_events = image.next == cursor && image.events_read == 0;
     let inventory_before = has_no_events.then(|| inventory.clone());
     inventory.reuse_blobs(&mut image, dump.pruned());
@@ -68,7 +81,11 @@ pub fn add_increment(
         files.copy_from_source(folder, file, out)
     })?;
     inventory.record(&image);
-    if inventory_before.as_ref() == Some(&inventory) && image.next == cursor {
+    if inventory_before.as_ref() == Some(&inventory)
+        && image.next == cursor
+        && let Some(last) = last
+        && read_json::<StoredGrants>(dump, last.manifest, IMAGE)?.grants == image.grants
+    {
         tracing::info!("the dump is up to date, at event {}", cursor.position);
         return Ok(cursor);
     }
@@ -88,12 +105,10 @@ pub fn add_increment(
 /// Adds one increment that stands for all since the bootstrap, and deletes the others.
 pub fn compact(files: &Files, place: &str) -> Result<()> {
     let dump = Dump::open_existing(place)?;
-    let all = increments(&dump)?;
-    let first = last_full(&all);
-    let merged = &all[first..];
+    let merged = &increments_back_to(&dump, |it| it.is_full())?[..];
     let [_, .., last] = merged else {
         // There is nothing to merge, but older increments may be left to delete.
-        return dump.prune(first as u64);
+        return dump.prune(dump.count() - 1);
     };
     let mut image = read_merged(&dump, merged)?;
     let writer = dump.begin(BACKEND, &last.manifest.origin)?;

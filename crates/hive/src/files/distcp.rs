@@ -79,7 +79,7 @@ fn group_into_jobs<'a>(
             .find(|folder| !partial.contains(&(transfer.sync_index, *folder)))
             .unwrap_or(path);
         let url = location::descend(&transfer.sync.source.location, unit);
-        if url.contains(SPECIAL) {
+        if url.contains(SPECIAL) || transfer.may_be_there || transfer.file.content.is_some() {
             left.push(transfer);
             continue;
         }
@@ -182,6 +182,9 @@ fn move_into_place(
     {
         let bytes = file.size.unwrap_or(0);
         files.monitor.update(|now| now.done += bytes);
+        if let Some(wanted) = sync.access(&file.access) {
+            files.give_access(home, &landed, None, wanted)?;
+        }
         home.rename(&landed, &to)?;
         return Ok(Placement::Placed);
     }

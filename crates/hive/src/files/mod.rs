@@ -1,20 +1,27 @@
 //! A warehouse's files, wherever they are kept: listing them, and copying them in parallel, checked
 //! and throttled.
 
+mod access;
+mod compare;
 mod distcp;
+mod links;
 mod listing;
 pub mod location;
 mod plan;
 mod sync;
 mod transfer;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
+use std::sync::atomic::AtomicBool;
 
 use parking_lot::Mutex;
 use txferry_core::{Error, Result, Stop};
 use txferry_job::{CopyLimits, Job, Monitor, Throttle, workers};
 use txferry_store::Store;
 
+use self::access::Shortfalls;
+pub use self::links::url_of;
+pub use self::listing::{has_format_metadata, missing_folder};
 pub use self::plan::FolderSync;
 pub use self::sync::{FileOrigin, SyncOutcome};
 pub use self::transfer::{Copied, changed_while_copied};
@@ -49,6 +56,11 @@ pub struct Files {
     roots: Mutex<HashMap<String, Store>>,
     limits: CopyLimits,
     throttle: Throttle,
+    shortfalls: Shortfalls,
+    /// Permissions are not carried, so no ACL is read.
+    skips_acls: AtomicBool,
+    /// The warnings that have been given.
+    warnings: Mutex<HashSet<String>>,
 }
 
 impl Files {
@@ -60,6 +72,9 @@ impl Files {
             roots: Mutex::default(),
             limits: job.copy_limits,
             throttle: Throttle::new(job.copy_limits),
+            shortfalls: Shortfalls::default(),
+            skips_acls: AtomicBool::default(),
+            warnings: Mutex::default(),
         }
     }
 
@@ -73,6 +88,9 @@ impl Files {
             roots: Mutex::default(),
             limits,
             throttle: Throttle::new(limits),
+            shortfalls: Shortfalls::default(),
+            skips_acls: AtomicBool::default(),
+            warnings: Mutex::default(),
         }
     }
 
@@ -89,6 +107,21 @@ impl Files {
 
     pub fn exists(&self, at: &str) -> Result<bool> {
         Ok(self.open(at)?.stat("")?.is_some())
+    }
+
+    /// Whether a location names one file, and not a folder.
+    pub fn is_single_file(&self, at: &str) -> Result<bool> {
+        Ok(self.stat(at)?.is_some_and(|it| !it.is_folder()))
+    }
+
+    /// Warns of something that every scan finds again. After very many, the rest are left out.
+    pub fn warn_once(&self, message: String) {
+        const MAX_WARNINGS: usize = 10_000;
+        let mut given = self.warnings.lock();
+        if given.len() < MAX_WARNINGS && !given.contains(&message) {
+            tracing::warn!("{message}");
+            given.insert(message);
+        }
     }
 
     /// Deletes a folder, which must lie in `within` and not be it.

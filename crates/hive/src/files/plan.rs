@@ -2,13 +2,14 @@
 //! Nothing here does any I/O.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
-use txferry_store::{Store, TEMPORARY_PREFIX};
+use txferry_store::{Access, Store, TEMPORARY_PREFIX};
 
 use super::listing::{STAGING, is_hidden};
 use super::location;
 use crate::image::acid::{self, AcidFolder};
-use crate::image::{File, Folder, SyncLevel, Writes};
+use crate::image::{File, Folder, Repair, SyncLevel, Writes};
 
 /// One folder of the target that is to be brought in line with a listing of the source.
 pub struct FolderSync<'a> {
@@ -19,6 +20,48 @@ pub struct FolderSync<'a> {
     pub level: SyncLevel,
     /// The write ids of its table, if that is transactional.
     pub writes: Option<&'a Writes>,
+    pub repair: Repair,
+    /// Whether modes, owners and ACLs are carried.
+    pub with_access: bool,
+    /// If the source changes meanwhile, the folder may be left for a later batch.
+    pub may_wait: bool,
+}
+
+impl FolderSync<'_> {
+    /// What a file that names its own folder must say on the target.
+    pub(super) fn text_of(&self, file: &File) -> Option<String> {
+        Some(file.text()?.join(&self.target.url("")))
+    }
+
+    /// The access to give to a copy.
+    pub(super) fn access<'b>(&self, source: &'b Option<Arc<Access>>) -> Option<&'b Arc<Access>> {
+        source
+            .as_ref()
+            .filter(|_| self.with_access && self.target.keeps_times())
+    }
+}
+
+/// A file to copy, to a path in the target's folder.
+pub(super) struct PlannedCopy<'a> {
+    pub file: &'a File,
+    pub to: String,
+    /// A file of the right size is there, which stays if it has the same bytes.
+    pub may_be_there: bool,
+}
+
+/// A file or a folder whose access is to be set.
+pub(super) struct AccessChange<'a> {
+    pub name: String,
+    pub found: Option<Arc<Access>>,
+    pub wanted: &'a Arc<Access>,
+}
+
+/// What the listings say of a file that both ends have.
+#[derive(PartialEq, Eq)]
+enum Likeness {
+    Same,
+    Unknown,
+    Different,
 }
 
 /// A file that the target lacks.
@@ -29,6 +72,7 @@ pub(super) struct Transfer<'a> {
     pub file: &'a File,
     /// Its path in the target's folder.
     pub to: String,
+    pub may_be_there: bool,
 }
 
 /// The steps of a [`FolderSync`], in their order. All paths are in the target's folder.
@@ -37,8 +81,10 @@ pub(super) struct FolderPlan<'a> {
     /// What must be deleted first: a folder where a file belongs, the reverse, or the checksum of a
     /// file that is replaced.
     pub obstacles: Vec<String>,
-    pub empty_folders: Vec<String>,
-    pub copies: Vec<(&'a File, String)>,
+    /// The folders that no copy would make, and those that need their access before any copy.
+    pub folders: Vec<String>,
+    pub access_changes: Vec<AccessChange<'a>>,
+    pub copies: Vec<PlannedCopy<'a>>,
     /// The final names of the folders that are filled under [`STAGING`].
     pub staged: Vec<String>,
     /// What the source does not have, and is deleted last.
@@ -68,7 +114,9 @@ pub(super) fn plan<'a>(sync: &FolderSync<'a>, found: &[File]) -> FolderPlan<'a> 
         }
     }
     match additions {
-        Some(_) => planner.delete_unwanted(found, is_leftover),
+        Some(added) => planner.delete_unwanted(found, |name| {
+            is_leftover(name) || (added.contains(acid::top(name)) && !is_hidden(name))
+        }),
         None => planner.delete_unwanted(found, |name| is_leftover(name) || !is_hidden(name)),
     }
     planner.plan
@@ -94,15 +142,32 @@ impl<'a> Planner<'a, '_> {
             self.plan.obstacles.push(name.clone());
             found = None;
         }
-        if file.is_folder() {
-            if found.is_none() && is_empty_folder(file, &self.sync.source.files) {
-                self.plan.empty_folders.push(name.clone());
+        let access = self.sync.access(&file.access);
+        let likeness = found.map_or(Likeness::Different, |found| self.likeness(found, file));
+        if file.is_folder() || likeness == Likeness::Same {
+            let needs_making =
+                || access.is_some() || is_empty_folder(file, &self.sync.source.files);
+            if found.is_none() && needs_making() {
+                self.plan.folders.push(name.clone());
             }
-        } else if !found.is_some_and(|found| self.is_copy_of(found, file)) {
+            let found = found.and_then(|found| found.access.clone());
+            if let Some(wanted) = access.filter(|wanted| found.as_ref() != Some(wanted)) {
+                let name = name.clone();
+                self.plan.access_changes.push(AccessChange {
+                    name,
+                    found,
+                    wanted,
+                });
+            }
+        } else {
             if let Some(checksum) = self.checksum_of(&name) {
                 self.plan.obstacles.push(checksum);
             }
-            self.plan.copies.push((file, name.clone()));
+            self.plan.copies.push(PlannedCopy {
+                file,
+                to: name.clone(),
+                may_be_there: likeness == Likeness::Unknown,
+            });
         }
         self.wanted.insert(name);
     }
@@ -124,14 +189,21 @@ impl<'a> Planner<'a, '_> {
         format!("{STAGING}{name}")
     }
 
-    /// Whether the target's file can be taken for a copy of the source's.
-    fn is_copy_of(&self, found: &File, file: &File) -> bool {
-        let is_as_new = if self.is_file_system {
-            found.modified == file.modified
-        } else {
-            found.modified >= file.modified
-        };
-        found.size == file.size && is_as_new && self.sync.level < SyncLevel::Replace
+    fn likeness(&self, found: &File, file: &File) -> Likeness {
+        if file.text().is_some() {
+            return Likeness::Unknown;
+        }
+        if found.size != file.size || self.sync.level == SyncLevel::Replace {
+            return Likeness::Different;
+        }
+        let has_its_time = self.is_file_system && found.modified == file.modified;
+        let is_later_upload = !self.is_file_system && found.modified >= file.modified;
+        match self.sync.repair {
+            Repair::None if has_its_time || is_later_upload => Likeness::Same,
+            Repair::None => Likeness::Different,
+            Repair::Gap | Repair::Takeover if has_its_time => Likeness::Same,
+            _ => Likeness::Unknown,
+        }
     }
 
     /// Plans to delete what the source does not have, where `may_delete` allows it.

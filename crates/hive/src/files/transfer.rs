@@ -2,7 +2,7 @@
 
 use std::io::{Read, Write};
 
-use txferry_core::{Error, Result};
+use txferry_core::{Error, ErrorKind, Result};
 use txferry_dump::{BlobReader, Dump};
 use txferry_store::{NOT_FOUND, failure};
 
@@ -12,11 +12,21 @@ use crate::image::{File, Folder};
 const BUFFER_BYTES: u64 = 256 << 10;
 
 /// Whether a copy is of the file that was listed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Debug)]
 pub enum Copied {
     AsListed,
+    /// The target had the same bytes already.
+    NotNeeded,
     /// The file has gone or changed since it was listed, so the copy must not be used.
     Changed,
+    /// The source will not give the file, so the copy must not be used.
+    Unreadable(Error),
+}
+
+impl Copied {
+    pub fn is_usable(&self) -> bool {
+        matches!(self, Copied::AsListed | Copied::NotNeeded)
+    }
 }
 
 impl Files {
@@ -37,11 +47,12 @@ impl Files {
         file: &File,
         out: &mut dyn Write,
     ) -> Result<Copied> {
-        let outcome = match self.open(&folder.location)?.read(&file.name) {
+        let outcome = match self.read(folder, file) {
             Ok(mut input) => self.copy_bytes(&mut input, out, file),
-            Err(error) => Err(error),
+            Err(error) => unreadable(error),
         };
-        let is_gone = matches!(&outcome, Err(error) if error.code() == Some(NOT_FOUND));
+        let is_gone =
+            matches!(&outcome, Ok(Copied::Unreadable(error)) if error.code() == Some(NOT_FOUND));
         // A file that is replaced while it is being read can fail in any way. So an error counts
         // only if the file is still as it was listed.
         if is_gone || !self.is_as_listed(folder, file)? {
@@ -51,7 +62,14 @@ impl Files {
     }
 
     pub fn copy_from_dump(&self, dump: &Dump, file: &File, out: &mut dyn Write) -> Result<Copied> {
-        self.copy_bytes(&mut open_blob(dump, file)?, out, file)
+        match self.copy_bytes(&mut open_blob(dump, file)?, out, file)? {
+            Copied::Unreadable(error) => Err(error),
+            Copied::Changed => Err(Error::failed(format!(
+                "the dump is damaged: {} has the wrong size there",
+                file.name
+            ))),
+            copied => Ok(copied),
+        }
     }
 
     /// Copies the input, which must have exactly the file's size.
@@ -65,7 +83,10 @@ impl Files {
         let mut buffer = vec![0; most.min(size.saturating_add(1)) as usize];
         let mut total = 0;
         loop {
-            let length = input.read(&mut buffer).map_err(failure)?;
+            let length = match input.read(&mut buffer) {
+                Ok(length) => length,
+                Err(error) => return unreadable(failure(error)),
+            };
             total += length as u64;
             if length == 0 && total == size {
                 return Ok(Copied::AsListed);
@@ -85,12 +106,17 @@ impl Files {
     }
 }
 
+/// An outage is an error of the whole batch, and not of one file.
+fn unreadable(error: Error) -> Result<Copied> {
+    match error.kind() {
+        ErrorKind::Failed => Ok(Copied::Unreadable(error)),
+        _ => Err(error),
+    }
+}
+
 fn open_blob(dump: &Dump, file: &File) -> Result<BlobReader> {
-    if let Some((number, blob)) = file.blob
-        && let Some(index) = number.checked_sub(1)
-        && let Some(increment) = dump.increments().get(index as usize)
-    {
-        return dump.blob(increment, &blob.to_string());
+    if let Some((number, blob)) = file.blob {
+        return dump.blob(dump.increment(number)?, &blob.to_string());
     }
     let message = format!("the dump is damaged: it lacks {}", file.name);
     Err(Error::failed(message))

@@ -29,6 +29,8 @@ pub struct AcidFolder {
     pub high: u64,
     /// In Hive 4, the transaction of the compaction that wrote it.
     written_by: Option<u64>,
+    /// Its name has the number of a statement, which that of a streaming writer lacks.
+    has_statement: bool,
 }
 
 impl AcidFolder {
@@ -48,7 +50,8 @@ impl AcidFolder {
             .find_map(|(prefix, kind)| Some((kind, name.strip_prefix(prefix)?)))?;
         let ids: Option<Vec<u64>> = ids.split('_').map(|id| id.parse().ok()).collect();
         let is_base = kind == FolderKind::Base;
-        let (low, high) = match ids?[..] {
+        let ids = ids?;
+        let (low, high) = match ids[..] {
             [high] if is_base => (0, high),
             [low, high] | [low, high, _] if !is_base && low <= high => (low, high),
             _ => return None,
@@ -58,6 +61,7 @@ impl AcidFolder {
             low,
             high,
             written_by,
+            has_statement: ids.len() == 3,
         })
     }
 
@@ -80,6 +84,11 @@ impl AcidFolder {
         } else {
             self.is_range()
         }
+    }
+
+    /// Whether a statement of HiveQL wrote it, and not a streaming writer or a compaction.
+    pub fn is_of_statement(&self, name: &str, files: &[File]) -> bool {
+        (self.has_statement || self.is_base()) && !self.is_compacted(name, files)
     }
 
     pub fn holds_any(&self, ids: &BTreeSet<u64>) -> bool {
@@ -135,6 +144,23 @@ pub fn folders(files: &[File]) -> Vec<(&str, AcidFolder)> {
         .collect()
 }
 
+/// The folders whose files a streaming writer has not closed. Beside each such file lies one that
+/// says how much of it has been flushed.
+fn unclosed(files: &[File]) -> impl Iterator<Item = &str> {
+    let side_files = files
+        .iter()
+        .filter(|file| file.name.ends_with("_flush_length"));
+    side_files.map(|file| top(&file.name))
+}
+
+/// Whether a committed file may still grow. A streaming writer closes its files after its commit.
+pub fn may_grow(files: &[File], ended: &BTreeSet<u64>) -> bool {
+    let was_just_streamed = |(name, folder): &(&str, AcidFolder)| {
+        folder.holds_any(ended) && !folder.is_range() && !folder.is_of_statement(name, files)
+    };
+    unclosed(files).next().is_some() || folders(files).iter().any(was_just_streamed)
+}
+
 /// The part of a listing that a reader would use.
 #[derive(Debug, Default)]
 pub struct Visible {
@@ -176,7 +202,7 @@ pub fn visible(mut files: Vec<File>, ids: &WriteIds, txns: &TxnSnapshot) -> Visi
     files.retain(|file| match AcidFolder::parse(top(&file.name)) {
         Some(_) => current.contains(top(&file.name)),
         // The files from before the table became transactional count until there is a base.
-        None => !has_base && !file.name.starts_with('_'),
+        None => !has_base && !file.name.starts_with(['_', '.']),
     });
     Visible { files, is_ahead }
 }
@@ -217,7 +243,8 @@ fn is_obsolete(folder: &AcidFolder, usable: &[(&str, AcidFolder)]) -> bool {
         .any(|(_, other)| other.replaces(folder) && !follows(other))
 }
 
-/// The source's folders to add to a target for the writes that have `ended`.
+/// The source's folders to sync for the writes that have `ended`. With them come the folders of
+/// older writes that the target has not compacted, since their files may have grown.
 ///
 /// Returns `None` if they do not fit beside the target's own compactions, which would hide their
 /// rows or show some twice. The target must then give up its folders for the source's.
@@ -231,9 +258,14 @@ pub fn additions<'a>(
     own_compactions.retain(|(name, folder)| {
         folder.is_range() && on_source.iter().all(|(other, _)| portable(other) != *name)
     });
+    let streamed: BTreeSet<&str> = unclosed(source).chain(unclosed(target)).collect();
     let mut added = BTreeSet::new();
     for (name, folder) in on_source {
         if !folder.holds_any(ended) {
+            let is_write = !folder.is_compacted(name, source) || streamed.contains(name);
+            if is_write && !own_compactions.iter().any(|(_, it)| it.covers(&folder)) {
+                added.insert(name);
+            }
             continue;
         }
         for (_, compaction) in &own_compactions {

@@ -1,6 +1,11 @@
 //! The listing of a folder on the source.
 
+use std::sync::Arc;
+
 use serde::{Deserialize, Serialize};
+use txferry_store::Access;
+
+use super::is_default;
 
 /// A folder of the source, with what it held when it was listed.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -9,6 +14,11 @@ pub struct Folder {
     /// Its files and folders at any depth, sorted by name. In a transactional table, only those
     /// that a reader would use after the batch.
     pub files: Vec<File>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub access: Option<Arc<Access>>,
+    /// There was no such folder. That does not show that its rows have gone.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub is_missing: bool,
 }
 
 /// A file or a folder in a listing.
@@ -23,6 +33,27 @@ pub struct File {
     /// In a dump: the number of the increment that holds its bytes, and of the blob there.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub blob: Option<(u64, u64)>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub access: Option<Arc<Access>>,
+    /// `None` if its bytes are those of the file with its name in the listed folder.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub content: Option<Box<Content>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Content {
+    /// The bytes are those of the file at this URL.
+    At(String),
+    /// The file names its own folder. These are the pieces of its text, and each end has the URL of
+    /// its folder between them.
+    Text(Vec<String>),
+}
+
+impl Folder {
+    pub fn has_files(&self) -> bool {
+        self.files.iter().any(|file| !file.is_folder())
+    }
 }
 
 impl File {
@@ -34,6 +65,19 @@ impl File {
 
     pub fn is_folder(&self) -> bool {
         self.size.is_none()
+    }
+
+    /// The pieces of a [`Content::Text`].
+    pub fn text(&self) -> Option<&[String]> {
+        match self.content.as_deref()? {
+            Content::Text(pieces) => Some(pieces),
+            Content::At(_) => None,
+        }
+    }
+
+    /// Whether it has bytes that a listing does not hold.
+    pub fn needs_blob(&self) -> bool {
+        !self.is_folder() && self.text().is_none()
     }
 
     pub fn has_size_and_time_of(&self, other: &File) -> bool {

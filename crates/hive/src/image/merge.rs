@@ -22,6 +22,8 @@ impl Image {
         self.aborted.extend(later.aborted);
         self.events_read += later.events_read;
         self.events_nullified += later.events_nullified;
+        self.grants = later.grants.or(self.grants.take());
+        self.read_at = later.read_at;
         self.next = later.next;
     }
 
@@ -80,6 +82,7 @@ fn merge_table(before: TableImage, after: TableImage) -> TableImage {
         name: after.name,
         name_before: before.name_before,
         named_at: [before.named_at, after.named_at].concat(),
+        repair: before.repair.max(after.repair),
         content: match (before.content, after.content) {
             (Some(before), Some(after)) => Some(merge_content(before, after)),
             (before, after) => after.or(before),
@@ -102,8 +105,11 @@ fn merge_content(before: TableContent, mut after: TableContent) -> TableContent 
         };
         match earlier_parts.remove(&key(part)) {
             // The part's new files are pending, so the earlier ones stand until they come.
-            Some(earlier) if part.folder.is_none() && earlier.folder.is_some() => *part = earlier,
-            Some(earlier) => part.level = part.level.max(earlier.level),
+            Some(earlier) if lacks_files(part) && !lacks_files(&earlier) => *part = earlier,
+            Some(earlier) => {
+                part.level = part.level.max(earlier.level);
+                part.statistics = part.statistics.take().or(earlier.statistics);
+            }
             None if is_recreated => part.level = SyncLevel::Replace,
             None => {}
         }
@@ -124,6 +130,10 @@ fn merge_content(before: TableContent, mut after: TableContent) -> TableContent 
         vacated: vacated.into_iter().collect(),
         ..after
     }
+}
+
+fn lacks_files(part: &TablePart) -> bool {
+    part.within.is_none() && part.folder.as_ref().is_none_or(|folder| folder.is_missing)
 }
 
 /// Gives constraints the new names of their tables, and removes those of tables that were dropped.

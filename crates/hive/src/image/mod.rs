@@ -8,17 +8,29 @@
 
 pub mod acid;
 mod cursor;
+mod extent;
 mod file;
 mod merge;
+mod skip;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-pub use self::cursor::{Cursor, SyncExtent, SyncLevel};
-pub use self::file::{File, Folder};
-use crate::model::{Constraint, TableName};
-use crate::thrift::{Packed, Struct};
+use txferry_store::Access;
+
+pub use self::cursor::{Cursor, Sweep, Unread};
+pub use self::extent::{Repair, SyncExtent, SyncLevel};
+pub use self::file::{Content, File, Folder};
+pub use self::skip::Skipped;
+use crate::model::{Constraint, Grant, TableName};
+use crate::thrift::{Binary, Packed, Struct};
+
+/// A field that version 1 of a format lacks is stored only where it has something to say.
+pub fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
 
 /// The databases, tables and transactions that one batch has changed.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -39,6 +51,12 @@ pub struct Image {
     pub aborted: Vec<u64>,
     pub events_read: u64,
     pub events_nullified: u64,
+    /// All grants in the policies, if they were read.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub grants: Option<Vec<Grant>>,
+    /// When the log was read to its end, in seconds since 1970.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub read_at: Option<u64>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -48,6 +66,9 @@ pub struct DatabaseImage {
     pub definition: Option<Struct>,
     /// `None` if they have not changed.
     pub functions: Option<Vec<FunctionImage>>,
+    /// That of its folder.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub access: Option<Arc<Access>>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -70,6 +91,8 @@ pub struct TableImage {
     /// `None` if the table is not carried, or could not be read as of this batch. In the second
     /// case it is pending, unless it has been dropped since.
     pub content: Option<TableContent>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub repair: Repair,
 }
 
 /// What was read of a table.
@@ -86,9 +109,13 @@ pub struct TableContent {
     pub vacated: Vec<String>,
     /// Only a transactional table has them.
     pub writes: Option<Writes>,
+    /// That of the table's own folder.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub access: Option<Arc<Access>>,
 }
 
-/// One partition, or the own folder of a table that has no partitions.
+/// One partition, or a table's own folder. A table with partitions has a part for its own folder
+/// only if its format keeps more there than the partitions.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct TablePart {
     /// The partition's name and definition.
@@ -96,9 +123,22 @@ pub struct TablePart {
     pub level: SyncLevel,
     /// A view's partition has none, and neither has a part whose files are pending.
     pub folder: Option<Folder>,
+    /// The partition's files are in the part for its table's folder, at this path.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub within: Option<String>,
+    /// Those of its columns, if they were read and there are any.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub statistics: Option<Binary>,
 }
 
 impl TablePart {
+    /// Takes its files out of the image, so that the target leaves the part alone.
+    pub fn withdraw(&mut self) {
+        self.level = SyncLevel::Keep;
+        self.folder = None;
+        self.statistics = None;
+    }
+
     /// The partition's name.
     pub fn name(&self) -> Option<&str> {
         self.partition.as_ref().map(|(name, _)| name.as_str())
@@ -120,6 +160,13 @@ pub struct Writes {
     pub owners: BTreeMap<u64, u64>,
     /// The write ids whose transactions ended in the batch.
     pub ended: BTreeSet<u64>,
+}
+
+impl TableContent {
+    /// The part for the table's own folder.
+    pub fn own_part(&self) -> Option<&TablePart> {
+        self.parts.iter().find(|part| part.partition.is_none())
+    }
 }
 
 impl Image {
@@ -150,5 +197,6 @@ impl Image {
             && self.vacated.is_empty()
             && self.committed.is_empty()
             && self.aborted.is_empty()
+            && self.grants.is_none()
     }
 }

@@ -1,11 +1,11 @@
 //! Calls on databases, tables, partitions and functions.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use txferry_core::Result;
 
 use super::{BATCH, Metastore, exception, named};
-use crate::model::{self, TableName};
+use crate::model::{self, TableName, TableSelection};
 use crate::thrift::{Properties, Struct, Type, Value, fields};
 
 /// What the metastore does with the files of a managed table that it drops.
@@ -40,7 +40,7 @@ fn keep_statistics() -> Struct {
 
 impl Metastore {
     /// Makes a call that returns a list of names.
-    fn names(&mut self, call: &'static str, arguments: Struct) -> Result<Vec<String>> {
+    pub(super) fn names(&mut self, call: &'static str, arguments: Struct) -> Result<Vec<String>> {
         let reply = self.call(call, arguments)?;
         Ok(reply.texts(0).map(str::to_owned).collect())
     }
@@ -62,6 +62,22 @@ impl Metastore {
     pub fn database(&mut self, name: &str) -> Result<Option<Struct>> {
         const NO_SUCH_OBJECT: i16 = 1;
         self.find("get_database", fields!(1 => name), NO_SUCH_OBJECT)
+    }
+
+    pub fn database_names(&mut self) -> Result<Vec<String>> {
+        self.names("get_all_databases", fields!())
+    }
+
+    /// The sorted names of the databases that the policies name, and of those here that they match.
+    /// All are names on the source, since patterns cannot be used with `--target-db`.
+    pub fn selected_databases(&mut self, selection: &TableSelection) -> Result<Vec<String>> {
+        let named = selection.named_databases().into_iter();
+        let mut names: BTreeSet<String> = named.map(str::to_owned).collect();
+        if selection.has_unnamed_databases() {
+            let all = self.database_names()?.into_iter();
+            names.extend(all.filter(|db| selection.has_database(db)));
+        }
+        Ok(Vec::from_iter(names))
     }
 
     pub fn create_database(&mut self, db: Struct) -> Result<()> {

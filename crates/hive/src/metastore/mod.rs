@@ -10,11 +10,13 @@ mod address;
 mod catalog;
 mod constraints;
 pub mod exception;
+mod grants;
 mod kerberos;
 mod link;
 mod notifications;
 mod sasl;
 mod socket;
+mod statistics;
 mod txns;
 mod write_ids;
 
@@ -24,8 +26,10 @@ use txferry_core::{Error, ErrorKind, Result, Stop};
 
 use self::address::Address;
 pub use self::catalog::TableFiles;
+pub use self::grants::GrantChange;
 use self::link::Link;
 pub use self::notifications::{LISTENER_REMEDY, Notification};
+pub use self::statistics::StatisticsByPart;
 pub use self::txns::TxnInfo;
 use crate::model::{HiveVersion, TableName};
 use crate::thrift::wire::Reply;

@@ -15,6 +15,7 @@ pub mod table {
     pub const NAME: i16 = 1;
     pub const DB: i16 = 2;
     pub const OWNER: i16 = 3;
+    pub const CREATED: i16 = 4;
     pub const STORAGE: i16 = 7;
     pub const KEYS: i16 = 8;
     pub const PROPERTIES: i16 = 9;

@@ -19,9 +19,66 @@ pub const PARTITION: Layout = Layout {
     properties: partition::PROPERTIES,
 };
 
+/// Spark puts this after the location of a table that only it can read, and keeps the real one in
+/// the serde's property [`SPARK_PATH`].
+pub const PLACEHOLDER: &str = "-__PLACEHOLDER__";
+const SPARK_PATH: &str = "path";
+
 impl Layout {
-    /// The object's folder. A view has none.
+    /// Where the object's files are. A view has none.
     pub fn location(self, object: &Struct) -> Option<&str> {
+        let path = self
+            .spark_path(object)
+            .filter(|_| self.has_placeholder(object));
+        path.or(self.stated_location(object))
+    }
+
+    pub fn has_placeholder(self, object: &Struct) -> bool {
+        self.stated_location(object)
+            .is_some_and(|location| location.trim_end_matches('/').ends_with(PLACEHOLDER))
+    }
+
+    pub fn spark_path(self, object: &Struct) -> Option<&str> {
+        let serde = object.child(self.storage)?.child(storage::SERDE)?;
+        let path = serde.property(storage::SERDE_PROPERTIES, SPARK_PATH)?;
+        (!path.is_empty()).then_some(path)
+    }
+
+    pub fn set_spark_path(self, object: &mut Struct, path: &str) {
+        let storage = object.child_mut(self.storage);
+        if let Some(serde) = storage.and_then(|it| it.child_mut(storage::SERDE)) {
+            let mut properties = serde.properties(storage::SERDE_PROPERTIES);
+            for (_, value) in properties
+                .iter_mut()
+                .filter(|it| it.0.eq_ignore_ascii_case(SPARK_PATH))
+            {
+                path.clone_into(value);
+            }
+            serde.set(storage::SERDE_PROPERTIES, properties);
+        }
+    }
+
+    pub fn set_location(self, object: &mut Struct, location: &str) {
+        if let Some(storage) = object.child_mut(self.storage) {
+            storage.set(storage::LOCATION, location);
+        }
+    }
+
+    pub fn input_format(self, object: &Struct) -> &str {
+        let storage = object.child(self.storage);
+        storage
+            .and_then(|it| it.text(storage::INPUT_FORMAT))
+            .unwrap_or_default()
+    }
+
+    /// Whether its files hold the paths of the files with its rows.
+    pub fn has_links(self, object: &Struct) -> bool {
+        self.input_format(object)
+            .ends_with(".SymlinkTextInputFormat")
+    }
+
+    /// The location that Hive reads.
+    pub fn stated_location(self, object: &Struct) -> Option<&str> {
         object
             .child(self.storage)?
             .text(storage::LOCATION)

@@ -5,6 +5,7 @@
 mod attributes;
 mod constraint;
 mod fields;
+mod grant;
 mod layout;
 mod names;
 mod selection;
@@ -14,7 +15,8 @@ mod view_text;
 pub use self::attributes::{Attributes, is_replicator_property};
 pub use self::constraint::{CONSTRAINT_KINDS, Constraint, ConstraintKind, FOREIGN_KEY};
 pub use self::fields::{built_from, column, database, function, partition, storage, table};
-pub use self::layout::{Layout, PARTITION, TABLE};
+pub use self::grant::Grant;
+pub use self::layout::{Layout, PARTITION, PLACEHOLDER, TABLE};
 pub use self::names::{TableName, partition_name};
 pub use self::selection::{TableSelection, lower_case};
 pub use self::txns::{CompactionKind, TxnSnapshot, WriteIds};
@@ -64,11 +66,42 @@ pub fn is_insert_only(table: &Struct) -> bool {
         .is_some_and(|kind| kind.eq_ignore_ascii_case("insert_only"))
 }
 
-/// The handler of a table whose rows are kept by another system, such as HBase or Iceberg.
+/// What keeps a table's rows, if copying its folder does not carry them: Iceberg, whose metadata
+/// names every file by its full path, or another system such as HBase.
 pub fn foreign_handler(table: &Struct) -> Option<&str> {
-    table
-        .property(table::PROPERTIES, "storage_handler")
-        .or(table.property(table::PROPERTIES, "metadata_location"))
+    let property = |key| table.property(table::PROPERTIES, key);
+    if property("metadata_location").is_some() || spark_provider(table) == Some("iceberg") {
+        return Some("Iceberg");
+    }
+    property("storage_handler").filter(|handler| !handler.ends_with(".DeltaStorageHandler"))
+}
+
+/// The data source with which Spark reads a table, such as `json` or `delta`.
+pub fn spark_provider(table: &Struct) -> Option<&str> {
+    table.property(table::PROPERTIES, "spark.sql.sources.provider")
+}
+
+/// A table that only Spark can read has a dummy format, and its location need not be its folder.
+/// This gives such a table a placeholder, so that [`Layout::location`] finds the real folder.
+pub fn reveal_spark_folder(table: &mut Struct) {
+    let is_dummy = TABLE
+        .input_format(table)
+        .ends_with(".SequenceFileInputFormat");
+    let names = |url| str::split(url, '/').filter(|name| !name.is_empty());
+    if is_dummy
+        && spark_provider(table).is_some()
+        && let (Some(location), Some(path)) = (TABLE.location(table), TABLE.spark_path(table))
+        && !names(location).eq(names(path))
+    {
+        let placeholder = location.trim_end_matches('/').to_owned() + PLACEHOLDER;
+        TABLE.set_location(table, &placeholder);
+    }
+}
+
+/// Whether Spark has created a table, or has changed its definition.
+pub fn is_sparks(table: &Struct) -> bool {
+    let mut keys = table.properties(table::PROPERTIES).into_keys();
+    keys.any(|key| key.starts_with("spark.sql."))
 }
 
 pub fn partition_keys(table: &Struct) -> impl Iterator<Item = &str> {

@@ -22,6 +22,18 @@ impl TableName {
         }
     }
 
+    /// Reads `db.table` or `db.table/key=value`, and returns the partition's name too.
+    pub fn parse(object: &str) -> Option<(Self, Option<&str>)> {
+        let (name, partition) = match object.split_once('/') {
+            Some((name, partition)) => (name, Some(partition)),
+            None => (object, None),
+        };
+        let (db, table) = name.split_once('.')?;
+        let is_plain =
+            |it: &str| !it.is_empty() && it.chars().all(|c| c.is_alphanumeric() || c == '_');
+        (is_plain(db) && is_plain(table)).then(|| (Self::new(db, table), partition))
+    }
+
     pub fn path(&self) -> ObjectPath {
         ObjectPath::table(&self.db, &self.table)
     }

@@ -1,8 +1,12 @@
 //! Which tables a replication carries, and what they are called on the target.
 
-use serde::{Deserialize, Serialize};
-use txferry_core::{Error, Policy, Result, Scope};
+use std::collections::BTreeSet;
 
+use serde::{Deserialize, Serialize};
+use txferry_core::{Error, ObjectPath, Policy, Result, Scope};
+use wildmatch::WildMatch;
+
+use super::grant::Grant;
 use super::names::TableName;
 
 /// What one replication carries, and where it puts it.
@@ -12,86 +16,133 @@ pub struct TableSelection {
     pub scope: Scope,
     /// The database's name on the target, if not the source's.
     pub target_db: Option<String>,
+    /// Once the policies have changed: all that there have been, in the order of their coming. The
+    /// txn map's entries name their policy by its index here.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    numbered: Vec<Policy>,
 }
+
+/// The databases that a pattern passes over: Hive's own, and those with txferry's checkpoints.
+const NEVER_MATCHED: [&str; 3] = ["information_schema.*", "sys.*", "txferry_*.*"];
 
 impl TableSelection {
     /// Checks the user's policies, and brings them into one standard form.
     pub fn new(scope: &Scope, target_db: Option<&str>) -> Result<Self> {
         let mut scope = lower_case(scope);
-        // A policy for a whole database makes those for its single tables redundant.
-        let whole_databases: Vec<String> = scope
-            .include
-            .iter()
-            .filter(|policy| policy.table.is_none())
-            .map(|policy| policy.db.clone())
-            .collect();
-        scope
-            .include
-            .retain(|policy| policy.table.is_none() || !whole_databases.contains(&policy.db));
-        let selection = Self {
-            scope,
-            target_db: target_db.map(str::to_lowercase),
-        };
-        for policy in &selection.scope.include {
-            if let Some(table) = &policy.table {
-                check_name(table)?;
+        let given = scope.include.clone();
+        let is_redundant =
+            |it: &Policy| given.iter().any(|wider| wider != it && wider.includes(it));
+        scope.include.retain(|policy| !is_redundant(policy));
+        for policy in &scope.include {
+            for name in policy.table.iter().chain([&policy.db]) {
+                let wildcard = if policy.is_pattern { "_" } else { "*" };
+                check_name(&name.replace('*', wildcard))?;
             }
-            check_name(&policy.db)?;
         }
+        let has_open_set = scope.include.iter().any(names_many_databases);
+        if has_open_set {
+            for text in NEVER_MATCHED {
+                let passed_over: Policy = text.parse()?;
+                if !given.iter().any(|it| passed_over.reaches_into(&it.db)) {
+                    scope.exclude.push(passed_over);
+                }
+            }
+        }
+        let selection = Self {
+            scope: lower_case(&scope),
+            target_db: target_db.map(str::to_lowercase),
+            numbered: Vec::new(),
+        };
         if let Some(db) = &selection.target_db {
             check_name(db)?;
         }
-        match selection.databases().len() {
-            0 => {
-                Err(Error::usage("a Hive replication needs a policy")
-                    .with_help("add --policy 'db.*'"))
-            }
-            2.. if target_db.is_some() => Err(Error::usage(
+        if selection.scope.include.is_empty() {
+            return Err(
+                Error::usage("a Hive replication needs a policy").with_help("add --policy 'db.*'")
+            );
+        }
+        if target_db.is_some() && (has_open_set || selection.named_databases().len() > 1) {
+            return Err(Error::usage(
                 "--target-db needs policies that name one database",
-            )),
-            _ => Ok(selection),
+            ));
         }
+        Ok(selection)
     }
 
-    /// The selection of a command. For a replication that exists it is the `stored` one, which the
-    /// command line may repeat but not contradict.
+    /// The selection of a command. A replication that exists keeps its `stored` one, unless the
+    /// command line gives a wider one.
     pub fn resolve(stored: Option<&Self>, scope: &Scope, target_db: Option<&str>) -> Result<Self> {
-        match stored {
-            Some(stored) => stored.clone().confirm(scope, target_db),
-            None => Self::new(scope, target_db),
-        }
-    }
-
-    fn confirm(self, scope: &Scope, target_db: Option<&str>) -> Result<Self> {
-        let scope = if scope.is_everything() {
-            &self.scope
-        } else {
-            scope
+        let Some(stored) = stored else {
+            return Self::new(scope, target_db);
         };
-        if Self::new(scope, target_db.or(self.target_db.as_deref()))? == self {
-            return Ok(self);
+        let changed = stored.changed_to(scope, target_db)?;
+        if !changed.includes(stored) {
+            return Err(stored.refusal_of_change());
         }
-        let renamed = self
-            .target_db
-            .map(|db| format!(" into {db}"))
-            .unwrap_or_default();
-        Err(Error::failed(format!(
-            "this replication was started for {}{renamed}",
-            self.scope.label()
-        ))
-        .with_help("give the same --policy, --exclude and --target-db, or another --name"))
+        Ok(changed)
     }
 
-    /// The names of the selected databases on the source.
-    pub fn databases(&self) -> Vec<&str> {
-        let mut names: Vec<&str> = self
-            .scope
-            .include
-            .iter()
-            .map(|policy| policy.db.as_str())
-            .collect();
-        names.dedup();
-        names
+    /// This selection with any other policies, or with the same if `scope` has none.
+    pub fn changed_to(&self, scope: &Scope, target_db: Option<&str>) -> Result<Self> {
+        if target_db.is_some_and(|db| Some(db.to_lowercase()) != self.target_db) {
+            return Err(self.refusal_of_change());
+        }
+        if scope.is_everything() {
+            return Ok(self.clone());
+        }
+        let mut changed = Self::new(scope, self.target_db.as_deref())?;
+        if changed.scope == self.scope {
+            return Ok(self.clone());
+        }
+        changed.numbered = self.numbered_policies().to_vec();
+        for policy in &changed.scope.include {
+            if !changed.numbered.contains(policy) {
+                changed.numbered.push(policy.clone());
+            }
+        }
+        Ok(changed)
+    }
+
+    fn refusal_of_change(&self) -> Error {
+        let renamed = self.target_db.as_ref().map(|db| format!(" into {db}"));
+        let label = self.scope.label() + &renamed.unwrap_or_default();
+        Error::failed(format!("this replication was started for {label}")).with_help(
+            "give the same --target-db, and the same or wider policies; to leave a table out, \
+             use `txferry skip`, or run with --reconcile and the new policies",
+        )
+    }
+
+    /// Whether it is certain to cover every table that the other does.
+    fn includes(&self, other: &Self) -> bool {
+        let is_within =
+            |policy: &Policy, wider: &[Policy]| wider.iter().any(|it| it.includes(policy));
+        let takes_from_other = |excluded: &Policy| {
+            !is_within(excluded, &other.scope.exclude)
+                && other
+                    .scope
+                    .include
+                    .iter()
+                    .any(|it| may_overlap(it, excluded))
+        };
+        let mut theirs = other.scope.include.iter();
+        theirs.all(|policy| is_within(policy, &self.scope.include))
+            && !self.scope.exclude.iter().any(takes_from_other)
+    }
+
+    /// The databases of the source that the policies name without a pattern.
+    pub fn named_databases(&self) -> BTreeSet<&str> {
+        let policies = self.scope.include.iter();
+        let named = policies.filter(|policy| !names_many_databases(policy));
+        named.map(|policy| policy.db.as_str()).collect()
+    }
+
+    /// Whether a pattern may match databases beside the named ones.
+    pub fn has_unnamed_databases(&self) -> bool {
+        self.scope.include.iter().any(names_many_databases)
+    }
+
+    pub fn has_database(&self, db: &str) -> bool {
+        self.scope.contains(&ObjectPath::db(db))
     }
 
     pub fn contains(&self, table: &TableName) -> bool {
@@ -101,25 +152,40 @@ impl TableSelection {
     /// Whether a policy covers a whole database. Only then are its functions carried, and changes
     /// to its properties.
     pub fn has_all_of(&self, db: &str) -> bool {
-        self.scope
-            .include
-            .iter()
-            .any(|policy| policy.db == db && policy.table.is_none())
+        let mut policies = self.scope.include.iter();
+        policies.any(|policy| policy.covers(&ObjectPath::db(db)))
     }
 
-    /// The index of the policy whose txn map serves a table.
+    /// Whether a grant of the source is on something that is carried.
+    pub fn has_grant(&self, grant: &Grant) -> bool {
+        match (grant.table(), grant.db()) {
+            (Some(table), _) => self.contains(&table),
+            (None, Some(db)) => self.has_all_of(db) && self.has_database(db),
+            (None, None) => false,
+        }
+    }
+
+    /// The number of the policy whose txn map serves a table.
     pub fn policy_of(&self, table: &TableName) -> usize {
-        self.scope
-            .include
+        let serves = |it: &Policy| self.scope.include.contains(it) && it.covers(&table.path());
+        self.numbered_policies()
             .iter()
-            .position(|policy| policy.covers(&table.path()))
+            .position(serves)
             .unwrap_or(0)
+    }
+
+    fn numbered_policies(&self) -> &[Policy] {
+        if self.numbered.is_empty() {
+            &self.scope.include
+        } else {
+            &self.numbered
+        }
     }
 
     /// A policy as it is written in the target's `REPL_TXN_MAP`. Hive 4 reads the database's name
     /// from there, so it must be the target's.
     pub fn map_key(&self, policy: usize) -> String {
-        let Some(policy) = self.scope.include.get(policy) else {
+        let Some(policy) = self.numbered_policies().get(policy) else {
             return String::new();
         };
         let db = self.db_on_target(&policy.db);
@@ -142,9 +208,41 @@ impl TableSelection {
 
     /// The source's name for a table of the target, if its database is selected.
     pub fn on_source(&self, name: &TableName) -> Option<TableName> {
-        let mut databases = self.databases().into_iter();
-        let db = databases.find(|db| self.db_on_target(db) == name.db)?;
-        Some(TableName::new(db, &name.table))
+        Some(TableName::new(self.db_on_source(&name.db)?, &name.table))
+    }
+
+    pub fn db_on_source<'a>(&'a self, db: &'a str) -> Option<&'a str> {
+        match &self.target_db {
+            Some(renamed) => self.named_databases().pop_first().filter(|_| renamed == db),
+            None => self.has_database(db).then_some(db),
+        }
+    }
+}
+
+fn names_many_databases(policy: &Policy) -> bool {
+    policy.is_pattern && policy.db.contains('*')
+}
+
+/// Whether some table could be covered by both policies.
+fn may_overlap(a: &Policy, b: &Policy) -> bool {
+    let [table_a, table_b] = [a, b].map(|policy| policy.table.as_deref().unwrap_or("*"));
+    may_match_alike(&a.db, &b.db) && may_match_alike(table_a, table_b)
+}
+
+/// Two patterns share a name if their fixed starts agree, and so do their fixed ends.
+fn may_match_alike(a: &str, b: &str) -> bool {
+    let ends = |pattern| {
+        Some((
+            str::split_once(pattern, '*')?.0,
+            str::rsplit_once(pattern, '*')?.1,
+        ))
+    };
+    match (ends(a), ends(b)) {
+        (Some(a), Some(b)) => {
+            (a.0.starts_with(b.0) || b.0.starts_with(a.0))
+                && (a.1.ends_with(b.1) || b.1.ends_with(a.1))
+        }
+        _ => WildMatch::new(a).matches(b) || WildMatch::new(b).matches(a),
     }
 }
 
@@ -164,6 +262,7 @@ pub fn lower_case(scope: &Scope) -> Scope {
         let lower = |it: &Policy| Policy {
             db: it.db.to_lowercase(),
             table: it.table.as_deref().map(str::to_lowercase),
+            is_pattern: it.is_pattern,
         };
         let mut policies: Vec<Policy> = policies.iter().map(lower).collect();
         policies.sort();
@@ -196,6 +295,40 @@ mod tests {
         let selection = selection(&["B.t", "a.t", "A.*"], None).unwrap();
         let key = |db, table| selection.map_key(selection.policy_of(&TableName::new(db, table)));
         assert_eq!([key("a", "t"), key("b", "T")], ["a.*", "b.t"]);
+    }
+
+    #[test]
+    fn a_pattern_passes_over_the_databases_of_hive_and_of_txferry() {
+        let all = selection(&["*.*"], None).unwrap();
+        let has = |db| all.contains(&TableName::new(db, "t"));
+        assert_eq!(
+            ["sales", "sys", "txferry_default"].map(has),
+            [true, false, false]
+        );
+        assert_eq!(TableSelection::new(&all.scope, None).unwrap(), all);
+        assert!(selection(&["s*.*"], Some("c")).is_err());
+    }
+
+    #[test]
+    fn policies_may_grow_and_keep_their_numbers() {
+        let stored = selection(&["m.t1", "z.*"], None).unwrap();
+        let resolve = |include: &[&str], exclude: &[&str]| {
+            let parse = |texts: &[&str]| texts.iter().map(|it| it.parse().unwrap()).collect();
+            let scope = Scope {
+                include: parse(include),
+                exclude: parse(exclude),
+            };
+            TableSelection::resolve(Some(&stored), &scope, None)
+        };
+        let wider = resolve(&["a*.*", "m.*", "z.*"], &["m.u*"]).unwrap();
+        assert_eq!([wider.map_key(0), wider.map_key(1)], ["m.t1", "z.*"]);
+        assert_eq!(
+            wider.map_key(wider.policy_of(&TableName::new("m", "t1"))),
+            "m.*"
+        );
+        assert!(resolve(&["*.*"], &[]).is_ok());
+        assert!(resolve(&["z.*"], &[]).is_err());
+        assert!(resolve(&["m.*", "z.*"], &["m.t*"]).is_err());
     }
 
     #[test]

@@ -172,7 +172,7 @@ fn every_transactional_table(
     selection: &TableSelection,
 ) -> Result<Vec<Change>> {
     let mut changes = Vec::new();
-    for db in selection.databases() {
+    for db in &source.selected_databases(selection)? {
         let mut names = source.table_names(db)?;
         names.retain(|name| selection.contains(name));
         for (table, definition) in source.tables(&names)? {

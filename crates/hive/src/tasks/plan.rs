@@ -45,7 +45,7 @@ impl Task {
 impl Planner<'_> {
     /// Adds the objects that the query asks for whatever the events say.
     pub fn add_unlogged(&mut self, touched: &mut Touched, id: u64) -> Result<()> {
-        for db in self.selection.databases() {
+        for db in &self.source.selected_databases(self.selection)? {
             let (mut names, cause) = if self.query.bootstrap {
                 let life = Life::at(id, Cause::Create);
                 touched.databases.entry(db.to_owned()).or_insert(life);
@@ -96,7 +96,7 @@ impl Planner<'_> {
     /// Only if all that it holds is carried.
     fn may_drop(&self, db: &str) -> bool {
         let excludes = &self.selection.scope.exclude;
-        self.selection.has_all_of(db) && excludes.iter().all(|policy| policy.db != db)
+        self.selection.has_all_of(db) && excludes.iter().all(|policy| !policy.reaches_into(db))
     }
 
     /// Hive 3 damages its metastore when it drops a table that a materialized view is built from. A
@@ -106,7 +106,7 @@ impl Planner<'_> {
         if touched.tables.is_empty() {
             return Ok(tasks);
         }
-        for db in self.selection.databases() {
+        for db in &self.source.selected_databases(self.selection)? {
             let mut names = self.source.materialized_view_names(db)?;
             names.retain(|name| self.selection.contains(name) && !self.later.finds_free(name));
             for (name, view) in self.source.tables(&names)? {

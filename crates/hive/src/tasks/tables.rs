@@ -120,9 +120,7 @@ impl Planner<'_> {
 
 /// Warns of a table whose rows no export holds.
 fn is_carried(name: &TableName, table: &Struct) -> bool {
-    let is_elsewhere = TABLE
-        .location(table)
-        .is_some_and(|at| at.ends_with("-__PLACEHOLDER__"));
+    let is_elsewhere = TABLE.has_placeholder(table);
     let keeper =
         model::foreign_handler(table).or(is_elsewhere.then_some("Spark, in another folder"));
     if let Some(keeper) = keeper {

@@ -11,6 +11,7 @@ pub mod wire;
 
 use std::collections::BTreeMap;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 /// Hive's own structs are under 10 deep.
@@ -299,6 +300,28 @@ impl From<Struct> for Packed {
 impl From<Packed> for Struct {
     fn from(packed: Packed) -> Self {
         packed.unpack()
+    }
+}
+
+/// As [`Packed`], for a struct whose bytes are not all text. In JSON it is the compact protocol,
+/// in base64.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct Binary(pub Packed);
+
+impl From<Binary> for String {
+    fn from(binary: Binary) -> Self {
+        BASE64_STANDARD.encode(binary.0.0)
+    }
+}
+
+impl TryFrom<String> for Binary {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        let bytes = BASE64_STANDARD.decode(text).map_err(|it| it.to_string())?;
+        let fields = wire::Protocol::Compact.decode(&bytes);
+        Ok(Self(fields.map_err(|it| it.to_string())?.into()))
     }
 }
 

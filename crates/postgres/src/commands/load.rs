@@ -92,10 +92,10 @@ pub fn prune(job: &Job, place: &str, info: &ConnInfo) -> Result<()> {
         .checkpoint
         .replay_from
         .max(EventId(1));
-    dump.prune(
-        dump.increments()
-            .partition_point(|increment| increment.next_id <= needed) as u64,
-    )
+    let is_done = |increment: &Manifest| increment.next_id <= needed;
+    let newest = dump.back_to(is_done)?;
+    let last_done = newest.first().filter(|increment| is_done(increment));
+    dump.prune(last_done.map_or(0, |increment| increment.number))
 }
 
 fn first_copy(

@@ -5,6 +5,7 @@
 //! creation too: the creation then turns that supposed old table into the new one.
 
 mod nullify;
+mod written;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
@@ -12,8 +13,9 @@ use txferry_core::ObjectId;
 use txferry_core::nullify::Tally;
 use txferry_core::nullify::objects::{Op, Task};
 
+use self::written::WrittenPartitions;
 use super::change::{Change, Record, Verb};
-use crate::image::{Cursor, SyncExtent, SyncLevel};
+use crate::image::{Cursor, SyncExtent, SyncLevel, Unread};
 use crate::model::{TableName, TableSelection};
 
 /// An event, tied to its transaction and its table.
@@ -41,6 +43,11 @@ pub struct TrackedTable {
     partitions: HashMap<String, ObjectId>,
     /// The names that partitions have given up. Some may have been taken again.
     vacated: BTreeSet<String>,
+    pub written: WrittenPartitions,
+    /// What could not be read of it before the batch.
+    pub unread: Vec<Unread>,
+    /// Its parts whose files may have grown since they were copied.
+    pub growing: Option<SyncExtent>,
 }
 
 impl TrackedTable {
@@ -131,6 +138,20 @@ impl History {
             let table = history.table(name);
             history.tables[table].required.merge(extent);
         }
+        for (txn, name, partitions) in &cursor.written {
+            let table = history.table(name);
+            history.tables[table]
+                .written
+                .begin(*txn, partitions.clone());
+        }
+        for (name, extent) in &cursor.growing {
+            let table = history.table(name);
+            history.tables[table].growing = Some(extent.clone());
+        }
+        for unread in &cursor.unread {
+            let table = history.table(&unread.table);
+            history.tables[table].unread.push(unread.clone());
+        }
         history
     }
 
@@ -150,6 +171,9 @@ impl History {
             required: SyncExtent::default(),
             partitions: HashMap::new(),
             vacated: BTreeSet::new(),
+            written: WrittenPartitions::default(),
+            unread: Vec::new(),
+            growing: None,
         };
         let index = self.tables.len();
         self.tables.push(table);
@@ -192,11 +216,19 @@ impl History {
             | Change::Commit { txn: id, .. }
             | Change::Abort { txn: id } => {
                 txn = Some(*id);
-                self.txns.entry(*id).or_default().state = match record.change {
+                let tracked = self.txns.entry(*id).or_default();
+                tracked.state = match record.change {
                     Change::Commit { .. } => TxnState::Committed,
                     Change::Abort { .. } => TxnState::Aborted,
                     _ => TxnState::Open,
                 };
+                for write in tracked
+                    .writes
+                    .iter()
+                    .filter(|_| tracked.state != TxnState::Open)
+                {
+                    self.tables[write.table].written.end(*id);
+                }
             }
             Change::WriteId {
                 txn: writer,
@@ -204,6 +236,12 @@ impl History {
                 id,
             } => {
                 let index = self.table(name);
+                if !self.writers.contains_key(&TableWrite {
+                    table: index,
+                    id: *id,
+                }) {
+                    self.tables[index].written.begin(*writer, BTreeSet::new());
+                }
                 self.add_write(*writer, index, *id);
                 txn = Some(*writer);
                 table = Some(index);
@@ -315,6 +353,7 @@ impl History {
         }
         if *verb != Verb::Drop {
             table.partitions.insert(name.to_owned(), id);
+            table.written.name(name);
         }
         let mut task = self.table_task(op_of(verb), index);
         task.ancestors.insert(0, task.object);

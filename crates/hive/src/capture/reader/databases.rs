@@ -1,12 +1,12 @@
 //! Reads a database's own definition, and its functions.
 
-use txferry_core::Result;
+use txferry_core::{ErrorKind, Result};
 
 use super::{ON_ANOTHER_MACHINE, ObjectReader};
 use crate::capture::history::DatabaseExtent;
 use crate::files::location;
 use crate::image::{DatabaseImage, Folder, FunctionImage};
-use crate::model::{self, database, function};
+use crate::model::{self, Grant, TableSelection, database, function};
 use crate::thrift::{Struct, Value};
 
 const KEPT_FIELDS: [i16; 5] = [
@@ -33,11 +33,34 @@ impl ObjectReader<'_> {
                 Some(self.functions(name, model::folder_of_database(db))?)
             }
         };
+        let mut access = None;
+        // The folder of `default` is the whole warehouse's.
+        if let Some(db) = definition.as_ref().filter(|_| name != "default") {
+            // If that folder cannot be reached, the tables in it say so.
+            let folder = self.files.stat(model::folder_of_database(db));
+            access = folder.ok().flatten().and_then(|folder| folder.access);
+        }
         Ok(DatabaseImage {
             name: name.to_owned(),
             definition,
             functions,
+            access,
         })
+    }
+
+    /// The grants on all that is carried. If the source refuses to list them, this warns.
+    pub fn grants(&mut self, selection: &TableSelection) -> Result<Option<Vec<Grant>>> {
+        let mut grants = match self.metastore.grants() {
+            Err(error) if error.kind() == ErrorKind::Failed => {
+                self.files
+                    .warn_once(format!("grants are not carried: {error}"));
+                return Ok(None);
+            }
+            outcome => outcome?,
+        };
+        grants.retain(|grant| selection.has_grant(grant));
+        grants.sort_by_cached_key(Grant::to_string);
+        Ok(Some(grants))
     }
 
     fn functions(&mut self, db: &str, db_folder: &str) -> Result<Vec<FunctionImage>> {
@@ -81,7 +104,9 @@ impl ObjectReader<'_> {
         } else {
             "it is missing"
         };
-        tracing::warn!("the resource {url} of the function {function} is not carried: {reason}");
+        self.files.warn_once(format!(
+            "the resource {url} of the function {function} is not carried: {reason}"
+        ));
         Ok(None)
     }
 }

@@ -69,19 +69,17 @@ impl ObjectReader<'_> {
 
     fn read_avro_schema(&mut self, db: &str, url: &str) -> Result<Option<String>> {
         const MAX_BYTES: u64 = 16 << 20;
-        if location::is_local(url) {
-            let db = self.metastore.database(db)?.unwrap_or_default();
-            if !location::is_local(model::folder_of_database(&db)) {
-                tracing::warn!("the Avro schema {url} is not carried: {ON_ANOTHER_MACHINE}");
-                return Ok(None);
-            }
+        if location::is_local(url) && !self.is_local_database(db)? {
+            let warning = format!("the Avro schema {url} is not carried: {ON_ANOTHER_MACHINE}");
+            self.files.warn_once(warning);
+            return Ok(None);
         }
         let store = self.files.open(url)?;
         let entry = store.stat("")?;
         if entry.is_none_or(|entry| entry.is_folder || entry.size > MAX_BYTES) {
-            tracing::warn!(
+            self.files.warn_once(format!(
                 "the Avro schema {url} is not carried: it is missing, or no such schema"
-            );
+            ));
             return Ok(None);
         }
         let mut text = String::new();

@@ -77,7 +77,7 @@ impl TableWriteIds {
     /// Corrects what the metastore says now by what the batch's events say.
     fn new(mut visible: WriteIds, known: &[KnownWrite]) -> Self {
         let mut writes = Writes::default();
-        for &KnownWrite { id, txn, state } in known {
+        for &KnownWrite { id, txn, state, .. } in known {
             visible.highest = visible.highest.max(id);
             match state {
                 TxnState::Open => {

@@ -2,7 +2,7 @@
 
 use txferry_core::Result;
 
-use super::folders::{self, FolderContents};
+use super::folders;
 use super::{Found, ONLY_ON_SOURCE, ONLY_ON_TARGET, Verifier, match_up};
 use crate::apply::adapt;
 use crate::capture::{DatabaseExtent, ObjectReader};
@@ -21,6 +21,12 @@ impl Verifier<'_> {
         };
         let source = read(&mut self.source, db)?;
         let target = read(&mut self.target.metastore, self.selection.db_on_target(db))?;
+        self.source_folders.extend(
+            source
+                .definition
+                .iter()
+                .map(|it| model::folder_of_database(it).to_owned()),
+        );
         let (source_db, target_db) = match (&source.definition, &target.definition) {
             (Some(source), Some(target)) if self.selection.has_all_of(db) => (source, target),
             (Some(_), None) => return Ok(vec![ONLY_ON_SOURCE.to_owned()]),
@@ -55,12 +61,7 @@ impl Verifier<'_> {
         let wanted = Attributes::of_function(&adapt::function(source, target_db, target_db_folder));
         let mut details = wanted.differences(&Attributes::of_function(&target.definition));
         for (source, target) in source.resources.iter().zip(&target.resources) {
-            details.extend(folders::compare(
-                self.files,
-                source,
-                target,
-                FolderContents::Plain,
-            )?);
+            details.extend(folders::compare(self.files, source, target, None)?);
         }
         Ok(details)
     }

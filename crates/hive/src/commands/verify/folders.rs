@@ -1,40 +1,38 @@
 //! Compares the files of two folders, byte for byte.
 
 use std::borrow::Cow;
-use std::io::Read;
 
 use txferry_core::Result;
-use txferry_store::{NOT_FOUND, failure};
 
+use super::rows::{self, RowFormat};
 use super::{Found, ONLY_ON_SOURCE, ONLY_ON_TARGET, match_up};
 use crate::files::Files;
 use crate::image::acid::{self, AcidFolder};
 use crate::image::{File, Folder};
 
-/// What two folders hold.
-#[derive(Clone, Copy)]
-pub enum FolderContents {
-    Plain,
-    /// Bases and deltas, which each end compacts for itself.
-    Transactional,
-}
-
-/// Says in words how the files differ.
+/// Says in words how the files differ. Only a transactional table has a `format`: each end compacts
+/// its bases and deltas for itself.
 pub fn compare(
     files: &Files,
     source: &Folder,
     target: &Folder,
-    contents: FolderContents,
+    format: Option<RowFormat>,
 ) -> Result<Vec<String>> {
-    let compactions = match contents {
-        FolderContents::Plain => Vec::new(),
-        FolderContents::Transactional => [compactions_in(source), compactions_in(target)].concat(),
+    if source.is_missing && target.has_files() {
+        return Ok(vec![format!(
+            "it was not compared: {} is missing",
+            source.location
+        )]);
+    }
+    let compactions = match format {
+        None => Vec::new(),
+        Some(_) => [compactions_in(source), compactions_in(target)].concat(),
     };
     let mut details = Vec::new();
-    let mut has_uncompared_files = false;
+    let mut is_compacted_differently = false;
     for (name, found) in match_up(files_by_name(source), files_by_name(target)) {
         let detail = match found {
-            Found::Both(a, b) if have_same_bytes(files, (source, a), (target, b))? => continue,
+            Found::Both(a, b) if are_alike(files, (source, a), (target, b))? => continue,
             Found::Both(..) => "its bytes differ",
             Found::SourceOnly => ONLY_ON_SOURCE,
             Found::TargetOnly => ONLY_ON_TARGET,
@@ -43,17 +41,13 @@ pub fn compare(
         // the other.
         let is_copy = matches!(found, Found::Both(a, b) if a.modified == b.modified);
         if !is_copy && is_covered(&name, &compactions) {
-            has_uncompared_files = true;
+            is_compacted_differently = true;
         } else {
             details.push(format!("the file {name}: {detail}"));
         }
     }
-    if has_uncompared_files {
-        tracing::warn!(
-            "{} has been compacted differently at the two ends, \
-             so only its write ids were compared there",
-            source.location
-        );
+    if let Some(format) = format.filter(|_| is_compacted_differently && details.is_empty()) {
+        details.extend(rows::compare(files, source, target, format)?);
     }
     Ok(details)
 }
@@ -80,45 +74,15 @@ fn is_covered(file: &str, compactions: &[AcidFolder]) -> bool {
     }
 }
 
-/// A file that has gone since it was listed counts as different.
-fn have_same_bytes(
-    files: &Files,
-    source: (&Folder, &File),
-    target: (&Folder, &File),
-) -> Result<bool> {
+fn are_alike(files: &Files, source: (&Folder, &File), target: (&Folder, &File)) -> Result<bool> {
+    if let Some(text) = source.1.text() {
+        return Ok(target.1.text() == Some(text));
+    }
     if source.1.size != target.1.size {
         return Ok(false);
     }
-    match read_alike(files, source, target) {
-        Err(error) if error.code() == Some(NOT_FOUND) => Ok(false),
-        outcome => outcome,
-    }
-}
-
-/// Whether reading two files gives the same bytes.
-fn read_alike(files: &Files, source: (&Folder, &File), target: (&Folder, &File)) -> Result<bool> {
-    let open = |(folder, file): (&Folder, &File)| files.open(&folder.location)?.read(&file.name);
-    let mut source = open(source)?;
-    let mut target = open(target)?;
-    loop {
-        let from_source = read_chunk(&mut source)?;
-        let from_target = read_chunk(&mut target)?;
-        files.throttle(from_source.len() as u64)?;
-        if from_source != from_target {
-            return Ok(false);
-        }
-        if from_source.is_empty() {
-            return Ok(true);
-        }
-    }
-}
-
-fn read_chunk(input: &mut dyn Read) -> Result<Vec<u8>> {
-    const CHUNK_BYTES: u64 = 1 << 20;
-    let mut chunk = Vec::new();
-    input
-        .take(CHUNK_BYTES)
-        .read_to_end(&mut chunk)
-        .map_err(failure)?;
-    Ok(chunk)
+    files.have_same_bytes(
+        files.read(source.0, source.1),
+        files.read(target.0, target.1),
+    )
 }

@@ -1,12 +1,15 @@
 //! `verify`: reads both ends as a bootstrap would, a table at a time, and compares definitions and
 //! every byte.
 //!
-//! Rows that only one end has compacted cannot be compared without reading ORC. For those, write
-//! ids are compared.
+//! Where the two ends have compacted differently, their rows are compared. What can be compared in
+//! neither way counts as a difference.
 
 mod databases;
 mod folders;
+mod orc;
+mod rows;
 mod tables;
+mod ties;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -32,10 +35,13 @@ struct Verifier<'a> {
     target: Target<'a>,
     files: &'a Files,
     selection: &'a TableSelection,
+    /// The folders of the source's databases.
+    source_folders: Vec<String>,
 }
 
 pub fn verify(hive: &Hive, job: &Job, from: &str, to: &str) -> Result<Vec<Difference>> {
     let files = Files::new(job, &hive.copy);
+    files.skip_acls();
     let source = Metastore::new("source", from, &job.stop)?;
     let mut target = Target::new(job, &files, to)?;
     let selection = selection_to_verify(hive, job, target.read_checkpoint()?)?;
@@ -45,10 +51,18 @@ pub fn verify(hive: &Hive, job: &Job, from: &str, to: &str) -> Result<Vec<Differ
         target,
         files: &files,
         selection: &selection,
+        source_folders: Vec::new(),
     };
     let mut differences = Vec::new();
     let mut names = BTreeSet::new();
-    for db in selection.databases() {
+    verifier.target.read_requests()?;
+    for object in verifier.target.skipped.0.clone() {
+        if TableName::parse(&object).is_some_and(|(table, _)| selection.contains(&table)) {
+            let detail = "it is skipped; `txferry resync` brings it back".to_owned();
+            differences.push(Difference { object, detail });
+        }
+    }
+    for db in &verifier.source.selected_databases(&selection)? {
         for detail in verifier.database(db)? {
             let object = db.to_owned();
             differences.push(Difference { object, detail });
@@ -59,6 +73,7 @@ pub fn verify(hive: &Hive, job: &Job, from: &str, to: &str) -> Result<Vec<Differ
     for name in verifier.target.selected_tables(&selection)? {
         names.insert(selection.on_source(&name).unwrap_or(name));
     }
+    names.retain(|name| !verifier.target.skipped.contains(name, None));
     differences.extend(verifier.tables(names)?);
     Ok(differences)
 }

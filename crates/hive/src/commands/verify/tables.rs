@@ -1,12 +1,13 @@
 //! Compares one table: its definition, its constraints, its write ids and each of its parts.
 
-use txferry_core::Result;
+use txferry_core::{Error, Result};
 use txferry_job::Difference;
 
-use super::folders::{self, FolderContents};
+use super::folders;
+use super::rows::RowFormat;
 use super::{Found, ONLY_ON_SOURCE, ONLY_ON_TARGET, Verifier, match_up};
 use crate::apply::adapt;
-use crate::capture::ObjectReader;
+use crate::capture::{ObjectReader, TableReading};
 use crate::files::Files;
 use crate::image::{TableContent, TablePart, Writes};
 use crate::metastore::Metastore;
@@ -21,14 +22,39 @@ impl Verifier<'_> {
         let target_name = self.selection.on_target(name);
         let source = read_table(&mut self.source, self.files, name)?;
         let target = read_table(&mut self.target.metastore, self.files, &target_name)?;
-        let detail = match (source, target) {
-            (Some(source), Some(target)) => return self.contents(name, &source, &target),
-            (Some(_), None) => ONLY_ON_SOURCE,
-            (None, Some(_)) => ONLY_ON_TARGET,
-            (None, None) if self.source.tables([name])?.is_empty() => return Ok(Vec::new()),
-            (None, None) => "its rows are kept by another system, so it is not carried",
-        };
-        Ok(vec![difference(name, None, detail.to_owned())])
+        let uncompared = |end, error: &Error| format!("it was not compared: on the {end}, {error}");
+        let mut all = Vec::new();
+        let mut add = |detail: &str| all.push(difference(name, None, detail.to_owned()));
+        if let Ok(Some(source)) = &source.content {
+            let on_target = target.content.as_ref().ok().and_then(Option::as_ref);
+            self.ties(&target_name, source, on_target)?
+                .iter()
+                .for_each(|it| add(it));
+        }
+        match (&source.content, &target.content) {
+            (Err(error), _) => add(&uncompared("source", error)),
+            (_, Err(error)) => add(&uncompared("target", error)),
+            (Ok(Some(source)), Ok(Some(target))) => {
+                all.extend(self.contents(name, source, target)?)
+            }
+            (Ok(Some(_)), Ok(None)) => add(ONLY_ON_SOURCE),
+            _ if !source.is_absent => {
+                add("its rows are kept by another system, so it is not carried")
+            }
+            _ if !target.is_absent => add(ONLY_ON_TARGET),
+            _ => {}
+        }
+        for (end, reading) in [("source", &source), ("target", &target)] {
+            for (partition, error) in &reading.unread_partitions {
+                all.push(difference(name, Some(partition), uncompared(end, error)));
+            }
+        }
+        if all.len() > MAX_DETAILS {
+            let more = all.len() - MAX_DETAILS;
+            all.truncate(MAX_DETAILS);
+            all.push(difference(name, None, format!("and {more} more")));
+        }
+        Ok(all)
     }
 
     fn contents(
@@ -51,11 +77,6 @@ impl Verifier<'_> {
             all.push(difference(name, None, detail));
         }
         all.extend(self.parts(name, source, target)?);
-        if all.len() > MAX_DETAILS {
-            let more = all.len() - MAX_DETAILS;
-            all.truncate(MAX_DETAILS);
-            all.push(difference(name, None, format!("and {more} more")));
-        }
         Ok(all)
     }
 
@@ -100,16 +121,15 @@ impl Verifier<'_> {
     ) -> Result<Vec<Difference>> {
         let files = self.files;
         let target_name = self.selection.on_target(name);
-        let contents = match source.writes {
-            Some(_) => FolderContents::Transactional,
-            None => FolderContents::Plain,
-        };
+        let tables = [source, target].map(|it| it.definition.unpack());
+        let folders = TABLE.location(&tables[0]).zip(TABLE.location(&tables[1]));
+        let format = RowFormat::of(&tables[0]);
         let on_source = source.parts.iter().map(|part| (part.name(), part));
         let on_target = target.parts.iter().map(|part| (part.name(), part));
         let parts: Vec<_> = match_up(on_source, on_target).into_iter().collect();
         let details = files.in_parallel(&parts, |(_, found)| match found {
             Found::Both(source, target) => {
-                compare_part(files, source, target, &target_name, contents)
+                compare_part(files, source, target, &target_name, folders, format)
             }
             Found::SourceOnly => Ok(vec![ONLY_ON_SOURCE.to_owned()]),
             Found::TargetOnly => Ok(vec![ONLY_ON_TARGET.to_owned()]),
@@ -124,11 +144,7 @@ impl Verifier<'_> {
     }
 }
 
-fn read_table(
-    metastore: &mut Metastore,
-    files: &Files,
-    name: &TableName,
-) -> Result<Option<TableContent>> {
+fn read_table(metastore: &mut Metastore, files: &Files, name: &TableName) -> Result<TableReading> {
     let txns = metastore.txn_snapshot()?;
     ObjectReader::new(metastore, files, txns).whole_table(name)
 }
@@ -155,18 +171,24 @@ fn compare_part(
     source: &TablePart,
     target: &TablePart,
     target_table: &TableName,
-    contents: FolderContents,
+    table_folders: adapt::TableFolders<'_>,
+    format: Option<RowFormat>,
 ) -> Result<Vec<String>> {
     let mut details = Vec::new();
     if let (Some((_, on_source)), Some((_, on_target))) = (&source.partition, &target.partition) {
         let found = on_target.unpack();
-        let wanted = adapt::partition(on_source.unpack(), target_table, PARTITION.location(&found));
+        let wanted = adapt::partition(
+            on_source.unpack(),
+            target_table,
+            PARTITION.location(&found),
+            table_folders,
+        );
         details = PARTITION
             .attributes(&wanted)
             .differences(&PARTITION.attributes(&found));
     }
     if let (Some(source), Some(target)) = (&source.folder, &target.folder) {
-        details.extend(folders::compare(files, source, target, contents)?);
+        details.extend(folders::compare(files, source, target, format)?);
     }
     Ok(details)
 }

@@ -74,11 +74,11 @@ impl Meta {
 /// A dump's first increment, and the first copy that it holds.
 pub fn first_copy(dump: &Dump) -> Result<(&Manifest, Copy)> {
     // The newest increment is the first to show that a newer txferry has written here.
-    if let Some(last) = dump.increments().last() {
+    if let Some(last) = dump.last() {
         Meta::of(last)?;
     }
     let missing = || Error::failed("the dump's first copy is missing");
-    let first = dump.increments().first().ok_or_else(missing)?;
+    let first = dump.increment(1)?;
     Ok((first, Meta::of(first)?.copy.ok_or_else(missing)?))
 }
 

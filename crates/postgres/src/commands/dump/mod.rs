@@ -62,7 +62,7 @@ pub fn dump(job: &Job, info: &ConnInfo, request: Request) -> Result<()> {
 /// The setup of a dump's last increment, if it has any.
 pub fn last_setup(place: &str) -> Result<Option<Setup>> {
     let dump = Dump::open(place)?;
-    let meta = dump.increments().last().map(Meta::of).transpose()?;
+    let meta = dump.last().map(Meta::of).transpose()?;
     Ok(meta.map(|meta| meta.setup))
 }
 
@@ -75,7 +75,7 @@ fn attempt(job: &Job, info: &ConnInfo, request: Request) -> Result<()> {
     let marker = FirstDump::of(job, request.place);
     let compactor = request.compact.then(Compactor::default);
     let lock = request.policy_lock;
-    let Some(last) = dump.increments().last() else {
+    let Some(last) = dump.last() else {
         planned.policy_is_locked = lock.applied_to(false);
         let meta = begin(job, info, &mut conn, &increment, &marker, planned)?;
         add_events(job, info, conn, increment, meta, compactor)?;

@@ -9,6 +9,7 @@ mod settings;
 mod upload;
 
 use std::io::{self, ErrorKind};
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use futures_util::{StreamExt, TryStreamExt, stream};
@@ -27,6 +28,7 @@ use txferry_core::{Error, Result};
 use self::error::{call, convert};
 use self::upload::S3Upload;
 use super::{Download, PATIENCE, wait};
+use crate::access::Access;
 use crate::driver::{Driver, Entry, Reader, Upload, join};
 use crate::error::if_present;
 
@@ -42,6 +44,9 @@ pub(crate) struct S3 {
     /// With `region`, this serves the requests for folders' markers.
     http: HttpClient,
     region: String,
+    /// The headers that ask for server-side encryption, which a bucket's policy may demand of
+    /// markers too.
+    encryption: Vec<(&'static str, String)>,
 }
 
 impl S3 {
@@ -80,6 +85,7 @@ impl S3 {
         let region = builder
             .get_config_value(&Key::Region)
             .unwrap_or_else(|| "us-east-1".into());
+        let encryption = settings::encryption_headers(&builder);
         let unusable = |error| Error::failed(format!("cannot use s3://{name}: {error}"));
         let http = ReqwestConnector::default()
             .connect(&options)
@@ -94,6 +100,7 @@ impl S3 {
             bucket,
             http,
             region,
+            encryption,
         })
     }
 
@@ -123,7 +130,7 @@ impl S3 {
             name: String::new(),
             ..top
         }];
-        if top.is_folder {
+        if entries[0].is_folder {
             entries.extend(self.walk(path)?);
         }
         Ok(entries)
@@ -159,6 +166,10 @@ impl S3 {
         url.set_query(None);
         *request.uri_mut() = format!("{url}/").parse().map_err(io::Error::other)?;
         request.headers_mut().insert("content-length", 0.into());
+        for (name, value) in self.encryption.iter().filter(|_| method == "PUT") {
+            let value = value.parse().map_err(io::Error::other)?;
+            request.headers_mut().insert(*name, value);
+        }
         let credential = call(self.bucket.credentials().get_credential())?;
         AwsAuthorizer::new(&credential, "s3", &self.region)
             .try_authorize(&mut request, None)
@@ -170,7 +181,7 @@ impl S3 {
         if size <= MAX_COPY_BYTES {
             return call(self.bucket.copy(&key(from)?, &key(to)?));
         }
-        let mut upload = self.create(to)?;
+        let mut upload = self.create(to, None)?;
         io::copy(&mut self.read(from)?, &mut upload)?;
         upload.finish(None)
     }
@@ -228,7 +239,7 @@ impl Driver for S3 {
         Ok(Download::reader(pieces, size))
     }
 
-    fn create(&self, path: &str) -> io::Result<Box<dyn Upload>> {
+    fn create(&self, path: &str, _: Option<Arc<Access>>) -> io::Result<Box<dyn Upload>> {
         Ok(Box::new(S3Upload::new(self.bucket.clone(), key(path)?)))
     }
 
@@ -340,6 +351,7 @@ fn file_entry(object: &ObjectMeta) -> Entry {
         is_folder: false,
         size: object.size,
         modified: object.last_modified.into(),
+        access: None,
     }
 }
 
@@ -349,5 +361,6 @@ fn folder_entry(path: &Path) -> Entry {
         is_folder: true,
         size: 0,
         modified: SystemTime::UNIX_EPOCH,
+        access: None,
     }
 }

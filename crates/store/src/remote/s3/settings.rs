@@ -9,6 +9,10 @@ use txferry_core::{Error, Result};
 
 use crate::site::site_file;
 
+const ENCRYPTION: &str = "aws_server_side_encryption";
+const KMS_KEY: &str = "aws_sse_kms_key_id";
+const CUSTOMER_KEY: &str = "aws_sse_customer_key_base64";
+
 pub(super) fn from_environment(bucket: &str) -> Result<AmazonS3Builder> {
     let site = site_file("HADOOP_CONF_DIR", "core-site.xml")?;
     let instance_role = match env::var("AWS_EC2_METADATA_DISABLED") {
@@ -22,6 +26,34 @@ pub(super) fn endpoint(builder: &AmazonS3Builder) -> Option<String> {
     builder
         .get_config_value(&Key::S3Endpoint)
         .or_else(|| builder.get_config_value(&Key::Endpoint))
+}
+
+/// The headers of a `PUT` that ask for the encryption of these settings. A marker has no content,
+/// so it needs no customer's key.
+pub(super) fn encryption_headers(builder: &AmazonS3Builder) -> Vec<(&'static str, String)> {
+    let value = |name| builder.get_config_value(&encryption_key(name));
+    let mut headers = Vec::new();
+    if let Some(kind) = value(ENCRYPTION).filter(|kind| kind != "sse-c") {
+        headers.push(("x-amz-server-side-encryption", kind));
+        headers
+            .extend(value(KMS_KEY).map(|id| ("x-amz-server-side-encryption-aws-kms-key-id", id)));
+    }
+    headers
+}
+
+/// `object_store` gives these keys only by their names.
+fn encryption_key(name: &str) -> Key {
+    name.parse().expect("each constant above names a key")
+}
+
+/// The region in the name of one of Amazon's endpoints, such as `s3.eu-west-1.amazonaws.com` or
+/// `bucket.vpce-1a2b.s3.us-west-2.vpce.amazonaws.com`.
+fn region_in(endpoint: &str) -> Option<&str> {
+    let (host, _) = endpoint.split_once(".amazonaws.com")?;
+    let label = host.trim_end_matches(".vpce").rsplit(['.', '/']).next()?;
+    let region = label.trim_start_matches("s3-").trim_start_matches("fips-");
+    let is_region = region.matches('-').count() >= 2 && region.ends_with(char::is_numeric);
+    is_region.then_some(region)
 }
 
 /// Whether the client may ask the machine's metadata service for keys.
@@ -38,7 +70,8 @@ fn complete(
     site: &BTreeMap<String, String>,
     instance_role: InstanceRole,
 ) -> Result<AmazonS3Builder> {
-    let builder = HadoopSettings { site, bucket }.fill_in(builder);
+    let hadoop = HadoopSettings { site, bucket };
+    let builder = hadoop.encrypt(hadoop.fill_in(builder))?;
     // With no other source of keys the client asks for those of the machine's role, which mean
     // something only to Amazon's S3.
     let is_amazon = endpoint(&builder).is_none_or(|endpoint| endpoint.contains(".amazonaws.com"));
@@ -72,9 +105,17 @@ struct HadoopSettings<'a> {
 impl HadoopSettings<'_> {
     /// The bucket's own value, or else the general one.
     fn get(&self, name: &str) -> Option<&str> {
-        let own = format!("fs.s3a.bucket.{}.{name}", self.bucket);
-        let general = format!("fs.s3a.{name}");
-        let value = self.site.get(&own).or(self.site.get(&general))?;
+        self.get_any(&[name])
+    }
+
+    /// As [`HadoopSettings::get`], for a setting that has had several names.
+    fn get_any(&self, names: &[&str]) -> Option<&str> {
+        let own = format!("fs.s3a.bucket.{}.", self.bucket);
+        let under = |prefix: &str| {
+            let mut names = names.iter();
+            names.find_map(|name| self.site.get(&format!("{prefix}{name}")))
+        };
+        let value = under(&own).or(under("fs.s3a."))?;
         (!value.is_empty()).then_some(value)
     }
 
@@ -113,7 +154,40 @@ impl HadoopSettings<'_> {
                 builder = builder.with_config(key, value);
             }
         }
+        if !is_set(&builder, Key::Region)
+            && let Some(region) = endpoint(&builder).as_deref().and_then(region_in)
+        {
+            builder = builder.with_region(region);
+        }
         builder
+    }
+
+    /// Sets the server-side encryption, unless the builder has one.
+    fn encrypt(&self, builder: AmazonS3Builder) -> Result<AmazonS3Builder> {
+        let algorithm = self.get_any(&["encryption.algorithm", "server-side-encryption-algorithm"]);
+        let is_chosen = is_set(&builder, encryption_key(ENCRYPTION));
+        let Some(algorithm) = algorithm.filter(|_| !is_chosen) else {
+            return Ok(builder);
+        };
+        let (kind, key_name) = match algorithm.to_ascii_uppercase().as_str() {
+            "AES256" => ("AES256", None),
+            "SSE-KMS" => ("aws:kms", Some(KMS_KEY)),
+            "DSSE-KMS" => ("aws:kms:dsse", Some(KMS_KEY)),
+            "SSE-C" => ("sse-c", Some(CUSTOMER_KEY)),
+            _ => {
+                return Err(Error::failed(format!(
+                    "core-site.xml has s3://{} encrypted by {algorithm}, which txferry cannot do",
+                    self.bucket
+                ))
+                .with_help("use AES256, SSE-KMS, DSSE-KMS or SSE-C"));
+            }
+        };
+        let builder = builder.with_config(encryption_key(ENCRYPTION), kind);
+        let key = self.get_any(&["encryption.key", "server-side-encryption.key"]);
+        Ok(match key_name.zip(key) {
+            Some((name, key)) => builder.with_config(encryption_key(name), key),
+            None => builder,
+        })
     }
 }
 
@@ -151,6 +225,59 @@ mod tests {
         .unwrap();
         assert_eq!(builder.get_config_value(&Key::AccessKeyId).unwrap(), "mine");
         assert_eq!(builder.get_config_value(&Key::SecretAccessKey), None);
+    }
+
+    #[test]
+    fn the_region_is_read_from_amazons_endpoints_alone() {
+        for (endpoint, region) in [
+            ("https://s3.eu-west-1.amazonaws.com", Some("eu-west-1")),
+            (
+                "https://s3-us-gov-west-1.amazonaws.com",
+                Some("us-gov-west-1"),
+            ),
+            (
+                "https://s3.dualstack.cn-north-1.amazonaws.com.cn",
+                Some("cn-north-1"),
+            ),
+            (
+                "https://bucket.vpce-1a.s3.us-west-2.vpce.amazonaws.com",
+                Some("us-west-2"),
+            ),
+            ("https://s3.amazonaws.com", None),
+            ("https://s3-external-1.amazonaws.com", None),
+            ("http://127.0.0.1:1", None),
+        ] {
+            assert_eq!(region_in(endpoint), region, "{endpoint}");
+        }
+    }
+
+    #[test]
+    fn encryption_is_taken_under_its_old_and_new_names() {
+        let encrypted = |settings: &[(&str, &str)]| {
+            let mut site = properties(SITE).unwrap();
+            for (name, value) in settings {
+                site.insert(format!("fs.s3a.{name}"), (*value).to_owned());
+            }
+            let builder = complete(
+                AmazonS3Builder::new(),
+                "sales",
+                &site,
+                InstanceRole::Disabled,
+            )?;
+            Ok::<_, Error>(Vec::from_iter(
+                encryption_headers(&builder).into_iter().map(|it| it.1),
+            ))
+        };
+        let general = ("encryption.algorithm", "AES256");
+        assert_eq!(encrypted(&[general]).unwrap(), ["AES256"]);
+        let own = ("bucket.sales.server-side-encryption-algorithm", "SSE-KMS");
+        let key = ("encryption.key", "alias/lake");
+        assert_eq!(
+            encrypted(&[general, own, key]).unwrap(),
+            ["aws:kms", "alias/lake"]
+        );
+        let error = encrypted(&[("encryption.algorithm", "CSE-KMS")]).unwrap_err();
+        assert!(error.to_string().contains("CSE-KMS"), "{error}");
     }
 
     #[test]

@@ -1,11 +1,16 @@
 //! A folder on this machine. A file is written under a temporary name, synced, renamed, and its
 //! folder synced.
 
+mod access;
+
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::SystemTime;
 
+use crate::access::{Access, AclEntry, PRIVATE};
 use crate::driver::{Driver, Entry, Reader, Upload, temporary_name};
 use crate::error::if_present;
 
@@ -55,12 +60,12 @@ impl Driver for Folder {
         Ok(Box::new(File::open(self.at(path))?))
     }
 
-    fn create(&self, path: &str) -> io::Result<Box<dyn Upload>> {
-        Ok(Box::new(Draft::new(self.at(path))?))
+    fn create(&self, path: &str, access: Option<Arc<Access>>) -> io::Result<Box<dyn Upload>> {
+        Ok(Box::new(Draft::new(self.at(path), access)?))
     }
 
     fn put_new(&self, path: &str, content: &[u8]) -> io::Result<bool> {
-        let mut draft = Draft::new(self.at(path))?;
+        let mut draft = Draft::new(self.at(path), None)?;
         draft.file.write_all(content)?;
         draft.file.sync_data()?;
         // Unlike a rename, a link fails if the name is taken.
@@ -101,6 +106,21 @@ impl Driver for Folder {
     fn make_folder(&self, path: &str) -> io::Result<()> {
         make_folders(&self.at(path))
     }
+
+    fn set_modified(&self, path: &str, time: SystemTime) -> io::Result<()> {
+        File::open(self.at(path))?.set_modified(time)
+    }
+
+    fn acls(&self, paths: &[String]) -> io::Result<Vec<Vec<AclEntry>>> {
+        Ok(paths
+            .iter()
+            .map(|path| access::read_acl(&self.at(path)))
+            .collect())
+    }
+
+    fn set_access(&self, path: &str, access: &Access) -> io::Result<()> {
+        access::write(&self.at(path), access)
+    }
 }
 
 /// A file under a temporary name, beside the path that it is to have.
@@ -108,16 +128,22 @@ struct Draft {
     file: File,
     temporary: PathBuf,
     path: PathBuf,
+    access: Option<Arc<Access>>,
 }
 
 impl Draft {
-    fn new(path: PathBuf) -> io::Result<Self> {
+    fn new(path: PathBuf, access: Option<Arc<Access>>) -> io::Result<Self> {
         make_folders(parent(&path))?;
         let temporary = path.with_file_name(temporary_name());
+        let mut options = File::options();
+        if access.is_some() {
+            options.mode(PRIVATE.into());
+        }
         Ok(Self {
-            file: File::create_new(&temporary)?,
+            file: options.write(true).create_new(true).open(&temporary)?,
             temporary,
             path,
+            access,
         })
     }
 }
@@ -136,6 +162,9 @@ impl Upload for Draft {
     fn finish(self: Box<Self>, modified: Option<SystemTime>) -> io::Result<()> {
         if let Some(time) = modified {
             self.file.set_modified(time)?;
+        }
+        if let Some(access) = &self.access {
+            access::write(&self.temporary, access)?;
         }
         self.file.sync_all()?;
         fs::rename(&self.temporary, &self.path)?;
@@ -159,6 +188,7 @@ fn entry(path: &Path, name: String) -> io::Result<Option<Entry>> {
         is_folder: metadata.is_dir(),
         size,
         modified: metadata.modified()?,
+        access: Some(access::read(&metadata).into()),
     }))
 }
 

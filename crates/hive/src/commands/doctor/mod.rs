@@ -1,6 +1,8 @@
 //! `doctor`: what would stop a replication, and what it cannot carry. It changes nothing at either
 //! end.
 
+mod left_behind;
+
 use std::collections::BTreeSet;
 
 use txferry_core::{Error, Result};
@@ -8,16 +10,19 @@ use txferry_job::{Finding, Findings, Job, Severity};
 
 use crate::Hive;
 use crate::apply::{Checkpoint, Target};
-use crate::capture::notifications;
-use crate::files::{Files, location};
+use crate::capture::{ObjectReader, notifications};
+use crate::files::Files;
 use crate::metastore::{BATCH, LISTENER_REMEDY, Metastore};
-use crate::model::{self, EXTERNAL, MATERIALIZED_VIEW, TABLE, TableName, TableSelection, database};
+use crate::model::{
+    self, EXTERNAL, MATERIALIZED_VIEW, TableName, TableSelection, TxnSnapshot, database,
+};
 
 pub fn doctor(hive: &Hive, job: &Job, from: &str, to: &str) -> Result<Vec<Finding>> {
     const SEE_LOG: &str = "the metastore's log says why";
     const ALLOW_LOG: &str = "make this user a Hadoop proxy user, \
         or set hive.metastore.event.db.notification.api.auth to false";
     let files = Files::new(job, &hive.copy);
+    files.skip_acls();
     let mut source = Metastore::new("source", from, &job.stop)?;
     let mut target = Target::new(job, &files, to)?;
     let mut findings = Findings::default();
@@ -38,11 +43,24 @@ pub fn doctor(hive: &Hive, job: &Job, from: &str, to: &str) -> Result<Vec<Findin
         return Ok(findings.0);
     };
     if has_source {
-        for db in selection.databases() {
+        let databases = findings.attempt(SEE_LOG, |_| source.selected_databases(&selection))?;
+        if databases.as_ref().is_some_and(Vec::is_empty) {
+            let problem = format!(
+                "no database of the source matches {} yet",
+                selection.scope.label()
+            );
+            findings.add(Severity::Warning, problem, "check --policy");
+        }
+        for db in databases.iter().flatten() {
             findings.attempt(SEE_LOG, |findings| {
                 check_database(findings, &mut source, &files, &selection, db)
             })?;
         }
+    }
+    if has_source && has_target {
+        findings.attempt(SEE_LOG, |findings| {
+            left_behind::between(findings, &mut source, &mut target.metastore, &selection)
+        })?;
     }
     if has_target {
         findings.attempt(SEE_LOG, |findings| {
@@ -109,10 +127,11 @@ fn check_database(
     names.retain(|name| selection.contains(name));
     check_table_policies(findings, selection, db, &names);
 
-    let mut checked_file_systems = BTreeSet::from([location::root(db_folder)]);
     let mut external = 0;
+    let mut reader = ObjectReader::new(source, files, TxnSnapshot::default());
     for names in names.chunks(BATCH) {
-        for (name, table) in source.tables(names)? {
+        for (name, table) in reader.metastore().tables(names)? {
+            left_behind::of_table(findings, &mut reader, files, &name, &table)?;
             if model::is_type(&table, EXTERNAL) {
                 external += 1;
             }
@@ -130,13 +149,6 @@ fn check_database(
                     ),
                     "rebuild it and enable rewriting once the target takes over",
                 );
-            } else if let Some(folder) = TABLE.location(&table) {
-                let is_first_there = checked_file_systems.insert(location::root(folder));
-                if is_first_there {
-                    findings.attempt("--exclude the tables that are kept there", |_| {
-                        files.exists(folder).map_err(|error| error.context(&name))
-                    })?;
-                }
             }
         }
     }
@@ -147,7 +159,7 @@ fn check_database(
                 "{db} has external tables ({external}), \
                  whose files are copied into the database's folder on the target"
             ),
-            "make room for them there, or --exclude them",
+            "make room for them there, place them with --map-location, or --exclude them",
         );
     }
     Ok(())
@@ -184,6 +196,9 @@ fn check_folder(findings: &mut Findings, files: &Files, end: &str, folder: &str)
             REMEDY,
         );
     }
+    if exists == Some(true) && end == "target" {
+        left_behind::of_target_folder(findings, files, folder)?;
+    }
     Ok(())
 }
 
@@ -193,10 +208,18 @@ fn check_target(
     files: &Files,
     selection: &TableSelection,
 ) -> Result<()> {
-    if let Some(db) = target.metastore.database("default")?
-        && let Some(folder) = db.text(database::LOCATION)
-    {
-        check_folder(findings, files, "target", folder)?;
+    let selected = target.metastore.selected_databases(selection)?;
+    let mut databases = BTreeSet::from_iter(selected.iter().map(|db| selection.db_on_target(db)));
+    databases.insert("default");
+    for name in databases {
+        if let Some(db) = target.metastore.database(name)?
+            && let Some(folder) = db.text(database::LOCATION)
+        {
+            // Hive 4 makes the folder of `default` only when it needs it.
+            let is_unmade = name == "default" && !files.exists(folder).unwrap_or(true);
+            let parent = folder.rsplit_once('/').filter(|_| is_unmade);
+            check_folder(findings, files, "target", parent.map_or(folder, |it| it.0))?;
+        }
     }
     // This fails on a metastore that is not set up for transactions.
     target.metastore.txn_snapshot()?;
@@ -207,7 +230,7 @@ fn check_target(
         findings.add(
             Severity::Error,
             format!("the target already has the table {name}"),
-            "drop or --exclude it, or copy into another database with --target-db",
+            "run with --reconcile, drop or --exclude it, or copy into another database with --target-db",
         );
     }
     let db = target.checkpoint_database();

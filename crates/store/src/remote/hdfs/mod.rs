@@ -3,7 +3,11 @@
 //!
 //! A file is written under a temporary name, synced on its DataNodes, and renamed.
 
+mod access;
+
 use std::io::{self, ErrorKind, Write};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
@@ -14,6 +18,7 @@ use hdfs_native::{Client, ClientBuilder, HdfsError, WriteOptions};
 use txferry_core::{Error, Result};
 
 use super::{Download, PATIENCE, runtime, wait};
+use crate::access::{Access, AclEntry, PRIVATE};
 use crate::driver::{Driver, Entry, Reader, Upload, join, temporary_name};
 use crate::error::{failure, if_present};
 
@@ -29,7 +34,11 @@ const FAILOVER: [(&str, &str); 2] = [
 
 /// The driver for one NameNode or name service.
 #[derive(Clone)]
-pub(super) struct Hdfs(Client);
+pub(super) struct Hdfs {
+    client: Client,
+    /// The NameNode has said that ACLs are turned off.
+    lacks_acls: Arc<AtomicBool>,
+}
 
 impl Hdfs {
     pub(super) fn new(url: &str) -> Result<Self> {
@@ -39,7 +48,11 @@ impl Hdfs {
             .with_config(FAILOVER)
             .with_io_runtime(runtime.handle().clone())
             .build();
-        client.map(Self).map_err(|error| {
+        let driver = |client| Self {
+            client,
+            lacks_acls: Arc::default(),
+        };
+        client.map(driver).map_err(|error| {
             Error::failed(format!("cannot use {url}: {error}")).with_help(
                 "give the NameNode's host and port, or set HADOOP_CONF_DIR to where hdfs-site.xml \
                  names it",
@@ -47,27 +60,41 @@ impl Hdfs {
         })
     }
 
-    fn draft(&self, path: &str) -> io::Result<Draft> {
+    fn draft(&self, path: &str, access: Option<Arc<Access>>) -> io::Result<Draft> {
         let temporary = format!("/{}", join(parent(path), &temporary_name()));
-        let file = call(self.0.create(&temporary, WriteOptions::default()))?;
+        let mut options = WriteOptions::default();
+        if access.is_some() {
+            // The folders on the way must not be made with the file's private mode.
+            self.make_folder(parent(path))?;
+            options.permission = PRIVATE.into();
+        }
+        let file = call(self.client.create(&temporary, options))?;
         Ok(Draft {
             hdfs: self.clone(),
             file,
             temporary: Some(temporary),
             path: format!("/{path}"),
+            access,
         })
+    }
+
+    /// `path` is absolute.
+    fn write_time(&self, path: &str, time: SystemTime) -> io::Result<()> {
+        let since_epoch = time.duration_since(SystemTime::UNIX_EPOCH);
+        let millis = since_epoch.unwrap_or_default().as_millis() as u64;
+        call(self.client.set_times(path, millis, ACCESS_TIME_UNCHANGED))
     }
 }
 
 impl Driver for Hdfs {
     fn stat(&self, path: &str) -> io::Result<Option<Entry>> {
-        let status = if_present(call(self.0.get_file_info(&format!("/{path}"))))?;
+        let status = if_present(call(self.client.get_file_info(&format!("/{path}"))))?;
         Ok(status.map(entry))
     }
 
     fn list(&self, path: &str) -> io::Result<Vec<Entry>> {
         let path = format!("/{path}");
-        let listed = if_present(call(self.0.list_status(&path, false)))?.unwrap_or_default();
+        let listed = if_present(call(self.client.list_status(&path, false)))?.unwrap_or_default();
         // HDFS lists a file as itself.
         if listed.iter().any(|status| status.path == path) {
             return Err(ErrorKind::NotADirectory.into());
@@ -76,7 +103,7 @@ impl Driver for Hdfs {
     }
 
     fn read(&self, path: &str) -> io::Result<Reader> {
-        let file = call(self.0.read(&format!("/{path}")))?;
+        let file = call(self.client.read(&format!("/{path}")))?;
         let size = file.file_length();
         Ok(Download::reader(
             file.read_range_stream(0, size).map_err(convert).boxed(),
@@ -84,12 +111,12 @@ impl Driver for Hdfs {
         ))
     }
 
-    fn create(&self, path: &str) -> io::Result<Box<dyn Upload>> {
-        Ok(Box::new(self.draft(path)?))
+    fn create(&self, path: &str, access: Option<Arc<Access>>) -> io::Result<Box<dyn Upload>> {
+        Ok(Box::new(self.draft(path, access)?))
     }
 
     fn put_new(&self, path: &str, content: &[u8]) -> io::Result<bool> {
-        let mut draft = self.draft(path)?;
+        let mut draft = self.draft(path, None)?;
         draft.write_all(content)?;
         match draft.publish(IfTaken::Fail, None) {
             Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(false),
@@ -99,16 +126,37 @@ impl Driver for Hdfs {
 
     fn rename(&self, from: &str, to: &str) -> io::Result<()> {
         self.make_folder(parent(to))?;
-        call(self.0.rename(&format!("/{from}"), &format!("/{to}"), true))
+        call(
+            self.client
+                .rename(&format!("/{from}"), &format!("/{to}"), true),
+        )
     }
 
     fn delete(&self, path: &str) -> io::Result<()> {
-        call(self.0.delete(&format!("/{path}"), true))?;
+        call(self.client.delete(&format!("/{path}"), true))?;
         Ok(())
     }
 
     fn make_folder(&self, path: &str) -> io::Result<()> {
-        call(self.0.mkdirs(&format!("/{path}"), FOLDER_MODE, true))
+        call(self.client.mkdirs(&format!("/{path}"), FOLDER_MODE, true))
+    }
+
+    fn set_modified(&self, path: &str, time: SystemTime) -> io::Result<()> {
+        self.write_time(&format!("/{path}"), time)
+    }
+
+    fn set_access(&self, path: &str, access: &Access) -> io::Result<()> {
+        self.write_access(&format!("/{path}"), access)
+    }
+
+    fn acls(&self, paths: &[String]) -> io::Result<Vec<Vec<AclEntry>>> {
+        self.read_acls(paths)
+    }
+
+    fn try_writing(&self, folder: &str) -> io::Result<()> {
+        let mut draft = self.draft(&join(folder, "never-published"), None)?;
+        draft.write_all(b"?")?;
+        call(draft.file.hsync())
     }
 }
 
@@ -126,6 +174,7 @@ struct Draft {
     /// `None` once the file has its real name.
     temporary: Option<String>,
     path: String,
+    access: Option<Arc<Access>>,
 }
 
 impl Draft {
@@ -136,12 +185,12 @@ impl Draft {
         let Some(temporary) = &self.temporary else {
             return Ok(());
         };
-        let client = &self.hdfs.0;
-        if let Some(modified) = modified
-            && let Ok(since_epoch) = modified.duration_since(SystemTime::UNIX_EPOCH)
-        {
-            let millis = since_epoch.as_millis() as u64;
-            call(client.set_times(temporary, millis, ACCESS_TIME_UNCHANGED))?;
+        let client = &self.hdfs.client;
+        if let Some(modified) = modified {
+            self.hdfs.write_time(temporary, modified)?;
+        }
+        if let Some(access) = &self.access {
+            self.hdfs.write_access(temporary, access)?;
         }
         call(client.rename(temporary, &self.path, if_taken == IfTaken::Replace))?;
         self.temporary = None;
@@ -169,7 +218,7 @@ impl Upload for Draft {
 impl Drop for Draft {
     fn drop(&mut self) {
         if let Some(temporary) = &self.temporary {
-            let _ = call(self.hdfs.0.delete(temporary, false));
+            let _ = call(self.hdfs.client.delete(temporary, false));
         }
     }
 }
@@ -185,6 +234,7 @@ fn entry(status: FileStatus) -> Entry {
         is_folder: status.isdir,
         size: status.length as u64,
         modified: SystemTime::UNIX_EPOCH + Duration::from_millis(status.modification_time),
+        access: Some(access::access_of(&status).into()),
     }
 }
 
@@ -210,6 +260,15 @@ fn convert(error: HdfsError) -> io::Error {
         HdfsError::RPCError(class, _) if class.ends_with("QuotaExceededException") => {
             ErrorKind::QuotaExceeded
         }
+        HdfsError::RPCError(class, _) if class.ends_with("AccessControlException") => {
+            ErrorKind::PermissionDenied
+        }
+        HdfsError::RPCError(_, text) if text.contains("dfs.namenode.acls.enabled") => {
+            ErrorKind::Unsupported
+        }
+        HdfsError::RPCError(class, _) if class.ends_with(".AclException") => {
+            ErrorKind::PermissionDenied
+        }
         HdfsError::RPCError(class, _) if TRANSIENT.iter().any(|name| class.ends_with(name)) => {
             ErrorKind::ConnectionAborted
         }
@@ -217,6 +276,9 @@ fn convert(error: HdfsError) -> io::Error {
     };
     // What follows the first line is a Java stack trace.
     let message = match &error {
+        HdfsError::UnsupportedFeature(text) if text.contains("encryption zone") => {
+            "it is in an encryption zone, which txferry can neither read nor write".to_owned()
+        }
         HdfsError::IOError(cause) => format!("cannot reach HDFS: {cause}"),
         error => error
             .to_string()
