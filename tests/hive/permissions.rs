@@ -128,10 +128,12 @@ fn doctor_names_an_erasure_coded_folder_and_an_encryption_zone() {
 fn grants_and_statistics_are_carried_and_the_targets_own_grants_stay() {
     let _turn = take_turn();
     let source = Database::create(&FIRST, "");
+    // Only an admin may create a role by HiveQL, and the kit has none.
+    let role = "!metastore INSERT INTO ROLES (ROLE_ID, CREATE_TIME, ROLE_NAME) VALUES (9000, 0, 'readers')";
+    FIRST.sql(role);
     source.sql(
         "CREATE TABLE t (id INT, born DATE) STORED AS ORC; INSERT INTO t VALUES (1, NULL), (7, NULL);
          CREATE TABLE p (id INT) PARTITIONED BY (k INT) ${acid}; INSERT INTO p PARTITION (k = 1) VALUES (3);
-         !metastore INSERT INTO ROLES VALUES (9000, 0, 'root', 'readers');
          GRANT SELECT ON TABLE t TO ROLE readers; GRANT SELECT ON TABLE p TO USER ann",
     );
     let trials = [&*SECOND, &*HIVE4].map(|to| Trial::of(&source, to, "*"));
@@ -139,6 +141,8 @@ fn grants_and_statistics_are_carried_and_the_targets_own_grants_stay() {
         .ferry
         .succeeds("doctor", &["--policy", &trials[1].policy]);
     doctor.names("before 1582").names("readers has grants");
+    SECOND.sql(role);
+    HIVE4.sql(role);
     let carry = || {
         trials[0].dump_and_load();
         trials[1].ferry.catch_up();

@@ -6,7 +6,7 @@ use std::process::{Command, Stdio};
 
 use crate::trial::{Database, Trial, take_turn};
 
-/// Runs Spark SQL with the extensions for a format, and returns the rows of all its queries.
+/// Runs Spark SQL with the extensions for a format, and returns the rows of several columns.
 #[track_caller]
 fn spark(db: &Database, format: &str, script: &str) -> Vec<String> {
     let mut child = Command::new(concat!(
@@ -32,6 +32,7 @@ fn spark(db: &Database, format: &str, script: &str) -> Vec<String> {
     stdout
         .lines()
         .filter_map(|line| line.strip_prefix("row "))
+        .filter(|row| row.contains(' '))
         .map(str::to_owned)
         .collect()
 }
@@ -114,8 +115,9 @@ fn spark_reads_its_own_and_deltas_tables_on_the_replica() {
 #[test]
 #[ignore = "long"]
 fn spark_reads_hudis_tables_on_the_replica() {
+    // Hudi 0.15 cannot keep its metadata table with the Hadoop that Spark 3.5 brings.
     let setup = "CREATE TABLE merged (id INT, k STRING) USING hudi PARTITIONED BY (k) LOCATION '${dir}/merged'
-        TBLPROPERTIES (type = 'mor', primaryKey = 'id', preCombineField = 'id'); INSERT INTO merged VALUES (1, 'a'), (3, 'a')";
+        TBLPROPERTIES (type = 'mor', primaryKey = 'id', preCombineField = 'id', 'hoodie.metadata.enable' = 'false'); INSERT INTO merged VALUES (1, 'a'), (3, 'a')";
     let work = "INSERT INTO merged VALUES (2, 'b'); DELETE FROM merged WHERE id = 3";
     replicate("hudi", setup, work, &["merged"]);
 }

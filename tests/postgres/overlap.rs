@@ -401,3 +401,26 @@ fn an_old_snapshot_may_alter_a_column_that_has_been_altered_since() {
     );
     trial.carry();
 }
+
+#[test]
+fn a_partition_that_is_detached_unseen_gets_no_later_column_of_its_parent() {
+    let trial = Trial::started("create table first (n int)");
+    // Each version of a catalog's row then finds room on the page of the one before.
+    trial
+        .source
+        .sql("vacuum full pg_class; vacuum full pg_attribute; vacuum full pg_constraint");
+    trial.source.sql(
+        "create table p (n int primary key, m int) partition by list (n); create table t partition of p default;
+         insert into p values (1, 1)",
+    );
+    let mut old = trial.source.session();
+    old.sql("begin isolation level repeatable read; select pg_current_xact_id(); savepoint s");
+    trial
+        .source
+        .sql("alter table p add check (n > 0) not valid");
+    old.sql("alter table p detach partition t; commit");
+    trial
+        .source
+        .sql("alter table p add c serial; alter table p rename m to k");
+    trial.carry();
+}

@@ -91,6 +91,12 @@ impl Record {
                 if parents_unseen {
                     relation.parents.clone_from(&old.parents);
                 }
+                // An old snapshot can hide a detach in the table's own row, and show it in the
+                // columns.
+                let inherits = |table: &Relation| table.live().any(|column| column.inherited > 0);
+                if new.parents.is_empty() && inherits(old) && !inherits(relation) {
+                    (relation.parents, relation.bound) = (Vec::new(), None);
+                }
                 if std::mem::take(&mut relation.key_unseen) {
                     (relation.key, relation.identity) = (old.key.clone(), old.identity);
                     relation.full_for_nothing = old.full_for_nothing;
