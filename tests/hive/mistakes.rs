@@ -36,6 +36,20 @@ fn expired_events_stop_the_run_until_a_bootstrap_is_asked_for() {
 }
 
 #[test]
+#[ignore = "long"]
+fn a_database_that_is_dropped_on_the_target_is_copied_again_with_its_functions() {
+    let _turn = take_turn();
+    let class = "org.apache.hadoop.hive.ql.udf.generic.GenericUDFUpper";
+    let trial = Trial::new(&format!(
+        "CREATE TABLE t AS SELECT 1 AS id; CREATE FUNCTION ${{db}}.f AS '{class}'"
+    ))
+    .started();
+    SECOND.sql(&format!("DROP DATABASE {} CASCADE", trial.target.name));
+    trial.ferry.catch_up();
+    trial.assert_settled();
+}
+
+#[test]
 fn a_reply_of_absurd_size_or_depth_is_a_clear_error() {
     let deep = [12, 0, 0].repeat(10_000);
     for (body, cause) in [

@@ -134,7 +134,9 @@ fn a_former_primary_keeps_its_folders_and_follows_although_it_is_ahead() {
         "{LEDGER}; CREATE EXTERNAL TABLE spread (id INT) PARTITIONED BY (k INT) LOCATION '${{dir}}/spread';
          ALTER TABLE spread ADD PARTITION (k = 1) LOCATION '${{dir}}/far';
          INSERT INTO spread PARTITION (k = 1) VALUES (1); INSERT INTO spread PARTITION (k = 2) VALUES (2);
-         ALTER TABLE spread PARTITION (k = 2) RENAME TO PARTITION (k = 3)"
+         ALTER TABLE spread PARTITION (k = 2) RENAME TO PARTITION (k = 3);
+         CREATE EXTERNAL TABLE twin_a (id INT) LOCATION '${{dir}}/twins'; INSERT INTO twin_a VALUES (1);
+         CREATE EXTERNAL TABLE twin_b (id INT) LOCATION '${{dir}}/twins'"
     ))
     .started();
     let (primary, standby) = (&forward.source, &forward.target);
@@ -142,7 +144,7 @@ fn a_former_primary_keeps_its_folders_and_follows_although_it_is_ahead() {
     let kept = files_in(&outside);
     primary.sql("INSERT INTO ledger VALUES (-1); INSERT INTO ledger VALUES (-2); INSERT INTO ledger VALUES (-3)");
     forward.ferry.succeeds("drop", &["--yes"]);
-    standby.sql("INSERT INTO ledger VALUES (1)");
+    standby.sql("INSERT INTO ledger VALUES (1); INSERT INTO twin_b VALUES (2)");
     let back = Trial::of(standby, primary.warehouse, "*");
     back.ferry.succeeds("run", &["--reconcile"]);
     back.assert_settled();

@@ -13,6 +13,17 @@ impl Applier<'_> {
     pub(super) fn define_databases(&mut self) -> Result<()> {
         for image in &self.image.databases {
             if let Some(definition) = &image.definition {
+                let name = self.selection.db_on_target(&image.name);
+                // Someone has dropped it on the target, and only a bootstrap brings all of it back.
+                if image.functions.is_none()
+                    && self.selection.has_all_of(&image.name)
+                    && matches!(self.origin, FileOrigin::Source)
+                    && self.database(name)?.is_none()
+                {
+                    self.checkpoint.cursor.restart_bootstrap();
+                    self.next.restart_bootstrap();
+                    self.store.save(self.metastore, &self.checkpoint)?;
+                }
                 self.define_database(&image.name, definition)?;
             }
             if let Some(access) = image

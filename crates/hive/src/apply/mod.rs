@@ -37,6 +37,7 @@ pub use self::checkpoint::Checkpoint;
 use self::checkpoint::CheckpointStore;
 pub use self::leftovers::Leftover;
 use self::partitions::Compactions;
+use self::placement::FoldersInUse;
 pub use self::requests::{Request, RequestKind};
 use self::tables::DefinedTable;
 pub use self::txn_map::TxnMap;
@@ -57,6 +58,7 @@ struct Applier<'a> {
     image: &'a Image,
     selection: &'a TableSelection,
     skipped: &'a Skipped,
+    folders_in_use: &'a mut Option<FoldersInUse>,
     /// The checkpoint from before the image.
     checkpoint: Checkpoint,
     /// The cursor after the image, with the tables that the target could not take added as pending.

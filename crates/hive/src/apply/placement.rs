@@ -7,8 +7,12 @@ use super::stamp::{Stamp, has_given_folder};
 use super::tables::DefinedTable;
 use crate::files::location;
 use crate::image::SyncLevel;
-use crate::model::{self, EXTERNAL, TABLE, table};
+use crate::metastore::BATCH;
+use crate::model::{self, EXTERNAL, TABLE, TableName, table};
 use crate::thrift::Struct;
+
+/// Folders of the target, each with its table. That of a database has none.
+pub type FoldersInUse = Vec<(Option<TableName>, String)>;
 
 impl Applier<'_> {
     /// Where `--map-location` puts one of a table's folders.
@@ -67,7 +71,7 @@ impl Applier<'_> {
 
     /// The folder of someone else's table, if txferry can keep the table's files there.
     fn folder_to_take_over(
-        &self,
+        &mut self,
         table: &DefinedTable<'_>,
         found: &Struct,
     ) -> Result<Option<String>> {
@@ -83,7 +87,39 @@ impl Applier<'_> {
         // The folder of a symlink table is often in that of another table.
         let is_usable =
             apart.is_ok() && !TABLE.has_links(&found) && !self.files.is_single_file(folder)?;
-        Ok(is_usable.then(|| folder.to_owned()))
+        Ok((is_usable && !self.is_shared(&table.name, folder)?).then(|| folder.to_owned()))
+    }
+
+    /// Whether a sync of a table's folder would also change the files of another in the replicated
+    /// databases. They are looked up once for each command.
+    fn is_shared(&mut self, name: &TableName, folder: &str) -> Result<bool> {
+        if self.folders_in_use.is_none() {
+            *self.folders_in_use = Some(self.read_folders_in_use()?);
+        }
+        let mut all = self.folders_in_use.iter().flatten();
+        Ok(all.any(|(user, other)| match user {
+            Some(user) => user != name && location::overlap(folder, other),
+            None => location::within(other, folder).is_some(),
+        }))
+    }
+
+    fn read_folders_in_use(&mut self) -> Result<FoldersInUse> {
+        let mut folders = Vec::new();
+        for db in self.metastore.selected_databases(self.selection)? {
+            let db = self.selection.db_on_target(&db);
+            folders.extend(
+                self.database(db)?
+                    .map(|it| (None, model::folder_of_database(&it).to_owned())),
+            );
+            for names in self.metastore.table_names(db)?.chunks(BATCH) {
+                for (name, mut table) in self.metastore.tables(names)? {
+                    model::reveal_spark_folder(&mut table);
+                    let folder = TABLE.location(&table).filter(|_| !TABLE.has_links(&table));
+                    folders.extend(folder.map(|folder| (Some(name), folder.to_owned())));
+                }
+            }
+        }
+        Ok(folders)
     }
 
     /// Gives a new table the mapped folder, or else the one that Hive would choose, if that is free.

@@ -6,6 +6,7 @@ use txferry_core::{Error, Result};
 use txferry_job::{Job, MapEntry};
 
 use super::checkpoint::{Checkpoint, CheckpointStore};
+use super::placement::FoldersInUse;
 use super::stamp::{Stamp, has_given_folder, mark_folder};
 use super::txn_map::TxnMap;
 use super::{Applier, Leftover, RequestKind, ownership};
@@ -19,6 +20,8 @@ pub struct Target<'a> {
     pub metastore: Metastore,
     /// As of the last reading of the requests.
     pub skipped: Skipped,
+    /// They are read when a table is first taken over.
+    folders_in_use: Option<FoldersInUse>,
     store: CheckpointStore,
     job: &'a Job,
     files: &'a Files,
@@ -30,6 +33,7 @@ impl<'a> Target<'a> {
         Ok(Self {
             metastore: Metastore::new("target", url, &job.stop)?,
             skipped: Skipped::default(),
+            folders_in_use: None,
             store: CheckpointStore::new(&job.name),
             job,
             files,
@@ -208,6 +212,7 @@ impl<'a> Target<'a> {
             image,
             selection: &before.selection,
             skipped: &self.skipped,
+            folders_in_use: &mut self.folders_in_use,
             checkpoint: before.clone(),
             next: image.next.clone(),
             databases: BTreeMap::new(),

@@ -166,10 +166,15 @@ impl Source<'_> {
         let step = Step::next(self, cursor, options)?;
         let requests = requests::plan(self, history, &removals, cursor, step.as_ref(), options);
         let mut database_extents = history.databases.clone();
-        let takes_all = cursor.needs_bootstrap || options.scan == Scan::All;
-        if let Some(step) = step.as_ref().filter(|step| step.is_first && takes_all) {
-            for db in &step.databases {
+        for db in step
+            .iter()
+            .filter(|it| it.is_first)
+            .flat_map(|it| &it.databases)
+        {
+            if cursor.needs_bootstrap {
                 database_extents.insert(db.clone(), DatabaseExtent::WithFunctions);
+            } else if options.scan == Scan::All {
+                database_extents.entry(db.clone()).or_default();
             }
         }
 

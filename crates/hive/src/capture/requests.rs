@@ -86,6 +86,10 @@ pub fn plan(
 ) -> Vec<ReadRequest> {
     let mut extents = history.extents(removals);
     let mut writes = known_writes(history, &mut extents, source.job.nullify);
+    // A target that has lost a write needs all of its table, and cannot ask a dump for that.
+    for write in writes.values_mut().flatten().filter(|_| !options.in_steps) {
+        write.partitions = None;
+    }
     add_unfinished(history, &mut extents, cursor, options);
     let mut urgencies = BTreeMap::new();
     if let Some(step) = step {

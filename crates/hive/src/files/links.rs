@@ -62,8 +62,10 @@ impl Files {
                 {
                     let url = location::resolve(line, &folder.location);
                     check(&url)?;
-                    pieces.push(format!("/{}\n", name_in(folder, &url)));
-                    self.add_linked(folder, &url, &mut all)?;
+                    for url in self.matches_of(&url)? {
+                        pieces.push(format!("/{}\n", name_in(folder, &url)));
+                        self.add_linked(folder, &url, &mut all)?;
+                    }
                 }
                 file.content = Some(Content::Text(pieces).into());
             }
@@ -73,8 +75,35 @@ impl Files {
         Ok(())
     }
 
-    /// Adds the file, the folder or the matching files that a link leads to, with the folders above
-    /// them.
+    /// The URLs that a link stands for. Hive 4 follows no pattern, so the target gets none.
+    fn matches_of(&self, url: &str) -> Result<Vec<String>> {
+        let (parent, last) = url.rsplit_once('/').unwrap_or_default();
+        if parent.contains(['*', '?']) || url.contains(['[', '{']) {
+            return Err(Error::failed(format!(
+                "its link {url} is a pattern that txferry cannot follow"
+            ))
+            .with_help("use * and ? alone, and only in a link's last name"));
+        }
+        if !last.contains(['*', '?']) {
+            return Ok(vec![url.to_owned()]);
+        }
+        let pattern = WildMatch::new(last);
+        let names = self
+            .open(parent)?
+            .list("")?
+            .into_iter()
+            .map(|entry| entry.name);
+        let matching = names.filter(|name| pattern.matches(name) && !name.starts_with(['_', '.']));
+        let urls = Vec::from_iter(matching.map(|name| location::join(parent, &name)));
+        // One that matches nothing is then found missing.
+        Ok(if urls.is_empty() {
+            vec![url.to_owned()]
+        } else {
+            urls
+        })
+    }
+
+    /// Adds the file or the folder that a link leads to, with the folders above it.
     fn add_linked(
         &self,
         folder: &Folder,
@@ -84,23 +113,7 @@ impl Files {
         if location::within(url, &folder.location).is_some() {
             return Ok(());
         }
-        let (parent, last) = url.rsplit_once('/').unwrap_or_default();
-        if parent.contains(['*', '?']) || url.contains(['[', '{']) {
-            return Err(Error::failed(format!(
-                "its link {url} is a pattern that txferry cannot follow"
-            ))
-            .with_help("use * and ? alone, and only in a link's last name"));
-        }
-        let mut linked;
-        if last.contains(['*', '?']) {
-            let pattern = WildMatch::new(last);
-            linked = self.list_folder(parent)?;
-            linked
-                .files
-                .retain(|file| pattern.matches(file.name.split('/').next().unwrap_or("")));
-        } else {
-            linked = self.list_folder(url)?;
-        }
+        let linked = self.list_folder(url)?;
         if linked.is_missing {
             return Err(
                 Error::failed(format!("its link leads to {url}, which is missing"))

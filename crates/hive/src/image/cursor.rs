@@ -116,6 +116,12 @@ impl Cursor {
         self.needs_bootstrap = true;
     }
 
+    /// Has every table read again, from the first.
+    pub fn restart_bootstrap(&mut self) {
+        (self.sweep.after, self.sweep.copied) = (None, None);
+        self.needs_bootstrap = true;
+    }
+
     /// Whether the bootstrap has yet to come to a table.
     pub fn awaits_bootstrap(&self, name: &TableName) -> bool {
         let Sweep {
