@@ -37,7 +37,7 @@ fn expired_events_stop_the_run_until_a_bootstrap_is_asked_for() {
 
 #[test]
 #[ignore = "long"]
-fn a_database_that_is_dropped_on_the_target_is_copied_again_with_its_functions() {
+fn a_database_or_a_checkpoint_that_is_dropped_on_the_target_is_made_again() {
     let _turn = take_turn();
     let class = "org.apache.hadoop.hive.ql.udf.generic.GenericUDFUpper";
     let trial = Trial::new(&format!(
@@ -46,6 +46,12 @@ fn a_database_that_is_dropped_on_the_target_is_copied_again_with_its_functions()
     .started();
     SECOND.sql(&format!("DROP DATABASE {} CASCADE", trial.target.name));
     trial.ferry.catch_up();
+    trial.assert_settled();
+
+    // The stamps outlast a checkpoint that is lost.
+    SECOND.sql(&format!("DROP DATABASE txferry_{}", trial.ferry.name));
+    trial.source.sql("DROP TABLE t");
+    trial.ferry.succeeds("run", &["--reconcile"]);
     trial.assert_settled();
 }
 

@@ -118,6 +118,17 @@ impl<'a> Target<'a> {
         )
     }
 
+    /// The highest generation in this replication's stamps, which can outlast its checkpoint.
+    pub fn last_generation(&mut self, selection: &TableSelection) -> Result<u64> {
+        let mut last = 0;
+        for names in self.selected_tables(selection)?.chunks(BATCH) {
+            for table in self.metastore.tables(names)?.values() {
+                last = last.max(Stamp::of(table, &self.job.name).map_or(0, |it| it.generation));
+            }
+        }
+        Ok(last)
+    }
+
     /// Saves the checkpoint of a new bootstrap. Unless it reconciles, a replication's first one
     /// refuses a target that has tables in the policies.
     pub fn begin_bootstrap(&mut self, checkpoint: &Checkpoint) -> Result<()> {

@@ -242,15 +242,7 @@ impl Runner<'_, '_> {
         if !is_bootstrap {
             self.scans.advance(batch.scan_after);
         }
-        let time_step = self
-            .checkpoint
-            .as_of
-            .zip(before.as_of)
-            .map(|(now, then)| now.abs_diff(then));
-        let is_idle = self.checkpoint.cursor == before.cursor && !self.job.until_caught_up;
-        if is_idle && time_step.is_some_and(|step| step < IDLE_TIME_STEP) {
-            self.checkpoint.as_of = before.as_of;
-        }
+        self.hold_time_while_idle(&before);
         if must_save {
             self.save()?;
         }
@@ -269,6 +261,15 @@ impl Runner<'_, '_> {
             }
         });
         Ok(())
+    }
+
+    /// Each save is an event in the target's own log, so the time alone causes few.
+    fn hold_time_while_idle(&mut self, before: &Checkpoint) {
+        let is_idle = self.checkpoint.cursor == before.cursor && !self.job.until_caught_up;
+        let times = self.checkpoint.as_of.zip(before.as_of);
+        if is_idle && times.is_some_and(|(now, then)| now.abs_diff(then) < IDLE_TIME_STEP) {
+            self.checkpoint.as_of = before.as_of;
+        }
     }
 
     fn save(&mut self) -> Result<()> {

@@ -3,16 +3,16 @@
 use std::collections::BTreeSet;
 
 use txferry_core::{Error, Result};
+use txferry_job::Job;
 
 use crate::Hive;
 use crate::apply::{Checkpoint, Leftover, Target};
 use crate::capture::{self, notifications};
-use crate::commands::{lock, settings};
+use crate::commands::{self, lock, settings};
 use crate::files::Files;
 use crate::image::Repair;
 use crate::metastore::Metastore;
 use crate::model::{TableName, TableSelection};
-use txferry_job::Job;
 
 /// Both ends, before the first batch.
 pub struct Start<'a, 'b> {
@@ -30,8 +30,7 @@ impl Start<'_, '_> {
     pub fn resume(&mut self, found: Checkpoint) -> Result<Checkpoint> {
         found.expect_source(&self.identity)?;
         let mut checkpoint = found.clone();
-        checkpoint.selection =
-            crate::commands::selection(self.hive, &self.job.scope, Some(&found))?;
+        checkpoint.selection = commands::selection(self.hive, &self.job.scope, Some(&found))?;
         if checkpoint.selection != found.selection {
             capture::bootstrap_position(self.source, &checkpoint.selection)?;
             if !found.cursor.is_reconciling() {
@@ -54,7 +53,7 @@ impl Start<'_, '_> {
             Some(found) if hive.reconcile => found
                 .selection
                 .changed_to(&job.scope, hive.target_db.as_deref())?,
-            _ => crate::commands::selection(hive, &job.scope, found.as_ref())?,
+            _ => commands::selection(hive, &job.scope, found.as_ref())?,
         };
         let position = capture::bootstrap_position(self.source, &selection)?;
         let mut fresh =
@@ -62,6 +61,9 @@ impl Start<'_, '_> {
         if hive.reconcile {
             self.expect_source_is_no_replica(&fresh.selection)?;
             fresh.cursor.sweep.repair = Repair::Takeover;
+            if found.is_none() {
+                fresh.generation += self.target.last_generation(&fresh.selection)?;
+            }
             // A transaction that is still open keeps its entry in the txn map. Any other entry
             // commits, without files unless the source shows some for its write ids.
             if let Some(found) =
