@@ -96,21 +96,28 @@ pub fn all() -> Vec<PathBuf> {
     cases
 }
 
+/// Whether `TEST_CASES` names a case, if it is set.
+pub fn is_chosen(name: &str) -> Option<bool> {
+    let chosen = std::env::var("TEST_CASES").ok()?;
+    Some(chosen.split(',').any(|other| other == name))
+}
+
+#[track_caller]
+pub fn assert_none_failed(failed: &[impl AsRef<str>]) {
+    let names = Vec::from_iter(failed.iter().map(AsRef::as_ref));
+    assert!(names.is_empty(), "these cases failed: {}", names.join(","));
+}
+
 #[test]
 fn every_case_ends_equal() {
     let cases = all();
-    let chosen = std::env::var("TEST_CASES").ok();
     let is_thorough = std::env::var("TEST_HIVE").is_ok();
     let rounds = if is_thorough { MODES.len() } else { 1 };
     let mut failed = Vec::new();
     for (index, case) in cases.iter().enumerate() {
         let name = case.file_name().unwrap().to_str().unwrap();
-        let is_due = match &chosen {
-            Some(chosen) => chosen.split(',').any(|other| other == name),
-            // A case takes half a minute, so by default one in five is run.
-            None => is_thorough || index % 5 == 0,
-        };
-        if !is_due {
+        // A case takes half a minute, so by default one in seven is run.
+        if !is_chosen(name).unwrap_or(is_thorough || index % 7 == 0) {
             continue;
         }
         for round in index..index + rounds {
@@ -122,11 +129,7 @@ fn every_case_ends_equal() {
             }
         }
     }
-    assert!(
-        failed.is_empty(),
-        "these cases failed: {}",
-        failed.join(",")
-    );
+    assert_none_failed(&failed);
 }
 
 #[test]

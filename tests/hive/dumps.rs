@@ -1,6 +1,7 @@
 //! Dumps: in S3, damaged, merged, compacted and pruned.
 
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use txferry_test_support::S3Server;
@@ -90,6 +91,22 @@ fn a_dump_is_checked_first_and_can_be_compacted_and_pruned() {
     source.sql("DELETE FROM ledger WHERE id = 0");
     behind.dump_and_load();
     behind.assert_settled();
+}
+
+#[test]
+fn a_dump_of_format_2_is_read() {
+    let _turn = take_turn();
+    let mut trial = Trial::to_disk("");
+    trial.ferry.place = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/hive/dump-2").into();
+    trial.target.name = "sample_2".into();
+    trial.ferry.succeeds("load", &[]);
+    assert_eq!(trial.target.rows("linked"), ["1"]);
+    let secret = trial.target.folder_of("lake").join("mon/000000_0");
+    assert_eq!(secret.metadata().unwrap().mode() & 0o777, 0o600);
+    let grant = "SELECT TBL_PRIV FROM TBL_PRIVS WHERE PRINCIPAL_NAME = 'sample_reader'";
+    assert_eq!(FIRST.metastore(grant), ["SELECT"]);
+    let highest = "SELECT LONG_HIGH_VALUE FROM PART_COL_STATS WHERE DB_NAME = 'sample_2'";
+    assert_eq!(FIRST.numbers(highest), [7]);
 }
 
 #[test]

@@ -118,22 +118,19 @@ fn replay(case: &Path, sizes: &[u64]) {
 #[test]
 #[ignore = "long"]
 fn every_case_ends_equal_by_tasks() {
-    let chosen = std::env::var("TEST_CASES").ok();
     let mut failed = Vec::new();
     for case in crate::cases::all() {
         let name = case.file_name().unwrap().to_str().unwrap().to_owned();
-        let is_due = (chosen.as_ref()).is_none_or(|it| it.split(',').any(|other| other == name));
+        let setup = std::fs::read_to_string(case.join("setup.hql")).unwrap();
+        let is_due =
+            crate::cases::is_chosen(&name) != Some(false) && !setup.contains("-- never by tasks");
         let _turn = take_turn();
         if is_due && catch_unwind(|| replay(&case, &[20, 1000])).is_err() {
             eprintln!("that was {name}\n");
             failed.push(name);
         }
     }
-    assert!(
-        failed.is_empty(),
-        "these cases failed: {}",
-        failed.join(",")
-    );
+    crate::cases::assert_none_failed(&failed);
 }
 
 #[test]

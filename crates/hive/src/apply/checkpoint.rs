@@ -253,6 +253,37 @@ mod tests {
         }
     }"#;
 
+    const VERSION_2: &str = r#"{
+        "source": "u",
+        "selection": {
+            "scope": {"include": [{"db": "d*", "table": null, "is_pattern": true}], "exclude": []},
+            "target_db": null,
+            "numbered": [{"db": "d", "table": "t"}, {"db": "d*", "table": null, "is_pattern": true}]
+        },
+        "since": 3, "generation": 2, "increment": null, "events_read": 5, "events_nullified": 4,
+        "as_of": 1798600000, "locations": {"/lake": "s3a://new/lake"}, "no_permissions": true,
+        "grantees": ["the role readers"], "follower": "host:/var/lib/txferry/d",
+        "cursor": {
+            "position": 9,
+            "open": {"7": [[{"db": "d", "table": "t"}, 2]]},
+            "owes_everything": true,
+            "owed": [[
+                {"db": "d", "table": "p"},
+                {"all": "mirror", "partitions": {}, "constraints": true, "statistics": true, "repair": "bytes"}
+            ]],
+            "sweep": {
+                "after": {"db": "d", "table": "t"}, "views": [{"db": "d", "table": "m"}],
+                "copied": {"include": [{"db": "d", "table": "t"}], "exclude": []}, "repair": "takeover"
+            },
+            "written": [[7, {"db": "d", "table": "t"}, ["k=1"]]],
+            "growing": [[{"db": "d", "table": "t"}, {"all": "add", "partitions": {}, "constraints": false}]],
+            "unread": [{
+                "table": {"db": "d", "table": "e"}, "partition": "k=2",
+                "reason": "it is archived", "remedy": null, "repair": "gap"
+            }]
+        }
+    }"#;
+
     fn sample(version: &str) -> Result<Checkpoint> {
         let properties = Properties::from([
             (FORMAT.to_owned(), version.to_owned()),
@@ -269,9 +300,12 @@ mod tests {
     }
 
     #[test]
-    fn version_1_is_written_with_its_own_names() {
-        let stored: serde_json::Value = serde_json::from_str(VERSION_1).unwrap();
-        assert_eq!(serde_json::json!(sample("1").unwrap()), stored);
+    fn each_version_is_read_whole_and_written_with_its_own_names() {
+        for text in [VERSION_1, VERSION_2] {
+            let stored: serde_json::Value = serde_json::from_str(text).unwrap();
+            let read: Checkpoint = serde_json::from_str(text).unwrap();
+            assert_eq!(serde_json::json!(read), stored);
+        }
     }
 
     #[test]

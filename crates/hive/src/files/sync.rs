@@ -266,3 +266,67 @@ fn time_of(file: &File) -> SystemTime {
     const MAX_MILLIS: u64 = u64::MAX >> 16;
     SystemTime::UNIX_EPOCH + Duration::from_millis(file.modified.min(MAX_MILLIS))
 }
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+    use std::os::unix::fs::MetadataExt;
+    use std::path::Path;
+
+    use txferry_core::Stop;
+
+    use super::*;
+    use crate::image::{Repair, SyncLevel};
+
+    /// Lists `source`, runs `meanwhile`, and syncs `target` with the listing.
+    fn sync(source: &Path, target: &Path, repair: Repair, meanwhile: impl FnOnce()) -> SyncOutcome {
+        let files = Files::for_reading(&Stop::default());
+        let listing = files.list_folder(source.to_str().unwrap()).unwrap();
+        meanwhile();
+        let home = target.to_str().unwrap().to_owned();
+        let sync = FolderSync {
+            source: &listing,
+            target: files.open(&home).unwrap(),
+            home,
+            level: SyncLevel::Mirror,
+            writes: None,
+            repair,
+            with_access: true,
+            may_wait: true,
+        };
+        files.sync(FileOrigin::Source, &[sync]).unwrap().remove(0)
+    }
+
+    #[test]
+    fn a_formats_metadata_does_not_arrive_without_its_data() {
+        let [source, target] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+        fs::create_dir(source.path().join("_delta_log")).unwrap();
+        for name in ["_delta_log/0.json", "part-0"] {
+            fs::write(source.path().join(name), "1").unwrap();
+        }
+        let grow = || fs::write(source.path().join("part-0"), "12").unwrap();
+        let outcome = sync(source.path(), target.path(), Repair::None, grow);
+        assert!(matches!(outcome, SyncOutcome::SourceChanged));
+        assert!(!target.path().join("_delta_log/0.json").exists());
+        sync(source.path(), target.path(), Repair::None, || {});
+        assert!(target.path().join("_delta_log/0.json").exists());
+    }
+
+    #[test]
+    fn a_repair_keeps_an_equal_file_of_another_time_and_replaces_one_of_other_bytes() {
+        let [source, target] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+        for (name, theirs) in [("equal", "1"), ("other", "2")] {
+            fs::write(source.path().join(name), "1").unwrap();
+            fs::write(target.path().join(name), theirs).unwrap();
+            let file = fs::File::open(target.path().join(name)).unwrap();
+            file.set_modified(SystemTime::UNIX_EPOCH).unwrap();
+        }
+        let inode = || target.path().join("equal").metadata().unwrap().ino();
+        let before = inode();
+        let outcome = sync(source.path(), target.path(), Repair::Takeover, || {});
+        assert!(matches!(outcome, SyncOutcome::Synced { changes: 1, .. }));
+        assert_eq!(fs::read(target.path().join("other")).unwrap(), b"1");
+        sync(source.path(), target.path(), Repair::None, || {});
+        assert_eq!(inode(), before);
+    }
+}
