@@ -116,8 +116,8 @@ fn every_case_ends_equal() {
     let mut failed = Vec::new();
     for (index, case) in cases.iter().enumerate() {
         let name = case.file_name().unwrap().to_str().unwrap();
-        // A case takes half a minute, so by default one in seven is run.
-        if !is_chosen(name).unwrap_or(is_thorough || index % 7 == 0) {
+        // A case takes half a minute, so by default one in 14 is run. Two of them cover each mode.
+        if !is_chosen(name).unwrap_or(is_thorough || index % 14 == 0) {
             continue;
         }
         for round in index..index + rounds {

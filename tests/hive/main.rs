@@ -1,7 +1,7 @@
 //! The real binary between real Hive warehouses, from `tests/hivekit`. The tests share the
 //! warehouses, and take turns.
 //!
-//! By default a seventh of the cases run, each in two modes. `TEST_HIVE=all` runs all, in every mode
+//! By default one case in 14 runs, in two modes. `TEST_HIVE=all` runs all, in every mode
 //! against both targets.
 
 mod cases;

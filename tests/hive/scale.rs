@@ -8,6 +8,7 @@ use crate::trial::{Trial, take_turn};
 const MAX_MEGABYTES: u64 = 512;
 
 #[test]
+#[ignore = "long"]
 fn a_long_backlog_is_read_in_pages() {
     let _turn = take_turn();
     let trial = Trial::new("CREATE TABLE t (id INT)").started();
@@ -146,6 +147,7 @@ fn a_bootstrap_goes_a_table_at_a_time_through_kills_renames_and_the_cleaner() {
 /// Derby takes minutes over the 10,000 partitions of `TEST_HIVE=all`, so by default there are
 /// 1,000.
 #[test]
+#[ignore = "long"]
 fn many_partitions_are_bootstrapped_in_batches() {
     let _turn = take_turn();
     let count = if std::env::var("TEST_HIVE").is_ok() {

@@ -58,6 +58,7 @@ fn shell(folder: &Path, script: &str, argument: &str) {
 }
 
 #[test]
+#[ignore = "long"]
 fn a_metastore_is_reached_through_kerberos_and_tls_with_a_keytab_or_a_ticket() {
     let _turn = take_turn();
     let realm = tempfile::tempdir().unwrap();

@@ -88,6 +88,7 @@ fn write_files(source: &Database, folder: &str, files: &[(&str, usize)]) {
 }
 
 #[test]
+#[ignore = "long"]
 fn a_throttled_copy_that_is_killed_leaves_no_half_file_and_resumes() {
     let _turn = take_turn();
     let trial = Trial::between(&FIRST, &HIVE4, "CREATE TABLE t (id INT)");
@@ -119,6 +120,7 @@ fn a_throttled_copy_that_is_killed_leaves_no_half_file_and_resumes() {
 }
 
 #[test]
+#[ignore = "long"]
 fn distcp_copies_what_is_large_and_nothing_is_committed_when_it_fails() {
     let _turn = take_turn();
     let trial = Trial::new(

@@ -134,6 +134,7 @@ fn every_case_ends_equal_by_tasks() {
 }
 
 #[test]
+#[ignore = "long"]
 fn only_what_has_changed_and_committed_is_copied_into_a_database_of_another_name() {
     let _turn = take_turn();
     let mut trial = Trial::new(

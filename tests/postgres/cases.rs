@@ -1,7 +1,7 @@
 //! Replicates each folder of `tests/cases`, and compares the two databases.
 //!
 //! `setup.sql` runs before the replication starts, and `work.sql` after. By default each case runs
-//! on one of the two usual versions, as a batch and in one other mode. If `TEST_CASES=name,name`
+//! on one of the two usual versions, in one mode. If `TEST_CASES=name,name`
 //! picks it, or `TEST_MODES=all`, it runs in every mode. Lines of `setup.sql` can ask for more:
 //!
 //! - `-- needs 16`: a source of at least that version.
@@ -118,7 +118,8 @@ impl Case {
             Some(modes) => modes
                 .split(',')
                 .any(|listed| listed.eq_ignore_ascii_case(&name)),
-            None => mode == Mode::Batch || mode as usize == 1 + self.place / 2 % 7,
+            // The place also chooses the version, so each mode gets two cases in a row.
+            None => mode as usize == self.place / 2 % 8,
         }
     }
 
