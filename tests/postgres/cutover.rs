@@ -104,6 +104,9 @@ fn brings_what_the_stream_does_not_and_can_be_undone_and_repeated() {
            create index by_note on orders (note);
            cluster orders using by_note"#,
     );
+    // Autovacuum may get to a partition first, and never analyzes its root.
+    trial.ferry.catch_up();
+    trial.target.sql("analyze parts_1");
     let rest = "
         select * from cache order by id;
         select last_value from cache_id_seq;

@@ -23,6 +23,7 @@ mod mistakes;
 mod monitoring;
 mod network;
 mod nullify;
+mod old_snapshots;
 mod overlap;
 mod policies;
 mod repair;

@@ -113,41 +113,6 @@ fn a_row_gets_the_label_that_it_was_renamed_to_unless_its_own_is_used_again() {
 }
 
 #[test]
-fn a_command_undoes_no_rename_of_a_label_or_a_constraint_that_it_could_not_see() {
-    let trial = Trial::started(
-        "create type state as enum ('new'); create table t (id int constraint a not null)",
-    );
-    let mut old = trial.source.session();
-    old.sql("begin isolation level repeatable read; select");
-    trial
-        .source
-        .sql("alter type state rename value 'new' to 'fresh'");
-    if trial.source.version >= 18 {
-        trial.source.sql("alter table t rename constraint a to b");
-    }
-    old.sql("alter type state rename to mood; alter table t add n int; commit");
-    trial.carry();
-}
-
-#[test]
-fn an_old_snapshot_does_not_give_a_table_its_former_parent() {
-    let trial = Trial::started(
-        "create schema s;
-         create table p (id int primary key) partition by range (id);
-         create table c partition of p for values from (0) to (9);
-         create table elder (id int);
-         create table heir (id int) inherits (elder)",
-    );
-    let mut old = trial.source.session();
-    old.sql("begin isolation level repeatable read; select 1");
-    trial
-        .source
-        .sql("alter table p detach partition c; alter table heir no inherit elder");
-    old.sql("alter table c set schema s; alter table heir add n int; commit");
-    trial.carry();
-}
-
-#[test]
 fn a_parent_may_be_altered_while_a_detach_is_pending() {
     let trial = Trial::started(
         "create table p (id int primary key, n int not null check (n < 99)) partition by range (id);
@@ -221,56 +186,6 @@ fn a_command_that_a_trigger_failed_on_arrives_whatever_it_changed() {
 }
 
 #[test]
-fn an_old_snapshot_may_alter_what_was_made_after_it() {
-    let trial = Trial::started("create table t (id int primary key, n int)");
-    let mut old = trial.source.session();
-    for (key, ddl) in [
-        "alter index i0 rename to renamed",
-        "comment on table u1 is 'new'",
-        "alter table u2 alter n set default 1",
-        "comment on function f3 is 'new'",
-    ]
-    .into_iter()
-    .enumerate()
-    {
-        old.sql("begin isolation level repeatable read; select");
-        trial.source.sql(&format!(
-            "create index i{key} on t (n); create table u{key} (n int);
-             create function f{key}() returns int return 1"
-        ));
-        old.sql(&format!("{ddl}; commit"));
-    }
-    trial.carry();
-}
-
-/// Such a transaction fails at each read or write of a table, and at its commit.
-#[test]
-fn a_doomed_serializable_transaction_still_runs_its_ddl() {
-    let trial = Trial::started("create table t (n int); create table u (n int)");
-    let [mut doomed, mut other] = [(); 2].map(|()| trial.source.session());
-    doomed.sql("begin isolation level serializable; table t; insert into u values (1)");
-    other.sql("begin isolation level serializable; table u; insert into t values (1); commit");
-    assert_eq!(
-        doomed.sql("create schema s; select 'done'; rollback"),
-        "done"
-    );
-    trial.carry();
-}
-
-#[test]
-fn a_comment_under_an_old_snapshot_arrives_and_undoes_no_other() {
-    let trial = Trial::started("create table t (a int, b int)");
-    let mut old = trial.source.session();
-    old.sql("begin isolation level repeatable read; select");
-    trial
-        .source
-        .sql("alter table t alter a set not null; comment on column t.b is 'newer'");
-    old.sql("comment on column t.a is 'older'; commit");
-    let said = trial.carry().text();
-    assert!(!said.contains("read again"), "{said}");
-}
-
-#[test]
 fn a_sequence_may_be_renamed_while_its_table_is_altered() {
     let trial = Trial::started("create table t (id serial); alter sequence t_id_seq rename to a");
     trial.source.sql("alter sequence a rename to b");
@@ -309,29 +224,6 @@ fn what_an_open_command_names_may_be_renamed_before_its_commit() {
 }
 
 #[test]
-fn an_old_snapshot_may_alter_a_table_that_has_gained_partitions() {
-    let trial = Trial::started(
-        "create table p (id int, n int) partition by list (id); create table a (id int, n int)",
-    );
-    let mut old = trial.source.session();
-    for (attach, ddl) in [
-        (
-            "alter table p attach partition a for values in (1)",
-            "create index on p (n)",
-        ),
-        (
-            "create table b partition of p for values in (2)",
-            "alter table p alter n set default 8",
-        ),
-    ] {
-        old.sql("begin isolation level repeatable read; select");
-        trial.source.sql(attach);
-        old.sql(&format!("{ddl}; commit"));
-        trial.carry();
-    }
-}
-
-#[test]
 fn an_invalid_index_that_a_truncation_makes_valid_arrives_at_the_next_start() {
     let trial = Trial::started("create table t (n int); insert into t values (1), (1)");
     trial
@@ -364,63 +256,23 @@ fn a_table_that_loses_its_key_beside_an_open_grant_gets_its_identity() {
 }
 
 #[test]
-fn an_old_snapshot_leaves_a_newer_replica_identity_alone() {
-    let trial = Trial::started("create table t (id int primary key, n int)");
-    let mut old = trial.source.session();
-    old.sql("begin isolation level repeatable read; select");
-    trial
-        .source
-        .sql("alter table t replica identity using index t_pkey");
-    old.sql("alter table t alter n type text; commit");
-    assert_eq!(
-        trial
-            .source
-            .sql("select relreplident from pg_class where relname = 't'"),
-        "i"
-    );
-    trial.carry();
-}
-
-#[test]
-fn an_old_snapshot_may_alter_a_column_that_has_been_altered_since() {
+fn an_invalid_index_may_be_the_replica_identity() {
     let trial = Trial::started(
-        "create table p (n int) partition by list (n); create table t partition of p default;
-         alter table t alter n set statistics 2",
+        "create table t (id int primary key, n int not null); create table u (like t including all);
+         insert into t values (1, 1), (2, 1); insert into u table t;
+         alter table u replica identity using index u_pkey",
     );
-    // Each version of the catalog's row then finds room on the page of the one before.
-    trial
-        .source
-        .sql("create table last (n int); vacuum full pg_attribute");
-    let mut old = trial.source.session();
-    old.sql("begin isolation level repeatable read; select pg_current_xact_id(); savepoint s");
-    trial
-        .source
-        .sql("alter table p alter n set not null; alter table last alter n set not null");
-    old.sql(
-        "alter table t alter n set statistics 6; alter table last alter n set statistics 6; commit",
-    );
+    for table in ["t", "u"] {
+        let create = format!("create unique index concurrently failed_{table} on {table} (n)");
+        trial.source.try_sql(&create).unwrap_err();
+        trial.source.sql(&format!(
+            "alter table {table} replica identity using index failed_{table};
+             delete from {table} where id = 2"
+        ));
+    }
     trial.carry();
-}
-
-#[test]
-fn a_partition_that_is_detached_unseen_gets_no_later_column_of_its_parent() {
-    let trial = Trial::started("create table first (n int)");
-    // Each version of a catalog's row then finds room on the page of the one before.
-    trial
-        .source
-        .sql("vacuum full pg_class; vacuum full pg_attribute; vacuum full pg_constraint");
-    trial.source.sql(
-        "create table p (n int primary key, m int) partition by list (n); create table t partition of p default;
-         insert into p values (1, 1)",
-    );
-    let mut old = trial.source.session();
-    old.sql("begin isolation level repeatable read; select pg_current_xact_id(); savepoint s");
-    trial
-        .source
-        .sql("alter table p add check (n > 0) not valid");
-    old.sql("alter table p detach partition t; commit");
-    trial
-        .source
-        .sql("alter table p add c serial; alter table p rename m to k");
-    trial.carry();
+    trial.ferry.succeeds("verify", &[]);
+    trial.ferry.succeeds("drop", &["--yes"]);
+    let identities = "select relreplident from pg_class where relname in ('t', 'u')";
+    assert_eq!(trial.target.sql(identities), trial.source.sql(identities));
 }

@@ -215,6 +215,9 @@ begin
     named := coalesce(objects.named, '{}');
     if pending <> '{}' then
       named := named || txferry.stashed_tables(pending);
+      if txferry.has_old_snapshot() then
+        named := named || txferry.reveal_keyless();
+      end if;
       if exists (select from unnest(pending) body where body -> 'indexes' = 'true') then
         named := named || txferry.guard_identities(txferry.without_identity_index(), tg_tag);
       end if;

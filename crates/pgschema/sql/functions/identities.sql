@@ -174,6 +174,29 @@ begin
   return changed;
 end $$;
 
+-- The tables that are newer than an old snapshot, that this transaction has locked, and that have no
+-- identity index. The command may have dropped their key. Resetting an option that no table has
+-- rewrites each one's row of pg_class, which the snapshot then shows.
+create or replace function txferry.reveal_keyless() returns int8[]
+language plpgsql as $$
+declare
+  rel oid;
+  revealed int8[] := array[]::int8[];
+begin
+  for rel in
+    select distinct relation from pg_locks
+    where pid = pg_backend_pid() and locktype = 'relation' and mode = 'AccessExclusiveLock'
+      and not exists (select from pg_class where oid = relation)
+  loop
+    continue when (pg_identify_object('pg_class'::regclass, rel, 0)).type is distinct from 'table'
+      or rel::regclass::text = rel::text;
+    continue when pg_get_replica_identity_index(rel) is not null;
+    perform txferry.run(format('alter table only %s reset (txferry)', rel::regclass));
+    revealed := revealed || rel::int8;
+  end loop;
+  return revealed;
+end $$;
+
 -- The tables whose identity is an index that has been dropped.
 create or replace function txferry.without_identity_index() returns oid[]
 language plpgsql set enable_seqscan = on as $$

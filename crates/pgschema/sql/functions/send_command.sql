@@ -156,11 +156,37 @@ begin
   return is_hidden;
 end $$;
 
+-- The objects of a command whose own changes an index misses.
+create or replace function txferry.hidden_objects(family oid[], records jsonb[]) returns int8[]
+language plpgsql as $$
+begin
+  return array(
+    select id from (
+      select unnest(family)::int8 union select (r ->> 'id')::int8 from unnest(records) r
+    ) ids (id)
+    where txferry.hides_own_changes(id));
+end $$;
+
+-- As txferry.command_records, without any index, so that each version of a row is found. That reads
+-- the catalogs through for each column, and so is kept for small ones.
+create or replace function txferry.records_by_scans(
+  tag text, ids int8[], family oid[], since int8)
+returns jsonb[] language plpgsql
+set plan_cache_mode = force_custom_plan
+set enable_seqscan = on
+set enable_indexscan = off
+set enable_indexonlyscan = off
+set enable_bitmapscan = off as $$
+begin
+  return txferry.command_records(
+    tag, ids || txferry.changed_in_family(tag, family, since), since, false, '{}');
+end $$;
+
 -- Has the objects read again that a command names, but could make no record of. An old snapshot
 -- does not show those that were made since. And an invalid index may be valid before the command
 -- commits.
 create or replace function txferry.report_unseen(
-  tag text, named int8[], family oid[], records jsonb[])
+  tag text, named int8[], family oid[], records jsonb[], hidden int8[])
 returns void language plpgsql as $$
 declare
   unseen int8[];
@@ -174,14 +200,9 @@ begin
       select indexrelid::int8 from pg_index
       where indexrelid = any (txferry.oids(unseen, 0)) and not indisvalid);
   elsif txferry.has_old_snapshot() then
-    unseen := unseen || array(
+    unseen := unseen || hidden || array(
       select rel::int8 from unnest(family) rel
       where not exists (select from pg_class where oid = rel));
-    unseen := unseen || array(
-      select id from (
-        select unnest(family)::int8 union select (r ->> 'id')::int8 from unnest(records) r
-      ) ids (id)
-      where txferry.hides_own_changes(id));
   end if;
   if unseen <> '{}' then
     perform txferry.report_objects(
@@ -211,6 +232,7 @@ declare
   script_reloads oid[];
   scopes record;
   records jsonb[];
+  hidden int8[] := array[]::int8[];
 begin
   -- Find the changed objects that the command does not name.
   if tag ~ '^(GRANT|REVOKE|DROP OWNED|ALTER DEFAULT|IMPORT|(CREATE|ALTER) OPERATOR)' then
@@ -256,13 +278,23 @@ begin
     perform txferry.mark_identity(dropped, null) from unnest(dropped_relations) dropped;
   end if;
   records := txferry.command_records(tag, ids, since, scripted, departed);
+  if extensions is null and txferry.has_old_snapshot() then
+    hidden := txferry.hidden_objects(family, records);
+  end if;
+  -- Reading an object again takes a snapshot, which waits for every open writer.
+  if hidden <> '{}' and not scopes.narrow and cardinality(ids) <= 50
+    and pg_relation_size('pg_attribute') + pg_relation_size('pg_depend') < 4 << 20
+  then
+    records := txferry.records_by_scans(tag, ids, family, since);
+    hidden := array[]::int8[];
+  end if;
   if scopes.narrow and tag <> 'COMMENT' then
     records := records || array(select txferry.context(records, array_remove(extra, null)));
   end if;
   perform txferry.send_changes(
     drops, txferry.with_names(txferry.with_detaches_finished(records)), reloads);
   if extensions is null then
-    perform txferry.report_unseen(tag, named, family, records);
+    perform txferry.report_unseen(tag, named, family, records, hidden);
   end if;
   if family <> '{}' then
     perform txferry.report_unpublished(family);

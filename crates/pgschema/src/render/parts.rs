@@ -112,6 +112,15 @@ impl<'a> Planner<'a> {
             .is_some_and(|table| self.links_late(table))
     }
 
+    /// An index's table, if its replica identity is an index that has no record.
+    fn table_without_identity_index(&self, index: &Record) -> Option<&'a Record> {
+        let table = self.after.get(index.parent?)?;
+        let is_identity = |part: &Record| part.index().is_some_and(|index| index.identity);
+        let lacks_it =
+            table.relation()?.identity == 'i' && !self.after.parts(table.id).any(is_identity);
+        lacks_it.then_some(table)
+    }
+
     pub(super) fn index(&mut self, old: Option<&Record>, new: &Record, index: &Index) {
         let table = sql::whole(self.after, new);
         let name = ident(&new.name);
@@ -175,6 +184,11 @@ impl<'a> Planner<'a> {
                 Phase::Finish,
                 format!("{alter} REPLICA IDENTITY USING INDEX {name}"),
             );
+        }
+        if known.is_some_and(|known| known.identity)
+            && let Some(table) = self.table_without_identity_index(new)
+        {
+            self.lose_identity_index(Phase::Finish, table);
         }
         match (known.is_some_and(|known| known.clustered), index.clustered) {
             (false, true) => self.emit(Phase::Finish, format!("{alter} CLUSTER ON {name}")),

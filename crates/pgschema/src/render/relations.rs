@@ -327,8 +327,24 @@ impl<'a> Planner<'a> {
                     )),
                 );
             }
+            'i' if !self.describing => self.lose_identity_index(phase, new),
             _ => self.emit(phase, set("NOTHING")),
         }
+    }
+
+    /// Gives a table that may have rows the identity of an index that it lacks, such as an invalid
+    /// one. No DDL does that, so the catalog is written if the role may. NOTHING acts the same.
+    pub(super) fn lose_identity_index(&mut self, phase: Phase, table: &Record) {
+        let name = self.name(table);
+        self.emit(
+            phase,
+            format!("ALTER TABLE ONLY {name} REPLICA IDENTITY NOTHING"),
+        );
+        let update = format!(
+            "UPDATE pg_catalog.pg_class SET relreplident = 'i' WHERE oid = {}::pg_catalog.regclass",
+            txferry_pgwire::literal(&name)
+        );
+        self.emit(phase, sql::tolerant(&update, "insufficient_privilege"));
     }
 }
 
