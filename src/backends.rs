@@ -102,6 +102,9 @@ pub fn hive(mapping: &Mapping, flags: &impl HiveFlags) -> Result<Hive> {
     if mapping.rows_only {
         return Err(Error::usage("--rows-only is for PostgreSQL"));
     }
+    if mapping.roles {
+        return Err(Error::usage("--roles is for PostgreSQL"));
+    }
     let mut hive = Hive::default();
     hive.target_db.clone_from(&mapping.target_db);
     flags.apply(&mut hive);
@@ -117,6 +120,7 @@ pub fn postgres(mapping: &Mapping) -> Postgres {
     Postgres {
         options: Options {
             roles,
+            carries_roles: mapping.roles,
             rows_only: mapping.rows_only,
             ..Options::default()
         },

@@ -50,13 +50,7 @@ pub fn is_for_a_person() -> bool {
 /// Prints the error that ends the process. It works before [`start`] too.
 pub fn report(error: &Error) {
     if FORMAT.get() == Some(&LogFormat::Json) {
-        tracing::error!(
-            code = error.code(),
-            note = error.note(),
-            help = error.help(),
-            "{error}"
-        );
-        return;
+        return log_error(error);
     }
     print_labelled("error", &error.to_string());
     if let Some(note) = error.note() {
@@ -65,6 +59,16 @@ pub fn report(error: &Error) {
     if let Some(help) = error.help() {
         print_labelled(" help", help);
     }
+}
+
+/// Logs an error that does not end the process.
+pub fn log_error(error: &Error) {
+    tracing::error!(
+        code = error.code(),
+        note = error.note(),
+        help = error.help(),
+        "{error}"
+    );
 }
 
 fn print_labelled(label: &str, text: &str) {

@@ -86,6 +86,35 @@ pub trait Readable: Serialize {
     fn lines(&self) -> Vec<String>;
 }
 
+/// Something that is of one database among a server's, or else of no particular one.
+#[derive(Serialize)]
+pub struct InDatabase<T> {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub database: Option<String>,
+    #[serde(flatten)]
+    pub item: T,
+}
+
+impl<T> InDatabase<T> {
+    pub fn named(database: String, item: T) -> Self {
+        let database = Some(database);
+        Self { database, item }
+    }
+
+    pub fn anywhere(item: T) -> Self {
+        let database = None;
+        Self { database, item }
+    }
+
+    /// The text, behind the database's name if there is one.
+    pub fn prefixed(&self, text: &str) -> String {
+        match &self.database {
+            Some(database) => format!("database {database}: {text}"),
+            None => text.to_owned(),
+        }
+    }
+}
+
 /// Whom the output is for.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Form {
@@ -203,22 +232,23 @@ impl Readable for DetailedEvent {
     }
 }
 
-impl Readable for Difference {
+impl Readable for InDatabase<Difference> {
     fn lines(&self) -> Vec<String> {
-        vec![format!("{}: {}", self.object, self.detail)]
+        let Difference { object, detail } = &self.item;
+        vec![self.prefixed(&format!("{object}: {detail}"))]
     }
 }
 
-impl Readable for Finding {
+impl Readable for InDatabase<Finding> {
     fn lines(&self) -> Vec<String> {
-        let label = match self.severity {
+        let label = match self.item.severity {
             Severity::Error => "error",
             Severity::Warning => "warning",
             Severity::Note => "note",
         };
         vec![
-            format!("{label:>7}: {}", self.problem),
-            format!(" remedy: {}", self.remedy),
+            format!("{label:>7}: {}", self.prefixed(&self.item.problem)),
+            format!(" remedy: {}", self.item.remedy),
             String::new(),
         ]
     }

@@ -14,11 +14,14 @@ const FOLLOWING_LINE_INTERVAL: Duration = Duration::from_secs(300);
 pub struct Progress {
     last_line: Instant,
     last_state: State,
+    draws_bar: bool,
 }
 
 impl Progress {
-    pub fn new() -> Self {
+    /// A terminal has room for the bar of one job only.
+    pub fn new(is_alone: bool) -> Self {
         Progress {
+            draws_bar: is_alone && logging::is_for_a_person(),
             last_line: Instant::now(),
             last_state: State::Stopped,
         }
@@ -28,7 +31,7 @@ impl Progress {
         if now.state == State::Stopped {
             return;
         }
-        if logging::is_for_a_person() {
+        if self.draws_bar {
             bar::draw(heading(now), share_done(now), details(now));
         } else if self.is_line_due(now.state) {
             self.log_line(now);

@@ -46,6 +46,13 @@ impl Publisher {
     }
 
     pub fn publish(&mut self, snapshot: Activity) {
+        if snapshot.has_left_folder {
+            if self.current.is_some() {
+                fs::remove_file(self.folder.join(FILE_NAME)).ok();
+            }
+            (self.current, self._previous) = (None, None);
+            return;
+        }
         if let Err(error) = self.write(snapshot) {
             tracing::debug!(
                 "cannot write {FILE_NAME} in {}: {error}",

@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use txferry_core::{Result, Stop};
-use txferry_job::Job;
+use txferry_job::{Job, workers};
 
 use crate::progress::Progress;
 use crate::published::Publisher;
@@ -23,13 +23,13 @@ impl Drop for Finished {
 
 /// Shows the progress of `work`.
 pub fn shown<T>(job: &Job, work: impl FnOnce() -> Result<T>) -> Result<T> {
-    watch(job, None, work)
+    watch(job, Progress::new(true), None, work)
 }
 
 /// Shows the progress of `work`, and lets `status` see it and how it ended.
-pub fn published(job: &Job, work: impl FnOnce() -> Result<()>) -> Result<()> {
+pub fn published(job: &Job, progress: Progress, work: impl FnOnce() -> Result<()>) -> Result<()> {
     let mut publisher = Publisher::new(&job.state);
-    let outcome = watch(job, Some(&mut publisher), work);
+    let outcome = watch(job, progress, Some(&mut publisher), work);
     publisher.finish(job.monitor.snapshot(), outcome.as_ref().err());
     outcome
 }
@@ -37,14 +37,14 @@ pub fn published(job: &Job, work: impl FnOnce() -> Result<()>) -> Result<()> {
 /// Runs `work` on this thread, while another shows and publishes what the job's monitor says.
 fn watch<T>(
     job: &Job,
+    mut progress: Progress,
     mut publisher: Option<&mut Publisher>,
     work: impl FnOnce() -> Result<T>,
 ) -> Result<T> {
     let done = Stop::default();
     std::thread::scope(|scope| {
         let _finished = Finished(done.clone());
-        scope.spawn(|| {
-            let mut progress = Progress::new();
+        scope.spawn(workers::in_this_span(|| {
             let mut pause = FIRST_PAUSE;
             while done.sleep(pause).is_ok() {
                 let now = job.monitor.snapshot();
@@ -54,7 +54,7 @@ fn watch<T>(
                 }
                 pause = PAUSE;
             }
-        });
+        }));
         work()
     })
 }

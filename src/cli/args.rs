@@ -9,6 +9,7 @@ use clap::{Args, Parser, Subcommand, ValueEnum};
 use txferry_core::{Policy, Result, Scope};
 use txferry_job::CopyLimits;
 
+use super::endings::{CutoverArgs, DropArgs, SkipArgs};
 use super::hive::{HiveCopy, HiveLoad, HiveRun};
 use super::values;
 use crate::backends::Engine;
@@ -76,6 +77,7 @@ pub enum Command {
   txferry run --from postgres://old/shop --to postgres://new/shop --listen 9187
   txferry run --from postgres://old/shop --to postgres://new/shop --policy 'sales.*' \
     --until-caught-up
+  txferry run --from postgres://old/postgres --to postgres://new/postgres --all-databases --roles
   txferry run --from thrift://old:9083 --to thrift://new:9083 --policy 'sales.*'")]
     Run(RunArgs),
     /// Write a bootstrap, or the events since the last dump, to a folder or S3
@@ -107,7 +109,7 @@ pub enum Command {
     /// List what would stop a replication, be altered or be left behind; change nothing
     #[command(after_help = "Example:
   txferry doctor --from postgres://old/shop --to postgres://new/shop")]
-    Doctor(InspectArgs),
+    Doctor(DoctorArgs),
     /// Make one object equal again, or bring back a skipped or missing one
     #[command(after_help = "Example:
   txferry resync public.orders --from postgres://old/shop --to postgres://new/shop")]
@@ -119,6 +121,7 @@ pub enum Command {
     /// Block writes on the source, and make the target exact and ready (PostgreSQL)
     #[command(after_help = "Examples:
   txferry cutover --from postgres://old/shop --to postgres://new/shop --timeout 10s --yes
+  txferry cutover --from postgres://old/shop --to postgres://new/shop --reverse --dry-run
   txferry cutover --from postgres://old/shop --undo")]
     Cutover(CutoverArgs),
     /// Remove what txferry installed; the copied data stays
@@ -212,12 +215,44 @@ pub struct Mapping {
     #[arg(long, value_name = "OLD=NEW", help_heading = "PostgreSQL")]
     #[arg(value_parser = values::role_pair)]
     pub map_role: Vec<(String, String)>,
+    /// Carry the roles too, with their passwords, memberships and settings
+    #[arg(long, help_heading = "PostgreSQL")]
+    pub roles: bool,
     /// Leave the target's schema to its owner: match tables and columns by name, and cast values
     #[arg(long, help_heading = "PostgreSQL")]
     pub rows_only: bool,
     /// The database's name on the target, if not the source's
     #[arg(long, value_name = "NAME", help_heading = "Hive")]
     pub target_db: Option<String>,
+}
+
+/// Which of a server's databases.
+#[derive(Args)]
+pub struct ServerArgs {
+    /// Every database of the server; the URLs then name one that both servers have
+    #[arg(long, help_heading = "PostgreSQL")]
+    pub all_databases: bool,
+    /// Leave out this database, in whose name * matches any text; can be repeated
+    #[arg(
+        long,
+        value_name = "NAME",
+        requires = "all_databases",
+        help_heading = "PostgreSQL"
+    )]
+    pub exclude_database: Vec<String>,
+}
+
+/// For the commands that can work on one of a server's databases alone.
+#[derive(Args)]
+pub struct DatabaseArg {
+    /// With --all-databases, the one to work on
+    #[arg(
+        long,
+        value_name = "NAME",
+        requires = "all_databases",
+        help_heading = "PostgreSQL"
+    )]
+    pub database: Option<String>,
 }
 
 #[derive(Args)]
@@ -250,6 +285,8 @@ pub struct Ends {
     pub identity: Identity,
     #[command(flatten)]
     pub mapping: Mapping,
+    #[command(flatten)]
+    pub server: ServerArgs,
 }
 
 impl Ends {
@@ -278,6 +315,7 @@ pub struct RunArgs {
         long,
         value_name = "DATABASE",
         requires = "reconcile",
+        conflicts_with = "all_databases",
         help_heading = "PostgreSQL"
     )]
     pub overwrite_target: Option<String>,
@@ -414,6 +452,8 @@ pub struct StatusArgs {
     pub identity: Identity,
     #[command(flatten)]
     pub mapping: Mapping,
+    #[command(flatten)]
+    pub server: ServerArgs,
     /// Exit 1 if the target is further behind than this (30s, 5m), is blocked, or is still being
     /// copied
     #[arg(long, value_name = "TIME", value_parser = values::duration)]
@@ -435,71 +475,22 @@ pub struct InspectArgs {
 }
 
 #[derive(Args)]
+pub struct DoctorArgs {
+    #[command(flatten)]
+    pub inspect: InspectArgs,
+    /// Count what would stop `cutover --reverse` as an error
+    #[arg(long, help_heading = "PostgreSQL")]
+    pub reverse: bool,
+}
+
+#[derive(Args)]
 pub struct ResyncArgs {
     /// A table or any other object, as schema.name; in Hive, db.table or db.table/key=value
     pub object: String,
     #[command(flatten)]
     pub ends: Ends,
     #[command(flatten)]
+    pub database: DatabaseArg,
+    #[command(flatten)]
     pub copy: CopyArgs,
-}
-
-#[derive(Args)]
-pub struct SkipArgs {
-    /// A table or any other object, as the error names it
-    pub object: String,
-    /// The source, which a target that is fed by a dump does not need
-    #[arg(long, value_name = "URL")]
-    pub from: Option<String>,
-    #[command(flatten)]
-    pub target: TargetArg,
-    #[command(flatten)]
-    pub identity: Identity,
-    #[command(flatten)]
-    pub mapping: Mapping,
-    /// Do not ask for confirmation
-    #[arg(long, short)]
-    pub yes: bool,
-}
-
-#[derive(Args)]
-pub struct CutoverArgs {
-    #[command(flatten)]
-    pub source: SourceArg,
-    /// The target; without it, --undo leaves comparing the target to the next run
-    #[arg(long, value_name = "URL", required_unless_present = "undo")]
-    pub to: Option<String>,
-    #[command(flatten)]
-    pub identity: Identity,
-    #[command(flatten)]
-    pub mapping: Mapping,
-    /// Give up, and let the source take writes again, if the whole cutover takes longer than this
-    #[arg(long, value_name = "TIME", default_value = "2m", value_parser = values::duration)]
-    pub timeout: Duration,
-    /// Go ahead although some objects are skipped
-    #[arg(long)]
-    pub allow_skipped: bool,
-    /// Let the source take writes again
-    #[arg(long)]
-    pub undo: bool,
-    /// Do not ask for confirmation
-    #[arg(long, short)]
-    pub yes: bool,
-}
-
-#[derive(Args)]
-pub struct DropArgs {
-    /// The source; leave it out to tidy the target alone
-    #[arg(long, value_name = "URL", required_unless_present = "to")]
-    pub from: Option<String>,
-    /// The target; leave it out to tidy the source alone
-    #[arg(long, value_name = "URL")]
-    pub to: Option<String>,
-    #[command(flatten)]
-    pub identity: Identity,
-    #[command(flatten)]
-    pub mapping: Mapping,
-    /// Do not ask for confirmation
-    #[arg(long, short)]
-    pub yes: bool,
 }

@@ -13,12 +13,14 @@ use toml::{Table, Value};
 use txferry_core::{Error, Result};
 
 /// Flags that say what one call does, not how a replication is set up.
-const NEVER_STORED: [&str; 16] = [
+const NEVER_STORED: [&str; 18] = [
     "after",
     "again",
     "allow-skipped",
     "bootstrap",
     "config",
+    "database",
+    "dry-run",
     "explain",
     "help",
     "json",

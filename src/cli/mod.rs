@@ -4,6 +4,7 @@
 //! might be one.
 
 mod args;
+mod endings;
 mod hive;
 mod layers;
 mod values;
@@ -15,6 +16,7 @@ use clap::{CommandFactory, Parser};
 use txferry_core::{Error, Result};
 
 pub use self::args::*;
+pub use self::endings::{CutoverArgs, DropArgs, SkipArgs};
 pub use self::hive::HiveFlags;
 use self::layers::Setting;
 

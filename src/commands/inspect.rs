@@ -7,9 +7,10 @@ use txferry_job::{Activity, EventQuery, Severity, State, Status};
 
 use super::Verdict;
 use super::job::{engine_and_job, new_job};
+use super::server;
 use crate::backends::{self, Engine};
-use crate::cli::{EventsArgs, InspectArgs, Mapping, StatusArgs};
-use crate::output::{Form, Output, counted, seconds};
+use crate::cli::{DoctorArgs, EventsArgs, InspectArgs, Mapping, StatusArgs};
+use crate::output::{Form, InDatabase, Output, counted, seconds};
 use crate::{published, watch};
 
 pub fn events(args: EventsArgs, stop: &Stop) -> Result<()> {
@@ -50,6 +51,13 @@ pub fn status(args: StatusArgs, stop: &Stop) -> Result<Verdict> {
     let (from, to) = (args.from.as_deref(), &args.target.to);
     let engine = Engine::of(from, Some(to))?;
     let job = new_job(&args.identity, from.unwrap_or(to), stop)?;
+    let output = Output::new(Form::from_json_flag(args.json));
+    let options = backends::postgres(&args.mapping).options;
+    if let Some(whole) = server::open(&args.server, &job, (from, Some(to)), &options)? {
+        let status = server::status(&whole, &job)?;
+        output.all(std::slice::from_ref(&status), None)?;
+        return Ok(judge_lag(&status.total, args.max_lag));
+    }
     let from_servers = match from {
         Some(from) => engine.backend(&args.mapping)?.status(&job, from, to),
         None => {
@@ -68,15 +76,16 @@ pub fn status(args: StatusArgs, stop: &Stop) -> Result<Verdict> {
     if let Some(process) = process {
         published::merge(&mut status, process);
     }
-    let output = Output::new(Form::from_json_flag(args.json));
     output.all(std::slice::from_ref(&status), None)?;
-    if let Some(max_lag) = args.max_lag
-        && let Some(complaint) = lag_complaint(&status, max_lag)
-    {
-        tracing::error!("{complaint}");
-        return Ok(Verdict::Failed);
-    }
-    Ok(Verdict::Passed)
+    Ok(judge_lag(&status, args.max_lag))
+}
+
+fn judge_lag(status: &Status, max_lag: Option<Duration>) -> Verdict {
+    let Some(complaint) = max_lag.and_then(|max_lag| lag_complaint(status, max_lag)) else {
+        return Verdict::Passed;
+    };
+    tracing::error!("{complaint}");
+    Verdict::Failed
 }
 
 /// When the servers cannot be asked, says at least what `run` last said of itself.
@@ -115,7 +124,14 @@ pub fn verify(args: InspectArgs, stop: &Stop) -> Result<Verdict> {
     job.scope = args.scope.for_engine(engine)?;
     let backend = engine.backend(&args.ends.mapping)?;
     let (from, to) = args.ends.urls();
-    let differences = watch::shown(&job, || backend.verify(&job, from, to))?;
+    let options = backends::postgres(&args.ends.mapping).options;
+    let differences = match server::of_ends(&args.ends, &job, &options)? {
+        Some(whole) => server::verify(&whole)?,
+        None => {
+            let differences = watch::shown(&job, || backend.verify(&job, from, to))?;
+            differences.into_iter().map(InDatabase::anywhere).collect()
+        }
+    };
     let output = Output::new(Form::from_json_flag(args.json));
     if differences.is_empty() {
         output.all(&differences, Some("the target equals the source"))?;
@@ -127,16 +143,30 @@ pub fn verify(args: InspectArgs, stop: &Stop) -> Result<Verdict> {
     Ok(Verdict::Failed)
 }
 
-pub fn doctor(args: InspectArgs, stop: &Stop) -> Result<Verdict> {
+pub fn doctor(args: DoctorArgs, stop: &Stop) -> Result<Verdict> {
+    let DoctorArgs {
+        inspect: args,
+        reverse,
+    } = args;
     let (engine, mut job) = engine_and_job(&args.ends, stop)?;
     job.scope = args.scope.for_engine(engine)?;
     let (from, to) = args.ends.urls();
-    let mut findings = engine.backend(&args.ends.mapping)?.doctor(&job, from, to)?;
-    findings.sort_by_key(|finding| finding.severity);
+    let backend = engine.backend(&args.ends.mapping)?;
+    let postgres = backends::postgres(&args.ends.mapping);
+    let anywhere = |findings: Vec<_>| findings.into_iter().map(InDatabase::anywhere).collect();
+    let mut findings = match server::of_ends(&args.ends, &job, &postgres.options)? {
+        Some(whole) => server::doctor(&whole, reverse)?,
+        None if reverse => {
+            engine.expect_postgres("--reverse")?;
+            anywhere(postgres.examine(&job, from, to, reverse)?)
+        }
+        None => anywhere(backend.doctor(&job, from, to)?),
+    };
+    findings.sort_by_key(|finding| finding.item.severity);
     let count = |severity| {
         findings
             .iter()
-            .filter(|finding| finding.severity == severity)
+            .filter(|finding| finding.item.severity == severity)
             .count()
     };
     let verdict = match count(Severity::Error) {

@@ -33,6 +33,9 @@ pub fn new_job(identity: &Identity, url: &str, stop: &Stop) -> Result<Job> {
 pub fn engine_and_job(ends: &Ends, stop: &Stop) -> Result<(Engine, Job)> {
     let (from, to) = ends.urls();
     let engine = Engine::of(Some(from), Some(to))?;
+    if ends.server.all_databases {
+        engine.expect_postgres("--all-databases")?;
+    }
     let job = new_job(&ends.identity, from, stop)?;
     Ok((engine, job))
 }

@@ -8,7 +8,9 @@ mod job;
 mod manual;
 mod remove;
 mod replicate;
+mod server;
 mod skip;
+mod supervisor;
 mod tasks;
 
 use txferry_core::{Result, Stop};

@@ -1,16 +1,17 @@
 //! The commands that move data: `run`, `dump`, `load` and `resync`.
 
-use std::net::SocketAddr;
-
 use txferry_core::{Error, ErrorKind, Result, Stop};
 use txferry_job::{Job, State};
 use txferry_postgres::{PolicyLock, Postgres};
 
 use super::confirm::{can_ask, confirm};
 use super::job::{engine_and_job, new_job};
+use super::{server, supervisor};
 use crate::backends::{self, Engine};
 use crate::cli::{DumpArgs, Ends, LoadArgs, Mapping, PolicyLockArgs, ResyncArgs, RunArgs};
-use crate::{listen, watch};
+use crate::listen::{self, Board};
+use crate::progress::Progress;
+use crate::watch;
 
 pub fn run(args: RunArgs, stop: &Stop) -> Result<()> {
     let (engine, mut job) = engine_and_job(&args.ends, stop)?;
@@ -22,9 +23,11 @@ pub fn run(args: RunArgs, stop: &Stop) -> Result<()> {
     if args.overwrite_target.is_some() {
         engine.expect_postgres("--overwrite-target")?;
     }
+    let mut whole_server = None;
     if let Some(mut postgres) = with_policy_lock(engine, &args.ends.mapping, args.lock)? {
         postgres.options.reconcile = args.reconcile;
         postgres.options.overwrite_target = args.overwrite_target;
+        whole_server = server::of_ends(&args.ends, &job, &postgres.options)?;
         let at_stake = || postgres.policy_at_stake_in_run(&job, &args.ends.target.to);
         ask_before_widening(&job, args.lock, at_stake)?;
         backend = Box::new(postgres);
@@ -34,11 +37,21 @@ pub fn run(args: RunArgs, stop: &Stop) -> Result<()> {
         backend = Box::new(hive);
     }
     job.monitor.update(|now| now.state = State::CatchingUp);
-    if let Some(address) = args.listen {
-        start_listening(address, engine, &job, &args.ends)?;
-    }
     let (from, to) = args.ends.urls();
-    match watch::published(&job, || backend.run(&job, from, to)) {
+    let described = [backends::describe(from)?, backends::describe(to)?];
+    let board = args
+        .listen
+        .map(|address| listen::start(address, &job.name, described));
+    let board = board.transpose()?;
+    let outcome = if let Some(whole_server) = &whole_server {
+        supervisor::run(whole_server, &job, board.as_deref())
+    } else {
+        if let Some(board) = &board {
+            show_on(board, engine, &job, &args.ends)?;
+        }
+        watch::published(&job, Progress::new(true), || backend.run(&job, from, to))
+    };
+    match outcome {
         // After a stop, exit code 0 would wrongly say that the target has caught up.
         Ok(()) if job.until_caught_up => stop.check(),
         // A stop is the normal end of a job that follows its source.
@@ -87,15 +100,14 @@ fn ask_before_widening(
     })
 }
 
-/// Serves `--listen`, with a back end of its own for asking the servers.
-fn start_listening(address: SocketAddr, engine: Engine, job: &Job, ends: &Ends) -> Result<()> {
+/// Shows one replication under `--listen`, with a back end of its own for asking the servers.
+fn show_on(board: &Board, engine: Engine, job: &Job, ends: &Ends) -> Result<()> {
     let backend = engine.backend(&ends.mapping)?;
     let from = ends.source.from.clone();
     let to = ends.target.to.clone();
-    let described = [backends::describe(&from)?, backends::describe(&to)?];
     let own_job = job.clone();
-    let ask_servers = move || backend.status(&own_job, &from, &to);
-    listen::start(address, job, described, ask_servers)
+    board.add(None, job, move || backend.status(&own_job, &from, &to));
+    Ok(())
 }
 
 pub fn dump(args: DumpArgs, stop: &Stop) -> Result<()> {
@@ -122,6 +134,12 @@ pub fn load(args: LoadArgs, stop: &Stop) -> Result<()> {
                 .with_help("use `txferry run`"),
         );
     }
+    if args.mapping.roles {
+        return Err(
+            Error::usage("--roles needs the source, since a dump holds no roles")
+                .with_help("use `txferry run`, or pg_dumpall --roles-only"),
+        );
+    }
     let backend = Engine::of(None, Some(to))?.backend_with(&args.mapping, &args.hive)?;
     let mut job = new_job(&args.identity, to, stop)?;
     job.nullify = !args.no_nullify;
@@ -133,6 +151,10 @@ pub fn resync(args: ResyncArgs, stop: &Stop) -> Result<()> {
     let (engine, mut job) = engine_and_job(&args.ends, stop)?;
     job.copy_limits = args.copy.into();
     let mapping = &args.ends.mapping;
+    if let Some(whole) = server::of_ends(&args.ends, &job, &backends::postgres(mapping).options)? {
+        let database = server::one_database(&whole, &args.database)?;
+        return watch::shown(&database.job, || database.resync(&args.object));
+    }
     let (from, to) = args.ends.urls();
     watch::shown(&job, || match engine {
         Engine::Postgres => backends::postgres(mapping).resync(&job, from, to, &args.object),

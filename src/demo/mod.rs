@@ -3,6 +3,7 @@
 //!
 //! The servers and the state folder go when the demo ends, however it ends.
 
+mod cutover;
 mod script;
 
 use std::time::{Duration, Instant};
@@ -77,7 +78,8 @@ fn play(from: &str, to: &str, stop: &Stop) -> Result<()> {
         demo.open_transaction()?;
         demo.prepared_transaction()
     })?;
-    demo.verify()
+    demo.verify()?;
+    demo.there_and_back()
 }
 
 /// The replication, and a session at each end that stands for the application.

@@ -13,7 +13,9 @@
  * @typedef {{ state: string, events_read: number, events_nullified: Record<string, number>,
  *   lag_seconds: number, done: number, total: number, last_error: ?string, blocked_by: ?string,
  *   open_txns: Txn[], copy: ?Copy }} Activity
- * @typedef {{ name: string, ends: string[], now: Activity, history: Sample[], tables: Table[],
+ * @typedef {{ key: string, name: string, state: string, blocked_by: ?string,
+ *   lag_seconds: ?number }} Database
+ * @typedef {{ name: string, database: ?string, databases: Database[], ends: string[], now: Activity, history: Sample[], tables: Table[],
  *   table_count: number, remote: { lag_bytes: ?number, wal_retained_bytes: ?number,
  *   skipped: ?number, syncing: ?number } }} Data
  * @typedef {{ kind: string, points: [number, number][] }} Series
@@ -185,11 +187,26 @@ function copyFigures(copy, walRetained) {
   };
 }
 
+/**
+ * Lists a whole server's databases. The rest of the page is of the one that is shown.
+ * @param {Database[]} databases @param {?string} shown
+ */
+function drawDatabases(databases, shown) {
+  byId("server").hidden = !databases.length;
+  const rows = databases.map(({ key, name, state, blocked_by, lag_seconds }) => [
+    Object.assign(element("a", name), { href: `#${key}`, ariaCurrent: name === shown ? "page" : null }),
+    Object.assign(element("span", state.replace("_", " ")), { className: state, title: blocked_by ?? "" }),
+    duration(lag_seconds),
+  ]);
+  showTable("databases", ["Database", "State", "Lag"], rows, "");
+}
+
 /** @param {Data} data */
-function draw({ name, ends, now, remote, history, tables, table_count }) {
+function draw({ name, database, databases, ends, now, remote, history, tables, table_count }) {
   const state = now.state.replace("_", " ");
   document.title = `${name}: ${state} · txferry`;
-  show("name", name);
+  show("name", database === null ? name : `${name} / ${database}`);
+  drawDatabases(databases, database);
   show("ends", ends.join(" → "));
   const wait = now.copy?.waiting_for && `Waiting for the source's ${now.copy.waiting_for} to commit or roll back.`;
   drawState(now.state, state, wait ?? now.blocked_by ?? (now.last_error && `Last error: ${now.last_error}`));
@@ -233,7 +250,9 @@ function draw({ name, ends, now, remote, history, tables, table_count }) {
 
 async function refresh() {
   try {
-    const response = await fetch("page.json", { signal: AbortSignal.timeout(TIMEOUT_MS) });
+    const key = location.hash.slice(1);
+    const path = key ? `page.json/${encodeURIComponent(key)}` : "page.json";
+    const response = await fetch(path, { signal: AbortSignal.timeout(TIMEOUT_MS) });
     draw(await response.json());
   } catch {
     document.title = "no answer · txferry";

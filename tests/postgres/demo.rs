@@ -37,6 +37,11 @@ fn it_shows_each_act_and_cleans_up() {
         "committed",
         "4,501",
         "equals",
+        "refuses writes",
+        "every one that was taken",
+        "with no new copy",
+        "takes writes again",
+        "blocked",
     ] {
         let Some((_, after)) = rest.split_once(act) else {
             panic!("{act:?} is not in its place:\n{shown}");

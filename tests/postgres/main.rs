@@ -21,6 +21,7 @@ mod histories;
 mod limits;
 mod mistakes;
 mod monitoring;
+mod moving;
 mod network;
 mod nullify;
 mod old_snapshots;

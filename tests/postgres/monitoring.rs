@@ -19,7 +19,7 @@ fn ask(port: u16, request: &str) -> String {
     response
 }
 
-fn get(port: u16, path: &str) -> String {
+pub fn get(port: u16, path: &str) -> String {
     ask(
         port,
         &format!("GET {path} HTTP/1.1\r\nHost: localhost:{port}"),
@@ -27,7 +27,7 @@ fn get(port: u16, path: &str) -> String {
 }
 
 /// The status page, after a browser has run its script. The browser's profile goes in `folder`.
-fn rendered_page(port: u16, folder: &Path) -> String {
+pub fn rendered_page(port: u16, folder: &Path) -> String {
     let mut browser = Command::new("chromium");
     browser
         .args(["--headless", "--no-sandbox", "--disable-gpu"])

@@ -162,13 +162,13 @@ fn downgrade_target(trial: &Trial) {
     trial.target.sql(
         "update txferry.target_format set version = 1;
          drop table txferry.target_skips, txferry.target_requests, txferry.target_ranges,
-           txferry.target_stamps;
+           txferry.target_stamps, txferry.target_roles;
          alter table txferry.target_progress drop last_commit, drop last_commit_micros;
          update txferry.target_replications
            set setup = setup::jsonb - '{incarnation, seal}'::text[];
          alter table txferry.target_stale drop state, drop object, drop cause;
          alter table txferry.target_replications drop adopted, drop has_slot, drop refused,
-           drop halt, drop cutover",
+           drop halt, drop cutover, drop reversal",
     );
     let columns = "
         select table_name, column_name, data_type from information_schema.columns
@@ -193,7 +193,7 @@ fn a_table_that_awaited_a_sync_in_format_1_gets_it_and_only_a_writer_upgrades() 
     trial.ferry.succeeds("doctor", &[]);
     assert_eq!(trial.target.sql("table txferry.target_format"), "1");
     trial.carry();
-    assert_eq!(trial.target.sql("table txferry.target_format"), "3");
+    assert_eq!(trial.target.sql("table txferry.target_format"), "4");
 }
 
 #[test]

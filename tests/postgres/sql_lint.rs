@@ -37,12 +37,22 @@ fn findings(trial: &Trial) -> String {
 #[test]
 fn the_installed_functions_have_no_error_or_warning() {
     let trial = installed();
-    trial.ferry.succeeds("cutover", &["--yes"]);
+    // This one keeps the schema txferry on the source when the other has been reversed.
+    let other = trial.target_cluster.create("other", "");
+    let other = trial
+        .ferry
+        .with(|ferry| (ferry.name, ferry.to) = ("other".into(), other.url));
+    other.catch_up();
+    trial.ferry.succeeds("cutover", &["--yes", "--reverse"]);
 
     let checked = trial
         .source
         .sql(&format!("select oid::regproc from ({FUNCTIONS}) f"));
-    for expected in ["txferry.command_ended", "txferry_guard_ddl"] {
+    for expected in [
+        "txferry.command_ended",
+        "txferry_guard_ddl",
+        "txferry_cover",
+    ] {
         assert!(checked.contains(expected), "{expected} is not in {checked}");
     }
     assert_eq!(findings(&trial), "");

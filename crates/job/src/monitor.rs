@@ -30,6 +30,21 @@ pub enum State {
     Stopped,
 }
 
+impl State {
+    /// The state of several replications together: that of the one which most needs attention.
+    pub fn worst(states: impl IntoIterator<Item = State>) -> State {
+        let urgency = |state: &State| match state {
+            State::CutOver => 0,
+            State::Following => 1,
+            State::Verifying | State::CatchingUp => 2,
+            State::Copying => 3,
+            State::Stopped => 4,
+            State::Blocked => 5,
+        };
+        states.into_iter().max_by_key(urgency).unwrap_or_default()
+    }
+}
+
 impl std::fmt::Display for State {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str(match self {
@@ -80,6 +95,9 @@ pub struct Activity {
     pub blocked_by: Option<String>,
     pub open_txns: Vec<MapEntry>,
     pub tables: BTreeMap<String, TableProgress>,
+    /// The replication has been reversed, so the way back may be using its state folder.
+    #[serde(skip)]
+    pub has_left_folder: bool,
 }
 
 impl Activity {

@@ -52,7 +52,7 @@ pub fn map<T: Sync, W, R: Send>(
     std::thread::scope(|scope| {
         // The calling thread is one of the workers, so a list of one item starts no thread.
         let others: Vec<_> = (1..threads.min(items.len()))
-            .map(|_| scope.spawn(worker))
+            .map(|_| scope.spawn(in_this_span(worker)))
             .collect();
         let mut outcomes = vec![worker()];
         outcomes.extend(others.into_iter().map(|thread| joined(thread.join())));
@@ -61,6 +61,12 @@ pub fn map<T: Sync, W, R: Send>(
     let mut results = results.into_inner();
     results.sort_by_key(|(index, _)| *index);
     Ok(results.into_iter().map(|(_, result)| result).collect())
+}
+
+/// Work for another thread, whose log lines are to name the same database as this thread's.
+pub fn in_this_span<T>(work: impl FnOnce() -> T) -> impl FnOnce() -> T {
+    let span = tracing::Span::current();
+    move || span.in_scope(work)
 }
 
 /// Passes an outcome on. If it is a failure, the threads that share `stop` are told to stop.

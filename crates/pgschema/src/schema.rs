@@ -34,6 +34,8 @@ pub struct Settings {
     pub target_version: u32,
     /// The target's schema is its owner's, so no DDL is made for it.
     pub rows_only: bool,
+    /// A role that the target lacks is made there.
+    pub carries_roles: bool,
 }
 
 /// One statement for the target.

@@ -6,15 +6,23 @@ use std::collections::BTreeSet;
 use txferry_core::{ObjectId, Result};
 
 use crate::record::check_format;
-use crate::{Change, FirstCopy, Schema, SchemaUpdate, render};
+use crate::{Change, FirstCopy, Record, Schema, SchemaUpdate, render};
 
 impl Schema {
     /// The roles that the target must have, by their names there.
     pub fn roles_needed(&self) -> BTreeSet<String> {
+        self.roles_in(self.records())
+    }
+
+    /// As [`Schema::roles_needed`], for all that a change of these objects may make anew.
+    pub fn roles_needed_by(&self, objects: &[ObjectId]) -> BTreeSet<String> {
+        let objects = self.dependents(objects.iter().copied());
+        self.roles_in(objects.iter().filter_map(|id| self.get(*id)))
+    }
+
+    fn roles_in<'a>(&self, records: impl Iterator<Item = &'a Record>) -> BTreeSet<String> {
         let roles = &self.settings.roles;
-        let named = self
-            .records()
-            .flat_map(|record| render::roles_named(record, roles));
+        let named = records.flat_map(|record| render::roles_named(record, roles));
         named
             .map(|role| roles.on_target(&role).to_owned())
             .collect()
@@ -61,6 +69,15 @@ impl Schema {
     /// SQL that gives the target's tables the replica identities that the source's get back when a
     /// replication ends.
     pub fn own_identities(&self) -> Vec<String> {
+        self.set_lent_identities("NOTHING")
+    }
+
+    /// Undoes [`Schema::own_identities`].
+    pub fn lent_identities(&self) -> Vec<String> {
+        self.set_lent_identities("FULL")
+    }
+
+    fn set_lent_identities(&self, identity: &str) -> Vec<String> {
         let lent = self.records().filter(|record| {
             record
                 .relation()
@@ -68,7 +85,7 @@ impl Schema {
         });
         lent.map(|table| {
             format!(
-                "ALTER TABLE IF EXISTS ONLY {} REPLICA IDENTITY NOTHING",
+                "ALTER TABLE IF EXISTS ONLY {} REPLICA IDENTITY {identity}",
                 self.name_of(table)
             )
         })

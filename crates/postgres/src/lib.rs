@@ -20,9 +20,12 @@ use txferry_core::Result;
 use txferry_job::{Backend, DetailedEvent, Difference, EventQuery, Finding, Job, Status};
 use txferry_pgwire::ConnInfo;
 
-pub use commands::cutover::{Report as CutoverReport, Terms as CutoverTerms, Undone};
+pub use commands::cutover::{
+    Forecast, Hooks, Report as CutoverReport, Terms as CutoverTerms, Undone,
+};
 pub use commands::policy::PolicyLock;
 pub use commands::run::Options;
+pub use commands::whole_server::{COPIES_AT_ONCE, Database, WholeServer, plain_name};
 pub use txferry_pgschema::Roles;
 
 use crate::commands::{
@@ -42,15 +45,40 @@ impl Postgres {
         job: &Job,
         from: &str,
         to: &str,
-        terms: CutoverTerms,
+        terms: &CutoverTerms,
     ) -> Result<Option<CutoverReport>> {
-        cutover::cutover(
-            job,
-            &ConnInfo::parse(from)?,
-            &ConnInfo::parse(to)?,
-            &self.options.roles,
-            terms,
-        )
+        cutover::cutover(&job.stop, &[self.part(job, from, to)?], terms, &|| Ok(()))
+    }
+
+    /// What [`Postgres::cutover`] would come to. It changes nothing.
+    pub fn forecast(
+        &self,
+        job: &Job,
+        from: &str,
+        to: &str,
+        terms: &CutoverTerms,
+    ) -> Result<Forecast> {
+        cutover::forecast(&self.part(job, from, to)?, terms)
+    }
+
+    fn part(&self, job: &Job, from: &str, to: &str) -> Result<cutover::Part> {
+        Ok(cutover::Part {
+            job: job.clone(),
+            from: ConnInfo::parse(from)?,
+            to: ConnInfo::parse(to)?,
+            options: self.options.clone(),
+            database: None,
+        })
+    }
+
+    /// As [`Backend::doctor`]. With `reverse`, what would stop a way back is an error.
+    pub fn examine(&self, job: &Job, from: &str, to: &str, reverse: bool) -> Result<Vec<Finding>> {
+        let intent = doctor::Intent {
+            reverse,
+            whole_server: false,
+        };
+        let (from, to) = (ConnInfo::parse(from)?, ConnInfo::parse(to)?);
+        doctor::doctor(job, &from, &to, &self.options, intent)
     }
 
     /// Lets the source take writes again.
@@ -147,12 +175,7 @@ impl Backend for Postgres {
     }
 
     fn doctor(&self, job: &Job, from: &str, to: &str) -> Result<Vec<Finding>> {
-        doctor::doctor(
-            job,
-            &ConnInfo::parse(from)?,
-            &ConnInfo::parse(to)?,
-            &self.options,
-        )
+        self.examine(job, from, to, false)
     }
 
     fn remove(&self, job: &Job, from: Option<&str>, to: Option<&str>) -> Result<()> {

@@ -26,6 +26,12 @@ pub struct Setup {
     /// The target's schema is its owner's.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub rows_only: bool,
+    /// The source's roles are made and kept on the target.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub carries_roles: bool,
+    /// A cutover has left this replication, and its target is the source of that cutover.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_way_back: bool,
     /// Later commands keep the scope unless they unlock it.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub policy_is_locked: bool,
@@ -63,6 +69,7 @@ impl Setup {
             source_version: self.source_version,
             target_version,
             rows_only: self.rows_only,
+            carries_roles: self.carries_roles,
         }
     }
 }

@@ -72,7 +72,16 @@ impl Database {
 
     /// As [`Database::sql`], but a failure gives `psql`'s error text.
     pub fn try_sql(&self, script: &str) -> Result<String, String> {
-        let outcome = run(self.psql(&["-f", "-"]).env("PGOPTIONS", PINNED), script);
+        self.run_script(script, PINNED)
+    }
+
+    /// As [`Database::try_sql`], without the start-up options that a pooler would refuse.
+    pub fn try_sql_plainly(&self, script: &str) -> Result<String, String> {
+        self.run_script(script, "")
+    }
+
+    fn run_script(&self, script: &str, options: &str) -> Result<String, String> {
+        let outcome = run(self.psql(&["-f", "-"]).env("PGOPTIONS", options), script);
         if outcome.code == Some(0) {
             Ok(outcome.stdout.trim().to_owned())
         } else {

@@ -169,7 +169,7 @@ pub(super) fn remove(conn: &mut Conn) -> Result<()> {
     )?;
     let functions = conn.query_one(
         "select string_agg(oid::regprocedure::text, ', ') from pg_proc \
-         where pronamespace = 'txferry'::regnamespace",
+         where pronamespace = 'txferry'::regnamespace and proname !~ '^target_'",
         &[],
     )?;
     conn.execute(&format!("drop function {}", functions.text(0)?))?;

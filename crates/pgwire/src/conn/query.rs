@@ -85,6 +85,17 @@ impl Conn {
     ///
     /// It also learns the server's real process id, where a proxy has given one of its own making.
     pub fn configure(&mut self, settings: &[(&str, &str)]) -> Result<()> {
+        self.configure_where("true", settings).map(drop)
+    }
+
+    /// As [`Conn::configure`], but changes nothing and returns false behind a proxy that has made
+    /// up a process id. That may be a pooler, which would hand the settings on to other clients.
+    pub fn configure_if_direct(&mut self, settings: &[(&str, &str)]) -> Result<bool> {
+        let pid = self.backend_pid();
+        self.configure_where(&format!("pg_catalog.pg_backend_pid() = {pid}"), settings)
+    }
+
+    fn configure_where(&mut self, condition: &str, settings: &[(&str, &str)]) -> Result<bool> {
         let mut set = Vec::new();
         let mut show = Vec::new();
         for (name, value) in settings {
@@ -95,8 +106,12 @@ impl Conn {
         }
         let select =
             |items: &[String]| format!("select {}, pg_catalog.pg_backend_pid()", items.join(", "));
-        let given = self.last_row(&format!("set statement_timeout = 0; {}", select(&set)))?;
-        let found = self.last_row(&select(&show))?;
+        let set = select(&set);
+        let sql = format!("set local statement_timeout = 0; {set} where {condition}");
+        let Some(given) = self.simple(&sql)?.pop() else {
+            return Ok(false);
+        };
+        let found = self.simple(&select(&show))?.pop().unwrap_or_default();
         let pid_column = settings.len();
         for column in 0..=pid_column {
             if given.opt(column) != found.opt(column) {
@@ -104,11 +119,7 @@ impl Conn {
             }
         }
         self.pid = Some(found.parse(pid_column)?);
-        Ok(())
-    }
-
-    fn last_row(&mut self, sql: &str) -> Result<Row> {
-        Ok(self.simple(sql)?.pop().unwrap_or_default())
+        Ok(true)
     }
 
     /// Runs `COPY … TO STDOUT`, hands over each message, and returns the number of rows.

@@ -159,6 +159,19 @@ impl ConnInfo {
         &self.user
     }
 
+    pub fn database(&self) -> &str {
+        &self.dbname
+    }
+
+    /// The same server and login, with another database.
+    #[must_use]
+    pub fn with_database(&self, name: &str) -> ConnInfo {
+        ConnInfo {
+            dbname: name.to_owned(),
+            ..self.clone()
+        }
+    }
+
     /// The password that was given, or else the pgpass file's. That file is read for each
     /// connection, so a changed password needs no restart.
     pub(crate) fn password_for(&self, host: &Host) -> Option<Vec<u8>> {

@@ -55,8 +55,8 @@ pub fn remedy(error: &Error) -> &'static str {
     let code = error.code().unwrap_or_default();
     match code {
         UNDEFINED_OBJECT => {
-            "create what is missing on the target, and run again; for a role, --map-role or \
-             --no-owner will do too"
+            "create what is missing on the target, and run again; for a role, --roles, \
+             --map-role or --no-owner will do too"
         }
         UNDEFINED_TABLE | UNDEFINED_COLUMN | INVALID_SCHEMA_NAME => {
             "if what is missing was dropped or renamed on the target, put it back and run again, or \

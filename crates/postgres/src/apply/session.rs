@@ -14,7 +14,7 @@ use txferry_stream::target::{Emptying, LoadedTable, Session};
 use super::link::{Expected, Link, Purpose};
 use super::sandbox::{Access, Intake};
 use super::{rows, statements};
-use crate::state::scheduled_jobs;
+use crate::state::{made_roles, scheduled_jobs};
 
 impl Session for Link {
     fn begin(&mut self) -> Result<()> {
@@ -29,7 +29,9 @@ impl Session for Link {
         let SchemaChange {
             mut statements,
             objects,
+            roles,
         } = change;
+        statements.splice(..0, made_roles::stand_ins(&model.setup, &roles));
         if objects
             .iter()
             .any(|id| scheduled_jobs::is_their_table(&model.schema, *id))

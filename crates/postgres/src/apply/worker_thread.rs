@@ -29,7 +29,9 @@ impl Spawner<Link> for Threads {
         let inbox = mailbox.clone();
         let workload = self.workload.clone();
         let thread = std::thread::Builder::new()
-            .spawn(move || run(worker, &inbox, &workload))
+            .spawn(txferry_job::workers::in_this_span(move || {
+                run(worker, &inbox, &workload)
+            }))
             .map_err(|error| Error::failed(format!("cannot start a thread: {error}")))?;
         Ok(Box::new(WorkerThread {
             mailbox,

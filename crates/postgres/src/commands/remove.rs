@@ -4,14 +4,15 @@ use std::fs;
 
 use txferry_core::{Error, Result};
 use txferry_job::Job;
-use txferry_pgschema::Schema;
-use txferry_pgschema::install::quiet_transaction;
+use txferry_pgschema::{Schema, install};
 use txferry_pgwire::{Conn, ConnInfo};
 
-use crate::commands::cutover;
+use crate::commands::{cutover, reversal, run};
+use crate::server::both_ends::BothEnds;
 use crate::server::session::{self, End};
 use crate::state::fence::WriteFence;
 use crate::state::slot::Slot;
+use crate::state::store::reversal::Reversal;
 use crate::state::store::{self, Stored};
 use crate::sync::mend::SORT_FOLDER;
 use crate::sync::{bootstrap, first_copy};
@@ -23,12 +24,23 @@ pub fn remove(job: &Job, from: Option<&ConnInfo>, to: Option<&ConnInfo>) -> Resu
     let mut source = connect_and_lock(job, from, End::Source)?;
     if let (Some(source), Some(target)) = (&mut source, &mut target) {
         expect_one_replication(source, target, &job.name)?;
+        reversal::abandon(job, BothEnds { source, target })?;
+        reversal::retire_opposite(job, BothEnds { source, target })?;
     }
+    let mut shares_folder = false;
     if let Some(mut target) = target {
-        clean_target(&mut target, &job.name)?;
+        let stored = store::read(&mut target, &job.name)?;
+        if let Some(stored) = stored.as_ref().filter(|stored| stored.reversal.is_some()) {
+            shares_folder = run::last_source(job).is_some_and(|last| last != stored.setup.source);
+            warn_of_way_back(&mut target, &job.name)?;
+        }
+        clean_target(&mut target, &job.name, stored)?;
     }
     if let Some(mut source) = source {
         clean_source(&mut source, job).map_err(|error| error.context("source"))?;
+    }
+    if shares_folder {
+        return Ok(());
     }
 
     // Any of these may be absent, and one that cannot be removed does no harm.
@@ -97,10 +109,31 @@ fn expect_one_replication(source: &mut Conn, target: &mut Conn, name: &str) -> R
     Ok(())
 }
 
-fn clean_target(conn: &mut Conn, name: &str) -> Result<()> {
-    match store::read(conn, name)? {
+fn warn_of_way_back(new_server: &mut Conn, name: &str) -> Result<()> {
+    if install::replications(new_server)?
+        .iter()
+        .any(|other| other == name)
+    {
+        tracing::warn!(
+            "the replication in the other direction stays, and its slot keeps WAL; `txferry drop` \
+             with --from and --to swapped removes it"
+        );
+    }
+    Ok(())
+}
+
+fn clean_target(conn: &mut Conn, name: &str, stored: Option<Stored>) -> Result<()> {
+    if stored
+        .as_ref()
+        .is_some_and(|stored| stored.setup.is_way_back)
+    {
+        WriteFence::of(name).forget_way_back(conn)?;
+    }
+    match stored {
+        // Its tables have their own identities already.
+        Some(stored) if stored.reversal.is_some() => {}
         Some(stored) if stored.copied || stored.adopted => {
-            restore_replica_identities(conn, name, &stored)?
+            reversal::set_identities(conn, name, Schema::own_identities)?
         }
         Some(unfinished) => first_copy::undo(conn, name, &unfinished)?,
         None => {}
@@ -109,18 +142,14 @@ fn clean_target(conn: &mut Conn, name: &str) -> Result<()> {
     store::remove(conn, name).map_err(|error| error.context("target"))
 }
 
-/// Gives the target's tables the replica identities that they had on the source before txferry
-/// changed them.
-fn restore_replica_identities(conn: &mut Conn, name: &str, stored: &Stored) -> Result<()> {
-    let settings = stored.setup.settings(conn.version());
-    let schema = Schema::new(store::records(conn, name)?, settings);
-    for sql in schema.own_identities() {
-        quiet_transaction(conn, |conn| conn.execute(&sql))?;
-    }
-    Ok(())
-}
-
 fn clean_source(conn: &mut Conn, job: &Job) -> Result<()> {
-    bootstrap::remove(conn, &job.name, &job.stop)?;
-    WriteFence::of(&job.name).leave(conn)
+    let name = &job.name;
+    bootstrap::remove(conn, name, &job.stop)?;
+    // What a way back has taken the place of goes with it.
+    let is_retired = |stored: Stored| stored.reversal == Some(Reversal::Done);
+    if store::read(conn, name).is_ok_and(|stored| stored.is_some_and(is_retired)) {
+        cutover::forget_large_objects(conn, name)?;
+        store::remove(conn, name)?;
+    }
+    WriteFence::of(name).leave(conn)
 }

@@ -22,7 +22,7 @@ pub fn skip(job: &Job, from: Option<&ConnInfo>, to: &ConnInfo, typed: &str) -> R
     let mut target = session::target(to, &job.stop)?;
     let stored = store::read(&mut target, name)?;
     if let Some(source) = &mut source {
-        preflight::refuse(&preflight::ends(source, &mut target)?)?;
+        preflight::refuse(&preflight::ends(source, &mut target, name)?)?;
         if let Some(stored) = &stored {
             check_source(name, &stored.setup, &session::identity(source)?)?;
         }

@@ -8,6 +8,7 @@ pub mod cutover_marker;
 pub mod generated;
 pub mod hashing;
 pub mod incarnation;
+pub mod pooler;
 pub mod reading;
 pub mod releases;
 pub mod sequences;

@@ -7,6 +7,8 @@ use txferry_core::error::BUSY;
 use txferry_core::{Error, Result, Stop};
 use txferry_pgwire::{Conn, ConnInfo, Options};
 
+use super::pooler;
+
 /// The settings of every session, whatever the defaults of the server, the database or the role.
 const COMMON_SETTINGS: &[(&str, &str)] = &[
     ("DateStyle", "ISO"),
@@ -104,7 +106,8 @@ fn open(info: &ConnInfo, stop: &Stop, kind: SessionKind) -> Result<Conn> {
         settings: Vec::new(),
         stop: stop.clone(),
     };
-    let mut conn = Conn::connect(info, &options)?;
+    let mut conn = Conn::connect(info, &options).map_err(pooler::explain_refusal)?;
+    pooler::expect_no_console(&conn)?;
     if conn.version() < OLDEST_VERSION {
         let message = format!("PostgreSQL {} is too old", conn.version());
         let help = format!("txferry works with version {OLDEST_VERSION} and later");
@@ -118,7 +121,12 @@ fn open(info: &ConnInfo, stop: &Stop, kind: SessionKind) -> Result<Conn> {
     if conn.version() >= 17 {
         settings.push(("transaction_timeout", "0"));
     }
-    conn.configure(&settings)?;
+    if !conn.configure_if_direct(&settings)? {
+        if kind == SessionKind::Ordinary {
+            pooler::expect_session_mode(&mut conn, info, &options)?;
+        }
+        conn.configure(&settings)?;
+    }
     Ok(conn)
 }
 
@@ -149,6 +157,11 @@ pub fn identity(conn: &mut Conn) -> Result<String> {
         from pg_catalog.pg_control_system(), pg_catalog.pg_database d
         where datname = pg_catalog.current_database()";
     Ok(conn.query_one(sql, &[])?.text(0)?.to_owned())
+}
+
+/// The part of an [`identity`] that all databases of a server share.
+pub fn server_of(identity: &str) -> &str {
+    identity.split('/').next().unwrap_or_default()
 }
 
 /// Whether some session holds the replication's lock at this end.

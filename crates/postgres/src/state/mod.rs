@@ -2,6 +2,7 @@
 
 pub mod copiers;
 pub mod fence;
+pub mod made_roles;
 pub mod pages;
 pub mod scheduled_jobs;
 pub mod seal;

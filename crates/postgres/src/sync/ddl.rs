@@ -5,9 +5,11 @@ use std::collections::BTreeSet;
 use txferry_core::{ObjectId, Result};
 use txferry_pgschema::{Completion, Ddl, Reconciler, Schema, Settings, install};
 use txferry_pgwire::Conn;
+use txferry_stream::setup::Setup;
 
 use crate::apply::refusal::schema_error;
 use crate::apply::sandbox;
+use crate::state::made_roles;
 
 /// A transaction holds a lock for each object that it makes or drops, and the server has room for
 /// only so many locks.
@@ -47,6 +49,18 @@ pub fn run(conn: &mut Conn, statements: &[Ddl]) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// If roles are carried, makes those that the schemas name and the target lacks.
+pub fn make_roles(conn: &mut Conn, setup: &Setup, schemas: &[&Schema]) -> Result<()> {
+    if !setup.carries_roles || setup.rows_only {
+        return Ok(());
+    }
+    let roles = schemas.iter().flat_map(|schema| schema.roles_needed());
+    run(
+        conn,
+        made_roles::stand_ins(setup, &roles.collect()).as_slice(),
+    )
 }
 
 /// All that the target has, under its own identities.

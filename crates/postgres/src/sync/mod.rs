@@ -4,6 +4,7 @@
 pub mod beside;
 pub mod bootstrap;
 pub mod copy_range;
+pub mod databases;
 mod ddl;
 pub mod fill;
 pub mod first_copy;
@@ -13,6 +14,8 @@ pub mod own_schema;
 pub mod preflight;
 pub mod rehearsal;
 pub mod repair;
+pub mod roles;
+pub mod settings;
 mod slot_wait;
 pub mod snapshot;
 pub mod views;

@@ -18,6 +18,7 @@ use txferry_stream::setup::Setup;
 use crate::apply::link::prepare_session;
 use crate::apply::refusal;
 use crate::server::session;
+use crate::sync::ddl;
 
 const STATEMENTS_PER_ROUND_TRIP: usize = 100;
 /// The rehearsal ends when it has found this many things.
@@ -39,6 +40,7 @@ pub fn rehearse(mut conn: Conn, setup: &Setup, schema: &Schema) -> Result<Vec<Fi
     };
     for round in plan.rounds() {
         attempt.conn.execute("begin")?;
+        ddl::make_roles(&mut attempt.conn, setup, &[schema])?;
         for steps in round.chunks(STATEMENTS_PER_ROUND_TRIP) {
             attempt.try_steps(steps.to_vec())?;
         }

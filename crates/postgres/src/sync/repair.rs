@@ -124,6 +124,7 @@ impl Repair<'_> {
         session::end_with_client(&mut conn);
         prepare_session(&mut conn, &setup)?;
         conn.execute("begin")?;
+        ddl::make_roles(&mut conn, &setup, &[&schemas.source])?;
         let restamped = match self.catalog {
             Some(catalog) => catalog.changed_since(&store::stamps(&mut conn, &self.job.name)?),
             None => BTreeSet::new(),

@@ -21,7 +21,7 @@ pub fn watch<T>(
 ) -> Result<T> {
     let (working, ended) = mpsc::channel::<()>();
     std::thread::scope(|scope| {
-        let watching = scope.spawn(move || {
+        let watching = scope.spawn(workers::in_this_span(move || {
             let mut shown = None;
             while ended.recv_timeout(LOOK_INTERVAL) == Err(RecvTimeoutError::Timeout) {
                 let awaited = awaited_by(conn, pid)?;
@@ -31,7 +31,7 @@ pub fn watch<T>(
                 }
             }
             Ok(())
-        });
+        }));
         let made = make_slot();
         drop(working);
         let watched = workers::joined(watching.join());

@@ -61,6 +61,8 @@ pub struct SchemaChange {
     pub statements: Vec<Ddl>,
     /// The objects that the command names.
     pub objects: Vec<ObjectId>,
+    /// If roles are carried, those that the statements may name.
+    pub roles: BTreeSet<String>,
 }
 
 fn next_generation() -> u64 {
@@ -153,9 +155,14 @@ impl Model {
         if starts_sync {
             self.give_up_on_tables_without_rows();
         }
+        let mut roles = BTreeSet::new();
+        if self.setup.carries_roles && !statements.is_empty() {
+            roles = &before.roles_needed_by(&objects) | &self.schema.roles_needed_by(&objects);
+        }
         Ok(SchemaChange {
             statements,
             objects,
+            roles,
         })
     }
 

@@ -99,6 +99,7 @@ impl Drain<'_> {
             scope.spawn(|| self.stop_on_arrival(ends, &job.stop));
             let options = run::Options {
                 roles: self.roles.clone(),
+                leaves_roles_to_another: true,
                 ..run::Options::default()
             };
             let outcome = run::run(&job, self.from, self.to, &options);

@@ -3,6 +3,9 @@
 //! They are copied before writes are blocked, so that only what has changed since is copied while
 //! the application waits. The target keeps a list of those that a cutover has brought, so that a
 //! later cutover can tell them from the target's own.
+//!
+//! The old server of a way back has the new one's objects already. Its list says in which versions,
+//! so going back copies only what has changed, and a failure takes nothing away.
 
 use std::collections::BTreeMap;
 
@@ -11,6 +14,9 @@ use txferry_pgschema::Roles;
 use txferry_pgschema::install::quiet_transaction;
 use txferry_pgwire::sqlstate::UNIQUE_VIOLATION;
 use txferry_pgwire::{Conn, Row, encode, ident, literal};
+use txferry_stream::setup::Setup;
+
+use crate::server::array;
 
 const CHUNK_BYTES: usize = 1 << 20;
 const OBJECTS_PER_ROUND_TRIP: usize = 500;
@@ -36,13 +42,17 @@ const DESCRIBE: &str = "
     from pg_largeobject_metadata m left join lateral aclexplode(lomacl) on true
     where m.oid = $1::oid";
 
+/// The version of each large object, by its OID.
+pub type Versions = BTreeMap<u32, String>;
+
 /// The large objects that one cutover has copied so far.
 pub struct LargeObjects {
     roles: Roles,
     /// The target's table that lists their OIDs.
     list_table: String,
-    /// The version in which each was copied, by its OID.
-    copied: BTreeMap<u32, String>,
+    copied: Versions,
+    /// Whether the list keeps the versions, and so the objects outlast this cutover's failure.
+    lists_versions: bool,
 }
 
 fn list_table(replication: &str) -> String {
@@ -55,20 +65,50 @@ pub fn forget_large_objects(target: &mut Conn, replication: &str) -> Result<()> 
     quiet_transaction(target, |target| target.execute(&sql))
 }
 
+fn create_list(list: &str) -> String {
+    format!(
+        "create table if not exists {list} (oid oid primary key);
+         alter table {list} add column if not exists version text;
+         grant select on {list} to pg_database_owner"
+    )
+}
+
+/// Lists the old server's own objects as copies of the new one's, in the caller's transaction.
+pub fn list_as_copies(old: &mut Conn, replication: &str, versions: &Versions) -> Result<()> {
+    let list = list_table(replication);
+    old.execute(&format!("{}; delete from {list}", create_list(&list)))?;
+    let sql = format!("insert into {list} select * from unnest($1::oid[], $2::text[])");
+    let oids = array::of_numbers(versions.keys());
+    old.query(&sql, &[&oids, &array::of_texts(versions.values())])?;
+    Ok(())
+}
+
+/// The objects of the session's database, as far as its role can tell their versions.
+pub fn read_versions(conn: &mut Conn) -> Result<Versions> {
+    let listing = if may_read_pages(conn)? {
+        OIDS_AND_VERSIONS
+    } else {
+        OIDS_ALONE
+    };
+    versions_from(conn, listing)
+}
+
+fn versions_from(conn: &mut Conn, query: &str) -> Result<Versions> {
+    let pair = |row: &Row| Ok((row.parse(0)?, row.text(1)?.to_owned()));
+    conn.query(query, &[])?.iter().map(pair).collect()
+}
+
 impl LargeObjects {
     /// Makes the target's list, and removes the objects of an earlier cutover that was undone.
-    pub fn start(target: &mut Conn, replication: &str, roles: &Roles) -> Result<Self> {
+    pub fn start(target: &mut Conn, replication: &str, setup: &Setup) -> Result<Self> {
         let list = list_table(replication);
-        let create_list = format!(
-            "create table if not exists {list} (oid oid primary key);
-             grant select on {list} to pg_database_owner"
-        );
-        quiet_transaction(target, |target| target.execute(&create_list))?;
+        quiet_transaction(target, |target| target.execute(&create_list(&list)))?;
         // Each removal takes a lock, so a transaction removes only a few.
         let remove_some = format!(
             "with gone as (
                delete from {list}
-               where oid in (select oid from {list} limit {OBJECTS_PER_ROUND_TRIP})
+               where oid in (
+                 select oid from {list} where version is null limit {OBJECTS_PER_ROUND_TRIP})
                returning oid)
              select (select lo_unlink(m.oid) from pg_largeobject_metadata m where m.oid = gone.oid)
              from gone"
@@ -79,11 +119,24 @@ impl LargeObjects {
                 break;
             }
         }
+        // A version that could not be told must equal no other.
+        let kept = format!(
+            "select oid, coalesce(nullif(version, ''), 'unknown')
+             from {list} join pg_largeobject_metadata using (oid)"
+        );
         Ok(LargeObjects {
-            roles: roles.clone(),
+            roles: setup.roles.clone(),
+            copied: versions_from(target, &kept)?,
             list_table: list,
-            copied: BTreeMap::new(),
+            lists_versions: setup.is_way_back,
         })
+    }
+
+    /// The versions that the copies have on the target, once they are committed there.
+    pub fn versions_on(&self, target: &mut Conn) -> Result<Versions> {
+        let mut versions = read_versions(target)?;
+        versions.retain(|oid, _| self.copied.contains_key(oid));
+        Ok(versions)
     }
 
     /// Copies the objects while the source still takes writes.
@@ -92,7 +145,7 @@ impl LargeObjects {
     /// yet.
     pub fn copy_ahead(&mut self, source: &mut Conn, target: &mut Conn) -> Result<()> {
         if may_read_pages(source)? {
-            self.copy_listed(source, target, OIDS_AND_VERSIONS)?;
+            self.copy_changes(source, target)?;
         }
         Ok(())
     }
@@ -100,22 +153,8 @@ impl LargeObjects {
     /// Makes the target's open transaction hold what the source does. Returns how many objects
     /// there are.
     pub fn copy_changes(&mut self, source: &mut Conn, target: &mut Conn) -> Result<usize> {
-        let listing = if may_read_pages(source)? {
-            OIDS_AND_VERSIONS
-        } else {
-            OIDS_ALONE
-        };
-        self.copy_listed(source, target, listing)?;
-        Ok(self.copied.len())
-    }
-
-    /// Makes the target hold the objects that the query `listing` returns, in those versions.
-    fn copy_listed(&mut self, source: &mut Conn, target: &mut Conn, listing: &str) -> Result<()> {
         source.execute("begin isolation level repeatable read read only")?;
-        let mut present = BTreeMap::new();
-        for row in source.query(listing, &[])? {
-            present.insert(row.parse::<u32>(0)?, row.text(1)?.to_owned());
-        }
+        let present = read_versions(source)?;
         let list = &self.list_table;
         for oid in absent_or_changed(&self.copied, &present) {
             target.execute(&format!(
@@ -124,7 +163,7 @@ impl LargeObjects {
         }
         for oids in absent_or_changed(&present, &self.copied).chunks(OBJECTS_PER_ROUND_TRIP) {
             for oid in oids {
-                self.queue_object(source, target, *oid)
+                self.queue_object(source, target, *oid, &present[oid])
                     .map_err(|error| error.context(format!("large object {oid}")))?;
             }
             target
@@ -132,19 +171,30 @@ impl LargeObjects {
                 .map_err(|failure| explain_failure(failure.error))?;
         }
         self.copied = present;
-        source.execute("rollback")
+        source.execute("rollback")?;
+        Ok(self.copied.len())
     }
 
     /// Queues the statements that make one object on the target.
-    fn queue_object(&self, source: &mut Conn, target: &mut Conn, oid: u32) -> Result<()> {
+    fn queue_object(
+        &self,
+        source: &mut Conn,
+        target: &mut Conn,
+        oid: u32,
+        version: &str,
+    ) -> Result<()> {
         let description = source.query(DESCRIBE, &[&oid.to_string()])?;
         let Some(first_row) = description.first() else {
             return Err(Error::failed("it has vanished"));
         };
         let owner = first_row.text(0)?;
         let binary_oid = oid.to_be_bytes();
-        let add_to_list = format!("insert into {} values ($1)", self.list_table);
-        target.queue_prepared(&add_to_list, &[Some(&binary_oid)])?;
+        let add_to_list = format!(
+            "insert into {} values ($1, $2) on conflict (oid) do update set version = $2",
+            self.list_table
+        );
+        let version = self.lists_versions.then_some(version.as_bytes());
+        target.queue_prepared(&add_to_list, &[Some(&binary_oid), version])?;
 
         // The owner makes the object itself, since ALTER … OWNER would hold a lock for each one.
         let creator = if self.roles.no_owner {
@@ -192,7 +242,7 @@ fn may_read_pages(source: &mut Conn) -> Result<bool> {
 }
 
 /// The OIDs of those `objects` that `others` lacks, or has in another version.
-fn absent_or_changed(objects: &BTreeMap<u32, String>, others: &BTreeMap<u32, String>) -> Vec<u32> {
+fn absent_or_changed(objects: &Versions, others: &Versions) -> Vec<u32> {
     objects
         .iter()
         .filter(|(oid, version)| others.get(oid) != Some(version))

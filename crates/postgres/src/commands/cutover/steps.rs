@@ -1,184 +1,314 @@
-//! The steps of a cutover, in their order.
+//! One database's steps, from following its source until the cutover is decided.
 
 use std::collections::BTreeSet;
-use std::time::Instant;
 
-use txferry_core::{Error, Result, Stop};
+use txferry_core::{Result, Stop};
 use txferry_job::Job;
-use txferry_pgschema::{Record, Roles, Schema, Settings, install};
-use txferry_pgwire::{Conn, ConnInfo};
+use txferry_pgschema::{Schema, Settings};
+use txferry_pgwire::Conn;
 use txferry_stream::setup::{Setup, check_source, gone};
 
-use super::Terms;
 use super::drain::{Drain, DrainedBy};
 use super::large_objects::LargeObjects;
-use super::{Report, handover, sequences, settings, statistics, unlogged};
-use crate::capture;
-use crate::commands::objects;
+use super::way_back::{Fixed, WayBack};
+use super::{Part, Report, Terms, sequences, statistics, unlogged};
+use crate::commands::{objects, reversal};
 use crate::server::both_ends::BothEnds;
 use crate::server::{incarnation, session};
 use crate::state::fence::{Blockers, Coverage, WriteFence};
 use crate::state::store::Stored;
-use crate::state::{scheduled_jobs, seal, slot, store};
-use crate::sync::{bootstrap, preflight, snapshot};
+use crate::state::{slot, store};
+use crate::sync::roles::{self, RoleKeeper, ToCome};
+use crate::sync::{databases, preflight, settings};
 
 /// A cutover's sessions, and how far it has come. Dropping it opens a fence that is not permanent.
 pub struct Cutover<'a> {
-    job: Job,
-    from: &'a ConnInfo,
-    to: &'a ConnInfo,
-    setup: Setup,
-    fence: WriteFence,
+    pub part: &'a Part,
+    pub(super) terms: &'a Terms,
+    /// The part's job, with the replication's scope and the cutover's timeout.
+    pub(super) job: Job,
+    pub(super) setup: Setup,
+    pub(super) fence: WriteFence,
     /// The session on the source whose locks keep the fence closed.
-    fence_holder: Conn,
-    source: Conn,
-    target: Conn,
+    pub(super) fence_holder: Conn,
+    pub(super) source: Conn,
+    pub(super) target: Conn,
+    /// Whether an earlier cutover has succeeded.
+    pub was_done: bool,
+    /// Whether the fence was permanent at the start.
+    pub was_blocked: bool,
+    pub owes_hook: bool,
+    pub report: Report,
+    /// Whether the target was known at the start to lack something.
+    pub(super) has_skipped: bool,
+    /// What the stream does not carry is written in one transaction of this session. That is
+    /// committed last, so that a failure leaves none of it.
+    loader: Option<Conn>,
+    large_objects: Option<LargeObjects>,
+    role_keeper: Option<RoleKeeper>,
+    way_back: Option<WayBack>,
+    fixed_way_back: Option<Fixed>,
     /// What is being done, for the message of a timeout.
-    step: &'static str,
+    step: Option<&'static str>,
     blockers: Blockers,
 }
 
 impl<'a> Cutover<'a> {
     /// Checks that the two ends belong to the replication, and keeps any other cutover away.
-    pub fn connect(job: Job, from: &'a ConnInfo, to: &'a ConnInfo, roles: &Roles) -> Result<Self> {
-        let mut source = session::source(from, &job.stop)?;
-        let mut target = session::target(to, &job.stop)?;
-        preflight::refuse(&preflight::ends(&mut source, &mut target)?)?;
-        let mut setup = match store::read(&mut target, &job.name)? {
+    pub fn connect(part: &'a Part, stop: &Stop, terms: &'a Terms) -> Result<Self> {
+        let name = &part.job.name;
+        let mut source = session::source(&part.from, stop)?;
+        let mut target = session::target(&part.to, stop)?;
+        preflight::refuse(&preflight::ends(&mut source, &mut target, name)?)?;
+        let mut setup = match store::read(&mut target, name)? {
             Some(stored) if stored.copied => stored.setup,
-            _ => return Err(gone(&job.name)),
+            _ => return Err(gone(name)),
         };
-        check_source(&job.name, &setup, &session::identity(&mut source)?)?;
-        setup.set_roles(roles);
+        check_source(name, &setup, &session::identity(&mut source)?)?;
+        setup.set_roles(&part.options.roles);
+        setup.carries_roles |= part.options.carries_roles;
 
-        let fence = WriteFence::of(&job.name);
-        let mut fence_holder = session::source(from, &job.stop)?;
-        fence.claim(&mut fence_holder, &job.stop)?;
+        let fence = WriteFence::of(name);
+        let mut fence_holder = session::source(&part.from, stop)?;
+        fence.claim(&mut fence_holder, stop)?;
+        // This keeps away a cutover in the other direction.
+        fence.claim(&mut target, stop)?;
         Ok(Cutover {
+            part,
+            terms,
             job: Job {
                 scope: setup.scope.clone(),
-                ..job
+                stop: stop.clone(),
+                until_caught_up: true,
+                ..part.job.clone()
             },
-            from,
-            to,
             setup,
             fence,
             fence_holder,
             source,
             target,
-            step: "starting",
+            was_done: false,
+            was_blocked: false,
+            owes_hook: false,
+            report: Report::default(),
+            has_skipped: false,
+            loader: None,
+            large_objects: None,
+            role_keeper: None,
+            way_back: None,
+            fixed_way_back: None,
+            step: None,
             blockers: Blockers::default(),
         })
     }
 
-    /// Takes the replication from following the source to a permanent fence and a ready target.
-    pub fn perform(&mut self, terms: Terms) -> Result<Report> {
-        let mut report = Report::default();
-        let skipped = self.check_skipped(terms)?;
+    /// Finds out how far an earlier cutover has come.
+    pub fn read_marks(&mut self) -> Result<()> {
+        self.was_done = self.fence.is_done(&mut self.source)?;
+        self.was_blocked = self.fence.is_permanent(&mut self.source)?;
+        self.owes_hook = self.fence.owes_hook(&mut self.source)?;
+        Ok(())
+    }
+
+    /// Catches up, and does all that leaves no transaction open.
+    pub fn prepare(&mut self) -> Result<()> {
         self.begin_step("catching up");
+        if !self.was_blocked {
+            self.fence.open(&mut self.source)?;
+        }
+        let job = self.job.clone();
+        reversal::abandon(&job, self.ends())?;
+        if self.setup.is_way_back {
+            reversal::retire_opposite(&job, self.ends())?;
+        }
+        self.start_carrying_roles()?;
         self.ask_for_unwatched_views()?;
         self.drain()?;
         self.check_schema()?;
         self.begin_step("analyzing the target");
-        let schema = self.analyze_target()?;
-
-        // What the stream does not carry is written in one transaction of this session. That is
-        // committed last, so that a failure leaves none of it.
-        let mut loader = self.connect_loader()?;
-        let mut large_objects = None;
+        self.analyze_target()?;
         if self.is_whole_database() {
-            let roles = &self.setup.roles;
-            large_objects = Some(LargeObjects::start(&mut loader, &self.job.name, roles)?);
-        }
-        loader.execute("begin")?;
-        if let Some(large_objects) = &mut large_objects {
-            self.begin_step("copying settings and large objects");
-            report.settings =
+            self.begin_step("copying settings");
+            if self.part.database.is_some() {
+                databases::align(&mut self.source, &mut self.target, &self.setup)?;
+            }
+            self.report.settings =
                 settings::copy(&mut self.source, &mut self.target, &self.setup.roles)?;
-            large_objects.copy_ahead(&mut self.source, &mut loader)?;
         } else {
             tracing::info!("with --policy, large objects and the database's settings stay behind");
         }
+        self.carry_roles()?;
+        self.warn_of_roles(ToCome::default())?;
+        if self.terms.reverse {
+            self.begin_step("preparing the way back");
+            let forward = self.setup.clone();
+            self.way_back = Some(WayBack::prepare(
+                &job,
+                &self.part.to,
+                self.ends(),
+                &forward,
+            )?);
+        }
+        self.step = None;
+        Ok(())
+    }
 
+    /// Copies the large objects, and installs the fence.
+    pub fn copy_ahead(&mut self) -> Result<()> {
         self.begin_step("preparing the block");
+        let mut loader = self.connect_loader()?;
+        if self.is_whole_database() {
+            self.large_objects = Some(LargeObjects::start(
+                &mut loader,
+                &self.job.name,
+                &self.setup,
+            )?);
+        }
+        loader.execute("begin")?;
+        if let Some(large_objects) = &mut self.large_objects {
+            large_objects.copy_ahead(&mut self.source, &mut loader)?;
+        }
+        self.loader = Some(loader);
         self.fence
             .install(&mut self.fence_holder, &self.job.scope)?;
+        if self.terms.reverse {
+            self.fence.prepare_way_back(&mut self.fence_holder)?;
+        }
+        let schema = self.applied_schema()?;
         self.add_fence_triggers(&schema)?;
-        self.drain()?;
+        self.step = None;
+        Ok(())
+    }
 
+    /// Leaves the block as little to drain as can be.
+    pub fn catch_up(&mut self) -> Result<()> {
+        self.step = Some("catching up");
+        self.drain()?;
+        self.step = None;
+        Ok(())
+    }
+
+    /// From here on, a cutover that is cut short leaves the next one a hook to run.
+    pub fn before_hook(&mut self) -> Result<()> {
+        self.step = Some("running the command of --before-block");
+        self.fence.note_hook_owed(&mut self.fence_holder)
+    }
+
+    /// Blocks writes, and makes the target exact.
+    pub fn block(&mut self) -> Result<()> {
         self.begin_step("blocking writes and draining");
-        let blocked_at = Instant::now();
         let schema = self.block_writes_and_drain()?;
-        let schema = store::states(&mut self.target, &self.job.name)?.leave_out(&schema);
+        let states = store::states(&mut self.target, &self.job.name)?;
+        let carried = states.leave_out(&schema);
         self.expect_fit()?;
-        self.expect_published(&schema)?;
-        if skipped.is_empty() {
-            self.check_skipped(terms)?;
+        self.expect_published(&carried)?;
+        if !self.has_skipped {
+            self.check_skipped()?;
         }
 
         // This step is not logged, but a timeout names it.
-        self.step = "copying what the stream does not carry";
-        let users_path = &self.setup.search_path;
-        report.unlogged_tables =
-            unlogged::copy(&mut self.source, &mut loader, &schema, users_path)?;
-        if let Some(large_objects) = &mut large_objects {
-            report.large_objects = large_objects.copy_changes(&mut self.source, &mut loader)?;
+        self.step = Some("copying what the stream does not carry");
+        self.carry_roles()?;
+        if let Some(mut loader) = self.loader.take() {
+            self.load_the_rest(&mut loader, &carried)?;
         }
-        report.sequences = sequences::copy(&mut self.source, &mut loader, &schema)?;
-        loader.execute("commit")?;
-        self.fence.make_permanent(&mut self.fence_holder)?;
-        report.blocked = blocked_at.elapsed();
-        Ok(report)
+        if let Some(way_back) = self.way_back.take() {
+            let large_objects = self.large_objects.as_ref();
+            let fixed = way_back.fix(&self.job, &mut self.target, &schema, &states, large_objects);
+            self.fixed_way_back = Some(fixed?);
+        }
+        self.step = None;
+        Ok(())
     }
 
-    /// Refuses a target that lacks something, unless that is allowed. Returns what it lacks.
-    fn check_skipped(&mut self, terms: Terms) -> Result<Vec<String>> {
-        let (skipped, _) = objects::unfollowed(&mut self.target, &self.job.name, &self.setup)?;
-        let skipped = Vec::from_iter(skipped);
-        if skipped.is_empty() {
-            return Ok(skipped);
+    fn load_the_rest(&mut self, loader: &mut Conn, schema: &Schema) -> Result<()> {
+        let (source, report) = (&mut self.source, &mut self.report);
+        report.unlogged_tables = unlogged::copy(source, loader, schema, &self.setup.search_path)?;
+        if let Some(large_objects) = &mut self.large_objects {
+            report.large_objects = large_objects.copy_changes(source, loader)?;
         }
-        let message = format!(
-            "the target does not follow what is skipped: {}",
-            install::some_of(&skipped)
-        );
-        if !terms.allow_skipped {
-            let help = "bring each back with `txferry resync`, or add --allow-skipped";
-            return Err(Error::failed(message).with_help(help));
-        }
-        tracing::warn!("{message}");
-        Ok(skipped)
+        report.sequences = sequences::copy(source, loader, schema)?;
+        loader.execute("commit")
     }
 
-    fn stored(&mut self) -> Result<Stored> {
+    /// Decides the cutover, in one commit with the way back. `pledge_others` is given that
+    /// transaction's id, so that it can decide for other databases too.
+    pub fn seal(&mut self, pledge_others: impl FnOnce(u64) -> Result<()>) -> Result<()> {
+        self.step = Some("making the block permanent");
+        let way_back = self.fixed_way_back.as_ref();
+        self.fence.make_permanent(&mut self.fence_holder, |conn| {
+            way_back.map_or(Ok(()), |way_back| way_back.store(conn))?;
+            pledge_others(
+                conn.query_one("select pg_current_xact_id()", &[])?
+                    .parse(0)?,
+            )
+        })
+    }
+
+    /// As [`Cutover::seal`], if the transaction `deciding` commits.
+    pub fn pledge(&mut self, deciding: u64) -> Result<()> {
+        let way_back = self.fixed_way_back.as_ref();
+        self.fence.pledge(&mut self.fence_holder, deciding, |conn| {
+            way_back.map_or(Ok(()), |way_back| way_back.store(conn))
+        })
+    }
+
+    /// What the cutover is doing, in words that can follow "while". `None` between two stages.
+    pub fn activity(&self) -> Option<String> {
+        let mut activity = match self.blockers.description() {
+            Some(blocker) => format!("waiting for {blocker}"),
+            None => self.step?.to_owned(),
+        };
+        if let Some(name) = &self.part.database {
+            activity += &format!(" in the database {name}");
+        }
+        Some(activity)
+    }
+
+    fn begin_step(&mut self, step: &'static str) {
+        tracing::info!("{step}");
+        self.step = Some(step);
+    }
+
+    pub(super) fn ends(&mut self) -> BothEnds<&mut Conn> {
+        BothEnds {
+            source: &mut self.source,
+            target: &mut self.target,
+        }
+    }
+
+    pub(super) fn stored(&mut self) -> Result<Stored> {
         store::read(&mut self.target, &self.job.name)?.ok_or_else(|| gone(&self.job.name))
     }
 
-    /// Refuses a target that is known to be wrong or is the application's, and a source that may not
-    /// have sent everything.
-    pub fn expect_fit(&mut self) -> Result<()> {
-        let stored = self.stored()?;
-        if stored.cutover.is_some() && !handover::take_back(&self.job, &mut self.target)? {
-            return Err(handover::refusal());
+    fn start_carrying_roles(&mut self) -> Result<()> {
+        let Part {
+            from, to, options, ..
+        } = self.part;
+        if self.setup.carries_roles && !options.leaves_roles_to_another {
+            objects::expect_no_older_run(&mut self.target, &self.job.name)?;
+            store::upgrade(&mut self.target)?;
+            self.role_keeper = Some(RoleKeeper::connect(&self.job, from, to, &self.setup.roles)?);
         }
-        if let Some(refusal) = stored.refusal(incarnation::read(&mut self.source)?) {
-            return Err(refusal);
-        }
-        // An older `run` goes on past an end of the WAL that is before the target's position.
-        let position = stored.progress.checkpoint.position;
-        if stored.setup.incarnation.is_none() && slot::head(&mut self.source)?.0 < position {
-            return Err(capture::ends_before(position));
-        }
-        seal::expect_unbroken(&mut self.source, &self.job.name, &stored.setup)?;
-        seal::expect_installed(&mut self.source, &self.job.name, &stored.setup)
+        self.carry_roles()
     }
 
-    fn expect_published(&mut self, schema: &Schema) -> Result<()> {
-        let unpublished = bootstrap::unpublished_tables(&mut self.source, &self.job)?;
-        match unpublished.iter().find_map(|id| schema.name(*id)) {
-            Some(table) => Err(bootstrap::unpublished(&table)),
-            None => Ok(()),
+    fn carry_roles(&mut self) -> Result<()> {
+        self.role_keeper.as_mut().map_or(Ok(()), RoleKeeper::carry)
+    }
+
+    pub(super) fn warn_of_roles(&mut self, to_come: ToCome) -> Result<()> {
+        let mapping = &self.setup.roles;
+        for finding in roles::locked_out(&mut self.source, &mut self.target, mapping, to_come)? {
+            tracing::warn!("{}; {}", finding.problem, finding.remedy);
         }
+        for role in self.role_keeper.iter().flat_map(RoleKeeper::lingering) {
+            tracing::warn!(
+                "the source has dropped the role {role}; the target keeps it without LOGIN, since \
+                 something there depends on it"
+            );
+        }
+        Ok(())
     }
 
     /// Without event triggers, nothing shows a REFRESH MATERIALIZED VIEW CONCURRENTLY.
@@ -195,75 +325,30 @@ impl<'a> Cutover<'a> {
         Ok(())
     }
 
-    pub fn mark_target(&mut self) -> Result<()> {
-        handover::mark(&mut self.target, &self.job.name)
-    }
-
-    pub fn mark_target_late(&mut self) -> Result<()> {
-        let mut stored = self.stored()?;
-        handover::mark_late(&mut self.target, &self.job.name, &mut stored)
-    }
-
-    /// Whether an earlier cutover has succeeded.
-    pub fn is_done(&mut self) -> Result<bool> {
-        self.fence.is_done(&mut self.source)
-    }
-
-    pub fn fence_is_permanent(&mut self) -> Result<bool> {
-        self.fence.is_permanent(&mut self.source)
-    }
-
-    /// What the cutover is doing, in words that can follow "while".
-    pub fn activity(&self) -> String {
-        match self.blockers.description() {
-            Some(blocker) => format!("waiting for {blocker}"),
-            None => self.step.to_owned(),
-        }
-    }
-
-    /// Lets another stop than the timed one interrupt the queries from here on.
-    pub fn set_stop(&mut self, stop: &Stop) {
-        self.source.set_stop(stop.clone());
-        self.target.set_stop(stop.clone());
-    }
-
-    /// Returns whether any were paused.
-    pub fn resume_scheduled_jobs(&mut self) -> Result<bool> {
-        let were_paused = scheduled_jobs::are_paused(&mut self.target)?;
-        scheduled_jobs::resume(&mut self.source, &mut self.target)?;
-        Ok(were_paused)
-    }
-
-    /// Brings the target's statistics up to date. Returns the schema that it holds.
-    pub fn analyze_target(&mut self) -> Result<Schema> {
+    /// Brings the target's statistics up to date.
+    pub(super) fn analyze_target(&mut self) -> Result<()> {
         let schema = self.applied_schema()?;
-        statistics::update(&mut self.target, &schema, &self.setup.search_path)?;
-        Ok(schema)
-    }
-
-    fn begin_step(&mut self, step: &'static str) {
-        tracing::info!("{step}");
-        self.step = step;
+        statistics::update(&mut self.target, &schema, &self.setup.search_path)
     }
 
     /// Large objects and settings belong to no schema, so under a `--policy` they stay behind.
-    fn is_whole_database(&self) -> bool {
+    pub(super) fn is_whole_database(&self) -> bool {
         self.job.scope.include.is_empty()
     }
 
     fn connect_loader(&self) -> Result<Conn> {
-        let mut loader = session::target(self.to, &self.job.stop)?;
+        let mut loader = session::target(&self.part.to, &self.job.stop)?;
         loader.execute("set session_replication_role = replica; set synchronous_commit = on")?;
         session::end_with_client(&mut loader);
         Ok(loader)
     }
 
-    fn schema_settings(&self) -> Settings {
+    pub(super) fn schema_settings(&self) -> Settings {
         self.setup.settings(self.target.version())
     }
 
     /// The source's schema as far as the target has applied it.
-    fn applied_schema(&mut self) -> Result<Schema> {
+    pub(super) fn applied_schema(&mut self) -> Result<Schema> {
         let records = store::records(&mut self.target, &self.job.name)?;
         Ok(Schema::new(records, self.schema_settings()))
     }
@@ -283,11 +368,11 @@ impl<'a> Cutover<'a> {
     }
 
     /// Waits until the target holds all that the source has committed by now.
-    fn drain(&mut self) -> Result<DrainedBy> {
+    pub(super) fn drain(&mut self) -> Result<DrainedBy> {
         let drain = Drain {
             job: &self.job,
-            from: self.from,
-            to: self.to,
+            from: &self.part.from,
+            to: &self.part.to,
             roles: &self.setup.roles,
             source: incarnation::read(&mut self.source)?,
             goal: slot::durable_position(&mut self.source)?,
@@ -318,60 +403,4 @@ impl<'a> Cutover<'a> {
         }
         Ok(schema)
     }
-
-    /// Carries the schema changes that fire no event trigger, or names them and fails.
-    fn check_schema(&mut self) -> Result<()> {
-        const TRIES: usize = 3;
-        let mut differences = Vec::new();
-        for _ in 0..TRIES {
-            let records = snapshot::read_present(&mut self.source, &self.job.stop)?;
-            let states = store::states(&mut self.target, &self.job.name)?;
-            let on_source = states.leave_out(&without_secrets(records, self.schema_settings()));
-            let held = states.leave_out(&self.applied_schema()?);
-            differences = Vec::from_iter(on_source.unrecorded(&held).into_values());
-            if differences.is_empty() {
-                return self.warn_of_shortfalls(&on_source);
-            }
-            install::resend(&mut self.source)?;
-            self.drain()?;
-        }
-        Err(uncarried_changes(&differences))
-    }
-
-    /// Names what the target could not be made to match, such as a constraint that stays NOT VALID.
-    fn warn_of_shortfalls(&mut self, on_source: &Schema) -> Result<()> {
-        if self.setup.rows_only {
-            return Ok(());
-        }
-        // These records are read from the target, and so are of its version.
-        let settings = Settings {
-            source_version: self.target.version(),
-            ..self.schema_settings()
-        };
-        let records = snapshot::read_present_members(&mut self.target, &self.job.stop)?;
-        let on_target = without_secrets(records, settings);
-        for (object, detail) in on_source.shortfalls(&on_target) {
-            tracing::warn!("{object}: {detail}");
-        }
-        Ok(())
-    }
-}
-
-/// The stored records hold no passwords, so those that are compared with them must not either.
-fn without_secrets(records: Vec<Record>, settings: Settings) -> Schema {
-    Schema::new(records.into_iter().map(Record::without_secrets), settings)
-}
-
-fn uncarried_changes(differences: &[(String, String)]) -> Error {
-    const MAX_SHOWN: usize = 5;
-    let shown: Vec<String> = differences
-        .iter()
-        .take(MAX_SHOWN)
-        .map(|(object, detail)| format!("{object}: {detail}"))
-        .collect();
-    let shown = shown.join("; ");
-    let message = format!("the source's schema has changes that the target lacks: {shown}");
-    Error::failed(message).with_help(
-        "let any migration finish; if that is not it, `txferry resync` of each object carries them",
-    )
 }

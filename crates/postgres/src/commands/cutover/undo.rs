@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use txferry_core::Result;
+use txferry_core::{Error, Result};
 use txferry_job::Job;
 use txferry_pgwire::{Conn, ConnInfo};
 use txferry_stream::setup::check_source;
@@ -34,6 +34,16 @@ pub fn undo(job: &Job, from: &ConnInfo, to: Option<&ConnInfo>) -> Result<Undone>
     let mut conn = session::source(from, &job.stop)?;
     let fence = WriteFence::of(&job.name);
     fence.claim(&mut conn, &job.stop)?;
+    if fence.guards_way_back(&mut conn)? {
+        return Err(Error::failed(
+            "this cutover has a way back, and lifting its block would let both servers take writes",
+        )
+        .with_note("nothing was changed")
+        .with_help(
+            "go back with `txferry cutover`, with --from and --to swapped; if the new server is \
+             lost, run `txferry drop --to` on this one, and then --undo",
+        ));
+    }
     let mut blocked = Ok(None);
     if fence.is_done(&mut conn)? {
         // Nothing that fails here may keep the application waiting.

@@ -15,7 +15,7 @@ impl<T: Send + 'static> Background<T> {
     pub fn start(stop: Stop, work: impl FnOnce() -> Result<T> + Send + 'static) -> Self {
         Self {
             stop,
-            thread: Some(std::thread::spawn(work)),
+            thread: Some(std::thread::spawn(workers::in_this_span(work))),
         }
     }
 

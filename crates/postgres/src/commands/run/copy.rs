@@ -6,6 +6,7 @@
 use std::time::{Duration, Instant};
 
 use txferry_core::{Error, ErrorKind, EventId, Result, Stop};
+use txferry_job::workers::in_this_span;
 use txferry_job::{Job, Monitor};
 use txferry_pgschema::{Schema, install};
 use txferry_pgwire::sqlstate::{CLASS_DATA_EXCEPTION, DATATYPE_MISMATCH};
@@ -47,6 +48,8 @@ impl Run<'_> {
         if let Some(earlier) = &earlier {
             setup.roles = earlier.setup.roles.clone();
             setup.rows_only = earlier.setup.rows_only;
+            setup.carries_roles = earlier.setup.carries_roles;
+            setup.is_way_back = earlier.setup.is_way_back;
         }
         setup.set_roles(&self.options.roles);
         let was_locked = earlier
@@ -54,6 +57,7 @@ impl Run<'_> {
             .is_some_and(|earlier| earlier.setup.policy_is_locked);
         setup.policy_is_locked = self.options.policy_lock.applied_to(was_locked);
         setup.rows_only |= self.options.rows_only;
+        setup.carries_roles |= self.options.carries_roles;
         // No cutover may end between the checks and the moment at which the copy is stored.
         let mut no_cutover = None;
         if self.must_reconcile() {
@@ -77,6 +81,7 @@ impl Run<'_> {
         self.has_reconciled.set(true);
         let source = self
             .clear_source(&mut source, &setup, earlier.is_some())
+            .and_then(|()| self.carry_roles(&setup))
             .and_then(|()| self.copy(source, target, setup, &meter))
             .map_err(|error| self.give_up(error))?;
         let source = match source {
@@ -218,7 +223,7 @@ impl Run<'_> {
         let capturing = stop.child();
         let (copied, source) = std::thread::scope(|scope| {
             let beside = self.capture_beside(&copy, &capturing);
-            let capture = scope.spawn(move || beside.run(source, screen));
+            let capture = scope.spawn(in_this_span(move || beside.run(source, screen)));
             let copied = copy.run(target, &bootstrap.rows());
             capturing.request();
             (copied, capture.join().unwrap_or(None))

@@ -9,7 +9,8 @@ use txferry_pgwire::Conn;
 use super::Run;
 use crate::commands::cutover::handover::{self, take_back};
 use crate::state::fence::WriteFence;
-use crate::state::store::{Stored, requests};
+use crate::state::store::reversal::Reversal;
+use crate::state::store::{self, Stored};
 
 /// Whose the target is at a start.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -19,6 +20,8 @@ pub(super) enum Owner {
     Application,
     /// The application's, although the cutover has been undone.
     Disputed,
+    /// It is the source of a way back, or has been.
+    WayBack,
 }
 
 impl Run<'_> {
@@ -29,9 +32,32 @@ impl Run<'_> {
         stored: &mut Stored,
     ) -> Result<Owner> {
         let name = &self.job.name;
-        if WriteFence::of(name).is_done(source)? {
+        let fence = WriteFence::of(name);
+        if stored.reversal == Some(Reversal::Done) {
+            // Once the way back has been dropped, nothing would send the copy round in a circle.
+            let has_way_back = store::sources(source)?
+                .iter()
+                .any(|(other, _)| other == name);
+            if has_way_back || !self.may_overwrite(target)? {
+                return Ok(Owner::WayBack);
+            }
+        }
+        if fence.is_done(source)? {
+            // A cutover may be just about to turn the direction again, so nothing is marked.
+            if fence.guards_way_back(source)? {
+                return Ok(Owner::WayBack);
+            }
             handover::mark_late(target, name, stored)?;
             return Ok(Owner::Application);
+        }
+        if stored.reversal == Some(Reversal::Begun)
+            && stored.cutover.is_none()
+            && !self.job.until_caught_up
+        {
+            tracing::warn!(
+                "unless a cutover is under way, one has left a slot on the target, which keeps WAL \
+                 there until the next `txferry cutover` or `txferry drop`"
+            );
         }
         if stored.cutover.is_none() || self.may_overwrite(target)? || take_back(self.job, target)? {
             stored.cutover = None;
@@ -58,19 +84,25 @@ impl Run<'_> {
     }
 }
 
-/// Waits until the target is the replication's again.
-pub(super) fn wait(job: &Job, target: &mut Conn) -> Result<()> {
+/// Waits until the target is no longer just the application's. Returns what has happened, in words.
+pub(super) fn wait(job: &Job, target: &mut Conn) -> Result<&'static str> {
     const POLL_INTERVAL: Duration = Duration::from_millis(250);
     if job.until_caught_up {
         return Err(handover::refusal());
     }
     tracing::info!("the replication has been cut over, so nothing more is written to the target");
-    while requests::is_cut_over(target, &job.name)? && !take_back(job, target)? {
+    while let Some(stored) = store::read(target, &job.name)? {
+        if stored.reversal == Some(Reversal::Done) {
+            return Ok("the cutover has left a way back");
+        }
+        if stored.cutover.is_none() || take_back(job, target)? {
+            break;
+        }
         job.monitor.update(|now| {
             now.state = State::CutOver;
             now.blocked_by = None;
         });
         job.stop.sleep(POLL_INTERVAL)?;
     }
-    Ok(())
+    Ok("the cutover has been undone")
 }

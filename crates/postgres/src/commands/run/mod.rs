@@ -11,6 +11,8 @@ mod cache;
 mod copy;
 mod handed_over;
 mod log_sink;
+mod reversed;
+mod roles;
 mod rounds;
 mod start;
 mod syncs;
@@ -54,6 +56,10 @@ use crate::sync::mend::SORT_FOLDER;
 #[derive(Clone, Debug, Default)]
 pub struct Options {
     pub roles: Roles,
+    /// The source's roles are made and kept on the target.
+    pub carries_roles: bool,
+    /// Another database's replication keeps the server's roles, or a cutover does.
+    pub leaves_roles_to_another: bool,
     /// The target's schema is its owner's.
     pub rows_only: bool,
     /// The target is made equal to the source first, whatever it holds.
@@ -66,6 +72,11 @@ pub struct Options {
 pub fn run(job: &Job, from: &ConnInfo, to: &ConnInfo, options: &Options) -> Result<()> {
     run_with(job, from, to, options, &|catalog| catalog)
         .inspect_err(|error| skip::note_refusal(job, to, error))
+}
+
+/// The identity of the source that this state folder was last used with.
+pub fn last_source(job: &Job) -> Option<String> {
+    Some(Cache::in_folder(&job.state).setup()?.source)
 }
 
 /// `adapt` is given each loader's catalog, so that a test can hold a worker in it.
@@ -96,8 +107,12 @@ fn run_with(
             log,
         };
         rounds.count += 1;
-        match run.round(&mut rounds) {
+        let after = run.round(&mut rounds);
+        drop(run);
+        match reversed::explain(after, &job, to) {
             Ok(After::End) => return Ok(()),
+            Ok(After::Reversed) if reversed::wait(&job, from, to)? => {}
+            Ok(After::Reversed) => return Ok(()),
             Ok(After::AnotherRound) => {}
             Ok(After::AnotherScope(scope)) => job.scope = scope,
             Err(error) if error.code() == Some(START_OVER) => {
@@ -205,7 +220,9 @@ impl Run<'_> {
         };
 
         let (loaded, captured) = std::thread::scope(|scope| {
-            let capturing = scope.spawn(|| stop_on_error(&job.stop, capture.run()));
+            let capturing = scope.spawn(workers::in_this_span(|| {
+                stop_on_error(&job.stop, capture.run())
+            }));
             let loaded = stop_on_error(&job.stop, self.load(&mut loading, target));
             if round == Round::Sync {
                 job.stop.request();
@@ -287,8 +304,7 @@ impl Run<'_> {
         check_source(&job.name, &stored.setup, &setup.source)?;
         if stored.cutover.is_some() {
             loading.feed.detach(Instant::now());
-            handed_over::wait(job, &mut conn)?;
-            return Err(start_over("the cutover has been undone"));
+            return Err(start_over(handed_over::wait(job, &mut conn)?));
         }
         let is_refused = setup
             .incarnation

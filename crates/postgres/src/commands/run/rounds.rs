@@ -37,6 +37,8 @@ pub(super) enum After {
     End,
     AnotherRound,
     AnotherScope(Scope),
+    /// A cutover has put a way back in the replication's place.
+    Reversed,
 }
 
 /// What the rounds so far have come to.
@@ -60,12 +62,15 @@ impl Run<'_> {
         let mut start = match started? {
             Started::Ready(start) => *start,
             Started::WithScope(scope) => return Ok(After::AnotherScope(scope)),
+            Started::Reversed => return Ok(After::Reversed),
             Started::CutOver => {
                 tracing::info!("the replication has been cut over, so there is nothing to load");
                 return Ok(After::End);
             }
         };
-        let has_triggers = start.setup.installed.triggers;
+        let setup = start.setup.clone();
+        let has_triggers = setup.installed.triggers;
+        let _roles = self.follow_roles(&setup);
         let (round, watch) = self.choose_round(&mut start, rounds)?;
         let end = match self.replicate(start, round, watch) {
             Ok(end) => end,
@@ -81,7 +86,10 @@ impl Run<'_> {
             Some(error) if !end.is_exact || !has_triggers => {
                 Err(error.with_note("the other tables have caught up"))
             }
-            _ if end.is_exact => Ok(After::End),
+            _ if end.is_exact => {
+                retry_transient(self.job, || self.carry_roles(&setup))?;
+                Ok(After::End)
+            }
             _ => Ok(After::AnotherRound),
         }
     }

@@ -16,6 +16,8 @@ use super::handed_over::Owner;
 use crate::apply::target::Attached;
 use crate::capture::{Lineage, screening};
 use crate::commands::cutover::handover;
+use crate::commands::reversal;
+use crate::server::both_ends::BothEnds;
 use crate::server::catalog::CatalogVersion;
 use crate::server::incarnation;
 use crate::server::session::{self, End};
@@ -31,6 +33,7 @@ pub(super) enum Started {
     WithScope(Scope),
     /// A job that ends by itself has nothing to do.
     CutOver,
+    Reversed,
 }
 
 pub(super) struct Start {
@@ -74,7 +77,7 @@ impl Run<'_> {
             }
             target => target?,
         };
-        preflight::refuse(&preflight::ends(&mut source, &mut target)?)?;
+        preflight::refuse(&preflight::ends(&mut source, &mut target, name)?)?;
         session::lock(&mut target, End::Target, name, stop)?;
         let planned = bootstrap::plan(self.job, &mut source)?;
         let mut stored = store::read(&mut target, name)?;
@@ -90,12 +93,21 @@ impl Run<'_> {
         }
         match owner {
             Owner::Replication => {}
+            Owner::WayBack if self.must_reconcile() => return Err(reversal::refusal()),
+            Owner::WayBack => return Ok(Started::Reversed),
             _ if self.must_reconcile() => return Err(handover::refusal()),
             Owner::Application if self.job.until_caught_up => return Ok(Started::CutOver),
             Owner::Disputed if self.job.until_caught_up => return Err(handover::refusal()),
             Owner::Application | Owner::Disputed => {}
         }
         session::lock(&mut source, End::Source, name, stop)?;
+        if stored
+            .as_ref()
+            .is_some_and(|stored| stored.setup.is_way_back)
+        {
+            let (source, target) = (&mut source, &mut target);
+            reversal::retire_opposite(self.job, BothEnds { source, target })?;
+        }
         let (mut source, mut stored, is_sound) = match stored {
             Some(stored) if stored.copied && !self.must_reconcile() => {
                 self.expect_same_kind(&stored.setup)?;
@@ -269,6 +281,7 @@ impl Run<'_> {
         setup.time_zone = now.time_zone;
         setup.dump = None;
         setup.set_roles(&self.options.roles);
+        setup.carries_roles |= self.options.carries_roles;
         setup.policy_is_locked = self.options.policy_lock.applied_to(setup.policy_is_locked);
     }
 

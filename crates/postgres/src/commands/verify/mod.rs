@@ -58,6 +58,7 @@ pub fn verify(
         source_version: source.version(),
         target_version: target.version(),
         rows_only: options.rows_only,
+        ..Settings::default()
     };
     let mut found = Vec::new();
     let mut is_followed = false;

@@ -9,7 +9,7 @@ use txferry_pgwire::{Conn, Row};
 use crate::server::session::wait_until;
 
 /// How long a transaction that has written may stay in the way before its session is ended.
-const GRACE: Duration = Duration::from_secs(10);
+pub const GRACE: Duration = Duration::from_secs(10);
 
 /// The `pid` and `xid` of each open transaction that has written, as an item for FROM. A prepared
 /// transaction has no `pid`.
@@ -45,6 +45,18 @@ impl Blockers {
             Ok(self.first.is_none())
         })?;
         Ok(())
+    }
+
+    /// The age of the oldest open transaction that has written, as far as this role may see.
+    pub fn oldest_writer(conn: &mut Conn) -> Result<Duration> {
+        let sql = format!(
+            "select greatest(max(extract(epoch from now() - coalesce(xact_start, prepared))), 0)
+             from {WRITERS} left join pg_stat_activity using (pid)
+             left join pg_prepared_xacts on transaction = xid"
+        );
+        Ok(Duration::from_secs_f64(
+            conn.query_one(&sql, &[])?.parse(0)?,
+        ))
     }
 
     /// Starts afresh, after a wait has ended.

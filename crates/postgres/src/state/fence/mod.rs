@@ -8,8 +8,11 @@
 //!   when the last old writer has ended. It goes with its session, so the fence opens by itself if
 //!   txferry dies.
 //! - Permanent. The view `txferry_state` says `sealed`, and writers fail until the fence is lifted.
+//!
+//! [`marks`] has the views in the fence's schema that say how far a cutover has come.
 
 mod blockers;
+mod marks;
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -19,7 +22,7 @@ use txferry_pgschema::install::quiet_transaction;
 use txferry_pgwire::sqlstate::{DEADLOCK_DETECTED, INSUFFICIENT_PRIVILEGE, LOCK_NOT_AVAILABLE};
 use txferry_pgwire::{Conn, Row, literal};
 
-pub use self::blockers::Blockers;
+pub use self::blockers::{Blockers, GRACE};
 use crate::server::session::{self, wait_until};
 use crate::server::{array, cutover_marker};
 
@@ -78,21 +81,11 @@ impl WriteFence {
     }
 
     fn is_installed(&self, conn: &mut Conn) -> Result<bool> {
-        cutover_marker::has_view(conn, &self.name, "txferry_state")
+        self.has_view(conn, "txferry_state")
     }
 
-    /// Whether the fence blocks writes without any session of txferry.
-    pub fn is_permanent(&self, conn: &mut Conn) -> Result<bool> {
-        if !self.is_installed(conn)? {
-            return Ok(false);
-        }
-        let sql = format!("select sealed from {}.txferry_state", self.name);
-        conn.query_one(&sql, &[])?.bool(0)
-    }
-
-    /// Whether this replication has been cut over, so that its target is the application's now.
-    pub fn is_done(&self, conn: &mut Conn) -> Result<bool> {
-        cutover_marker::has_view(conn, &self.name, cutover_marker::VIEW)
+    fn has_view(&self, conn: &mut Conn, view: &str) -> Result<bool> {
+        cutover_marker::has_view(conn, &self.name, view)
     }
 
     /// As [`WriteFence::expect_no_cutover`], and keeps any cutover away while this session lasts.
@@ -158,7 +151,10 @@ impl WriteFence {
         if self.is_installed(conn)? {
             return Ok(());
         }
-        let for_writes = self.fill_in(include_str!("writes.sql"));
+        let for_writes = self.fill_in(concat!(
+            include_str!("writes.sql"),
+            include_str!("guard.sql")
+        ));
         // The user's names go in last, so that braces in them are not taken for placeholders.
         let for_schema_changes = self
             .fill_in(include_str!("schema_changes.sql"))
@@ -258,43 +254,20 @@ impl WriteFence {
         Ok(())
     }
 
-    /// Makes the fence outlast the session that closed it, and marks the cutover as done.
-    pub fn make_permanent(&self, holder: &mut Conn) -> Result<()> {
-        let name = &self.name;
-        let marker = cutover_marker::VIEW;
-        let sql = format!(
-            "set local synchronous_commit = on;
-             create or replace view {name}.txferry_state as select true as sealed;
-             create view {name}.{marker} as select"
-        );
-        run_ddl(holder, &sql)
-    }
-
-    fn drop_marker_sql(&self) -> String {
-        format!("drop view if exists {}.{}", self.name, cutover_marker::VIEW)
-    }
-
     /// Lets writes through at once, and uninstalls the fence as far as the tables' locks allow.
     /// Returns whether the fence was permanent.
     pub fn lift(&self, conn: &mut Conn) -> Result<bool> {
-        if !self.is_installed(conn)? {
-            return Ok(false);
-        }
-        let was_permanent = self.is_permanent(conn)?;
-        if was_permanent {
-            let sql = format!(
-                "create or replace view {}.txferry_state as select false as sealed; {}",
-                self.name,
-                self.drop_marker_sql()
-            );
-            run_ddl(conn, &sql)?;
-        }
+        let was_permanent = self.open(conn)?;
         self.uninstall(conn)?;
         Ok(was_permanent)
     }
 
-    fn uninstall(&self, conn: &mut Conn) -> Result<()> {
+    /// Removes an open fence, if there is one.
+    pub fn uninstall(&self, conn: &mut Conn) -> Result<()> {
         const TRIES: usize = 3;
+        if !self.is_installed(conn)? || self.is_permanent(conn)? {
+            return Ok(());
+        }
         let drop_schema = format!("drop schema {} cascade", self.name);
         for _ in 0..TRIES {
             let mut all_dropped = true;
@@ -322,7 +295,7 @@ impl WriteFence {
             return Ok(());
         }
         tracing::info!("the source still blocks writes; `txferry cutover --undo` lifts that");
-        run_ddl(conn, &self.drop_marker_sql())
+        self.forget_cutover(conn)
     }
 }
 

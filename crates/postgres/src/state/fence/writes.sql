@@ -22,12 +22,3 @@ begin
     errcode = 'read_only_sql_transaction',
     hint = 'Connect to the new server. `txferry cutover --undo` lifts the block.';
 end $$;
-
--- The function of the trigger on each table. It runs with its owner's rights, since writers have
--- none on this schema.
-create function {schema}.txferry_guard() returns trigger language plpgsql
-security definer set search_path = pg_catalog, pg_temp as $$
-begin
-  perform {schema}.txferry_pass();
-  return null;
-end $$;

@@ -4,6 +4,7 @@
 
 pub mod halt;
 pub mod requests;
+pub mod reversal;
 mod write;
 
 use std::collections::BTreeMap;
@@ -22,13 +23,14 @@ use txferry_stream::setup::{Setup, from_json, to_json};
 use txferry_stream::target::Progress;
 
 use self::halt::Halt;
+use self::reversal::Reversal;
 pub use self::write::{Write, commit_durably};
 use super::pages::Pages;
 use crate::server::catalog::Stamps;
 
-const FORMAT: u32 = 3;
+const FORMAT: u32 = 4;
 /// The tables that have rows of each replication, without their prefix `target_`.
-const NAMED_TABLES: [&str; 9] = [
+const NAMED_TABLES: [&str; 10] = [
     "replications",
     "progress",
     "records",
@@ -38,6 +40,7 @@ const NAMED_TABLES: [&str; 9] = [
     "requests",
     "skips",
     "stamps",
+    "roles",
 ];
 /// Keeps two replications from making or dropping the tables at once.
 const SERIALIZE: &str =
@@ -57,6 +60,7 @@ pub struct Stored {
     pub halt: Option<Halt>,
     /// Set if the target is the application's.
     pub cutover: Option<String>,
+    pub reversal: Option<Reversal>,
     pub progress: Progress,
 }
 
@@ -106,6 +110,7 @@ fn install_within(conn: &mut Conn) -> Result<()> {
         include_str!("format_1.sql"),
         include_str!("format_2.sql"),
         include_str!("format_3.sql"),
+        include_str!("format_4.sql"),
     ];
     conn.execute(SERIALIZE)?;
     let version = format(conn)?.unwrap_or(0);
@@ -124,7 +129,8 @@ pub fn read(conn: &mut Conn, name: &str) -> Result<Option<Stored>> {
                events_read, events_nullified, decodes_cut_short,
                newer ->> 'adopted', newer ->> 'has_slot', newer ->> 'refused',
                newer ->> 'halt', newer ->> 'cutover',
-               coalesce(more ->> 'last_commit', '0'), coalesce(more ->> 'last_commit_micros', '0')
+               coalesce(more ->> 'last_commit', '0'), coalesce(more ->> 'last_commit_micros', '0'),
+               newer ->> 'reversal'
         from txferry.target_replications r join txferry.target_progress p using (name),
           pg_catalog.to_jsonb(r) as newer, pg_catalog.to_jsonb(p) as more
         where name = $1";
@@ -154,6 +160,7 @@ pub fn read(conn: &mut Conn, name: &str) -> Result<Option<Stored>> {
             refused: row.opt(12).map(str::to_owned),
             halt: row.opt(13).map(Halt::from_json).transpose()?,
             cutover: row.opt(14).map(str::to_owned),
+            reversal: row.opt(17).map(Reversal::from_word),
             progress,
         })
     };
@@ -167,16 +174,20 @@ fn setup(row: &Row) -> Result<Setup> {
     )
 }
 
-/// The identities of the databases that this one is a target of.
-pub fn sources(conn: &mut Conn) -> Result<Vec<String>> {
+/// The replications that this database is the target of, each with its source's identity. One that
+/// has been reversed does not count.
+pub fn sources(conn: &mut Conn) -> Result<Vec<(String, String)>> {
     match format(conn) {
         Ok(Some(_)) => {}
         Err(error) if error.code() != Some(INSUFFICIENT_PRIVILEGE) => return Err(error),
         _ => return Ok(Vec::new()),
     }
-    conn.query("select setup from txferry.target_replications", &[])?
+    let sql = "
+        select setup, name from txferry.target_replications r
+        where pg_catalog.to_jsonb(r) ->> 'reversal' is distinct from 'done'";
+    conn.query(sql, &[])?
         .iter()
-        .map(|row| Ok(setup(row)?.source))
+        .map(|row| Ok((row.text(1)?.to_owned(), setup(row)?.source)))
         .collect()
 }
 
@@ -283,7 +294,7 @@ pub fn begin(conn: &mut Conn, name: &str, setup: &Setup, adopted: bool) -> Resul
         insert into txferry.target_replications (name, setup, adopted) values ($1, $2, $3)
         on conflict (name) do update
         set setup = excluded.setup, adopted = excluded.adopted, copied = false, has_slot = true,
-            halt = null, cutover = null";
+            halt = null, cutover = null, reversal = null";
     let progress = "
         with entries as (delete from txferry.target_txn_map where name = $1)
         insert into txferry.target_progress (name) values ($1)
@@ -310,7 +321,8 @@ pub fn share_with_owner(conn: &mut Conn) -> Result<()> {
         from pg_catalog.pg_class
         where oid in (pg_catalog.to_regclass('txferry.target_records'),
                       pg_catalog.to_regclass('txferry.target_ranges'),
-                      pg_catalog.to_regclass('txferry.target_stamps'))";
+                      pg_catalog.to_regclass('txferry.target_stamps'),
+                      pg_catalog.to_regclass('txferry.target_roles'))";
     if !conn.query_one(is_due, &[])?.bool(0)? {
         return Ok(());
     }
@@ -362,9 +374,10 @@ pub fn remove(conn: &mut Conn, name: &str) -> Result<()> {
     remove_from(conn, name, &NAMED_TABLES)
 }
 
-/// As [`remove`], but what is skipped stays so for the next copy.
+/// As [`remove`], but the next copy still knows what is skipped, and which roles were made.
 pub fn remove_copy(conn: &mut Conn, name: &str) -> Result<()> {
-    let tables = Vec::from_iter(NAMED_TABLES.into_iter().filter(|table| *table != "skips"));
+    let goes = |table: &&str| !matches!(*table, "skips" | "roles");
+    let tables = Vec::from_iter(NAMED_TABLES.into_iter().filter(goes));
     remove_from(conn, name, &tables)
 }
 
@@ -380,7 +393,9 @@ fn remove_from(conn: &mut Conn, name: &str, tables: &[&str]) -> Result<()> {
             conn.query(&sql, &[name])?;
         }
         let is_in_use = "
-            select from txferry.target_replications union all select from txferry.target_skips";
+            select from txferry.target_replications
+            union all select from txferry.target_skips
+            union all select from txferry.target_roles";
         if !conn.query(is_in_use, &[])?.is_empty() {
             return Ok(());
         }

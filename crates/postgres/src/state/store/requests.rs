@@ -113,6 +113,12 @@ impl Request {
     }
 }
 
+/// As [`skip`], for an object that nothing has been asked of.
+pub fn set_aside(name: &str, object: &str) -> Write {
+    let sql = "insert into txferry.target_skips values ($1, $2)";
+    Write::new(sql, name, [object.to_owned()])
+}
+
 pub fn unskip(name: &str, object: &str) -> Write {
     let sql = "delete from txferry.target_skips where name = $1 and object = $2";
     Write::new(sql, name, [object.to_owned()])

@@ -97,6 +97,7 @@ impl FirstCopyLoad<'_> {
         };
 
         let mut conn = self.connect(&self.job.stop)?;
+        ddl::make_roles(&mut conn, self.setup, &[schema])?;
         let mut cleared = if earlier.has_objects() && !self.setup.rows_only {
             let target = ddl::read_target(&mut conn)?;
             Cleared::by(&reconciler, &mut conn, target)?
@@ -183,6 +184,8 @@ impl FirstCopyLoad<'_> {
 
     fn run_phase(&self, conn: &mut Conn, phase: CopyPhase, statements: &[Ddl]) -> Result<()> {
         self.meter.enter(phase, statements.len() as u64);
+        // A role that the source has dropped since the snapshot may be gone here too by now.
+        ddl::make_roles(conn, self.setup, &[self.schema])?;
         for chunk in ddl::transactions(statements) {
             ddl::run(conn, chunk)?;
             self.meter.advance(chunk.len() as u64);

@@ -13,6 +13,7 @@ use txferry_stream::payload::Time;
 
 pub use self::rights::target_rights;
 use crate::server::{releases, session};
+use crate::state::fence::WriteFence;
 use crate::state::slot::Slot;
 use crate::state::store;
 use crate::sync::{own_schema, snapshot};
@@ -46,7 +47,7 @@ fn error(problem: impl Into<String>, remedy: impl Into<String>) -> Finding {
 }
 
 /// Checks that these are two databases, and that they are the right way round.
-pub fn ends(source: &mut Conn, target: &mut Conn) -> Result<Vec<Finding>> {
+pub fn ends(source: &mut Conn, target: &mut Conn, name: &str) -> Result<Vec<Finding>> {
     let ends = Ends::read(source, target)?;
     if ends.are_same {
         return Ok(vec![error(
@@ -64,7 +65,7 @@ pub fn ends(source: &mut Conn, target: &mut Conn) -> Result<Vec<Finding>> {
     if !findings.is_empty() {
         return Ok(findings);
     }
-    if store::sources(source)?.contains(&session::identity(target)?) {
+    if are_swapped(source, target, name)? {
         return Ok(vec![error(
             "--from is the target of a replication whose source is --to, so the two look swapped",
             "swap them; to replicate the other way on purpose, first run `txferry drop` on the \
@@ -72,6 +73,26 @@ pub fn ends(source: &mut Conn, target: &mut Conn) -> Result<Vec<Finding>> {
         )]);
     }
     Ok(Vec::new())
+}
+
+/// A replication and its way back have the same name, and are the only two that may face each
+/// other. Their cutover sees to it that only one of them loads.
+fn are_swapped(source: &mut Conn, target: &mut Conn, name: &str) -> Result<bool> {
+    let mut opposite = store::sources(source)?;
+    if !opposite.is_empty() {
+        let identity = session::identity(target)?;
+        opposite.retain(|(_, source)| *source == identity);
+    }
+    if opposite.is_empty() || opposite.iter().any(|(other, _)| other != name) {
+        return Ok(!opposite.is_empty());
+    }
+    let identity = session::identity(source)?;
+    let Some(stored) = store::read(target, name)?.filter(|stored| stored.setup.source == identity)
+    else {
+        return Ok(true);
+    };
+    let is_way_back = WriteFence::of(name).guards_way_back_from(target, &identity)?;
+    Ok(stored.reversal.is_none() && !is_way_back)
 }
 
 /// What each start asks of the two ends, in few round trips.
@@ -111,7 +132,7 @@ pub fn source(conn: &mut Conn, scope: &Scope, replaced: Option<&Slot>) -> Result
     Ok(findings)
 }
 
-fn decoding_prerequisites(conn: &mut Conn, replaced: Option<&Slot>) -> Result<Vec<Finding>> {
+pub fn decoding_prerequisites(conn: &mut Conn, replaced: Option<&Slot>) -> Result<Vec<Finding>> {
     let sql = "
         select current_setting('wal_level'),
                pg_is_in_recovery(),
@@ -203,11 +224,13 @@ pub fn target(conn: &mut Conn, schema: &Schema, held: Held, stop: &Stop) -> Resu
         }
     }
     let roles = missing(conn, "select rolname from pg_roles", schema.roles_needed())?;
-    if !roles.is_empty() {
+    if !roles.is_empty() && schema.settings().carries_roles {
+        findings.extend(rights::to_make_roles(conn)?);
+    } else if !roles.is_empty() {
         findings.push(error(
             format!("the target lacks the roles {}", install::some_of(&roles)),
-            "create them there (pg_dumpall --roles-only prints them), or use --map-role or \
-             --no-owner",
+            "add --roles, create them there (pg_dumpall --roles-only prints them), or use \
+             --map-role or --no-owner",
         ));
     }
     let list_extensions = "select name from pg_available_extensions";

@@ -60,6 +60,17 @@ fn may_become_replica(conn: &mut Conn) -> Result<bool> {
     }
 }
 
+pub(super) fn to_make_roles(conn: &mut Conn) -> Result<Option<Finding>> {
+    let may = "(select rolsuper or rolcreaterole from pg_roles where rolname = current_user)";
+    if holds(conn, may)? {
+        return Ok(None);
+    }
+    Ok(Some(error(
+        "the target's role may not create roles, which --roles needs",
+        format!("run on the target: ALTER ROLE {} CREATEROLE", role(conn)?),
+    )))
+}
+
 /// Checks that the target's role may make the objects of `schema`, and load its tables.
 pub(super) fn to_make(conn: &mut Conn, schema: &Schema) -> Result<Vec<Finding>> {
     let mut findings = Vec::new();

@@ -1,39 +1,53 @@
 //! `txferry doctor`: every check that `run` makes before it starts, and a few more. It changes
 //! nothing, and goes on past each problem, so that one call lists them all.
 
+mod database;
+
 use txferry_core::Result;
 use txferry_job::{Finding, Findings, Job, Severity};
-use txferry_pgschema::{Record, Roles, Schema};
+use txferry_pgschema::{Record, Schema};
 use txferry_pgwire::sqlstate::INSUFFICIENT_PRIVILEGE;
 use txferry_pgwire::{Conn, ConnInfo};
 use txferry_stream::setup::{Setup, check_source};
 
-use crate::commands::cutover::handover;
+use crate::commands::cutover::{handover, way_back};
 use crate::commands::run::Options;
-use crate::commands::{availability, policy, trust};
+use crate::commands::{availability, policy, reversal, trust};
+use crate::server::both_ends::BothEnds;
 use crate::server::session;
 use crate::state::fence::WriteFence;
 use crate::state::seal;
 use crate::state::slot::{self, Slot};
 use crate::state::store::{self, Stored};
 use crate::sync::preflight::Held;
+use crate::sync::roles::{self, ToCome};
 use crate::sync::{bootstrap, preflight, rehearsal, snapshot};
 
 /// The remedy for a check that has failed with an error that brings no help of its own.
-const SEE_LOG: &str = "see the server's log";
+pub const SEE_LOG: &str = "see the server's log";
+
+/// What is to be done with the replication, beyond what its options say.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Intent {
+    /// It will be cut over with `--reverse`.
+    pub reverse: bool,
+    /// It is one of a whole server's.
+    pub whole_server: bool,
+}
 
 pub fn doctor(
     job: &Job,
     from: &ConnInfo,
     to: &ConnInfo,
     options: &Options,
+    intent: Intent,
 ) -> Result<Vec<Finding>> {
     let mut found = Findings::default();
     let mut source = found.attempt(SEE_LOG, |_| session::source(from, &job.stop))?;
     let mut target = found.attempt(SEE_LOG, |_| session::target(to, &job.stop))?;
     if let (Some(source), Some(target)) = (&mut source, &mut target) {
         // If the ends are mixed up, all other findings would mislead.
-        let mixed_up = preflight::ends(source, target)?;
+        let mixed_up = preflight::ends(source, target, &job.name)?;
         if !mixed_up.is_empty() {
             return Ok(mixed_up);
         }
@@ -42,6 +56,13 @@ pub fn doctor(
     if let Some(target) = &mut target {
         let read = found.attempt(SEE_LOG, |_| store::read(target, &job.name))?;
         stored = read.flatten();
+    }
+    if let (Some(source), Some(stored)) = (&mut source, &stored)
+        && reversal::is_reversed(source, &job.name, stored).unwrap_or(false)
+    {
+        let refusal = reversal::refusal();
+        let remedy = refusal.help().unwrap_or_default();
+        return Ok(vec![warning(refusal.to_string(), remedy)]);
     }
 
     let mut planned = None;
@@ -62,13 +83,96 @@ pub fn doctor(
             found.check(SEE_LOG, check_new_target(job, to, target, planned, options))?;
         }
         if let Some(source) = &mut source {
+            let setup = with_options(stored.map(|stored| stored.setup), job, options);
+            let is_aligned = intent.whole_server;
             found.check(
                 SEE_LOG,
-                database_differences(source, target, &options.roles),
+                database::differences(source, target, &setup.roles, is_aligned),
             )?;
+            let to_come = ToCome {
+                roles: setup.carries_roles,
+                privileges: is_aligned,
+            };
+            found.check(
+                SEE_LOG,
+                roles::locked_out(source, target, &setup.roles, to_come),
+            )?;
+            let ends = BothEnds { source, target };
+            found.check(SEE_LOG, check_way_back(job, to, ends, &setup, intent))?;
         }
     }
     Ok(found.0)
+}
+
+/// As [`doctor`], for a database that `run` is yet to create. `server` is another of the target's.
+pub fn without_target(
+    job: &Job,
+    from: &ConnInfo,
+    server: &ConnInfo,
+    options: &Options,
+) -> Result<Vec<Finding>> {
+    let mut found = Findings::default();
+    let mut source = session::source(from, &job.stop)?;
+    let mut server = session::target(server, &job.stop)?;
+    found.check(SEE_LOG, replication_right(job, from, &mut source))?;
+    found.check(SEE_LOG, source_state(&mut source, &job.name))?;
+    let planned = check_new_source(&mut found, job, &mut source, Some(&server))?;
+    let Some(Planned { setup, records }) = planned else {
+        return Ok(found.0);
+    };
+    let setup = with_options(Some(setup), job, options);
+    let schema = Schema::new(records, setup.settings(server.version()));
+    found.check(
+        SEE_LOG,
+        preflight::target(&mut server, &schema, Held::Anything, &job.stop),
+    )?;
+    let to_come = ToCome {
+        roles: setup.carries_roles,
+        privileges: true,
+    };
+    found.check(
+        SEE_LOG,
+        roles::locked_out(&mut source, &mut server, &setup.roles, to_come),
+    )?;
+    Ok(found.0)
+}
+
+/// The setup that `run` would go on with.
+fn with_options(setup: Option<Setup>, job: &Job, options: &Options) -> Setup {
+    let mut setup = setup.unwrap_or_else(|| Setup {
+        scope: job.scope.clone(),
+        ..Setup::default()
+    });
+    setup.set_roles(&options.roles);
+    setup.rows_only |= options.rows_only;
+    setup.carries_roles |= options.carries_roles;
+    setup
+}
+
+/// What stands in the way of `cutover --reverse` is an error only for one who wants it.
+fn check_way_back(
+    job: &Job,
+    to: &ConnInfo,
+    ends: BothEnds<&mut Conn>,
+    setup: &Setup,
+    intent: Intent,
+) -> Result<Vec<Finding>> {
+    let (old, new) = (ends.source.version(), ends.target.version());
+    let mut findings = way_back::obstacles(job, to, ends, setup)?;
+    if !intent.reverse {
+        for finding in &mut findings {
+            finding.severity = Severity::Warning;
+            finding
+                .remedy
+                .insert_str(0, "only for `txferry cutover --reverse`: ");
+        }
+    } else if old < new {
+        findings.push(note(
+            format!("the way back goes from PostgreSQL {new} to {old}, and stops at a feature that {old} lacks"),
+            "use no such feature while you may want to go back",
+        ));
+    }
+    Ok(findings)
 }
 
 /// What a first copy would start from.
@@ -116,11 +220,10 @@ fn check_new_target(
     planned: Option<Planned>,
     options: &Options,
 ) -> Result<Vec<Finding>> {
-    let Some(Planned { mut setup, records }) = planned else {
+    let Some(Planned { setup, records }) = planned else {
         return preflight::target_rights(target);
     };
-    setup.set_roles(&options.roles);
-    setup.rows_only = options.rows_only;
+    let setup = with_options(Some(setup), job, options);
     let schema = Schema::new(records, setup.settings(target.version()));
     let schema = store::states(target, &job.name)?.leave_out(&schema);
     let mut findings = preflight::target(target, &schema, Held::Only(&[]), &job.stop)?;
@@ -134,7 +237,7 @@ fn check_new_target(
 
 /// Tries to open a replication connection. The role's attributes cannot tell whether it may, since
 /// managed servers grant that right in other ways.
-fn replication_right(job: &Job, from: &ConnInfo, source: &mut Conn) -> Result<Vec<Finding>> {
+pub fn replication_right(job: &Job, from: &ConnInfo, source: &mut Conn) -> Result<Vec<Finding>> {
     let row = source.query_one("select quote_ident(current_user)", &[])?;
     let role = row.text(0)?;
     match session::replication(from, &job.stop) {
@@ -238,103 +341,5 @@ fn existing_replication(
         format!("the replication {:?} exists already", job.name),
         "nothing: `txferry run` goes on where it stopped",
     ));
-    Ok(findings)
-}
-
-/// What belongs to a database itself or to its server, and so is not carried.
-struct DatabaseProperties {
-    encoding: String,
-    locale: String,
-    owner: String,
-    privileges: String,
-    can_prepare: bool,
-    /// Whether an ordinary role other than txferry's owns anything there.
-    has_users_objects: bool,
-    version: u32,
-}
-
-impl DatabaseProperties {
-    fn read(conn: &mut Conn) -> Result<Self> {
-        // Going through JSON serves for the columns that only some versions have.
-        let sql = "
-            select pg_encoding_to_char(encoding),
-                   concat_ws(' ', datcollate, nullif(datctype, datcollate),
-                             to_jsonb(d) ->> 'daticulocale', to_jsonb(d) ->> 'datlocale'),
-                   pg_get_userbyid(datdba),
-                   coalesce(datacl::text, 'the default'),
-                   current_setting('max_prepared_transactions')::int > 0,
-                   exists (select from pg_shdepend join pg_roles r on r.oid = refobjid
-                           where dbid = d.oid and deptype = 'o' and not rolsuper
-                             and rolname <> current_user)
-            from pg_database d where datname = current_database()";
-        let row = conn.query_one(sql, &[])?;
-        Ok(Self {
-            encoding: row.text(0)?.to_owned(),
-            locale: row.text(1)?.to_owned(),
-            owner: row.text(2)?.to_owned(),
-            privileges: row.text(3)?.to_owned(),
-            can_prepare: row.bool(4)?,
-            has_users_objects: row.bool(5)?,
-            version: conn.version(),
-        })
-    }
-}
-
-/// Names the [`DatabaseProperties`] that differ in a way that matters.
-fn database_differences(
-    source: &mut Conn,
-    target: &mut Conn,
-    roles: &Roles,
-) -> Result<Vec<Finding>> {
-    let source = DatabaseProperties::read(source)?;
-    let target = DatabaseProperties::read(target)?;
-    let mut findings = Vec::new();
-    let mut compare = |what: &str, expected: &str, actual: &str, remedy: &str| {
-        if expected != actual {
-            let problem = format!(
-                "the database's {what} is {expected} on the source and {actual} on the target"
-            );
-            findings.push(warning(problem, remedy));
-        }
-    };
-    // UTF8 can hold the text of any other encoding, but not the arbitrary bytes of SQL_ASCII.
-    if target.encoding != "UTF8" || source.encoding == "SQL_ASCII" {
-        let remedy =
-            "text that the target cannot hold stops the load: create it with the same encoding";
-        compare("encoding", &source.encoding, &target.encoding, remedy);
-    }
-    let remedy =
-        "text will sort differently: if that matters, create the target with the same locale";
-    compare("locale", &source.locale, &target.locale, remedy);
-    if !roles.no_owner {
-        let expected = roles.on_target(&source.owner);
-        let remedy = "run on the target: ALTER DATABASE … OWNER TO …";
-        compare("owner", expected, &target.owner, remedy);
-    }
-    if *roles == Roles::default() {
-        let what = "list of privileges";
-        let remedy = "repeat GRANT and REVOKE … ON DATABASE on the target";
-        compare(what, &source.privileges, &target.privileges, remedy);
-    }
-    if roles.no_owner && source.has_users_objects {
-        findings.push(warning(
-            "with --no-owner, the functions and checks of the source's users run with the rights of txferry's role on the target",
-            "trust those users with that role, or use --map-role to a role without rights",
-        ));
-    }
-    if source.can_prepare && !target.can_prepare {
-        findings.push(note(
-            "the target cannot prepare transactions, so prepared ones will arrive at their commit",
-            "nothing, or raise max_prepared_transactions on the target",
-        ));
-    }
-    if target.version < source.version {
-        let problem = format!(
-            "the target, PostgreSQL {}, is older than the source, {}",
-            target.version, source.version
-        );
-        let remedy = "use no feature that the target lacks, or upgrade it";
-        findings.push(warning(problem, remedy));
-    }
     Ok(findings)
 }
