@@ -92,6 +92,7 @@ fn behind_pgbouncer_no_transaction_fails() {
     )
     .succeeded();
     let pooler = Pooler::start(&trial.source_cluster, "transaction");
+    trial.ferry.catch_up();
     let mut runner = trial.ferry.follow();
     let front = pooler.front_of(&trial.source);
     let mut load =

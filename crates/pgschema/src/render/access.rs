@@ -84,6 +84,13 @@ fn grants(record: &Record) -> impl Iterator<Item = Grant> {
         .map(|item| Grant::parse(item))
 }
 
+/// Whether a schema grants CREATE to anyone but its owner.
+pub(super) fn lets_others_create(schema: &Record) -> bool {
+    grants(schema).any(|grant| {
+        grant.privileges.contains('C') && Some(&grant.grantee) != schema.owner.as_ref()
+    })
+}
+
 /// The source's roles that an object's DDL names.
 pub(crate) fn roles_named(record: &Record, roles: &Roles) -> Vec<String> {
     if !record.has_users_access() {

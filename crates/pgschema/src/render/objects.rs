@@ -117,9 +117,35 @@ impl<'a> Planner<'a> {
             ) && !self.describing
             {
                 sql = self.to_former_superuser(new, owner, &sql);
+            } else if self.is_first_copy && !self.describing {
+                sql = self.with_create_lent(new, owner, sql);
             }
             self.emit_unconfined(phase_of(new), sql);
         }
+    }
+
+    /// An ordinary role can give an object only to one who may create in its schema, and a first
+    /// copy grants that last of all. So the privilege is lent for this statement.
+    fn with_create_lent(&self, object: &Record, owner: &str, statement: String) -> String {
+        let schema = object.schema.and_then(|id| self.after.get(id));
+        let is_anothers = |schema: &&Record| schema.owner.as_deref() != Some(owner);
+        let Some(schema) = schema
+            .filter(is_anothers)
+            .filter(|schema| super::access::lets_others_create(schema))
+        else {
+            return statement;
+        };
+        let (role, name) = (sql::role(self.after, owner), ident(&schema.name));
+        let give = sql::execute(&statement);
+        let lend = sql::execute(&format!("GRANT CREATE ON SCHEMA {name} TO {role}"));
+        let take_back = sql::execute(&format!("REVOKE CREATE ON SCHEMA {name} FROM {role}"));
+        sql::block(&format!(
+            "IF pg_catalog.current_setting('is_superuser') = 'on' \
+             OR pg_catalog.has_schema_privilege({}, {}, 'CREATE') THEN {give} \
+             ELSE {lend} {give} {take_back} END IF;",
+            literal(self.settings.roles.on_target(owner)),
+            literal(&schema.name)
+        ))
     }
 
     /// Only a superuser can be given such an object, but it stays with a role that ceases to be

@@ -77,6 +77,7 @@ pub fn retire(job: &Job, ends: BothEnds<&mut Conn>) -> Result<()> {
         Ok(!session::is_locked(old, End::Source, name)?)
     })?;
     bootstrap::remove(old, name, &job.stop)?;
+    set_identities(old, name, Schema::lent_identities)?;
     // A cutover in the other direction may have been cut short, and its slot has just gone.
     commit_durably(old, &[mark(name, None)])
 }
