@@ -5,7 +5,7 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use txferry_test_support::{Trial, run};
+use txferry_test_support::{Cluster, Database, Pooler, Trial, Version, assert_equal, run};
 
 const SHOP: &str = "
     create table orders (id serial primary key, note text);
@@ -13,17 +13,26 @@ const SHOP: &str = "
     insert into orders (note) select md5(g::text) from generate_series(1, 100) g;
     insert into sessions values ('a')";
 
-/// Runs the guide's `sh` blocks in one shell, which stops at the first failure.
-fn follow(guide: &str) {
-    let trial = Trial::new(SHOP);
-    let blocks: String = guide
+const MOVE: &str = include_str!("../../docs/guides/move.md");
+
+/// Runs the text's `sh` blocks in one shell, which stops at the first failure.
+fn run_commands(trial: &Trial, text: &str) {
+    let blocks: String = text
         .split("```sh\n")
         .skip(1)
         .filter_map(|rest| rest.split("```").next())
         .collect();
     let commands = blocks
         .replace("postgres://old/shop", &trial.source.url)
-        .replace("postgres://new/shop", &trial.target.url);
+        .replace("postgres://new/shop", &trial.target.url)
+        .replace(
+            "postgres://old/postgres",
+            &trial.source_cluster.url("postgres"),
+        )
+        .replace(
+            "postgres://new/postgres",
+            &trial.target_cluster.url("postgres"),
+        );
     let script = format!("trap 'kill $(jobs -p) 2>/dev/null || :' EXIT\n{commands}");
     let ours = Path::new(env!("CARGO_BIN_EXE_txferry")).parent().unwrap();
     let path = format!(
@@ -39,14 +48,81 @@ fn follow(guide: &str) {
         .env("HOME", trial.ferry.folder())
         .current_dir(trial.ferry.folder());
     run(&mut shell, "").succeeded();
+}
+
+fn follow(guide: &str) {
+    let trial = Trial::new(SHOP);
+    run_commands(&trial, guide);
     trial.assert_equal();
     assert_eq!(trial.source.installed(), "");
     assert_eq!(trial.target.installed(), "");
 }
 
+/// The sections of the guide to moving whose headings start so, in this order.
+fn sections(headings: &[&str]) -> String {
+    let section = |heading: &&str| MOVE.split("\n## ").find(|text| text.starts_with(heading));
+    headings
+        .iter()
+        .map(|heading| section(heading).unwrap())
+        .collect()
+}
+
+/// Checks that the application's server has nothing of txferry's, and the other only its block.
+#[track_caller]
+fn assert_moved(from: &Database, to: &Database) {
+    assert_equal(from, to);
+    assert_eq!(to.installed(), "");
+    let left = from.installed();
+    assert!(
+        left.lines().all(|name| name.starts_with("txferry_cutover")),
+        "{left}"
+    );
+    assert!(from.try_sql("delete from orders").is_err());
+    to.sql("delete from orders");
+}
+
 #[test]
-fn move_a_database() {
-    follow(include_str!("../../docs/guides/move.md"));
+fn move_a_database_and_go_back() {
+    let trial = Trial::new(SHOP);
+    run_commands(
+        &trial,
+        &sections(&["1.", "2.", "3.", "4.", "Going back", "5."]),
+    );
+    assert_moved(&trial.target, &trial.source);
+}
+
+#[test]
+fn undo_a_cutover_and_move_behind_a_pooler() {
+    let trial = Trial::new(SHOP);
+    let pooler = Pooler::start(&trial.source_cluster, "transaction");
+    let new = Pooler::databases_of(&trial.target_cluster);
+    fs::write(trial.ferry.folder().join("new.ini"), new).unwrap();
+    let commands = sections(&["1.", "2.", "Without a way back", "Behind a pooler", "5."])
+        .replace(
+            "postgres://admin@pooler:6432/pgbouncer",
+            &pooler.console().url,
+        )
+        .replace(
+            "/etc/pgbouncer/databases.ini",
+            pooler.databases_file().to_str().unwrap(),
+        );
+    run_commands(&trial, &commands);
+    assert_moved(&trial.source, &trial.target);
+    let port = pooler.front_of(&trial.source).try_sql_plainly("show port");
+    assert_eq!(port, Ok(trial.target_cluster.port().to_string()));
+}
+
+#[test]
+fn move_a_whole_server() {
+    let [old, new] =
+        [Version::Usual, Version::Newest].map(|version| Cluster::private(version, &[]));
+    let setup = format!("{SHOP}; create role app login; alter table orders owner to app");
+    let trial = Trial::between(old, new, &setup);
+    trial.target_cluster.admin().sql("drop database trial");
+    run_commands(&trial, &sections(&["A whole server"]));
+    assert_equal(&trial.source, &trial.target);
+    assert!(trial.source.try_sql("delete from orders").is_err());
+    trial.target.as_role("app").sql("delete from orders");
 }
 
 #[test]

@@ -26,7 +26,7 @@ pub use event_triggers::resend;
 pub use inspect::{Problem, inspect, is_administrator, some_of};
 pub use maintenance::{check, is_sound, maintain, unpublished, unpublished_oids};
 pub use omissions::{Omission, omissions};
-pub use quiet::{quiet_transaction, without_event_triggers};
+pub use quiet::{quiet_transaction, unrecorded, without_event_triggers};
 pub use read::{fingerprint, read, read_with_members, users_path};
 pub use setup::{install, publish_new_tables, reinstall};
 pub use shared::replications;

@@ -5,7 +5,7 @@
 //! meant for txferry.
 
 use txferry_core::Result;
-use txferry_pgwire::{Conn, ident};
+use txferry_pgwire::{Conn, ident, literal};
 
 use super::session::{Attempt, attempt};
 
@@ -48,6 +48,29 @@ pub fn without_event_triggers<T>(
         }
     }
     Ok(value)
+}
+
+/// A statement that runs `ddl`, which must change nothing that is carried. txferry's own event
+/// triggers pass over it, which is many times as quick, if this role may tell them to.
+pub fn unrecorded(ddl: &str) -> String {
+    let body = format!(
+        "declare ddl pg_catalog.text := {};
+         begin
+           if exists (
+             select from pg_catalog.pg_proc p
+             join pg_catalog.pg_namespace n on n.oid = pronamespace
+             join pg_catalog.pg_roles r on r.oid = proowner
+             where nspname = 'txferry' and proname = 'run' and nspowner = proowner
+               and (rolsuper or rolname = current_user) and pg_catalog.pg_has_role(r.oid, 'usage'))
+           then
+             perform txferry.run(ddl);
+           else
+             execute ddl;
+           end if;
+         end",
+        literal(ddl)
+    );
+    format!("do {}", literal(&body))
 }
 
 /// As [`without_event_triggers`], in a transaction of its own.

@@ -262,9 +262,9 @@ impl Link {
         }
         let is_row_missing = error.code() == Some(ROW_MISSING);
         match purpose {
-            Purpose::Progress if is_row_missing => {
-                Error::transient("the target's position was moved by someone else")
-            }
+            Purpose::Progress if is_row_missing => Error::transient(
+                "the target's position was moved by someone else, or it was cut over",
+            ),
             Purpose::Other | Purpose::Progress => error,
             Purpose::Schema(ddl) => schema_error(error, &ddl),
             Purpose::Sequence(name) => sequence_error(error, &name),

@@ -7,7 +7,7 @@
 use std::time::Duration;
 
 use txferry_core::{Error, Result};
-use txferry_job::Job;
+use txferry_job::{Finding, Job, Severity};
 use txferry_pgschema::Schema;
 use txferry_pgschema::install::{self, quiet_transaction};
 use txferry_pgwire::Conn;
@@ -31,7 +31,19 @@ pub fn refusal() -> Error {
     Error::failed("the replication has been cut over and reversed")
         .with_code(CUT_OVER)
         .with_note("nothing was changed")
-        .with_help("swap --from and --to, which names the way back")
+        .with_help("swap --from and --to, which names the way back; to start afresh, drop that one")
+}
+
+/// What a cutover that was killed has left, if that may be so.
+pub fn leftovers(stored: &Stored) -> Option<Finding> {
+    let is_begun = stored.reversal == Some(Reversal::Begun) && stored.cutover.is_none();
+    is_begun.then(|| {
+        Finding::new(
+            Severity::Warning,
+            "a cutover with --reverse is under way, or has left a slot that keeps WAL on the target",
+            "the next `txferry cutover` or `txferry drop` removes it",
+        )
+    })
 }
 
 /// Removes the way back of a cutover that was not decided, if there is one.

@@ -330,6 +330,7 @@ fn existing_replication(
             "give `run` the same ones as before, or --lock-policy once, unless that is meant",
         ));
     }
+    findings.extend(reversal::leftovers(stored));
     if stored.cutover.is_some() {
         let refusal = handover::refusal();
         findings.push(warning(

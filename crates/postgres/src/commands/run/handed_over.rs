@@ -8,6 +8,7 @@ use txferry_pgwire::Conn;
 
 use super::Run;
 use crate::commands::cutover::handover::{self, take_back};
+use crate::commands::reversal;
 use crate::state::fence::WriteFence;
 use crate::state::store::reversal::Reversal;
 use crate::state::store::{self, Stored};
@@ -50,14 +51,9 @@ impl Run<'_> {
             handover::mark_late(target, name, stored)?;
             return Ok(Owner::Application);
         }
-        if stored.reversal == Some(Reversal::Begun)
-            && stored.cutover.is_none()
-            && !self.job.until_caught_up
-        {
-            tracing::warn!(
-                "unless a cutover is under way, one has left a slot on the target, which keeps WAL \
-                 there until the next `txferry cutover` or `txferry drop`"
-            );
+        // A cutover's own `run` ends by itself.
+        if let Some(left) = reversal::leftovers(stored).filter(|_| !self.job.until_caught_up) {
+            tracing::warn!("{}; {}", left.problem, left.remedy);
         }
         if stored.cutover.is_none() || self.may_overwrite(target)? || take_back(self.job, target)? {
             stored.cutover = None;

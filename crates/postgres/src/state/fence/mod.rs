@@ -18,7 +18,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use txferry_core::{Error, Result, Scope, Stop};
-use txferry_pgschema::install::quiet_transaction;
+use txferry_pgschema::install::{quiet_transaction, unrecorded};
 use txferry_pgwire::sqlstate::{DEADLOCK_DETECTED, INSUFFICIENT_PRIVILEGE, LOCK_NOT_AVAILABLE};
 use txferry_pgwire::{Conn, Row, literal};
 
@@ -330,7 +330,7 @@ enum BriefDdl {
 /// waits behind it.
 fn run_brief_ddl(conn: &mut Conn, sql: &str) -> Result<BriefDdl> {
     let settings = "set local lock_timeout = '200ms'; set local synchronous_commit = off";
-    match run_ddl(conn, &format!("{settings}; {sql}")) {
+    match run_ddl(conn, &format!("{settings}; {}", unrecorded(sql))) {
         Ok(()) => Ok(BriefDdl::Done),
         Err(error) if matches!(error.code(), Some(LOCK_NOT_AVAILABLE | DEADLOCK_DETECTED)) => {
             Ok(BriefDdl::LockWasBusy)

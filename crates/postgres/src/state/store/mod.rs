@@ -294,7 +294,7 @@ pub fn begin(conn: &mut Conn, name: &str, setup: &Setup, adopted: bool) -> Resul
         insert into txferry.target_replications (name, setup, adopted) values ($1, $2, $3)
         on conflict (name) do update
         set setup = excluded.setup, adopted = excluded.adopted, copied = false, has_slot = true,
-            halt = null, cutover = null, reversal = null";
+            halt = null, cutover = null, reversal = nullif(target_replications.reversal, 'done')";
     let progress = "
         with entries as (delete from txferry.target_txn_map where name = $1)
         insert into txferry.target_progress (name) values ($1)
