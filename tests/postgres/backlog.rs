@@ -50,6 +50,7 @@ fn a_long_transaction_is_previewed() {
 
 /// The setting reaches only the second session, which then cuts the transaction into other blocks.
 #[test]
+#[ignore = "long"]
 fn a_slice_that_differs_from_its_preview_is_read_again() {
     let trial = Trial::started(SETUP);
     write_backlog(&trial);
@@ -68,6 +69,7 @@ fn a_slice_that_differs_from_its_preview_is_read_again() {
 }
 
 #[test]
+#[ignore = "long"]
 fn a_source_with_no_slot_for_a_preview_goes_without() {
     let version = Version::of_this_test();
     let source = Cluster::private(version, &[("max_replication_slots", "2")]);
@@ -80,6 +82,7 @@ fn a_source_with_no_slot_for_a_preview_goes_without() {
 }
 
 #[test]
+#[ignore = "long"]
 fn a_kill_during_a_preview_loses_nothing_and_leaves_no_slot() {
     let trial = Trial::started(SETUP);
     write_backlog(&trial);

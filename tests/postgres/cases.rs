@@ -14,6 +14,7 @@
 //!   its schema.
 
 use std::fs;
+use std::mem::swap;
 use std::panic::catch_unwind;
 use std::path::{Path, PathBuf};
 
@@ -52,6 +53,9 @@ enum Mode {
     Reconciled,
     /// The schema `public` is skipped during the work, and `resync` brings it back.
     Skipped,
+    /// The work is done on the new server after `cutover --reverse`, and takes the way back. No case
+    /// gets this mode by its place.
+    Reversed,
 }
 
 /// One folder of `tests/cases`.
@@ -163,8 +167,19 @@ fn configure(trial: &mut Trial, mode: Mode) {
                 );
             }
         }
+        Mode::Reversed => reverse(trial),
         Mode::Batch | Mode::Live | Mode::Dump | Mode::Reconciled | Mode::Skipped => {}
     }
+}
+
+/// Leaves a trial of the way back.
+fn reverse(trial: &mut Trial) {
+    trial.ferry.catch_up();
+    trial.ferry.succeeds("cutover", &["--yes", "--reverse"]);
+    trial.target.is_restorable = trial.source.is_restorable;
+    swap(&mut trial.source, &mut trial.target);
+    swap(&mut trial.source_cluster, &mut trial.target_cluster);
+    swap(&mut trial.ferry.from, &mut trial.ferry.to);
 }
 
 /// Brings the target up to date in the mode's way, and checks that it equals the source.
@@ -201,7 +216,9 @@ fn work(trial: &Trial, case: &Case, mode: Mode) {
             ferry.catch_up();
             ferry.succeeds("resync", &["public"]);
         }
-        Mode::Batch | Mode::Plain | Mode::Dump | Mode::Compact => source.file(&case.work()),
+        Mode::Batch | Mode::Plain | Mode::Dump | Mode::Compact | Mode::Reversed => {
+            source.file(&case.work())
+        }
     }
 }
 
@@ -227,8 +244,15 @@ fn replicate(case: &Case, mode: Mode) {
     if mode == Mode::Batch {
         ferry.succeeds("verify", &[]);
     }
+    if mode == Mode::Reversed {
+        ferry.succeeds("cutover", &["--yes"]);
+        trial.assert_equal();
+    }
 
     ferry.succeeds("drop", &["--yes"]);
+    if mode == Mode::Reversed {
+        ferry.succeeds("cutover", &["--undo"]);
+    }
     assert_eq!(source.installed(), "", "drop left something on the source");
     assert_eq!(target.installed(), "", "drop left something on the target");
     assert_eq!(stamp(), first_stamp, "an untouched table was copied again");
@@ -285,7 +309,7 @@ macro_rules! in_every_mode {
     ($group:ident) => {
         in_every_mode!($group:
             batch Batch, plain Plain, live Live, streamed Streamed, dump Dump, compact Compact,
-            reconciled Reconciled, skipped Skipped);
+            reconciled Reconciled, skipped Skipped, reversed Reversed);
     };
     ($group:ident: $($test:ident $mode:ident),*) => {
         mod $group {

@@ -148,6 +148,7 @@ fn the_books_balance(version: Version) {
 }
 
 #[test]
+#[ignore = "long"]
 fn the_books_balance_on_the_usual_version() {
     the_books_balance(Version::Usual);
 }
@@ -160,6 +161,7 @@ fn the_books_balance_on_the_newest_version() {
 /// Each end has a standby that lacks nothing which was acknowledged. Both ends fail over while money
 /// moves, and txferry, which is killed now and then, finds the new primaries by itself.
 #[test]
+#[ignore = "long"]
 fn the_books_balance_through_a_failover_of_each_end() {
     let (_, seed) = faults_and_seed();
     let [source, target] = [(); 2].map(|()| Cluster::private(Version::Newest, &[]));

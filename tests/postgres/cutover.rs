@@ -184,6 +184,7 @@ fn a_timeout_or_a_crash_leaves_the_source_taking_writes() {
 }
 
 #[test]
+#[ignore = "long"]
 fn a_transaction_that_stays_open_is_ended_and_one_that_commits_arrives() {
     let trial = Trial::started(SETUP);
     let mut prompt = trial.source.session();

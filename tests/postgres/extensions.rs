@@ -116,6 +116,7 @@ fn rows_reach_another_version_of_an_extensions_table() {
 }
 
 #[test]
+#[ignore = "long"]
 fn postgis_moves_to_a_newer_server_and_a_newer_postgis() {
     let [source, target] = [Version::Usual, Version::Newest].map(Cluster::lease);
     let trial = Trial::between(

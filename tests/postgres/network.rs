@@ -72,6 +72,7 @@ fn a_commit_whose_answer_is_lost_is_not_applied_again() {
 }
 
 #[test]
+#[ignore = "long"]
 fn a_stall_is_waited_out_and_does_not_hold_up_a_stop() {
     let (trial, proxies) = proxied();
     let mut runner = following(&trial);

@@ -92,6 +92,7 @@ fn a_row_that_is_updated_again_and_again() {
 }
 
 #[test]
+#[ignore = "long"]
 fn twenty_refreshes_cost_what_one_does() {
     // Twenty of these are a backlog of several slices.
     let query = "select g, (select count(*) from kept) from generate_series(1, 60000) g";

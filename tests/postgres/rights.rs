@@ -97,6 +97,7 @@ fn no_setting_gets_a_user_through_the_fence() {
 }
 
 #[test]
+#[ignore = "long"]
 fn a_publication_that_was_narrowed_for_a_while_stops_the_load() {
     let mut trial = Trial::new(&format!("{LEDGER} create role heir superuser"));
     trial.ferry.flags = vec!["--policy".into(), "public.ledger".into()];

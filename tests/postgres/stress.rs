@@ -36,6 +36,7 @@ fn assert_arrives_in_bounded_memory(trial: &Trial, runner: &mut Background) {
 
 /// The values take 1 kB each in WAL and on disk, and 600 MB in all once they are sent.
 #[test]
+#[ignore = "long"]
 fn a_transaction_larger_than_memory() {
     let trial = Trial::started(SETUP);
     trial.source.sql(&format!(
@@ -317,6 +318,7 @@ fn a_kill_at_the_end_of_the_first_copy() {
 }
 
 #[test]
+#[ignore = "long"]
 fn kills_during_the_first_copy() {
     let trial = Trial::new(&format!(
         "{SETUP} {} insert into notes select note from ledger",

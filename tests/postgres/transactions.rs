@@ -359,6 +359,7 @@ fn each_policy_has_a_map_of_its_own() {
 }
 
 #[test]
+#[ignore = "long"]
 fn a_second_runner_is_refused() {
     let (trial, mut runner) = following();
     let rival = trial

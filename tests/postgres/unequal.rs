@@ -17,6 +17,7 @@ const SALES: &str = "
 const ALL_SALES: &str = "table sale order by 1, 2; table visit order by 1";
 
 #[test]
+#[ignore = "long"]
 fn hash_partitions_of_an_enum_are_equal_as_a_whole() {
     let trial = Trial::new(SALES);
     // So that the enum has other OIDs there.

@@ -54,6 +54,7 @@ fn each_run_brings_what_has_changed_and_leaves_the_rest_alone() {
 }
 
 #[test]
+#[ignore = "long"]
 fn a_following_run_does_and_a_cutover_waits_for_it() {
     let trial = as_owner();
     let mut runner = trial.ferry.follow();

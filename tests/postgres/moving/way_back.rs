@@ -59,7 +59,7 @@ fn changes_go_back_with_no_copy_and_the_direction_can_be_turned_again() {
     let mut runs_back = back.follow();
     new.sql(WRITE);
     old.wait_until("the write is back", "select count(*) = 102 from orders");
-    assert_eq!(back.status()["state"], "following");
+    wait_for("it follows", || back.status()["state"] == "following");
     back.succeeds("cutover", &["--yes", "--reverse"]);
     assert!(takes_writes(old) && !takes_writes(new));
     assert_eq!(old.sql(untouched), versions);

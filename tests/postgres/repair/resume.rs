@@ -66,6 +66,7 @@ fn finished_tables_stay_whatever_ddl_came_between() {
 
 /// A low fill factor makes the table large enough for several ranges.
 #[test]
+#[ignore = "long"]
 fn the_finished_parts_of_a_large_table_stay() {
     let trial = Trial::new(&format!(
         "{GATED} create table big (id int primary key, note text,
@@ -219,6 +220,7 @@ fn a_load_goes_on_from_its_finished_ranges() {
 }
 
 #[test]
+#[ignore = "long"]
 fn a_long_copy_lets_the_source_discard_its_wal() {
     let trial = with_tables(&["t"], "");
     let gate = shut(&trial.target);

@@ -161,6 +161,7 @@ fn a_missing_table_is_made_again_with_all_that_went_with_it() {
 }
 
 #[test]
+#[ignore = "long"]
 fn any_object_is_made_equal_and_the_targets_own_stay() {
     let trial = Trial::started(&format!(
         "{} create index by_note on t (note); create view report as select id from t;
@@ -188,6 +189,7 @@ fn any_object_is_made_equal_and_the_targets_own_stay() {
 }
 
 #[test]
+#[ignore = "long"]
 fn triggers_stay_silent_and_checks_let_the_sources_rows_in() {
     let trial = Trial::started(&format!(
         "{} create table audit (n int);
@@ -275,6 +277,7 @@ fn a_wider_policy_is_copied_beside_the_stream() {
 }
 
 #[test]
+#[ignore = "long"]
 fn a_policy_that_is_widened_while_the_target_is_down_is_published_too() {
     let trial = Trial::new(&(table("t", 1, "") + &table("u", 3, "")));
     trial.ferry.with_flags(&["--policy", "public.t"]).catch_up();

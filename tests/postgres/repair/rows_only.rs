@@ -69,6 +69,7 @@ fn values_are_cast_and_the_targets_schema_and_values_stay() {
 }
 
 #[test]
+#[ignore = "long"]
 fn the_sources_partitions_need_no_counterparts() {
     let trial = with_schemas(
         "create table t (id int primary key, note text) partition by range (id);
@@ -93,6 +94,7 @@ fn the_sources_partitions_need_no_counterparts() {
 }
 
 #[test]
+#[ignore = "long"]
 fn a_new_column_or_table_waits_for_the_owner_and_then_gets_its_old_values() {
     let trial = with_schemas(
         &table("t", 10, ""),

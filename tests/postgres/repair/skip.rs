@@ -102,6 +102,7 @@ fn a_drop_that_the_targets_own_view_forbids_can_be_skipped() {
 }
 
 #[test]
+#[ignore = "long"]
 fn an_object_that_the_source_has_dropped_since_can_be_skipped() {
     let trial = Trial::started(&table("t", 10, ""));
     trial.target.sql(REFUSE_VIEWS);

@@ -102,7 +102,7 @@ impl Database {
         }
         let entries = dump.stdout.split("--\n-- Name: ").skip(1);
         Ok(entries
-            .filter(|entry| !entry.split(';').next().unwrap().contains("txferry"))
+            .filter(|entry| !entry.split("; Type: ").next().unwrap().contains("txferry"))
             .map(str::to_owned)
             .collect())
     }

@@ -236,7 +236,10 @@ declare
 begin
   -- Find the changed objects that the command does not name.
   if tag ~ '^(GRANT|REVOKE|DROP OWNED|ALTER DEFAULT|IMPORT|(CREATE|ALTER) OPERATOR)' then
-    ids := ids || txferry.written_anywhere(since);
+    -- An event trigger may be disabled only for the moment, and nothing would tell of its return.
+    ids := ids || array(
+      select id from unnest(txferry.written_anywhere(since)) id
+      where id >> 32 <> 'pg_event_trigger'::regclass::oid::int8);
   end if;
   if tag in ('GRANT', 'REVOKE') then
     perform txferry.report_built_in_grants(tag, since);

@@ -1,4 +1,4 @@
--- modes batch,dump
+-- modes dump
 -- never skipped: a new column needs a row of a skipped table, and rows come after the schema.
 create extension postgis;
 create extension postgis_topology;

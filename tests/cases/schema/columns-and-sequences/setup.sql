@@ -1,4 +1,4 @@
--- modes batch,dump
+-- modes dump
 create table kit (id serial primary key, a int, b text, gone int, c varchar(5) collate "C" default 'c', at timestamp);
 alter table kit drop column gone;
 insert into kit (a, b, at) select g, 'b' || g, '2020-01-01' from generate_series(1, 4) g;

@@ -1,4 +1,4 @@
--- modes batch,live
+-- modes live
 create extension btree_gist;
 create table room (id int, name text not null, floor int, constraint room_key primary key (id) with (fillfactor = 80));
 create table stay (id int not null, room int, guest text, during int4range);

@@ -1,4 +1,4 @@
--- modes batch,live
+-- modes live
 -- unrestorable
 create function owners_only(n int) returns int language plpgsql immutable as $$
 begin

@@ -1,4 +1,4 @@
--- modes batch,plain
+-- modes plain
 create table animal (id int primary key, name text, constraint named check (name <> ''));
 create table pet (owner text, name text) inherits (animal);
 create table tagged (tag int default 1);

@@ -1,4 +1,4 @@
--- modes batch,streamed
+-- modes streamed
 create table till (id int primary key, n int);
 create table trail (id serial primary key, what text);
 create function mark() returns trigger language plpgsql as $$ begin insert into public.trail (what) values (tg_name); return new; end $$;

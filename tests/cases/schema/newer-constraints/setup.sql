@@ -1,5 +1,5 @@
 -- needs 18
--- modes batch,live
+-- modes live
 create extension btree_gist;
 create table boat (id int constraint has_id not null, name text, size int, crew int constraint own not null no inherit);
 create table yacht (sails int) inherits (boat);

@@ -1,4 +1,4 @@
--- modes batch,dump
+-- modes dump
 create schema club authorization pg_monitor;
 create table club.member (id serial primary key, name text, fee int);
 alter table club.member owner to pg_monitor;

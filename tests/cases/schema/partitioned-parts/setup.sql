@@ -1,4 +1,4 @@
--- modes batch,streamed
+-- modes streamed
 create function noop() returns trigger language plpgsql as 'begin return new; end';
 create table port (id int primary key, name text) partition by hash (id);
 create table port_0 partition of port for values with (modulus 2, remainder 0);

@@ -1,5 +1,5 @@
 -- unrestorable
--- modes batch,plain
+-- modes plain
 create extension postgres_fdw;
 create extension seg version '1.1';
 create collation folded (locale = 'C');

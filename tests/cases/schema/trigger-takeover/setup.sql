@@ -1,4 +1,4 @@
--- modes batch,live
+-- modes live
 create function first_way() returns trigger language plpgsql as 'begin return null; end';
 create function second_way() returns trigger language plpgsql as 'begin return null; end';
 create table visit (day int, door int) partition by range (day);

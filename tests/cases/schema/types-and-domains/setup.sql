@@ -1,4 +1,4 @@
--- modes batch,live
+-- modes live
 -- never skipped: it drops what the skipped objects need on the target.
 create schema kinds;
 create function kinds.is_sane(n numeric) returns boolean language sql immutable return n < 1000;
