@@ -2,6 +2,7 @@
 //! which links once.
 
 mod backlog;
+mod batches;
 mod cases;
 mod command_line;
 mod connections;

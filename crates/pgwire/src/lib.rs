@@ -21,7 +21,7 @@ mod tls;
 mod wire;
 
 pub use cancel::Canceller;
-pub use conn::{Conn, Failure, Options, Outcome, StreamMessage};
+pub use conn::{Conn, FAILED_AHEAD, Failure, Options, Outcome, StreamMessage};
 pub use conninfo::ConnInfo;
 pub use encoding::{decode, encode};
 pub use row::Row;

@@ -63,6 +63,20 @@ pub trait Session {
     /// Begins the transaction of a batch.
     fn begin(&mut self) -> Result<()>;
 
+    /// As [`Session::begin`], for a transaction that [`Session::commit_ahead`] may end. The target
+    /// checks its writes itself, so a failure says less about its cause.
+    fn begin_ahead(&mut self) -> Result<()>;
+
+    /// Commits without waiting, if the target can check all that was written. Otherwise it waits, and
+    /// returns false.
+    ///
+    /// A failure comes from a later call, as a transient error. No later transaction commits then.
+    fn commit_ahead(&mut self) -> Result<bool>;
+
+    /// Waits until at most so many commits that were sent ahead lack their answers. Returns how many
+    /// do. Any call that waits for an answer of its own waits for all of them.
+    fn await_answers(&mut self, at_most: usize) -> Result<usize>;
+
     /// Runs statements that the schema's renderer has made.
     fn run_ddl(&mut self, statements: Vec<String>) -> Result<()>;
 

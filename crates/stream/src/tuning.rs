@@ -28,6 +28,10 @@ pub struct Tuning {
     pub batch_changed_rows: usize,
     /// A batch of rows alone ends at the first commit past this much.
     pub batch_written_bytes: usize,
+    /// While following, so many batches may be on their way to the target at once.
+    pub max_batches_ahead: usize,
+    /// A larger batch is waited for, since that costs it little.
+    pub max_events_ahead: u64,
     /// How many streaming workers run at once.
     pub max_workers: usize,
     /// Each open savepoint takes a lock on the target, so a worker keeps no more than this.
@@ -47,6 +51,8 @@ impl Default for Tuning {
             streaming_memory_bytes: 8 << 20,
             batch_changed_rows: 50_000,
             batch_written_bytes: 256 << 20,
+            max_batches_ahead: 32,
+            max_events_ahead: 5000,
             max_workers: 8,
             max_savepoints: 32,
         }

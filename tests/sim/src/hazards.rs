@@ -36,6 +36,10 @@ hazards! {
     /// A run ends by itself when it has caught up.
     RunFinished,
     BatchRetried,
+    /// A batch is sent while an earlier one has no answer yet.
+    BatchesInFlight,
+    /// A batch that was sent ahead is refused, or never arrives.
+    BatchFailedAhead,
     LockConflict,
     /// A transaction commits in a target transaction of its own.
     StreamedCommit,

@@ -95,6 +95,8 @@ fn tiny_tuning(rng: &mut Rng) -> Tuning {
         streaming_memory_bytes: rng.usize(1..500),
         batch_changed_rows: rng.usize(1..12),
         batch_written_bytes: rng.usize(1..2000),
+        max_batches_ahead: rng.usize(1..6),
+        max_events_ahead: rng.u64(0..60),
         max_workers: rng.usize(1..4),
         // The oldest savepoint is kept only if there may be two.
         max_savepoints: rng.usize(2..5),

@@ -3,6 +3,7 @@
 //! A server's error leaves the connection usable. Any failure that leaves an exchange half done
 //! (the network, a stop) breaks it: every later call returns that same error.
 
+mod ahead;
 mod auth;
 mod pipeline;
 mod query;
@@ -15,6 +16,7 @@ use std::time::Duration;
 
 use txferry_core::{Error, ErrorKind, Result, Stop};
 
+pub use self::ahead::FAILED_AHEAD;
 use self::pipeline::Pipeline;
 pub use self::pipeline::{Failure, Outcome};
 pub use self::replication::StreamMessage;
@@ -46,6 +48,8 @@ pub struct Conn {
     wire: Wire,
     canceller: Canceller,
     pipeline: Pipeline,
+    /// How many pipelines have been sent ahead, and not answered.
+    unanswered: usize,
     /// A `COPY … TO STDOUT` or a replication stream has been started, and not ended.
     streaming: bool,
     parameters: HashMap<String, String>,
@@ -72,6 +76,7 @@ impl Conn {
             wire,
             canceller,
             pipeline: Pipeline::default(),
+            unanswered: 0,
             streaming: false,
             parameters: HashMap::new(),
             warnings: BTreeSet::new(),
@@ -128,7 +133,8 @@ impl Conn {
         self.exchange(|conn| {
             conn.wire.send(frontend::QUERY, &[&encode(sql), b"\0"])?;
             conn.wire.flush()
-        })
+        })?;
+        self.await_answers(0).map(drop)
     }
 
     /// Buffers the answer to a `COPY … FROM STDIN` for which there is no data, which fails it.

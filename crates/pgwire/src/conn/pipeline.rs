@@ -77,6 +77,13 @@ impl Pipeline {
         self.statements == 0
     }
 
+    /// For a pipeline whose failure would break the connection.
+    pub(super) fn forget_statements(&mut self) {
+        self.statements = 0;
+        self.copies_done = 0;
+        self.closing.clear();
+    }
+
     /// Gives a statement a name that has never been used.
     fn add_prepared(&mut self, sql: &str) -> u64 {
         self.names_used += 1;
@@ -167,6 +174,7 @@ impl Conn {
     ) -> Result<()> {
         let mut copies_done = std::mem::take(&mut self.pipeline.copies_done);
         self.send_sync()?;
+        self.await_answers(0)?;
         let mut rows = Vec::new();
         loop {
             let message = self.next()?;
@@ -207,7 +215,7 @@ impl Conn {
         }
     }
 
-    fn send_sync(&mut self) -> Result<()> {
+    pub(super) fn send_sync(&mut self) -> Result<()> {
         self.wire.send(frontend::SYNC, &[])?;
         self.wire.flush()
     }

@@ -16,13 +16,19 @@ select a.attname,
                where (indisunique or indisexclusion)
                  and indrelid in (select a.attrelid
                                   union select relid from pg_partition_tree(a.attrelid)))
-         as table_refuses_twins
+         as table_refuses_twins,
+       -- Only for a base type, an enum or a range: unnest would take an array or a row apart.
+       (select format_type(typarray, -1) from pg_type
+        where oid = a.atttypid and typarray <> 0 and typtype in ('b', 'e', 'r')) as array_type,
+       equality.is_unique
 from pg_attribute a
 left join lateral (
   -- The equality of the best B-tree index that has the column. Strategy 3 is "equal".
   select format('operator(%s.%s)', o.oprnamespace::regnamespace, o.oprname) as operator,
          c.opcintype as input,
-         k.place = 1 and i.indpred is null as leads_an_index
+         k.place = 1 and i.indpred is null as leads_an_index,
+         i.indisunique and i.indisvalid and i.indnkeyatts = 1 and k.place = 1 and i.indpred is null
+           and i.indcollation[0] = a.attcollation as is_unique
   from pg_index i,
        unnest(i.indkey::int2[], i.indclass::oid[]) with ordinality as k(attnum, class, place)
   join pg_opclass c on c.oid = k.class

@@ -1,5 +1,5 @@
 //! A loader's connection to the target. Statements are sent without waiting, and each one's row
-//! count is checked before the transaction may commit.
+//! count is checked before the transaction may commit: here, or else by the server.
 
 use std::sync::Arc;
 
@@ -16,7 +16,7 @@ use super::confinement::Confinement;
 use super::keyless::Keyless;
 use super::refusal::{schema_error, sequence_error};
 use super::sandbox;
-use super::statements::Statements;
+use super::statements::{Statements, failing_unless};
 use crate::state::store::Write;
 
 pub struct Link {
@@ -25,6 +25,7 @@ pub struct Link {
     pub failed_table: Option<ObjectId>,
     pub(super) confinement: Confinement,
     pub(super) keyless: Keyless,
+    pub(super) checker: Checker,
     /// The one that the next statement would run under. `None` if that is not known.
     search_path: Option<SearchPath>,
     /// One for each statement whose answer has not been read.
@@ -32,6 +33,14 @@ pub struct Link {
     /// The generation of the model for which `tables` holds.
     generation: Option<u64>,
     tables: HashMap<ObjectId, Arc<Statements>>,
+}
+
+/// Who compares the row counts of the open transaction with those that are expected.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Checker {
+    Client,
+    /// Each statement so far fails by itself, so the commit need not wait for any answer.
+    Server,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -121,6 +130,7 @@ impl Link {
             failed_table: None,
             confinement: Confinement::default(),
             keyless: Keyless::default(),
+            checker: Checker::Client,
             search_path: Some(SearchPath::Neutral),
             expected: Vec::new(),
             generation: None,
@@ -134,7 +144,7 @@ impl Link {
         sql: &str,
         format: Format,
         params: &[Option<&[u8]>],
-        expected: Expected,
+        mut expected: Expected,
     ) -> Result<()> {
         const MAX_UNANSWERED: usize = 4096;
         if matches!(expected.purpose, Purpose::Rows(..)) {
@@ -143,6 +153,15 @@ impl Link {
         if self.expected.len() >= MAX_UNANSWERED {
             self.check_answers()?;
         }
+        let mut checked = None;
+        if let (Checker::Server, Some(rows)) = (self.checker, expected.rows) {
+            checked = failing_unless(sql, rows);
+            match checked {
+                Some(_) => expected.rows = None,
+                None => self.checker = Checker::Client,
+            }
+        }
+        let sql = checked.as_deref().unwrap_or(sql);
         self.expected.push(expected);
         match format {
             Format::Binary => self.conn.queue_prepared(sql, params),
@@ -188,6 +207,8 @@ impl Link {
         if statements.is_empty() {
             return Ok(());
         }
+        // Only an answer that is waited for brings its warnings.
+        self.checker = Checker::Client;
         self.use_path(SearchPath::Neutral)?;
         self.send_plain("set local enable_seqscan = on")?;
         for ddl in statements.into_iter().map(Into::into) {
@@ -223,7 +244,21 @@ impl Link {
         self.conn.execute(statement)
     }
 
+    /// Commits without waiting if the server has checked every statement. Returns whether it has.
+    pub(super) fn end_transaction_ahead(&mut self) -> Result<bool> {
+        self.delete_listed()?;
+        self.close_sandbox()?;
+        if self.checker == Checker::Client {
+            return self.end_transaction("commit").map(|()| false);
+        }
+        self.send_plain("commit")?;
+        self.expected.clear();
+        self.forget_transaction();
+        self.conn.send_ahead().map(|()| true)
+    }
+
     pub(super) fn forget_transaction(&mut self) {
+        self.checker = Checker::Client;
         self.confinement.end_transaction();
         self.keyless = Keyless::default();
         self.search_path = Some(SearchPath::Neutral);

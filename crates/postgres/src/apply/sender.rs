@@ -62,6 +62,9 @@ impl<'a> Sender<'a> {
         if let Some(door) = self.door {
             return self.send_confined(door, changes, cells, sql);
         }
+        if self.send_arrays(changes, cells, &sql)? {
+            return Ok(());
+        }
         let mut rest = &*changes;
         let mut params = Vec::new();
         let mut scratch = Vec::new();
@@ -90,6 +93,52 @@ impl<'a> Sender<'a> {
             }
         }
         Ok(())
+    }
+
+    /// Sends many changes of keyed rows as set operations, with an array for each column. Returns
+    /// false if they are too few, or their table does not allow it.
+    fn send_arrays(
+        &mut self,
+        changes: &[NetChange],
+        cells: &[usize],
+        sql: impl Fn(&Statements, usize) -> String,
+    ) -> Result<bool> {
+        const MIN_ROWS: usize = 512;
+        const MAX_ROWS: usize = 8192;
+        /// The join holds one side in memory.
+        const MAX_BYTES: usize = 2 << 20;
+        if changes.len() < MIN_ROWS || self.format != Format::Binary || changes[0].key.is_none() {
+            return Ok(false);
+        }
+        let rows = MAX_ROWS.min(MAX_BYTES / widest(changes).max(1));
+        let Some(statements) = self
+            .statements
+            .on_arrays(cells)
+            .filter(|_| rows >= MIN_ROWS)
+        else {
+            return Ok(false);
+        };
+        let types = statements.types(&[&self.table.shape.key, cells].concat());
+        let sql = sql(&statements, rows);
+        let (mut scratch, mut values) = (Vec::new(), Vec::new());
+        // A loop would scan the index once for each key, for all the keys.
+        self.link.send_plain("set local enable_nestloop = off")?;
+        for chunk in changes.chunks(rows) {
+            let mut arrays =
+                Vec::from_iter(types.iter().map(|oid| BinaryArray::new(*oid, chunk.len())));
+            for change in chunk {
+                values.clear();
+                pick(change, cells, &mut scratch, &mut values);
+                for (array, value) in arrays.iter_mut().zip(&values) {
+                    array.push(*value);
+                }
+            }
+            let params = Vec::from_iter(arrays.iter().map(|array| Some(array.bytes())));
+            let expected = Expected::of_table(self.table.id, Some(chunk.len() as u64));
+            self.link.send(&sql, Format::Binary, &params, expected)?;
+        }
+        self.link.send_plain("set local enable_nestloop = on")?;
+        Ok(true)
     }
 
     /// Copies all the values into a stage, and runs one statement for them.
@@ -146,16 +195,51 @@ fn statement_sizes(changes: &[NetChange], row_cells: usize) -> impl Iterator<Ite
     const SIZES: [usize; 3] = [128, 16, 1];
     const MAX_PARAMS: usize = 8192;
     const MAX_BYTES: usize = 16 << 20;
-    let bytes = |change: &NetChange| {
-        change.key.map_or(0, Row::byte_len) + change.row.map_or(0, Row::byte_len)
-    };
-    let widest = changes.iter().map(bytes).max().unwrap_or_default();
+    let widest = widest(changes);
     let first_key = changes.first().and_then(|change| change.key);
     let params = row_cells + first_key.map_or(0, |key| key.cells().count());
     let fits = move |size: &usize| {
         *size == 1 || (size * params <= MAX_PARAMS && size * widest <= MAX_BYTES)
     };
     SIZES.into_iter().filter(fits)
+}
+
+/// The bytes of the largest change.
+fn widest(changes: &[NetChange]) -> usize {
+    let bytes = |change: &NetChange| {
+        change.key.map_or(0, Row::byte_len) + change.row.map_or(0, Row::byte_len)
+    };
+    changes.iter().map(bytes).max().unwrap_or_default()
+}
+
+/// An array of one dimension, in the form that the server's `array_recv` takes.
+struct BinaryArray(Vec<u8>);
+
+impl BinaryArray {
+    fn new(element_type: u32, length: usize) -> Self {
+        const DIMENSIONS: u32 = 1;
+        const MAY_HAVE_NULLS: u32 = 1;
+        const FIRST_INDEX: u32 = 1;
+        let header = [
+            DIMENSIONS,
+            MAY_HAVE_NULLS,
+            element_type,
+            length as u32,
+            FIRST_INDEX,
+        ];
+        Self(header.into_iter().flat_map(u32::to_be_bytes).collect())
+    }
+
+    #[inline]
+    fn push(&mut self, value: Option<&[u8]>) {
+        let length = value.map_or(-1, |value| value.len() as i32);
+        self.0.extend_from_slice(&length.to_be_bytes());
+        self.0.extend_from_slice(value.unwrap_or_default());
+    }
+
+    fn bytes(&self) -> &[u8] {
+        &self.0
+    }
 }
 
 /// Adds to `out` the values of a change's key, and those of some cells of its row.

@@ -11,7 +11,7 @@ use txferry_stream::payload::SequenceValue;
 use txferry_stream::row::Format;
 use txferry_stream::target::{Emptying, LoadedTable, Session};
 
-use super::link::{Expected, Link, Purpose};
+use super::link::{Checker, Expected, Link, Purpose};
 use super::sandbox::{Access, Intake};
 use super::{rows, statements};
 use crate::state::{made_roles, scheduled_jobs};
@@ -19,6 +19,19 @@ use crate::state::{made_roles, scheduled_jobs};
 impl Session for Link {
     fn begin(&mut self) -> Result<()> {
         self.send_plain("begin")
+    }
+
+    fn begin_ahead(&mut self) -> Result<()> {
+        self.checker = Checker::Server;
+        self.begin()
+    }
+
+    fn commit_ahead(&mut self) -> Result<bool> {
+        self.end_transaction_ahead()
+    }
+
+    fn await_answers(&mut self, at_most: usize) -> Result<usize> {
+        self.conn.await_answers(at_most)
     }
 
     fn run_ddl(&mut self, statements: Vec<String>) -> Result<()> {

@@ -31,6 +31,8 @@ pub struct Statements {
     oid: u32,
     /// A query for the values, where they wait in a stage and are no parameters.
     staged: Option<String>,
+    /// Whether each column's values are one array, and no parameter each.
+    takes_arrays: bool,
     /// Whether `table` is the partitioned table above the source's, any of whose partitions may
     /// hold a row.
     pub is_routed: bool,
@@ -54,6 +56,10 @@ struct TargetColumn {
     is_cast: bool,
     /// The OID of the type that the source's values have.
     sent_type: u32,
+    /// The type of an array of its values, if `unnest` gives those back one by one.
+    array_type: Option<String>,
+    /// Whether an index on it alone is unique, and holds every row.
+    is_unique: bool,
     equals: Option<String>,
     /// What both sides are cast to before they are compared.
     cast: String,
@@ -102,6 +108,11 @@ impl TargetColumn {
             stored_type: row.text(7)?.to_owned(),
             is_cast: other_type.is_some(),
             sent_type: other_type.map_or(type_oid, |(oid, _)| *oid),
+            array_type: row
+                .opt(10)
+                .filter(|_| other_type.is_none())
+                .map(str::to_owned),
+            is_unique: row.opt(11) == Some("t"),
             equals: row.opt(2).or(built_in_equals).map(str::to_owned),
             cast: row.opt(3).map(|to| format!("::{to}")).unwrap_or_default(),
         })
@@ -132,6 +143,7 @@ impl Statements {
             oid: rows.first().map_or(Ok(0), |row| row.parse(8))?,
             described: table.to_owned(),
             staged: None,
+            takes_arrays: false,
             refuses_twins: rows.iter().any(|row| row.opt(9) == Some("t")),
             casts: columns.iter().any(|column| column.is_cast),
             is_indexed: rows.iter().any(|row| row.opt(4) == Some("t")),
@@ -158,6 +170,29 @@ impl Statements {
             staged: Some(stage.query.clone()),
             ..self.clone()
         }
+    }
+
+    /// The same statements as set operations on arrays, if the key and these cells allow that.
+    pub fn on_arrays(&self, cells: &[usize]) -> Option<Self> {
+        let [key] = self.shape.key[..] else {
+            return None;
+        };
+        let has_array = |cell: &usize| self.columns[*cell].array_type.is_some();
+        let is_fit = !self.is_routed
+            && self.columns[key].is_unique
+            && self.columns[key].cast.is_empty()
+            && has_array(&key)
+            && cells.iter().all(has_array);
+        is_fit.then(|| Self {
+            takes_arrays: true,
+            ..self.clone()
+        })
+    }
+
+    /// The parameter with this number, as an array of a cell's values.
+    fn array(&self, number: usize, cell: usize) -> String {
+        let array_type = self.columns[cell].array_type.as_deref();
+        format!("${number}::{}", array_type.unwrap_or_default())
     }
 
     /// The table as a statement names it to find rows.
@@ -188,6 +223,16 @@ impl Statements {
             let values = list(cells.iter().enumerate().map(value));
             return format!("(select {values} from ({staged}) s offset 0) s");
         }
+        if self.takes_arrays {
+            // In a select list the arrays are read side by side, and not stored first.
+            let value = |(index, cell): (usize, &usize)| {
+                format!(
+                    "pg_catalog.unnest({}) as c{index}",
+                    self.array(index + 1, *cell)
+                )
+            };
+            return format!("(select {}) s", list(cells.iter().enumerate().map(value)));
+        }
         if cells.is_empty() {
             return format!("pg_catalog.generate_series(1, {rows}) s");
         }
@@ -217,7 +262,8 @@ impl Statements {
     /// The relations to join with `t`, and the condition that finds each key's row.
     ///
     /// For many rows the search is a subquery with `offset 0`, which the planner cannot merge. So
-    /// whatever the statistics say, the plan is one index probe each.
+    /// whatever the statistics say, the plan is one index probe each. With arrays, one scan of the
+    /// index finds all the rows, and a join gives each its values.
     fn by_key(&self, more_cells: &[usize], rows: usize) -> String {
         let values = self.values(&[&self.shape.key, more_cells].concat(), rows);
         let matches = |alias| {
@@ -229,6 +275,15 @@ impl Statements {
                 .map(|(value, cell)| self.equal(alias, *cell, value));
             each.collect::<Vec<_>>().join(" and ")
         };
+        if let (true, [key]) = (self.takes_arrays, &self.shape.key[..]) {
+            let TargetColumn { name, equals, .. } = &self.columns[*key];
+            let equals = equals.as_deref().unwrap_or(BUILT_IN_EQUALS);
+            let keys = self.array(1, *key);
+            return format!(
+                "{values} where t.{name} {equals} any ({keys}) and {}",
+                matches("t")
+            );
+        }
         if rows == 1 || self.is_routed {
             return format!("{values} where {}", matches("t"));
         }
@@ -443,6 +498,22 @@ impl Statements {
              where t.ctid = any(array(select place from chosen)) {in_partition}"
         )
     }
+}
+
+/// The statement, made to fail unless it finds so many rows. `None` if it has a WITH of its own.
+///
+/// The text of the failed cast is what the target's log will show.
+pub fn failing_unless(sql: &str, rows: u64) -> Option<String> {
+    let returning = match sql.split_whitespace().next()? {
+        "insert" | "update" | "delete" => "returning 1",
+        "select" => "",
+        _ => return None,
+    };
+    Some(format!(
+        "with found as ({sql} {returning})
+         select pg_catalog.concat('txferry needs {rows} rows, and finds ', pg_catalog.count(*))::pg_catalog.int4
+         from found having pg_catalog.int8ne(pg_catalog.count(*), {rows})"
+    ))
 }
 
 fn digest(text: &str) -> String {

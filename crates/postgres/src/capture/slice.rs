@@ -32,10 +32,8 @@ impl Capture<'_> {
         let from = self.position();
         let bytes = end.0 - from.0;
         let mut previewer = None;
-        if let Some(begun) = begun
-            && bytes >= MIN_PREVIEWED_BYTES
-            && self.out.sink.runs_short()
-        {
+        let begun = begun.filter(|_| bytes >= MIN_PREVIEWED_BYTES && self.out.sink.runs_short());
+        if let Some(begun) = begun {
             previewer = self.previewer(conn, slot, begun)?;
         }
         let mut skipper = Skipper::new();
@@ -60,6 +58,10 @@ impl Capture<'_> {
             }
             Ok(())
         })?;
+        if begun.is_some() {
+            // With small blocks, later slices would spill more to the source's disk.
+            conn.execute("reset logical_decoding_work_mem")?;
+        }
         if !skipper.agrees() {
             tracing::debug!("a slice of the backlog differs from its preview, and is read again");
             return Ok(None);

@@ -8,25 +8,34 @@ use txferry_core::nullify::Tally;
 use txferry_core::{Error, ErrorKind, Result, SourceTxnId};
 
 use super::Loader;
+use super::ahead::Receipt;
 use super::apply::{self, Applied, Task};
 use super::retry::{Failure, RetryMode, is_out_of_room};
 use super::txn_map::Committed;
 use crate::batch::Batch;
 use crate::catalog::TxnState;
 use crate::cursor::Cursor;
-use crate::feed::LoaderState;
 use crate::lineage::Landmark;
 use crate::model::Model;
 use crate::target::{BatchEnd, Progress, Session, Target};
 
 impl<T: Target> Loader<T> {
     pub(super) fn load(&mut self, batch: &Batch, now: Instant) -> Result<()> {
-        self.target.batch_started(self.current_at);
+        let may_go_ahead = self.may_send_ahead(batch, now);
+        if !may_go_ahead {
+            self.await_answers(0)?;
+        }
+        if self.ahead.is_empty() {
+            self.target.batch_started(self.current_at);
+        }
         match batch.mapped {
             Some(txn) => self.load_mapped(txn, batch, now)?,
+            None if may_go_ahead && self.try_ahead(batch, now)? => {}
             None => self.load_with_retries(batch, now)?,
         }
-        self.target.batch_ended();
+        if self.ahead.is_empty() {
+            self.target.batch_ended();
+        }
         let checkpoint = self.progress.checkpoint;
         self.catalog.prune(checkpoint.replay_from);
         self.prune_log()
@@ -70,7 +79,7 @@ impl<T: Target> Loader<T> {
         })?;
 
         self.target.session().begin()?;
-        self.commit(batch, model, applied, Some(txn))?;
+        self.commit(batch, model, applied, Some(txn), None)?;
         self.txn_map.forget(&mut self.sequencer, txn);
         Ok(())
     }
@@ -90,6 +99,29 @@ impl<T: Target> Loader<T> {
         self.target.store_time(&self.progress)
     }
 
+    /// Returns false if the batch has failed, and is to be loaded in the way that tells why.
+    fn try_ahead(&mut self, batch: &Batch, now: Instant) -> Result<bool> {
+        let Some(mode) = self
+            .retries
+            .plain_mode(self.job.nullify, now)
+            .filter(|_| !batch.is_of_sequences)
+        else {
+            self.await_answers(0)?;
+            return Ok(false);
+        };
+        match self.try_load(batch, &mode, &mut self.model.clone(), Some(now)) {
+            Err(error) if error.kind() == ErrorKind::Failed => {
+                tracing::debug!("a batch is loaded again, and waited for: {error}");
+                self.target.session().take_failed_table();
+                self.target.session().roll_back()?;
+                self.await_answers(0)?;
+                self.be_cautious(now);
+                Ok(false)
+            }
+            outcome => outcome.map(|()| true),
+        }
+    }
+
     fn load_with_retries(&mut self, batch: &Batch, now: Instant) -> Result<()> {
         let mut batch = if batch.is_of_sequences {
             self.set_sequences_in_pieces(batch)?
@@ -99,13 +131,14 @@ impl<T: Target> Loader<T> {
         let mut attempts = self.retries.start_batch(self.job.nullify, now);
         loop {
             let mut model = self.model.clone();
-            let error = match self.try_load(&batch, &attempts.mode, &mut model) {
+            let error = match self.try_load(&batch, &attempts.mode, &mut model, None) {
                 Ok(()) => break,
                 Err(error) if error.kind() == ErrorKind::Failed => error,
                 Err(error) => return Err(error),
             };
             let table = self.target.session().take_failed_table();
             self.target.session().roll_back()?;
+            self.be_cautious(now);
             if is_out_of_room(&error)
                 && let Some(half) = self.halve(&batch)?
             {
@@ -126,7 +159,14 @@ impl<T: Target> Loader<T> {
         Ok(())
     }
 
-    fn try_load(&mut self, batch: &Batch, mode: &RetryMode, model: &mut Model) -> Result<()> {
+    /// With `ahead_at`, which is the present time, the commit is not waited for.
+    fn try_load(
+        &mut self,
+        batch: &Batch,
+        mode: &RetryMode,
+        model: &mut Model,
+        ahead_at: Option<Instant>,
+    ) -> Result<()> {
         let task = Task {
             log: self.feed.log(),
             catalog: &self.catalog,
@@ -138,10 +178,13 @@ impl<T: Target> Loader<T> {
             is_replay: false,
         };
         let session = self.target.session();
-        session.begin()?;
+        match ahead_at {
+            Some(_) => session.begin_ahead()?,
+            None => session.begin()?,
+        }
         let applied = apply::apply(session, model, &task)?;
         session.run_ddl(model.schema.finish_syncs())?;
-        self.commit(batch, model.clone(), applied, None)
+        self.commit(batch, model.clone(), applied, None, ahead_at)
     }
 
     /// Stores the model and the checkpoint in the open transaction, and commits it.
@@ -151,6 +194,7 @@ impl<T: Target> Loader<T> {
         mut model: Model,
         applied: Applied,
         passed_entry: Option<SourceTxnId>,
+        ahead_at: Option<Instant>,
     ) -> Result<()> {
         let reached = applied
             .reached
@@ -184,7 +228,17 @@ impl<T: Target> Loader<T> {
             after: &after,
             passed_entry,
         })?;
-        self.target.session().commit()?;
+        // If the position stayed, the next batch could not tell that this one's commit has failed.
+        let is_plain = position > before.checkpoint.position && model.edits().is_empty();
+        let mut ahead_at = ahead_at.filter(|_| is_plain);
+        if ahead_at.is_none() {
+            self.target.session().commit()?;
+        } else if !self.target.session().commit_ahead()? {
+            ahead_at = None;
+        }
+        if ahead_at.is_none() {
+            self.await_answers(0)?;
+        }
 
         self.held.follow(&model, after.checkpoint);
         let edits = model.take_edits();
@@ -193,7 +247,6 @@ impl<T: Target> Loader<T> {
         }
         self.model = model;
         self.progress = after;
-        self.current_at = after.current_at;
         self.dropped = Tally::default();
         self.decodes_cut_short = decodes_cut_short;
         self.sequencer.advance(after.checkpoint);
@@ -201,14 +254,17 @@ impl<T: Target> Loader<T> {
             self.sequencer.put_back(rest);
         }
 
-        self.job.monitor.update(|now| {
-            now.count(events, &nullified);
-            for (table, rows) in &applied.written {
-                now.table(&self.model.name(*table)).changes_applied += rows;
-            }
-        });
-        self.send_feedback(LoaderState::Loading);
-        self.show_lag();
+        let receipt = Receipt {
+            checkpoint: after.checkpoint,
+            current_at: after.current_at,
+            events,
+            nullified,
+            written: applied.written,
+        };
+        match ahead_at {
+            Some(now) => self.sent_ahead(receipt, now),
+            None => self.acknowledge(receipt),
+        }
         Ok(())
     }
 }

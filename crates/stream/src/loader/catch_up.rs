@@ -84,7 +84,7 @@ impl<T: Target> Loader<T> {
     }
 
     pub(super) fn prune_log(&self) -> Result<()> {
-        let kept = self.held.from.unwrap_or(self.progress.checkpoint);
+        let kept = self.held.from.unwrap_or(self.ahead.answered);
         // A new loader reads the log from its start, and may not have come that far yet.
         let before = kept.replay_from.min(self.sequencer.next_id());
         self.feed.log().prune(before, kept.position)

@@ -6,6 +6,7 @@
 //! One [`Loader::step`] reads ahead, asks the [schedule](crate::schedule) what is due, and does
 //! that.
 
+mod ahead;
 mod apply;
 mod batch;
 mod catch_up;
@@ -23,6 +24,7 @@ use txferry_core::nullify::Tally;
 use txferry_core::{EventId, Position, Result};
 use txferry_job::Job;
 
+use self::ahead::Ahead;
 use self::catch_up::Held;
 use self::retry::RetryHistory;
 use self::txn_map::TxnMap;
@@ -70,9 +72,10 @@ pub struct Loader<T: Target> {
     txn_map: TxnMap<T>,
     sequencer: Sequencer,
     catalog: Arc<Catalog<Shape>>,
-    /// What the target has committed.
+    /// What the target holds once it has committed all that was sent.
     model: Model,
     progress: Progress,
+    ahead: Ahead,
     /// When the source was in the state that the target holds. It may be later than the stored
     /// time.
     current_at: Time,
@@ -113,6 +116,7 @@ impl<T: Target> Loader<T> {
         let txn_map = TxnMap::recover(job, context, spawner, &mut target, &mut sequencer)?;
         let mut loader = Self {
             job: job.clone(),
+            ahead: Ahead::new(progress.checkpoint, feed.log().next_id()),
             feed,
             tuning,
             target,
@@ -161,6 +165,7 @@ impl<T: Target> Loader<T> {
         if !is_syncing {
             return Ok(());
         }
+        self.await_answers(0)?;
         self.txn_map
             .abort_all(&mut self.target, &mut self.sequencer)
     }
@@ -187,6 +192,7 @@ impl<T: Target> Loader<T> {
     pub fn step(&mut self, now: Instant) -> Result<Step> {
         self.job.stop.check()?;
         let started_at = self.sequencer.next_id();
+        self.take_answers(now)?;
         let reading = self.read_ahead()?;
         self.txn_map.settle(&mut self.target, &mut self.sequencer)?;
 
@@ -197,12 +203,22 @@ impl<T: Target> Loader<T> {
         let has_loaded_all = reading.is_continue() && self.sequencer.waiting_batches() == 0;
         if has_loaded_all {
             let streaming = self.streaming(&situation);
+            // A worker has a session of its own, which must see every commit before its events.
+            if self.txn_map.has_due(&self.sequencer, streaming) {
+                self.await_answers(0)?;
+            }
             self.txn_map.assign(
                 &mut self.target,
                 &mut self.sequencer,
                 &self.model,
                 streaming,
             )?;
+        }
+        if situation.phase == Phase::Finished {
+            self.await_answers(0)?;
+        }
+        let is_at_rest = has_loaded_all && self.ahead.is_empty();
+        if is_at_rest {
             self.learn_freshness()?;
         }
         if situation.phase == Phase::Finished {
@@ -213,11 +229,11 @@ impl<T: Target> Loader<T> {
         if now.saturating_duration_since(self.maintained_at) >= MAINTENANCE_INTERVAL {
             self.maintain()?;
             self.maintained_at = now;
-            if has_loaded_all {
+            if is_at_rest {
                 self.prune_replayed_log()?;
             }
         }
-        if self.sequencer.next_id() == started_at {
+        if self.sequencer.next_id() == started_at && self.ahead.is_empty() {
             self.show_idle();
         }
         // The log that is kept for a sync must not grow past its limit, so the capture waits then.
@@ -327,7 +343,7 @@ impl<T: Target> Loader<T> {
     }
 
     fn send_feedback(&self, loader: LoaderState) {
-        let durable = self.progress.checkpoint.resume;
+        let durable = self.ahead.answered.resume;
         self.feed.send(Feedback { durable, loader });
     }
 }

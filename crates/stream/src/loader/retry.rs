@@ -89,6 +89,16 @@ impl RetryHistory {
         }
     }
 
+    /// The mode of a first attempt, unless some table has given trouble of late.
+    pub fn plain_mode(&self, nullify: bool, now: Instant) -> Option<RetryMode> {
+        let is_recent = |since: &Instant| now.saturating_duration_since(*since) < UNCHECKED_FOR;
+        let is_plain = self.colliding.is_empty() && !self.unchecked.values().any(is_recent);
+        is_plain.then(|| RetryMode {
+            nullify,
+            ..RetryMode::default()
+        })
+    }
+
     /// Chooses the mode of the next attempt. If nothing is left to try, it returns the error for
     /// the user.
     pub fn retry(&mut self, attempts: &mut Attempts, failure: Failure) -> Result<(), Error> {

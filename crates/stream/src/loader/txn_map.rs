@@ -147,6 +147,11 @@ impl<T: Target> TxnMap<T> {
         Ok(())
     }
 
+    /// Whether [`TxnMap::assign`] may have anything to do.
+    pub fn has_due(&self, sequencer: &Sequencer, streaming: Streaming) -> bool {
+        !self.due(sequencer, streaming).is_empty()
+    }
+
     /// Assigns the open transactions' new events to their workers, and starts the workers that
     /// `streaming` asks for. Every commit before those events must be loaded.
     pub fn assign(

@@ -56,6 +56,12 @@ pub struct Edits {
     pub warnings: Vec<String>,
 }
 
+impl Edits {
+    pub fn is_empty(&self) -> bool {
+        self.records.is_empty() && self.states.is_empty() && !self.has_commands && !self.synced
+    }
+}
+
 /// What one command of the source comes to on the target.
 pub struct SchemaChange {
     pub statements: Vec<Ddl>,

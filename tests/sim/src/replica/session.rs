@@ -1,6 +1,8 @@
 //! A loader's or a worker's session on the simulated server.
 
-use txferry_core::{Error, ObjectId, Result, TargetTxnId};
+use std::cell::Cell;
+
+use txferry_core::{Error, ErrorKind, ObjectId, Result, TargetTxnId};
 use txferry_pgschema::Column;
 use txferry_stream::model::{Model, SchemaChange};
 use txferry_stream::netting::rows::{NetChange, NetRows};
@@ -17,6 +19,20 @@ pub struct SimSession {
     pub connection: Connection,
     pub txn: Option<TargetTxnId>,
     failed_table: Option<ObjectId>,
+    ahead: Ahead,
+    polls: u32,
+}
+
+/// The transactions that are sent ahead. The server runs each at once, and only its answer is late.
+#[derive(Default)]
+struct Ahead {
+    /// Whether the open transaction is one.
+    is_open: bool,
+    /// How many have committed and have no answer yet. Those that have failed come after them.
+    committed: Cell<usize>,
+    failed: usize,
+    /// Once this is set, nothing more takes effect.
+    is_doomed: Cell<bool>,
 }
 
 impl SimSession {
@@ -25,6 +41,8 @@ impl SimSession {
             connection,
             txn: None,
             failed_table: None,
+            ahead: Ahead::default(),
+            polls: 0,
         }
     }
 
@@ -33,14 +51,44 @@ impl SimSession {
         let txn = self
             .txn
             .ok_or_else(|| Error::failed("a write outside any transaction"))?;
+        self.expect_answers()?;
         self.connection.call(|server| work(server, txn))
+    }
+
+    /// As [`SimSession::call`]. In a transaction that is sent ahead, a refusal is not heard yet.
+    pub fn write(&self, work: impl FnOnce(&mut Server, TargetTxnId) -> Result<()>) -> Result<()> {
+        let Some(txn) = self.txn.filter(|_| self.ahead.is_open) else {
+            return self.call(work);
+        };
+        if self.ahead.is_doomed.get() {
+            return Ok(());
+        }
+        match self.connection.call(|server| work(server, txn)) {
+            Err(error) if error.kind() == ErrorKind::Failed => self.ahead.is_doomed.set(true),
+            outcome => outcome?,
+        }
+        Ok(())
+    }
+
+    /// Any call that waits first hears of all that was sent ahead.
+    pub fn expect_answers(&self) -> Result<()> {
+        if self.ahead.is_doomed.get() {
+            self.connection
+                .server
+                .borrow_mut()
+                .hazards
+                .meet(Hazard::BatchFailedAhead);
+            return Err(Error::transient("a batch that was sent ahead has failed"));
+        }
+        self.ahead.committed.set(0);
+        Ok(())
     }
 
     fn run(&self, operations: Vec<Operation>) -> Result<()> {
         if operations.is_empty() {
             return Ok(());
         }
-        self.call(|server, txn| {
+        self.write(|server, txn| {
             let mut seen = server.seen_by(txn)?;
             for operation in operations {
                 server.run(txn, &mut seen, operation)?;
@@ -115,6 +163,47 @@ impl Session for SimSession {
         Ok(())
     }
 
+    fn begin_ahead(&mut self) -> Result<()> {
+        self.ahead.is_open = true;
+        self.begin()
+    }
+
+    fn commit_ahead(&mut self) -> Result<bool> {
+        // Some never arrive, as if the connection had broken unnoticed.
+        if self.txn.is_some_and(|txn| txn.0 % 23 == 0) {
+            self.ahead.is_doomed.set(true);
+        }
+        self.write(Server::commit)?;
+        let mut server = self.connection.server.borrow_mut();
+        if self.ahead.committed.get() + self.ahead.failed > 0 {
+            server.hazards.meet(Hazard::BatchesInFlight);
+        }
+        if self.ahead.is_doomed.get() {
+            server.open.retain(|id, _| Some(*id) != self.txn);
+            self.ahead.failed += 1;
+        } else {
+            self.ahead.committed.update(|count| count + 1);
+        }
+        (self.txn, self.ahead.is_open) = (None, false);
+        Ok(true)
+    }
+
+    /// About every other call finds one more answer than it waits for.
+    fn await_answers(&mut self, at_most: usize) -> Result<usize> {
+        let Ahead {
+            committed, failed, ..
+        } = &self.ahead;
+        self.polls += 1;
+        let come = usize::from(self.polls.count_ones().is_multiple_of(2));
+        let left = (committed.get() + failed).saturating_sub(come).min(at_most);
+        if left < *failed {
+            self.expect_answers()?;
+        }
+        self.connection.call(|_| Ok(()))?;
+        committed.set(left - failed);
+        Ok(left)
+    }
+
     fn run_ddl(&mut self, statements: Vec<String>) -> Result<()> {
         for sql in statements {
             let operations = ddl::parse(&sql).unwrap_or_else(|| panic!("unknown DDL: {sql}"));
@@ -137,7 +226,7 @@ impl Session for SimSession {
     ) -> Result<()> {
         let mut changes: Vec<_> = rows.changes().collect();
         changes.sort_by_key(|change| (change.key.is_none(), change.row.is_some(), change.key));
-        let written = self.call(|server, txn| {
+        let written = self.write(|server, txn| {
             let mut seen = server.seen_by(txn)?;
             for change in &changes {
                 let operation = write_of(&seen, table, change)?;
@@ -226,7 +315,7 @@ impl Session for SimSession {
 
     fn commit(&mut self) -> Result<()> {
         self.call(Server::commit)?;
-        self.txn = None;
+        (self.txn, self.ahead.is_open) = (None, false);
         Ok(())
     }
 
@@ -249,7 +338,7 @@ impl Session for SimSession {
             server.open.remove(&txn);
             Ok(())
         })?;
-        self.txn = None;
+        (self.txn, self.ahead.is_open) = (None, false);
         Ok(())
     }
 

@@ -36,6 +36,7 @@ impl SimTarget {
             self.0.txn.is_none(),
             "the loader's session is in a transaction"
         );
+        self.0.expect_answers()?;
         self.0.connection.call(|server| Ok(work(server)))
     }
 }
@@ -57,7 +58,7 @@ impl Target for SimTarget {
             "the loader lost track of a table: {:?}",
             edits.warnings
         );
-        self.0.call(|server, txn| {
+        self.0.write(|server, txn| {
             let mut stored = server.stored.clone();
             assert_eq!(stored.progress.checkpoint, end.before.checkpoint);
             stored.progress = *end.after;

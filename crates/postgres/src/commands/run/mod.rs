@@ -27,7 +27,7 @@ use txferry_job::workers::{self, stop_on_error};
 use txferry_job::{Job, retry_transient};
 use txferry_log::{Limits, Log};
 use txferry_pgschema::Roles;
-use txferry_pgwire::{Conn, ConnInfo};
+use txferry_pgwire::{Conn, ConnInfo, FAILED_AHEAD};
 use txferry_stream::catalog::Catalog;
 use txferry_stream::confirmation::OpenPrepares;
 use txferry_stream::feed::{self, FeedReader};
@@ -266,17 +266,30 @@ impl Run<'_> {
             Some(target) => target,
             None => self.attach(loading)?,
         };
+        let mut has_failed_ahead = false;
         loop {
             if loading.round != Round::CatchUp {
                 loading.syncs.prepare(&mut target)?;
             }
             let catalog = (self.adapt)(target.catalog());
             let mut loader = target.into_loader(job, self.to, loading.feed.clone(), catalog)?;
+            if std::mem::take(&mut has_failed_ahead) {
+                loader.be_cautious(Instant::now());
+            }
             let driven = drive(&mut loader, loading);
             loading.current_at = Some(loader.current_at());
             match driven {
                 Ok(Some(end)) => return Ok(end),
                 Ok(None) => {}
+                // The next loader waits for that batch, and so gets past it or learns why not.
+                Err(error) if error.code() == Some(FAILED_AHEAD) => {
+                    tracing::debug!("a batch that was sent ahead has failed: {error}");
+                    has_failed_ahead = true;
+                    loading.syncs.interrupt();
+                    drop(loader);
+                    target = self.attach(loading)?;
+                    continue;
+                }
                 Err(error) if loading.syncs.can_get_past(&error) => {}
                 Err(error) => return Err(error),
             }

@@ -1,0 +1,102 @@
+//! The ways in which a batch reaches the target: as set operations, and ahead of the answers.
+
+use txferry_test_support::{Trial, wait_for};
+
+#[test]
+fn many_updates_and_deletes_find_their_rows_whatever_the_types() {
+    let mut setup = "
+        create type mood as enum ('calm', 'wild'); create domain small as int;
+        create type pair as (a int, b text);"
+        .to_owned();
+    let mut work = String::new();
+    for (at, (key_type, key, value_type, value)) in [
+        ("int8", "-g", "numeric(9, 2)", "g / 7.0"),
+        (
+            "varchar(40)",
+            "md5(g::text)",
+            "char(5)",
+            "left(md5(g::text), 3)",
+        ),
+        ("char(8)", "g", "bit(3)", "g::bit(3)"),
+        ("uuid", "md5(g::text)::uuid", "mood", "'wild'"),
+        ("numeric", "g / 8.0", "int4range", "int4range(0, g)"),
+        ("int", "g", "jsonb", "jsonb_build_array(g, null)"),
+        ("int", "g", "int[]", "array[[g], [null]]"),
+        ("int", "g", "pair", "(g, 'b')::pair"),
+        ("small", "g", "small", "g"),
+    ]
+    .into_iter()
+    .enumerate()
+    {
+        setup += &format!(
+            "create table t{at} (id {key_type} primary key, g int, v {value_type});
+             insert into t{at} select {key}, g from generate_series(1, 2100) g;"
+        );
+        work += &format!(
+            "update t{at} set v = case when g % 5 <> 0 then ({value})::{value_type} end where g % 3 = 0;
+             delete from t{at} where g % 3 = 1;"
+        );
+    }
+    let trial = Trial::started(&setup);
+    trial
+        .source
+        .sql(&format!("{work} update t0 set id = id - 5000"));
+    let log = trial
+        .ferry
+        .succeeds("run", &["--log-level", "debug"])
+        .text();
+    assert!(!log.contains("again"), "{log}");
+    trial.assert_equal();
+
+    trial.target.sql("delete from t5 where id = 300");
+    trial.source.sql("update t5 set g = 0");
+    trial
+        .ferry
+        .call("run", &[])
+        .names("(id) = (300)")
+        .exits_with(1);
+}
+
+#[test]
+fn a_batch_that_fails_on_its_way_is_loaded_again_and_no_later_one_passes_it() {
+    let trial = Trial::new(
+        "create table seats (id int primary key, place int unique); create table log (n int primary key);
+         insert into seats values (1, 1), (2, 2)",
+    );
+    let follow = || {
+        let mut runner = trial.ferry.with_flags(&["--log-level", "debug"]).follow();
+        // The first change of each table is waited for, since txferry asks about the table.
+        for _ in 0..2 {
+            trial
+                .source
+                .sql("update seats set place = place; insert into log select count(*) from log");
+            trial.settle(&mut runner);
+        }
+        runner
+    };
+    let more = "insert into log select count(*) from log;".repeat(20);
+
+    // Netted, these two updates collide.
+    let mut runner = follow();
+    trial.source.sql(&format!(
+        "begin; update seats set place = 0 where id = 1; update seats set place = 1 where id = 2;
+         update seats set place = 2 where id = 1; commit; {more}"
+    ));
+    trial.settle(&mut runner);
+    let log = runner.terminate().names("sent ahead has failed").text();
+    assert!(!log.contains("WARN"), "{log}");
+
+    let mut runner = follow();
+    trial.target.sql("delete from seats where id = 2");
+    let held = trial.target.sql("select count(*) from log");
+    trial
+        .source
+        .sql(&format!("update seats set place = 9 where id = 2; {more}"));
+    wait_for("it stops", || !runner.is_running());
+    runner
+        .wait()
+        .names("public.seats has drifted")
+        .names("(id) = (2)")
+        .exits_with(1);
+    assert_eq!(trial.target.sql("select count(*) from log"), held);
+}
