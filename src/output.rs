@@ -277,6 +277,12 @@ impl Readable for Status {
             lag += &format!(", {}", bytes(count));
         }
         add("lag", &lag);
+        if self.mixed_commits {
+            add(
+                "readers",
+                "may see rows of different commits, until the backlog is loaded",
+            );
+        }
         if !self.policies.is_empty() {
             add("holds", &self.policies.join(", "));
         }

@@ -147,6 +147,7 @@ pub fn merge(status: &mut Status, process: Activity) {
     if process.state != State::Stopped {
         status.lag_seconds = status.lag_seconds.max(process.lag_seconds);
         status.copy = process.copy;
+        status.mixed_commits |= process.mixed_commits;
     }
     if process.last_error.is_some() {
         status.last_error = process.last_error;

@@ -2,10 +2,10 @@
 
 use txferry_test_support::{Ferry, assert_equal};
 
-use crate::rig::{self, Cost, Subscriber, timed};
+use crate::rig::{self, Cost, Settings, Subscriber, timed};
 use crate::{Options, chart, quantile, table};
 
-pub const WORKLOADS: [&str; 4] = ["queue", "oltp", "bulk", "scatter"];
+pub const WORKLOADS: [&str; 6] = ["queue", "oltp", "bulk", "scatter", "wide", "sweep"];
 const CONTENDERS: [&str; 3] = ["built-in", "txferry", "decode only"];
 
 /// Reads the backlog out of the source by the quickest way known, and applies nothing: the limit
@@ -24,24 +24,30 @@ struct Turn {
 }
 
 /// Writes one backlog and lets each contender catch up. The turns are in the order of
-/// [`CONTENDERS`].
-fn round(options: &Options, name: &str) -> [Turn; 3] {
+/// [`CONTENDERS`], with one of txferry's for each value of `--apply-jobs`.
+fn round(options: &Options, name: &str, target: Settings, jobs: &[&str]) -> Vec<Turn> {
     let source_server = rig::cluster("off");
-    let target_server = rig::cluster("off");
+    let target_server = rig::cluster_with(&[&[("autovacuum", "off")], target].concat());
     let source = source_server.create("race", "");
     let theirs = target_server.create("theirs", "");
-    let ours = target_server.create("ours", "");
     let setup = rig::workload(options, name, "setup.sql")
         + "create table finish_line (id int primary key);";
     source.sql(&format!("{setup} vacuum analyze"));
     theirs.sql(&format!("{setup}\n{}", rig::for_all_tables("truncate")));
     let (subscriber, _) = Subscriber::start(&source, &theirs, &source.url, "off");
     subscriber.pause();
-    let ferry = Ferry::new(&source.url, &ours.url);
-    let catch_up = || timed(&mut ferry.command("run", &["--until-caught-up"])).0;
-    catch_up();
     theirs.sql("vacuum analyze");
-    ours.sql("vacuum analyze");
+    let catch_up = |ferry: &Ferry| timed(&mut ferry.command("run", &["--until-caught-up"])).0;
+    let ours = Vec::from_iter(jobs.iter().map(|jobs| {
+        let name = format!("ours_{jobs}");
+        let database = target_server.create(&name, "");
+        let mut ferry = Ferry::new(&source.url, &database.url);
+        ferry.name = name;
+        ferry.flags = vec![format!("--apply-jobs={jobs}")];
+        catch_up(&ferry);
+        database.sql("vacuum analyze");
+        (ferry, database)
+    }));
     source.sql(
         &(rig::workload(options, name, "work.sql")
             + "insert into finish_line values (1); checkpoint"),
@@ -64,9 +70,32 @@ fn round(options: &Options, name: &str) -> [Turn; 3] {
         subscriber.pause();
         seconds
     });
-    let txferry = turn(&catch_up);
-    assert_equal(&source, &ours);
-    [built_in, txferry, decode]
+    let mut turns = vec![built_in];
+    for (ferry, database) in &ours {
+        turns.push(turn(&|| catch_up(ferry)));
+        assert_equal(&source, database);
+    }
+    turns.push(decode);
+    turns
+}
+
+/// Prints the table for `--apply-jobs`.
+pub fn over_several_connections(options: &Options) {
+    const JOBS: [&str; 3] = ["1", "2", "4"];
+    const UNCACHED: Settings = &[("debug_io_direct", "data"), ("shared_buffers", "16MB")];
+    table(
+        &format!("Several connections (median of {})", options.rounds),
+        "Target's pages | Built-in, s | 1 job | 2 jobs | 4 jobs",
+    );
+    for (pages, target) in [("in memory", &[][..]), ("on disk", UNCACHED)] {
+        let rounds =
+            Vec::from_iter((0..options.rounds).map(|_| round(options, "scatter", target, &JOBS)));
+        let median = |figure: &dyn Fn(&Vec<Turn>) -> f64| quantile(rounds.iter().map(figure), 0.5);
+        let [one, two, four] =
+            [1, 2, 3].map(|place| median(&|turns| turns[0].seconds / turns[place].seconds));
+        let seconds = median(&|turns| turns[0].seconds);
+        println!("| {pages} | {seconds:.2} | {one:.2}x | {two:.2}x | {four:.2}x |");
+    }
 }
 
 /// Prints the table for these workloads, and draws the chart if they are all of them.
@@ -79,8 +108,8 @@ pub fn run(options: &Options, names: &[&str]) {
     );
     let mut bars = Vec::new();
     for name in names {
-        let rounds: Vec<[Turn; 3]> = (0..options.rounds).map(|_| round(options, name)).collect();
-        let median = |figure: &dyn Fn(&[Turn; 3]) -> f64| quantile(rounds.iter().map(figure), 0.5);
+        let rounds = Vec::from_iter((0..options.rounds).map(|_| round(options, name, &[], &["1"])));
+        let median = |figure: &dyn Fn(&Vec<Turn>) -> f64| quantile(rounds.iter().map(figure), 0.5);
         let seconds = [0, 1, 2].map(|place| median(&|turns| turns[place].seconds));
         for (place, contender) in CONTENDERS.iter().enumerate() {
             println!(

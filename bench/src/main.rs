@@ -13,8 +13,10 @@ use std::process::ExitCode;
 
 const USAGE: &str = "usage: scripts/bench [--rounds N] [--scale FRACTION] [NAME ...]
 
-  queue, oltp, bulk, scatter  catching up on that backlog
-  catch-up                    all four of those, which also draws docs/performance.svg
+  queue, oltp, bulk, scatter, wide, sweep
+                              catching up on that backlog
+  catch-up                    all of those, which also draws docs/performance.svg
+  jobs                        scatter with --apply-jobs, on a target in memory and on disk
   waits                       the first copy, steady lag, and a large commit
   distant                     the same, with 20 ms of round trip to the target
   flat-out                    pgbench at full speed: lag, and the cost to the source
@@ -27,7 +29,8 @@ Without a name, all of them run. --rounds (3) is how often catching up is repeat
 
 type Benchmark = fn(&Options);
 
-const GROUPS: [(&str, Benchmark); 7] = [
+const GROUPS: [(&str, Benchmark); 8] = [
+    ("jobs", catch_up::over_several_connections),
     ("waits", live::near),
     ("distant", live::distant),
     ("flat-out", live::flat_out),

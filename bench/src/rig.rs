@@ -9,6 +9,8 @@ use txferry_test_support::{Cluster, Database, Version, run};
 
 use crate::Options;
 
+pub type Settings<'a> = &'a [(&'a str, &'a str)];
+
 /// The servers are durable, and no checkpoint falls into one contender's turn.
 const SETTINGS: [(&str, &str); 7] = [
     ("fsync", "on"),
@@ -32,10 +34,11 @@ fn version() -> Version {
 
 /// A new server for measuring. `autovacuum` is `on` or `off`.
 pub fn cluster(autovacuum: &str) -> Cluster {
-    Cluster::private(
-        version(),
-        &[&SETTINGS[..], &[("autovacuum", autovacuum)]].concat(),
-    )
+    cluster_with(&[("autovacuum", autovacuum)])
+}
+
+pub fn cluster_with(settings: Settings) -> Cluster {
+    Cluster::private(version(), &[&SETTINGS, settings].concat())
 }
 
 /// The value on the line `name: value` of a file in `/proc`, or nothing.

@@ -322,6 +322,11 @@ pub struct RunArgs {
     /// Apply every event, even those that a later one undoes
     #[arg(long)]
     pub no_nullify: bool,
+    /// Load a backlog over so many connections; until it ends, readers may see rows of different
+    /// commits [default: 1]
+    #[arg(long, value_name = "N", help_heading = "PostgreSQL")]
+    #[arg(value_parser = clap::value_parser!(u16).range(1..=64))]
+    pub apply_jobs: Option<u16>,
     /// Serve metrics, a health check and a status page; a port alone means loopback
     #[arg(long, value_name = "ADDRESS", value_parser = values::address)]
     pub listen: Option<SocketAddr>,

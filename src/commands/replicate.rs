@@ -23,9 +23,13 @@ pub fn run(args: RunArgs, stop: &Stop) -> Result<()> {
     if args.overwrite_target.is_some() {
         engine.expect_postgres("--overwrite-target")?;
     }
+    if args.apply_jobs.is_some() {
+        engine.expect_postgres("--apply-jobs")?;
+    }
     let mut whole_server = None;
     if let Some(mut postgres) = with_policy_lock(engine, &args.ends.mapping, args.lock)? {
         postgres.options.reconcile = args.reconcile;
+        postgres.options.apply_jobs = args.apply_jobs;
         postgres.options.overwrite_target = args.overwrite_target;
         whole_server = server::of_ends(&args.ends, &job, &postgres.options)?;
         let at_stake = || postgres.policy_at_stake_in_run(&job, &args.ends.target.to);

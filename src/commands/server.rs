@@ -141,6 +141,7 @@ fn total(name: &str, databases: &[InDatabase<Status>]) -> Status {
         last_error: first(|status| &status.last_error),
         blocked_by: first(|status| &status.blocked_by),
         unfit: first(|status| &status.unfit),
+        mixed_commits: all().any(|status| status.mixed_commits),
         txn_map: all().flat_map(|status| status.txn_map.clone()).collect(),
         skipped: joined(|status| &status.skipped),
         syncing: joined(|status| &status.syncing),

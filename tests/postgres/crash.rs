@@ -286,3 +286,60 @@ fn each_resync_under_writes_and_kills_ends_exact() {
         trial.carry();
     }
 }
+
+/// Readers may see parts of batches here, so only the end is compared.
+#[test]
+fn a_backlog_over_several_connections_arrives_once_through_kills() {
+    let version = Version::of_this_test();
+    let target = Cluster::private(version, &[("max_prepared_transactions", "0")]);
+    let trial = Trial::between(Cluster::lease(version), target, SETUP);
+    let Trial { source, target, .. } = &trial;
+    source.sql(
+        "create table notes (id text primary key, n int); create table seats (id int primary key, place int unique)",
+    );
+    let ferry = trial.ferry.with_flags(&["--apply-jobs", "3"]);
+    ferry.catch_up();
+    let write_backlog = |round: u64| {
+        source.sql(&format!(
+            "call move(700); insert into notes select md5('{round} ' || g), 0 from generate_series(1, 700) g;
+             update notes set n = n + 1; delete from notes where id < '1';
+             insert into seats select {round} * 100 + g, {round} * 100 + g from generate_series(1, 50) g"
+        ))
+    };
+
+    // A lane commits its end and then the next, so a lock on one's row stops the batch half way.
+    for (round, lane) in [(0, 2), (1, 1)] {
+        write_backlog(round);
+        let mut holder = target.session();
+        holder.sql(&format!(
+            "begin; insert into txferry.target_lanes values ('trial', {lane}, '')
+             on conflict (name, lane) do update set lane_end = ''"
+        ));
+        let killed = Background::start(&mut ferry.command("run", &["--until-caught-up"]));
+        target.wait_until(
+            "a lane waits",
+            "select exists (select from pg_locks where not granted)",
+        );
+        drop((killed, holder));
+        assert_eq!(ferry.status()["mixed_commits"], lane == 2);
+        // The rest of the batch needs no lanes, and keeps its place before what follows.
+        source.sql("update notes set n = -n; alter table notes add if not exists more int");
+        trial.carry();
+        assert_eq!(ferry.status()["mixed_commits"], false);
+    }
+
+    let (faults, seed) = faults_and_seed();
+    let mut dice = Dice(seed);
+    for round in 2..2 + faults / 3 {
+        write_backlog(round);
+        let killed = Background::start(&mut ferry.command("run", &["--until-caught-up"]));
+        sleep(Duration::from_millis(100 + dice.below(600) as u64));
+        if dice.below(4) == 0 {
+            trial.target_cluster.restart().unwrap();
+        }
+        drop(killed);
+    }
+    source.sql("update accounts set id = -id where id between 1 and 2000");
+    ferry.catch_up();
+    trial.assert_equal();
+}

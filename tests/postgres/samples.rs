@@ -162,7 +162,7 @@ fn downgrade_target(trial: &Trial) {
     trial.target.sql(
         "update txferry.target_format set version = 1;
          drop table txferry.target_skips, txferry.target_requests, txferry.target_ranges,
-           txferry.target_stamps, txferry.target_roles;
+           txferry.target_stamps, txferry.target_roles, txferry.target_lanes;
          alter table txferry.target_progress drop last_commit, drop last_commit_micros;
          update txferry.target_replications
            set setup = setup::jsonb - '{incarnation, seal}'::text[];

@@ -130,6 +130,8 @@ pub struct Status {
     pub skipped: Vec<String>,
     /// The objects that do not follow the source until they have been made equal again.
     pub syncing: Vec<String>,
+    /// Whether a reader of the target may see rows of different commits, because of `--apply-jobs`.
+    pub mixed_commits: bool,
     /// In Hive, the policies that the target holds.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub policies: Vec<String>,

@@ -95,6 +95,8 @@ pub struct Activity {
     pub blocked_by: Option<String>,
     pub open_txns: Vec<MapEntry>,
     pub tables: BTreeMap<String, TableProgress>,
+    /// Whether a backlog is being loaded over several connections.
+    pub mixed_commits: bool,
     /// The replication has been reversed, so the way back may be using its state folder.
     #[serde(skip)]
     pub has_left_folder: bool,

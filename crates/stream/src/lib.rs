@@ -18,6 +18,7 @@ pub mod cursor;
 pub mod feed;
 pub mod id_set;
 pub mod items;
+pub mod lanes;
 pub mod lineage;
 pub mod loader;
 pub mod model;

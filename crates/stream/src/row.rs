@@ -41,6 +41,11 @@ impl<'a> Cell<'a> {
     }
 
     #[inline]
+    pub fn is_binary(self) -> bool {
+        self.0.first() == Some(&b'b')
+    }
+
+    #[inline]
     pub fn is_unchanged(self) -> bool {
         self.0 == b"u"
     }

@@ -54,7 +54,7 @@ impl Shape {
         self.columns == other.columns && self.key == other.key && self.types().eq(other.types())
     }
 
-    fn types(&self) -> impl Iterator<Item = (u32, i32)> {
+    pub(crate) fn types(&self) -> impl Iterator<Item = (u32, i32)> {
         let columns = self.columns.iter();
         columns.map(|column| self.record.column_type(column.attnum).unwrap_or_default())
     }

@@ -10,6 +10,7 @@ use txferry_job::MapEntry;
 
 use crate::batch::Checkpoint;
 use crate::catalog::TxnState;
+use crate::lanes::{LaneEnd, Route, Sharing};
 use crate::lineage::Landmark;
 use crate::model::{Model, SchemaChange};
 use crate::netting::Order;
@@ -43,6 +44,7 @@ pub struct LoadedTable {
     pub order: Order,
     /// An uncommitted transaction stays open for long, so it may lock no row but those it changes.
     pub state: TxnState,
+    pub route: Route,
 }
 
 /// How tables are emptied.
@@ -83,7 +85,11 @@ pub trait Session {
     /// Runs what one command of the source comes to. `model` has followed it already.
     fn change_schema(&mut self, model: &Model, change: SchemaChange) -> Result<()>;
 
-    /// Writes a table's net changes. Each update and delete must find its row.
+    /// `table` has no route yet.
+    fn sharing(&mut self, model: &Model, table: &LoadedTable) -> Result<Sharing>;
+
+    /// Writes a table's net changes, each in the lane of its route. Each update and delete must find
+    /// its row.
     fn write_rows(
         &mut self,
         model: &Model,
@@ -120,6 +126,7 @@ pub trait Session {
     /// Prepares the transaction, if all that was written has succeeded.
     fn prepare(&mut self, gid: &str) -> Result<()>;
 
+    /// Rolls back in every lane.
     fn roll_back(&mut self) -> Result<()>;
 
     /// The table whose rows caused the last failure.
@@ -159,7 +166,7 @@ pub struct BatchEnd<'a> {
 
 /// One replication on the target, for as long as the loader's connection lasts.
 ///
-/// All but [`Target::store_batch_end`] is called outside any transaction, and commits by itself.
+/// All but [`Target::store_batch_end`] and [`Target::commit_lanes`] is called outside any transaction, and commits by itself.
 pub trait Target {
     type Session: Session;
 
@@ -168,6 +175,18 @@ pub trait Target {
 
     /// Writes the model's edits and the progress in the open transaction of the loader's session.
     fn store_batch_end(&mut self, end: BatchEnd) -> Result<()>;
+
+    /// Begins a batch in the loader's session, and in one more for each further lane. None may wait
+    /// long for a lock, since another lane may hold it until all have finished.
+    fn begin_lanes(&mut self, lanes: u16, model: &Model) -> Result<()>;
+
+    /// If all that was written in every lane has succeeded, commits each further lane with its end,
+    /// and with `progress`, whose checkpoint must still be the stored one. The loader's own
+    /// transaction stays open. Once a commit may have happened, any failure is transient.
+    fn commit_lanes(&mut self, ends: &[LaneEnd], progress: &Progress) -> Result<()>;
+
+    /// The last end of each lane, once no lane of an earlier loader can commit any more.
+    fn lane_ends(&mut self) -> Result<Vec<LaneEnd>>;
 
     /// Stores a new time, at the same checkpoint.
     fn store_time(&mut self, progress: &Progress) -> Result<()>;

@@ -32,6 +32,11 @@ pub struct Tuning {
     pub max_batches_ahead: usize,
     /// A larger batch is waited for, since that costs it little.
     pub max_events_ahead: u64,
+    /// Over how many connections a backlog is loaded. With more than one, a reader of the target
+    /// can see a part of a batch.
+    pub lanes: u16,
+    /// A smaller batch is not worth spreading over them.
+    pub min_events_in_lanes: u64,
     /// How many streaming workers run at once.
     pub max_workers: usize,
     /// Each open savepoint takes a lock on the target, so a worker keeps no more than this.
@@ -53,6 +58,8 @@ impl Default for Tuning {
             batch_written_bytes: 256 << 20,
             max_batches_ahead: 32,
             max_events_ahead: 5000,
+            lanes: 1,
+            min_events_in_lanes: 2000,
             max_workers: 8,
             max_savepoints: 32,
         }

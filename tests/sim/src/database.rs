@@ -1,6 +1,7 @@
 //! The data at either end, and the operations that change it. It is too simple to be wrong.
 //!
-//! Each table has the key `id`, the unique column `rank`, and any number of further columns. One
+//! Each table has the key `id`, the column `rank`, which [`has_unique_rank`] in most, and any number
+//! of further columns. One
 //! materialized view holds the `id` and the `rank` of each row of [`BASE_TABLE`].
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -74,7 +75,7 @@ impl Operation {
         self.rows().any(|own| {
             other
                 .rows()
-                .any(|theirs| own.id == theirs.id || own.rank == theirs.rank)
+                .any(|theirs| own.collides_with(theirs, self.table))
         })
     }
 
@@ -120,7 +121,9 @@ impl Database {
                     row.values.remove(attnum);
                 }
             }
-            Action::Write { old, new } => table.write(old.as_ref(), new.as_ref())?,
+            Action::Write { old, new } => {
+                table.write(operation.table, old.as_ref(), new.as_ref())?
+            }
             Action::Refresh => {
                 self.view = table.rows.values().map(|row| (row.id, row.rank)).collect()
             }
@@ -140,8 +143,19 @@ impl Database {
     }
 }
 
+/// The rows of the other tables can be spread over lanes.
+pub fn has_unique_rank(table: u32) -> bool {
+    table % 3 != 1
+}
+
+impl Row {
+    fn collides_with(&self, other: &Row, table: u32) -> bool {
+        self.id == other.id || (self.rank == other.rank && has_unique_rank(table))
+    }
+}
+
 impl Table {
-    fn write(&mut self, old: Option<&Row>, new: Option<&Row>) -> Result<(), Refusal> {
+    fn write(&mut self, oid: u32, old: Option<&Row>, new: Option<&Row>) -> Result<(), Refusal> {
         if let Some(old) = old {
             self.rows.remove(&old.id).ok_or(Refusal::RowMissing)?;
         }
@@ -152,7 +166,7 @@ impl Table {
                     .all(|attnum| self.columns.contains(attnum)),
                 Refusal::Schema,
             )?;
-            let collides = |row: &Row| row.id == new.id || row.rank == new.rank;
+            let collides = |row: &Row| row.collides_with(new, oid);
             require(!self.rows.values().any(collides), Refusal::Duplicate)?;
             self.rows.insert(new.id, new.clone());
         }

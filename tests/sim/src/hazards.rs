@@ -40,6 +40,10 @@ hazards! {
     BatchesInFlight,
     /// A batch that was sent ahead is refused, or never arrives.
     BatchFailedAhead,
+    /// A lane commits some of the rows of a table, and another lane the rest.
+    TableSplitOverLanes,
+    /// A loader starts when only some lanes have committed a batch.
+    LanesUnfinished,
     LockConflict,
     /// A transaction commits in a target transaction of its own.
     StreamedCommit,

@@ -20,7 +20,9 @@ select a.attname,
        -- Only for a base type, an enum or a range: unnest would take an array or a row apart.
        (select format_type(typarray, -1) from pg_type
         where oid = a.atttypid and typarray <> 0 and typtype in ('b', 'e', 'r')) as array_type,
-       equality.is_unique
+       equality.is_unique,
+       (select count(*) from pg_index where (indisunique or indisexclusion) and indrelid = a.attrelid)
+         as unique_indexes
 from pg_attribute a
 left join lateral (
   -- The equality of the best B-tree index that has the column. Strategy 3 is "equal".

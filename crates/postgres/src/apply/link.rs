@@ -26,6 +26,8 @@ pub struct Link {
     pub(super) confinement: Confinement,
     pub(super) keyless: Keyless,
     pub(super) checker: Checker,
+    /// The further connections of `--apply-jobs`, from lane 1 on.
+    pub(super) lanes: Vec<Link>,
     /// The one that the next statement would run under. `None` if that is not known.
     search_path: Option<SearchPath>,
     /// One for each statement whose answer has not been read.
@@ -131,6 +133,7 @@ impl Link {
             confinement: Confinement::default(),
             keyless: Keyless::default(),
             checker: Checker::Client,
+            lanes: Vec::new(),
             search_path: Some(SearchPath::Neutral),
             expected: Vec::new(),
             generation: None,

@@ -4,6 +4,7 @@
 mod confinement;
 mod copy;
 mod keyless;
+mod lanes;
 pub mod link;
 pub mod refusal;
 mod rows;

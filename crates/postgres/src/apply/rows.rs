@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use txferry_core::{Error, Result};
+use txferry_stream::lanes::Splitter;
 use txferry_stream::model::Model;
 use txferry_stream::netting::Order;
 use txferry_stream::netting::rows::{NetChange, NetRows};
@@ -15,12 +16,29 @@ use super::sandbox::Door;
 use super::sender::{Sender, without_key};
 use super::statements::{Identities, Statements, UpdateKind};
 
+/// The net changes that one connection writes: all, or those whose keys go to its lane.
+#[derive(Clone, Copy)]
+pub struct Share<'a> {
+    pub rows: &'a NetRows,
+    pub part: Option<(Splitter, u16)>,
+}
+
+impl<'a> Share<'a> {
+    fn changes(self) -> impl Iterator<Item = NetChange<'a>> {
+        let is_in_part = move |change: &NetChange| {
+            self.part
+                .is_none_or(|(splitter, lane)| splitter.lane_of(change) == lane)
+        };
+        self.rows.changes().filter(is_in_part)
+    }
+}
+
 pub fn write(
     link: &mut Link,
     model: &Model,
     table: &LoadedTable,
     format: Format,
-    rows: &NetRows,
+    rows: Share,
 ) -> Result<()> {
     if format == Format::Binary && !table.shape.is_binary() {
         let name = model.name(table.id);
@@ -33,10 +51,10 @@ pub fn write(
     let is_lifted = !disable.is_empty();
     link.alter(disable)?;
     let door = link.door(model, table.id, table.state)?;
-    if rows.existing_rows() > 0 {
+    if rows.rows.existing_rows() > 0 {
         let mut sender = Sender::new(link, model, table, format, door.as_ref())?;
         if table.shape.key.is_empty() {
-            sender.delete_keyless(rows, is_lifted)?;
+            sender.delete_keyless(rows.rows, is_lifted)?;
         } else {
             sender.change_keyed(rows)?;
         }
@@ -51,7 +69,7 @@ fn insert(
     table: &LoadedTable,
     format: Format,
     door: Option<&Door>,
-    rows: &NetRows,
+    rows: Share,
 ) -> Result<()> {
     // An update of a keyless row is a delete and an insert.
     let is_insert = |change: &NetChange| change.key.is_none() || table.shape.key.is_empty();
@@ -84,7 +102,7 @@ fn insert(
 }
 
 impl Sender<'_> {
-    fn change_keyed(&mut self, rows: &NetRows) -> Result<()> {
+    fn change_keyed(&mut self, rows: Share) -> Result<()> {
         let mut deletes = Vec::new();
         let mut updates: BTreeMap<UpdateKind, Vec<NetChange>> = BTreeMap::new();
         for change in rows.changes().filter(|change| change.key.is_some()) {

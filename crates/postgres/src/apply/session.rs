@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use txferry_core::{ObjectId, Result};
 use txferry_pgwire::literal;
 use txferry_stream::catalog::TxnState;
+use txferry_stream::lanes::Sharing;
 use txferry_stream::model::{Model, SchemaChange};
 use txferry_stream::netting::rows::NetRows;
 use txferry_stream::payload::SequenceValue;
@@ -13,7 +14,7 @@ use txferry_stream::target::{Emptying, LoadedTable, Session};
 
 use super::link::{Checker, Expected, Link, Purpose};
 use super::sandbox::{Access, Intake};
-use super::{rows, statements};
+use super::statements;
 use crate::state::{made_roles, scheduled_jobs};
 
 impl Session for Link {
@@ -22,6 +23,8 @@ impl Session for Link {
     }
 
     fn begin_ahead(&mut self) -> Result<()> {
+        // The backlog has ended.
+        self.lanes.clear();
         self.checker = Checker::Server;
         self.begin()
     }
@@ -54,6 +57,10 @@ impl Session for Link {
         self.alter_after_rows(statements)
     }
 
+    fn sharing(&mut self, model: &Model, table: &LoadedTable) -> Result<Sharing> {
+        self.sharing_of(model, table)
+    }
+
     fn write_rows(
         &mut self,
         model: &Model,
@@ -61,7 +68,7 @@ impl Session for Link {
         format: Format,
         rows: &NetRows,
     ) -> Result<()> {
-        rows::write(self, model, table, format, rows)
+        self.write_by_route(model, table, format, rows)
     }
 
     fn copy_rows(&mut self, model: &Model, id: ObjectId, rows: &[u8]) -> Result<()> {
@@ -157,6 +164,8 @@ impl Session for Link {
     }
 
     fn roll_back(&mut self) -> Result<()> {
+        // Closing their connections rolls the other lanes back.
+        self.lanes.clear();
         self.abandon("rollback")?;
         self.forget_transaction();
         Ok(())

@@ -44,6 +44,8 @@ pub struct Statements {
     pub is_indexed: bool,
     /// Whether an index could refuse a new row while the one that it replaces is still there.
     pub refuses_twins: bool,
+    /// How many indexes could refuse a row because of another.
+    pub unique_indexes: u32,
 }
 
 #[derive(Clone)]
@@ -145,6 +147,7 @@ impl Statements {
             staged: None,
             takes_arrays: false,
             refuses_twins: rows.iter().any(|row| row.opt(9) == Some("t")),
+            unique_indexes: rows.first().map_or(Ok(0), |row| row.parse(12))?,
             casts: columns.iter().any(|column| column.is_cast),
             is_indexed: rows.iter().any(|row| row.opt(4) == Some("t")),
             shape,

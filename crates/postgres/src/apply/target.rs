@@ -8,6 +8,7 @@ use txferry_pgwire::sqlstate::{OBJECT_NOT_IN_PREREQUISITE_STATE, UNDEFINED_OBJEC
 use txferry_pgwire::{Conn, ConnInfo, literal};
 use txferry_stream::catalog::Catalog;
 use txferry_stream::feed::FeedReader;
+use txferry_stream::lanes::LaneEnd;
 use txferry_stream::loader::{Loader, Start};
 use txferry_stream::model::Model;
 use txferry_stream::payload::Time;
@@ -19,6 +20,7 @@ use super::link::{Expected, Link, Purpose};
 use super::watchdog::{Watchdog, Workload};
 use super::worker_thread::Threads;
 use crate::server::session;
+use crate::state::copiers;
 use crate::state::store::{self, Stored, Write};
 
 /// A target connection that holds the replication's lock, and what the target holds.
@@ -61,6 +63,7 @@ impl Attached {
         info: &ConnInfo,
         feed: FeedReader,
         catalog: Catalog<Shape>,
+        lanes: u16,
     ) -> Result<Loader<PgTarget>> {
         let Self {
             mut conn,
@@ -87,7 +90,10 @@ impl Attached {
             model,
             progress,
             catalog,
-            tuning: Tuning::default(),
+            tuning: Tuning {
+                lanes,
+                ..Tuning::default()
+            },
         };
         Loader::new(job, feed, start, Instant::now())
     }
@@ -178,6 +184,30 @@ impl Target for PgTarget {
             purpose: Purpose::Progress,
         };
         link.write(&Write::progress(name, end.before, end.after), one_row)
+    }
+
+    fn begin_lanes(&mut self, lanes: u16, model: &Model) -> Result<()> {
+        while self.link.lanes.len() + 1 < lanes.into() {
+            let lane = session::target(&self.info, &self.stop).and_then(|mut conn| {
+                copiers::enlist(&mut conn, &self.name)?;
+                Link::on(conn, &model.setup)
+            });
+            self.stop.check()?;
+            // A target that has no connection to spare can still be loaded over one.
+            self.link
+                .lanes
+                .push(lane.map_err(|error| error.with_kind(ErrorKind::Failed))?);
+        }
+        self.link.begin_lanes()
+    }
+
+    fn commit_lanes(&mut self, ends: &[LaneEnd], progress: &Progress) -> Result<()> {
+        self.link.commit_lanes(&self.name, ends, progress)
+    }
+
+    fn lane_ends(&mut self) -> Result<Vec<LaneEnd>> {
+        copiers::evict(&mut self.link.conn, &self.name, &self.stop)?;
+        store::lanes::read(&mut self.link.conn, &self.name)
     }
 
     fn store_time(&mut self, progress: &Progress) -> Result<()> {

@@ -195,7 +195,7 @@ fn load_events(job: &Job, info: &ConnInfo, dump: &Dump, target: Attached) -> Res
     let (mut writer, reader) = feed::open(log, Instant::now());
     writer.announce_dump(dump.next_id());
     let catalog = target.catalog();
-    let mut loader = target.into_loader(job, info, reader, catalog)?;
+    let mut loader = target.into_loader(job, info, reader, catalog, 1)?;
     let loaded = std::thread::scope(|scope| {
         let feeding =
             scope.spawn(|| stop_on_error(&job.stop, feed_frames(writer, frames, &job.stop)));

@@ -92,6 +92,7 @@ pub fn status(job: &Job, from: &ConnInfo, to: &ConnInfo) -> Result<Status> {
         blocked_by,
         skipped: Vec::from_iter(skipped),
         syncing: Vec::from_iter(syncing),
+        mixed_commits: store::lanes::are_ahead_of(&mut target, name, applied_position)?,
         unfit,
         txn_map: store::txn_map(&mut target, name)?,
         ..Status::default()

@@ -1,4 +1,4 @@
-//! The target's sessions that copy rows or build indexes.
+//! The target's sessions that copy rows, build indexes, or load a lane of a batch.
 //!
 //! Such a session can outlive its txferry, and commit when the next one has already looked at the
 //! table. So each holds a shared lock, by which it is found and ended.

@@ -17,7 +17,7 @@ use crate::feed::LoaderState;
 use crate::payload::Time;
 use crate::target::{Session, Target};
 
-/// For how long every batch is waited for after one has failed, since more may.
+/// For how long batches go one by one, and in one lane, after one has failed.
 const CAUTION: Duration = Duration::from_secs(30);
 
 /// What becomes known when a batch has committed.
@@ -84,8 +84,14 @@ impl<T: Target> Loader<T> {
             && batch.events() <= self.tuning.max_events_ahead
             && batch.runs.iter().all(is_fresh)
             && self.ahead.unanswered.len() < self.tuning.max_batches_ahead
-            && self.ahead.cautious_until.is_none_or(|until| until <= now)
             && self.feed.delivered().is_live()
+            && self.is_undisturbed(now)
+    }
+
+    /// Whether nothing has failed of late, and no other work is under way on the target.
+    pub(super) fn is_undisturbed(&self, now: Instant) -> bool {
+        self.ahead.cautious_until.is_none_or(|until| until <= now)
+            && self.unfinished.is_empty()
             && self.txn_map.is_empty()
             && self.is_exact()
     }

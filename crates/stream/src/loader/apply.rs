@@ -18,6 +18,7 @@ use crate::batch::EventRun;
 use crate::catalog::{Catalog, TxnState};
 use crate::cursor::{Cursor, Flow, GO_ON};
 use crate::items::{self, Command, Item, Place};
+use crate::lanes::Route;
 use crate::lineage::Landmark;
 use crate::model::Model;
 use crate::netting::rows::NetRows;
@@ -52,6 +53,8 @@ pub struct Applied {
     pub nullified: Tally,
     /// How many net changes each table got.
     pub written: BTreeMap<ObjectId, u64>,
+    /// If the batch is spread over lanes, where each table's changes went.
+    pub routes: BTreeMap<ObjectId, Route>,
 }
 
 /// The last event that had a position.
@@ -223,6 +226,12 @@ impl<S: Session> Applier<'_, S> {
         if change.width != width {
             return Err(shape::changed_unseen(&self.out.model.name(table)));
         }
+        let mode = self.task.mode;
+        if (mode.lanes.is_some() || !mode.loaded.is_empty())
+            && !self.is_due_in_lanes(table, &change)?
+        {
+            return Ok(());
+        }
         match self
             .relabelers
             .get(&table)
@@ -235,6 +244,21 @@ impl<S: Session> Applier<'_, S> {
             None => self.netter.add(table, id, &change, &mut self.out)?,
         }
         self.bound_memory(table)
+    }
+
+    /// Whether a change is still to be loaded. Fails on one that no single lane could load.
+    #[inline]
+    fn is_due_in_lanes(&mut self, id: ObjectId, change: &RowChange) -> Result<bool> {
+        let Some(table) = self.netter.table(id) else {
+            return Ok(true);
+        };
+        if let Route::ByKey(splitter) = table.route
+            && splitter.lane_of_event(change).is_none()
+        {
+            return Err(Error::failed("a new key moves a row to another lane"));
+        }
+        let mut loaded = self.task.mode.loaded.iter();
+        Ok(!loaded.any(|end| end.covers(id, &table.shape, change)))
     }
 
     #[inline]
@@ -281,18 +305,20 @@ impl<S: Session> Applier<'_, S> {
         };
         let width = shape.columns.len();
         let key = shape.key.clone();
-        self.netter.open(
+        let mut table = LoadedTable {
             id,
-            key,
+            sql_name,
+            shape,
             order,
-            LoadedTable {
-                id,
-                sql_name,
-                shape,
-                order,
-                state,
-            },
-        );
+            state,
+            route: Route::OWN,
+        };
+        if let Some(lanes) = mode.lanes {
+            let sharing = self.out.session.sharing(self.out.model, &table)?;
+            let chosen = Route::choose(id, &table.shape, sharing, lanes);
+            table.route = *self.out.applied.routes.entry(id).or_insert(chosen);
+        }
+        self.netter.open(id, key, order, table);
         Ok(Some(width))
     }
 

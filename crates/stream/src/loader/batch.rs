@@ -31,8 +31,10 @@ impl<T: Target> Loader<T> {
         match batch.mapped {
             Some(txn) => self.load_mapped(txn, batch, now)?,
             None if may_go_ahead && self.try_ahead(batch, now)? => {}
+            None if self.try_in_lanes(batch, now)? => {}
             None => self.load_with_retries(batch, now)?,
         }
+        self.forget_finished_lanes();
         if self.ahead.is_empty() {
             self.target.batch_ended();
         }
@@ -129,6 +131,7 @@ impl<T: Target> Loader<T> {
             batch.clone()
         };
         let mut attempts = self.retries.start_batch(self.job.nullify, now);
+        attempts.mode.loaded.clone_from(&self.unfinished);
         loop {
             let mut model = self.model.clone();
             let error = match self.try_load(&batch, &attempts.mode, &mut model, None) {
@@ -160,7 +163,7 @@ impl<T: Target> Loader<T> {
     }
 
     /// With `ahead_at`, which is the present time, the commit is not waited for.
-    fn try_load(
+    pub(super) fn try_load(
         &mut self,
         batch: &Batch,
         mode: &RetryMode,
@@ -177,14 +180,24 @@ impl<T: Target> Loader<T> {
             has_object_events: batch.object_events > 0,
             is_replay: false,
         };
-        let session = self.target.session();
-        match ahead_at {
-            Some(_) => session.begin_ahead()?,
-            None => session.begin()?,
+        match (mode.lanes, ahead_at) {
+            (Some(lanes), _) => self.target.begin_lanes(lanes, model)?,
+            (None, Some(_)) => self.target.session().begin_ahead()?,
+            (None, None) => self.target.session().begin()?,
         }
+        let session = self.target.session();
         let applied = apply::apply(session, model, &task)?;
         session.run_ddl(model.schema.finish_syncs())?;
-        self.commit(batch, model.clone(), applied, None, ahead_at)
+        let Some(lanes) = mode.lanes else {
+            return self.commit(batch, model.clone(), applied, None, ahead_at);
+        };
+        self.commit_lanes(lanes, &applied)?;
+        // Only a new loader finds out which lanes have committed.
+        let committed = self.commit(batch, model.clone(), applied, None, None);
+        committed.map_err(|error| match error.kind() {
+            ErrorKind::Failed => error.with_kind(ErrorKind::Transient),
+            _ => error,
+        })
     }
 
     /// Stores the model and the checkpoint in the open transaction, and commits it.

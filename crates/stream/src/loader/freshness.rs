@@ -52,6 +52,7 @@ impl<T: Target> Loader<T> {
             };
             now.lag_seconds = lag_seconds;
             now.blocked_by = None;
+            now.mixed_commits &= !is_following;
         });
     }
 
@@ -67,6 +68,7 @@ impl<T: Target> Loader<T> {
             self.job.monitor.update(|now| {
                 now.state = State::Following;
                 now.lag_seconds = 0.0;
+                now.mixed_commits = false;
                 now.blocked_by = None;
             });
         }

@@ -13,6 +13,7 @@ mod catch_up;
 mod freshness;
 mod relabel;
 pub mod retry;
+mod spread;
 mod txn_map;
 pub mod worker;
 
@@ -32,6 +33,7 @@ use self::worker::{Spawner, WorkerContext};
 use crate::catalog::Catalog;
 use crate::cursor::{Cursor, GO_ON};
 use crate::feed::{FeedReader, Feedback, LoaderState};
+use crate::lanes::LaneEnd;
 use crate::model::Model;
 use crate::payload::Time;
 use crate::reader;
@@ -76,6 +78,8 @@ pub struct Loader<T: Target> {
     model: Model,
     progress: Progress,
     ahead: Ahead,
+    /// The lanes that have committed a batch which the checkpoint has not passed.
+    unfinished: Vec<LaneEnd>,
     /// When the source was in the state that the target holds. It may be later than the stored
     /// time.
     current_at: Time,
@@ -116,6 +120,7 @@ impl<T: Target> Loader<T> {
         let txn_map = TxnMap::recover(job, context, spawner, &mut target, &mut sequencer)?;
         let mut loader = Self {
             job: job.clone(),
+            unfinished: target.lane_ends()?,
             ahead: Ahead::new(progress.checkpoint, feed.log().next_id()),
             feed,
             tuning,
@@ -135,6 +140,7 @@ impl<T: Target> Loader<T> {
             is_syncing: false,
             maintained_at: now,
         };
+        loader.forget_finished_lanes();
         loader.send_feedback(LoaderState::Loading);
         loader.show_lag();
         loader.maintain()?;
@@ -248,6 +254,7 @@ impl<T: Target> Loader<T> {
 
     /// Reads to the log's end, or breaks when as much waits as may.
     fn read_ahead(&mut self) -> Result<ControlFlow<()>> {
+        let until = self.unfinished_until();
         let log = self.feed.log();
         let unread = self.sequencer.next_id().0..log.next_id().0;
         Cursor::new(log).read(unread, |_, event| {
@@ -259,7 +266,8 @@ impl<T: Target> Loader<T> {
             )?;
             self.waiting_bytes += event.payload.len() as u64;
             let is_full = self.sequencer.waiting_batches() >= self.tuning.max_waiting_batches
-                || self.waiting_bytes >= self.tuning.max_read_ahead_bytes;
+                || self.waiting_bytes >= self.tuning.max_read_ahead_bytes
+                || until.is_some_and(|until| event.position >= until);
             // A stop just anywhere could cut a DDL command in two. An event with a position is
             // never inside one.
             if is_full && event.position > Position(0) {
@@ -308,7 +316,8 @@ impl<T: Target> Loader<T> {
     fn streaming(&self, situation: &Situation) -> Streaming {
         // A transaction that ignored the rows of a table must not outlast the sync that replaces
         // them. And while the log is replayed, one that looks open may have been loaded long ago.
-        if !self.is_exact() || self.sequencer.is_replaying() {
+        // Nor may one write rows that a lane has loaded.
+        if !self.is_exact() || self.sequencer.is_replaying() || !self.unfinished.is_empty() {
             return Streaming::NOTHING;
         }
         situation.streaming(&self.tuning)

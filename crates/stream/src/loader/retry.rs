@@ -15,6 +15,7 @@ use txferry_pgwire::sqlstate::{
     FEATURE_NOT_SUPPORTED, OUT_OF_MEMORY, UNIQUE_VIOLATION, UNTRANSLATABLE_CHARACTER,
 };
 
+use crate::lanes::LaneEnd;
 use crate::model::Model;
 use crate::target::{Emptying, ROW_MISSING};
 
@@ -37,6 +38,10 @@ pub(super) struct RetryMode {
     pub emptying: Emptying,
     /// A table that needs a sync is emptied before DDL that its rows might not fit.
     pub deletes_misfits: bool,
+    /// Set if the batch is spread over so many lanes.
+    pub lanes: Option<u16>,
+    /// What the lanes of an earlier loader have committed of this batch.
+    pub loaded: Vec<LaneEnd>,
 }
 
 /// What earlier batches have shown of the tables.

@@ -7,6 +7,7 @@ use std::rc::Rc;
 use txferry_core::{Error, ObjectId, Position, Result, SourceTxnId, TargetTxnId};
 use txferry_pgschema::Record;
 use txferry_pgwire::sqlstate::{LOCK_NOT_AVAILABLE, UNDEFINED_TABLE, UNIQUE_VIOLATION};
+use txferry_stream::lanes::LaneEnd;
 use txferry_stream::model::{Edits, States};
 use txferry_stream::target::{Progress, ROW_MISSING};
 
@@ -90,6 +91,7 @@ pub struct Server {
     is_view_stale: bool,
     pub stored: Stored,
     pub map: BTreeMap<SourceTxnId, TargetTxnId>,
+    pub lane_ends: BTreeMap<u16, LaneEnd>,
     pub open: BTreeMap<TargetTxnId, Txn>,
     /// For each transaction that was ever begun, whether it has committed.
     committed: Vec<bool>,
@@ -122,6 +124,7 @@ impl Server {
             committed: Vec::new(),
             can_prepare,
             epoch: 0,
+            lane_ends: BTreeMap::new(),
             fuse: None,
             sightings: Vec::new(),
             hazards: Hazards::default(),
@@ -154,6 +157,11 @@ impl Server {
         self.open
             .get_mut(&id)
             .ok_or_else(|| Error::transient("the session was terminated"))
+    }
+
+    pub fn has_unfinished_lanes(&self) -> bool {
+        let position = self.stored.progress.checkpoint.position;
+        self.lane_ends.values().any(|end| end.until > position)
     }
 
     pub fn has_committed(&self, id: TargetTxnId) -> bool {
@@ -225,6 +233,10 @@ impl Server {
         {
             self.stored = stored;
             self.map.retain(|txn, _| Some(*txn) != passed_entry);
+        }
+        // Until the loader's own lane has caught up, a reader sees no state of the source's.
+        if self.has_unfinished_lanes() {
+            return Ok(());
         }
         let committed = self.map.iter().filter(|(_, txn)| self.has_committed(**txn));
         self.sightings.push(Sighting {

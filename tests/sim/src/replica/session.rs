@@ -4,6 +4,7 @@ use std::cell::Cell;
 
 use txferry_core::{Error, ErrorKind, ObjectId, Result, TargetTxnId};
 use txferry_pgschema::Column;
+use txferry_stream::lanes::{Route, Sharing};
 use txferry_stream::model::{Model, SchemaChange};
 use txferry_stream::netting::rows::{NetChange, NetRows};
 use txferry_stream::payload::SequenceValue;
@@ -12,7 +13,7 @@ use txferry_stream::target::{Emptying, LoadedTable, Session};
 
 use super::ddl;
 use super::server::{Connection, Owner, Server, refused};
-use crate::database::{Action, Database, Operation, Refusal, Row};
+use crate::database::{Action, Database, Operation, Refusal, Row, has_unique_rank};
 use crate::hazards::Hazard;
 
 pub struct SimSession {
@@ -21,6 +22,8 @@ pub struct SimSession {
     failed_table: Option<ObjectId>,
     ahead: Ahead,
     polls: u32,
+    /// The open transactions of the further lanes.
+    pub lanes: Vec<SimSession>,
 }
 
 /// The transactions that are sent ahead. The server runs each at once, and only its answer is late.
@@ -43,6 +46,7 @@ impl SimSession {
             failed_table: None,
             ahead: Ahead::default(),
             polls: 0,
+            lanes: Vec::new(),
         }
     }
 
@@ -216,6 +220,14 @@ impl Session for SimSession {
         self.run_ddl(change.statements.into_iter().map(|ddl| ddl.sql).collect())
     }
 
+    fn sharing(&mut self, _: &Model, table: &LoadedTable) -> Result<Sharing> {
+        Ok(if has_unique_rank(table.id.0 as u32) {
+            Sharing::WholeTable
+        } else {
+            Sharing::Rows
+        })
+    }
+
     /// Deletes, then updates, then inserts, with the unique indexes checked after each row.
     fn write_rows(
         &mut self,
@@ -226,13 +238,20 @@ impl Session for SimSession {
     ) -> Result<()> {
         let mut changes: Vec<_> = rows.changes().collect();
         changes.sort_by_key(|change| (change.key.is_none(), change.row.is_some(), change.key));
-        let written = self.write(|server, txn| {
-            let mut seen = server.seen_by(txn)?;
-            for change in &changes {
-                let operation = write_of(&seen, table, change)?;
-                server.run(txn, &mut seen, operation)?;
-            }
-            Ok(())
+        let lane_of = |change: &NetChange| match table.route {
+            Route::Lane(lane) => lane,
+            Route::ByKey(splitter) => splitter.lane_of(change),
+        };
+        let mut lanes = (0..).zip(std::iter::once(&*self).chain(&self.lanes));
+        let written = lanes.try_for_each(|(lane, session)| {
+            session.write(|server, txn| {
+                let mut seen = server.seen_by(txn)?;
+                for change in changes.iter().filter(|change| lane_of(change) == lane) {
+                    let operation = write_of(&seen, table, change)?;
+                    server.run(txn, &mut seen, operation)?;
+                }
+                Ok(())
+            })
         });
         if written.is_err() {
             self.failed_table = Some(table.id);
@@ -333,6 +352,7 @@ impl Session for SimSession {
     }
 
     fn roll_back(&mut self) -> Result<()> {
+        self.lanes.clear();
         self.call(|server, txn| {
             server.hazards.meet(Hazard::BatchRetried);
             server.open.remove(&txn);

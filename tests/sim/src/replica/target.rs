@@ -2,9 +2,10 @@
 
 use txferry_core::{Result, SourceTxnId, TargetTxnId};
 use txferry_job::MapEntry;
+use txferry_stream::lanes::LaneEnd;
 use txferry_stream::model::{Model, State};
 use txferry_stream::payload::Time;
-use txferry_stream::target::{BatchEnd, NewEntry, Outcome, Progress, Target};
+use txferry_stream::target::{BatchEnd, NewEntry, Outcome, Progress, Session, Target};
 
 use super::server::{Connection, Owner, Server};
 use super::session::SimSession;
@@ -71,6 +72,45 @@ impl Target for SimTarget {
                 }
             }
             Ok(())
+        })
+    }
+
+    fn begin_lanes(&mut self, lanes: u16, _: &Model) -> Result<()> {
+        self.0.begin()?;
+        for _ in 1..lanes {
+            let mut lane = SimSession::new(self.0.connection.clone());
+            // Like a worker, it does not wait for a lock.
+            lane.txn = Some(
+                lane.connection
+                    .call(|server| Ok(server.begin(Owner::Worker)))?,
+            );
+            self.0.lanes.push(lane);
+        }
+        Ok(())
+    }
+
+    fn commit_lanes(&mut self, ends: &[LaneEnd], progress: &Progress) -> Result<()> {
+        for (lane, end) in std::mem::take(&mut self.0.lanes).into_iter().zip(ends) {
+            lane.call(|server, txn| {
+                server.txn(txn)?;
+                assert_eq!(server.stored.progress.checkpoint, progress.checkpoint);
+                server.stored.progress = *progress;
+                server.lane_ends.insert(end.lane, end.clone());
+                if !end.split.is_empty() {
+                    server.hazards.meet(Hazard::TableSplitOverLanes);
+                }
+                server.commit(txn)
+            })?;
+        }
+        Ok(())
+    }
+
+    fn lane_ends(&mut self) -> Result<Vec<LaneEnd>> {
+        self.call(|server| {
+            if server.has_unfinished_lanes() {
+                server.hazards.meet(Hazard::LanesUnfinished);
+            }
+            server.lane_ends.values().cloned().collect()
         })
     }
 

@@ -67,6 +67,8 @@ pub struct Options {
     /// The name of a target that may be reconciled although it has been cut over.
     pub overwrite_target: Option<String>,
     pub policy_lock: PolicyLock,
+    /// Over how many connections a backlog is loaded, if more than one.
+    pub apply_jobs: Option<u16>,
 }
 
 pub fn run(job: &Job, from: &ConnInfo, to: &ConnInfo, options: &Options) -> Result<()> {
@@ -272,7 +274,9 @@ impl Run<'_> {
                 loading.syncs.prepare(&mut target)?;
             }
             let catalog = (self.adapt)(target.catalog());
-            let mut loader = target.into_loader(job, self.to, loading.feed.clone(), catalog)?;
+            let lanes = self.options.apply_jobs.unwrap_or(1);
+            let mut loader =
+                target.into_loader(job, self.to, loading.feed.clone(), catalog, lanes)?;
             if std::mem::take(&mut has_failed_ahead) {
                 loader.be_cautious(Instant::now());
             }

@@ -14,3 +14,12 @@ create table txferry.target_roles (
   origin text,
   primary key (name, role)
 );
+
+-- What each further connection of --apply-jobs has last committed, as JSON. It is written with
+-- those rows, and counts until the position has reached the batch's last commit.
+create table txferry.target_lanes (
+  name text,
+  lane int,
+  lane_end text not null,
+  primary key (name, lane)
+);

@@ -3,6 +3,7 @@
 //! What only reads takes any released format. What writes calls [`upgrade`] first.
 
 pub mod halt;
+pub mod lanes;
 pub mod requests;
 pub mod reversal;
 mod write;
@@ -30,7 +31,7 @@ use crate::server::catalog::Stamps;
 
 const FORMAT: u32 = 4;
 /// The tables that have rows of each replication, without their prefix `target_`.
-const NAMED_TABLES: [&str; 10] = [
+const NAMED_TABLES: [&str; 11] = [
     "replications",
     "progress",
     "records",
@@ -41,6 +42,7 @@ const NAMED_TABLES: [&str; 10] = [
     "skips",
     "stamps",
     "roles",
+    "lanes",
 ];
 /// Keeps two replications from making or dropping the tables at once.
 const SERIALIZE: &str =
@@ -296,7 +298,8 @@ pub fn begin(conn: &mut Conn, name: &str, setup: &Setup, adopted: bool) -> Resul
         set setup = excluded.setup, adopted = excluded.adopted, copied = false, has_slot = true,
             halt = null, cutover = null, reversal = nullif(target_replications.reversal, 'done')";
     let progress = "
-        with entries as (delete from txferry.target_txn_map where name = $1)
+        with entries as (delete from txferry.target_txn_map where name = $1),
+             lanes as (delete from txferry.target_lanes where name = $1)
         insert into txferry.target_progress (name) values ($1)
         on conflict (name) do update set position = 0, resume = 0, last_commit = 0, last_commit_micros = 0";
     if format(conn)?.is_some() {
