@@ -138,6 +138,19 @@ fn a_target_whose_tables_have_format_3_goes_on() {
     trial.assert_equal();
 }
 
+/// The sample's `run` was killed when one lane of a batch had committed. No slot can be kept in a
+/// sample, so the target is handed back to the dump, which has that batch too.
+#[test]
+fn a_target_whose_tables_have_format_4_finishes_its_lanes() {
+    let (trial, folder) = sample("postgres-4");
+    trial.target.file(&folder.join("target.sql"));
+    trial.target.sql(
+        r#"update txferry.target_replications set setup = setup::jsonb || '{"dump": "ec932114f10785dc"}'"#,
+    );
+    trial.ferry.succeeds("load", &[]);
+    trial.assert_equal();
+}
+
 /// The sample's target has loaded that of `postgres-2`, with an index skipped.
 #[test]
 fn a_target_whose_tables_have_format_2_keeps_what_is_skipped() {
