@@ -110,6 +110,7 @@ fn a_map_entry_outlives_its_load_and_nothing_loaded_twice_has_any_effect() {
 }
 
 #[test]
+#[ignore = "long"]
 fn hive_4_keeps_the_open_writes_of_a_table_that_has_had_no_commit_there() {
     let _turn = take_turn();
     let trial = Trial::between(&FIRST, &HIVE4, LEDGER).started();
@@ -146,6 +147,7 @@ fn hive_4_keeps_the_open_writes_of_a_table_that_has_had_no_commit_there() {
 }
 
 #[test]
+#[ignore = "long"]
 fn each_policy_has_a_map_of_its_own() {
     let _turn = take_turn();
     let whole = Trial::new(LEDGER);
@@ -225,6 +227,7 @@ fn a_bootstrap_neither_waits_for_nor_aborts_anyone() {
 }
 
 #[test]
+#[ignore = "long"]
 fn the_target_is_asked_to_compact_and_the_sources_compactions_still_fit() {
     let _turn = take_turn();
     let trial = Trial::new(

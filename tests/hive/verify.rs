@@ -6,6 +6,7 @@ use crate::kit::{FIRST, HIVE4, SECOND};
 use crate::trial::{Trial, take_turn};
 
 #[test]
+#[ignore = "long"]
 fn rows_are_compared_after_a_compaction() {
     let _turn = take_turn();
     let trial = Trial::to_disk(

@@ -64,8 +64,17 @@ fn cuts_in_the_middle_of_messages() {
 fn a_commit_whose_answer_is_lost_is_not_applied_again() {
     let (trial, [_source, target]) = proxied();
     let mut runner = following(&trial);
-    for cuts in 0..3 {
-        target.lose_answer_to(b"commit\0");
+    // A small batch goes out in one piece with its commit, and a large one is answered first.
+    let batches = [
+        (&b"marked"[..], 1),
+        (b"commit\0", 6000),
+        (b"commit\0", 6000),
+    ];
+    for (cuts, (request, rows)) in batches.into_iter().enumerate() {
+        target.lose_answer_to(request);
+        trial.source.sql(&format!(
+            "insert into moves select 'marked' from generate_series(1, {rows})"
+        ));
         move_until_cut(&trial, &mut runner, &target, cuts);
         trial.settle(&mut runner);
     }

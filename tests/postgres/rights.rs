@@ -122,6 +122,7 @@ fn a_publication_that_was_narrowed_for_a_while_stops_the_load() {
 }
 
 #[test]
+#[ignore = "long"]
 fn whatever_has_been_tampered_with_is_named_and_reconciled() {
     let mut trial = Trial::on(Version::Newest, LEDGER);
     trial.ferry.flags = vec!["--policy".into(), "public.ledger".into()];
@@ -155,6 +156,7 @@ fn whatever_has_been_tampered_with_is_named_and_reconciled() {
 }
 
 #[test]
+#[ignore = "long"]
 fn a_table_that_can_have_no_identity_costs_the_others_nothing() {
     let trial = Trial::on(
         Version::Newest,

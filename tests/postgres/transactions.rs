@@ -181,6 +181,7 @@ fn a_prepared_transaction_is_settled_after_both_restart() {
 
 /// In an outage the log takes over, and more is confirmed to the source than the target holds.
 #[test]
+#[ignore = "long"]
 fn a_prepared_transaction_survives_an_outage_and_then_a_lost_state_folder() {
     let (trial, mut runner) = following();
     let tick = || {

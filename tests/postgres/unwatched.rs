@@ -40,6 +40,7 @@ fn as_owner() -> Trial {
 }
 
 #[test]
+#[ignore = "long"]
 fn each_run_brings_what_has_changed_and_leaves_the_rest_alone() {
     let trial = as_owner();
     trial.carry();

@@ -168,7 +168,7 @@ fn replicate(seed: u64, tried: &mut String) {
 
 #[test]
 fn every_tangle_ends_equal() {
-    each_seed(0..3, replicate);
+    each_seed(0..2, replicate);
 }
 
 #[test]

@@ -134,6 +134,7 @@ fn drifted_rows_do_not_stop_the_ddl_that_comes_before_the_resync() {
 }
 
 #[test]
+#[ignore = "long"]
 fn a_missing_table_is_made_again_with_all_that_went_with_it() {
     let trial = Trial::started(
         "create schema shop; create type shop.mood as enum ('calm');

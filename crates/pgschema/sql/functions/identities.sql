@@ -174,8 +174,8 @@ begin
   return changed;
 end $$;
 
--- The tables that are newer than an old snapshot, that this transaction has locked, and that have no
--- identity index. The command may have dropped their key. Resetting an option that no table has
+-- The tables that are newer than an old snapshot, that this transaction has locked, and that have
+-- no identity index. The command may have dropped their key. Resetting an option that no table has
 -- rewrites each one's row of pg_class, which the snapshot then shows.
 create or replace function txferry.reveal_keyless() returns int8[]
 language plpgsql as $$
