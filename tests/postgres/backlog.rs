@@ -1,5 +1,5 @@
-//! A backlog with one long transaction, whose start the target loads while the source decodes the
-//! rest.
+//! Backlogs that two sessions decode: one long transaction, whose start the target loads while the
+//! source decodes the rest, and many short ones, in halves.
 
 use txferry_test_support::{Background, Cluster, Trial, Version, wait_for};
 
@@ -46,6 +46,10 @@ fn a_long_transaction_is_previewed() {
     assert!(log.contains(PREVIEWED), "{log}");
     assert!(!log.contains(READ_AGAIN), "{log}");
     trial.assert_equal();
+    let tables = &trial.ferry.status()["tables"];
+    let ledger = (tables.as_array().unwrap().iter()).find(|table| table["name"] == "public.ledger");
+    let written = ledger.and_then(|table| table["changes_applied"].as_u64());
+    assert!(written >= Some(50_000), "{tables}");
 }
 
 /// The setting reaches only the second session, which then cuts the transaction into other blocks.
@@ -94,4 +98,48 @@ fn a_kill_during_a_preview_loses_nothing_and_leaves_no_slot() {
         "one slot is left",
         "select count(*) = 1 from pg_replication_slots",
     );
+}
+
+/// About 3.5 MB of WAL for each thousand jobs, which come and go. A job that is `counted` leaves a
+/// row without a key, so that a transaction that is loaded twice would show.
+fn jobs(thousands: u32, counted: bool) -> String {
+    format!(
+        "set synchronous_commit = off;
+         do $$ begin for job in 1..{thousands} * 1000 loop
+           insert into ledger values (-job, 0, repeat(md5(job::text), 50));
+           update ledger set body = reverse(body) where id = -job;
+           delete from ledger where id = -job;
+           insert into done select job where {counted};
+           commit;
+         end loop; end $$"
+    )
+}
+
+/// An open transaction, and prepared ones that commit and roll back, begin in each part of the
+/// backlog and end in the second half.
+#[test]
+fn short_transactions_that_leave_little_are_decoded_in_halves() {
+    let trial = Trial::started(&format!("{SETUP}; create table done (job int)"));
+    trial.stream_early();
+    let mut open = trial.source.session();
+    open.sql("begin");
+    let mut ends = Vec::new();
+    for (part, (thousands, counted)) in [(20, false), (2, true), (30, true)].into_iter().enumerate()
+    {
+        open.sql("insert into done select -g from generate_series(1, 2000) g");
+        for end in ["commit", "rollback"] {
+            trial.source.sql(&format!(
+                "begin; insert into done values (0); prepare transaction '{end}{part}'"
+            ));
+            ends.push(format!("{end} prepared '{end}{part}'"));
+        }
+        trial.source.sql(&jobs(thousands, counted));
+    }
+    for end in ends {
+        trial.source.sql(&end);
+    }
+    open.sql("commit");
+    let log = trial.ferry.succeeds("run", DEBUG).text();
+    assert!(log.contains("in halves"), "{log}");
+    trial.assert_equal();
 }

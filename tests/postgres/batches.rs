@@ -100,3 +100,45 @@ fn a_batch_that_fails_on_its_way_is_loaded_again_and_no_later_one_passes_it() {
         .exits_with(1);
     assert_eq!(trial.target.sql("select count(*) from log"), held);
 }
+
+#[test]
+fn a_large_batch_of_a_backlog_that_fails_on_its_way_is_loaded_again() {
+    let trial = Trial::started(
+        "create table log (n int); create table seats (id int primary key, place int unique);
+         insert into seats values (1, 1), (2, 2)",
+    );
+    trial.source.sql(
+        "update seats set place = 0 where id = 1; update seats set place = 1 where id = 2;
+         update seats set place = 2 where id = 1; insert into log select generate_series(1, 9000)",
+    );
+    let outcome = trial.ferry.succeeds("run", &["--log-level", "debug"]);
+    let log = outcome.names("sent ahead has failed").text();
+    assert!(!log.contains("WARN"), "{log}");
+    trial.assert_equal();
+}
+
+#[test]
+fn a_long_value_that_the_old_row_shows_to_be_unchanged_is_not_written() {
+    let trial = Trial::started(
+        "create table pages (id text primary key, views int, body text);
+         alter table pages replica identity full;
+         insert into pages select g || repeat('k', 200), 0, repeat(md5(g::text), 9)
+         from generate_series(1, 900) g",
+    );
+    trial.source.sql(
+        "update pages set views = 1;
+         update pages set body = reverse(body) where id < '3';
+         update pages set views = 2 where id < '5';
+         update pages set id = 'moved ' || id where id between '2' and '6';
+         update pages set body = reverse(body) where id < '15';
+         insert into pages values ('new', 0, repeat('n', 300));
+         update pages set views = 3 where id = 'new'",
+    );
+    trial.carry();
+
+    trial.target.sql("update pages set body = 'kept'");
+    trial.source.sql("update pages set views = 4");
+    trial.ferry.catch_up();
+    let held = "select distinct views || body from pages";
+    assert_eq!(trial.target.sql(held), "4kept");
+}

@@ -146,6 +146,30 @@ impl<'a> RowChange<'a> {
         Some(payload)
     }
 
+    /// The payload of an update in which the long values that have stayed are not sent, or `None`
+    /// if it has none. Only `REPLICA IDENTITY FULL` gives the old values to tell by.
+    ///
+    /// Short values cost little to write, and would part the updates into many kinds.
+    #[inline]
+    pub(crate) fn without_unchanged(&self, key: &[usize]) -> Option<Vec<u8>> {
+        const LONG_BYTES: usize = 128;
+        let (old, new) = self.old.zip(self.new).filter(|_| !key.is_empty())?;
+        let has_stayed = |(place, (old, new)): (usize, (Cell, Cell))| {
+            new.0.len() >= LONG_BYTES && old == new && !key.contains(&place)
+        };
+        let pairs = || old.cells().zip(new.cells()).enumerate();
+        pairs().find(|pair| has_stayed(*pair))?;
+        let mut payload = Vec::new();
+        start_payload(b'O', self.width, &mut payload);
+        payload.extend(old.0);
+        payload.push(b'N');
+        payload.extend((self.width as u16).to_be_bytes());
+        for pair @ (_, (_, new)) in pairs() {
+            payload.extend(if has_stayed(pair) { b"u" } else { new.0 });
+        }
+        Some(payload)
+    }
+
     #[inline]
     fn try_decode(kind: Kind, mut payload: &'a [u8]) -> Option<Self> {
         let mut change = Self {

@@ -85,6 +85,8 @@ impl Situation {
             (Phase::Backlog | Phase::SliceRead, _, Waiting::ObjectEvents) => {
                 Some(tuning.backlog_object_batch_bytes)
             }
+            // The target would be idle while the source decodes.
+            (Phase::SliceRead, _, _) => Some(tuning.streaming_bytes),
             _ => Some(tuning.streaming_bytes_in_backlog),
         };
         // In a backlog, a prepared transaction has most likely ended already.
@@ -148,7 +150,7 @@ mod tests {
         let cases = [
             (Live, Source, ObjectEvents, Some(1), true),
             (Backlog, Source, Rows, Some(16), false),
-            (SliceRead, Source, Rows, Some(16), false),
+            (SliceRead, Source, Rows, Some(1), false),
             (SliceRead, Source, ObjectEvents, Some(512), false),
             (Disconnected, Source, ObjectEvents, Some(16), false),
             (Finished, Source, Rows, None, true),

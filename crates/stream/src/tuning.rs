@@ -28,10 +28,10 @@ pub struct Tuning {
     pub batch_changed_rows: usize,
     /// A batch of rows alone ends at the first commit past this much.
     pub batch_written_bytes: usize,
-    /// While following, so many batches may be on their way to the target at once.
+    /// So many batches may be on their way to the target at once.
     pub max_batches_ahead: usize,
-    /// A larger batch is waited for, since that costs it little.
-    pub max_events_ahead: u64,
+    /// A smaller batch of a backlog is waited for, since the next takes no time to make ready.
+    pub min_backlog_events_ahead: u64,
     /// Over how many connections a backlog is loaded. With more than one, a reader of the target
     /// can see a part of a batch.
     pub lanes: u16,
@@ -57,7 +57,7 @@ impl Default for Tuning {
             batch_changed_rows: 50_000,
             batch_written_bytes: 256 << 20,
             max_batches_ahead: 32,
-            max_events_ahead: 5000,
+            min_backlog_events_ahead: 5000,
             lanes: 1,
             min_events_in_lanes: 2000,
             max_workers: 8,

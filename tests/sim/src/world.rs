@@ -96,7 +96,7 @@ fn tiny_tuning(rng: &mut Rng) -> Tuning {
         batch_changed_rows: rng.usize(1..12),
         batch_written_bytes: rng.usize(1..2000),
         max_batches_ahead: rng.usize(1..6),
-        max_events_ahead: rng.u64(0..60),
+        min_backlog_events_ahead: rng.u64(0..60),
         lanes: rng.u16(1..4),
         min_events_in_lanes: rng.u64(0..10),
         max_workers: rng.usize(1..4),

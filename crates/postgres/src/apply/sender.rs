@@ -103,11 +103,13 @@ impl<'a> Sender<'a> {
         cells: &[usize],
         sql: impl Fn(&Statements, usize) -> String,
     ) -> Result<bool> {
-        const MIN_ROWS: usize = 512;
+        const MIN_CHANGES: usize = 512;
+        const MIN_ROWS: usize = 128;
         const MAX_ROWS: usize = 8192;
-        /// The join holds one side in memory.
-        const MAX_BYTES: usize = 2 << 20;
-        if changes.len() < MIN_ROWS || self.format != Format::Binary || changes[0].key.is_none() {
+        /// The server copies the values several times, which is cheap while they fit in a cache.
+        const MAX_BYTES: usize = 256 << 10;
+        if changes.len() < MIN_CHANGES || self.format != Format::Binary || changes[0].key.is_none()
+        {
             return Ok(false);
         }
         let rows = MAX_ROWS.min(MAX_BYTES / widest(changes).max(1));

@@ -4,7 +4,8 @@
 //! The server decodes a whole call before it sends a row, so the backlog is read in slices: the
 //! target loads one while the source decodes the next. They are taken from a temporary copy of the
 //! slot, which can move on while the slot itself waits for the target. Each call reads WAL again
-//! from the slot's restart point, so the slices grow.
+//! from the slot's restart point, so the slices grow. While the target has little to load, a
+//! [second session](super::slice) helps to decode.
 
 use std::time::{Duration, Instant};
 
@@ -14,16 +15,11 @@ use txferry_stream::feed::Pace;
 
 use super::Capture;
 use super::live::Route;
+use super::slice::Sliced;
+use super::slice_plan::{Bottleneck, MAX_SLICE_BYTES, SlicePlan, WHOLE_BYTES};
 use crate::server::{session, standbys};
 use crate::state::slot::Slot;
 
-/// A backlog up to this size is read in one slice, and so nullified as one batch.
-const WHOLE_BYTES: u64 = 48 << 20;
-const FIRST_SLICE_BYTES: u64 = 16 << 20;
-/// This bounds the source's temporary files, unless one transaction is larger.
-const MAX_SLICE_BYTES: u64 = 512 << 20;
-/// A slice whose WAL ends in this much without a commit has stopped within a long transaction.
-const LONG_TRANSACTION_BYTES: u64 = 8 << 20;
 const STANDBY_PATIENCE: Duration = Duration::from_secs(3);
 const CONFIRM_INTERVAL: Duration = Duration::from_secs(10);
 
@@ -43,41 +39,6 @@ pub(super) enum Slices {
 pub(super) enum Reach {
     InSlices,
     AnyWay,
-}
-
-/// How to read the next slice.
-struct NextSlice {
-    bytes: u64,
-    /// Asks for a preview. It is how much WAL a long transaction may have written before the
-    /// slice.
-    begun: Option<u64>,
-}
-
-impl NextSlice {
-    fn first(backlog_bytes: u64) -> Self {
-        let bytes = if backlog_bytes <= WHOLE_BYTES {
-            backlog_bytes
-        } else {
-            FIRST_SLICE_BYTES
-        };
-        Self { bytes, begun: None }
-    }
-
-    /// `unfinished` is how much of this slice's WAL may belong to a transaction that has not ended.
-    fn following(&self, unfinished: u64) -> Self {
-        if unfinished < LONG_TRANSACTION_BYTES {
-            return Self {
-                bytes: MAX_SLICE_BYTES.min(self.bytes * 3),
-                begun: None,
-            };
-        }
-        // A transaction that outlasts a slice is decoded again for the next, which must then reach
-        // far.
-        Self {
-            bytes: MAX_SLICE_BYTES.max(self.bytes * 4),
-            begun: (self.bytes < MAX_SLICE_BYTES).then_some(unfinished),
-        }
-    }
 }
 
 impl Capture<'_> {
@@ -132,7 +93,8 @@ impl Capture<'_> {
         };
         let start = self.position();
         let total = goal.0.saturating_sub(start.0);
-        let mut slice = NextSlice::first(total);
+        let mut slice = SlicePlan::first(total);
+        let mut last_commit = start;
         let mut confirmed_at = Instant::now();
         while self.position() < goal {
             let from = self.position();
@@ -140,13 +102,9 @@ impl Capture<'_> {
                 now.done = from.0 - start.0;
                 now.total = total;
             });
-            let is_last = goal.0 - from.0 < slice.bytes + slice.bytes / 2;
-            let end = if is_last {
-                goal
-            } else {
-                Position(from.0 + slice.bytes)
-            };
-            let Some(reached) = self.read_slice(conn, &copy, end, slice.begun.take())? else {
+            let end = slice.end(from, goal);
+            let is_last = end == goal;
+            if self.read_slice(conn, &copy, end, slice.help.take())? == Sliced::DiffersFromPreview {
                 // The slice must be read again, and the copy has moved past it.
                 copy.drop_own(conn)?;
                 let Some(anew) = self.copy_slot(conn)? else {
@@ -154,24 +112,27 @@ impl Capture<'_> {
                 };
                 copy = anew;
                 continue;
-            };
-            let after_last_commit = reached.0.saturating_sub(self.position().0);
+            }
+            let reached = copy.confirmed(conn)?;
+            if self.position() > from {
+                last_commit = self.position();
+            }
             self.out.events.progress(reached);
             self.out
                 .flush(if is_last { pace } else { Pace::SliceEnd })?;
             let unfinished = if self.out.events.has_open_streams() {
                 slice.bytes
             } else {
-                after_last_commit
+                reached.0.saturating_sub(last_commit.0)
             };
-            slice = slice.following(unfinished);
+            slice = slice.following(unfinished, self.bottleneck());
             if !is_last && self.is_older_txn_open(conn)? {
                 let rest = goal.0.saturating_sub(self.position().0);
                 if rest > MAX_SLICE_BYTES && reach == Reach::AnyWay {
                     copy.drop_own(conn)?;
                     return Ok(Slices::RestartPointIsHeld);
                 }
-                slice.bytes = slice.bytes.max(MAX_SLICE_BYTES);
+                slice = slice.in_fewest_calls();
             } else if confirmed_at.elapsed() > CONFIRM_INTERVAL && !is_last {
                 self.slot.advance(conn, self.out.sink.confirmable()?)?;
                 confirmed_at = Instant::now();
@@ -179,6 +140,22 @@ impl Capture<'_> {
         }
         copy.drop_own(conn)?;
         Ok(Slices::Read)
+    }
+
+    /// Goes by what the target has loaded since the process started.
+    fn bottleneck(&self) -> Bottleneck {
+        const EVENTS_PER_WRITE: u64 = 20;
+        const MIN_EVENTS: u64 = 2000;
+        let writes_little = self.job.monitor.update(|now| {
+            let tables = now.tables.values();
+            let written: u64 = tables.map(|table| table.changes_applied).sum();
+            MIN_EVENTS.max(written * EVENTS_PER_WRITE) < now.events_read
+        });
+        if writes_little {
+            Bottleneck::Decoding
+        } else {
+            Bottleneck::Either
+        }
     }
 
     /// Whether a transaction is still open that is older than the last one that was read.

@@ -14,6 +14,7 @@ mod preview;
 pub mod screening;
 mod sink;
 mod slice;
+mod slice_plan;
 mod table_sync;
 
 use std::collections::BTreeSet;

@@ -68,6 +68,12 @@ impl Slot {
         }))
     }
 
+    /// How far a slot of this session has been read.
+    pub fn confirmed(&self, conn: &mut Conn) -> Result<Position> {
+        let gone = || Error::transient("a temporary slot is gone");
+        Ok(self.state(conn)?.ok_or_else(gone)?.confirmed)
+    }
+
     /// Waits for the slot's last user to leave, and returns the earliest position that the slot
     /// can send from.
     pub fn claim(&self, conn: &mut Conn, stop: &Stop) -> Result<Position> {

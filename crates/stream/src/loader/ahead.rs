@@ -1,5 +1,6 @@
 //! Batches that are sent before the target has answered earlier ones, so that a distant target is
-//! half a round trip behind and no more.
+//! half a round trip behind and no more. In a backlog, the next batch is netted while the target
+//! finishes the last.
 //!
 //! The loader reads on as if such a batch had committed. But it confirms, prunes and reports only
 //! what has been answered. If one fails, so do all after it, and the loader ends: the next one
@@ -15,6 +16,7 @@ use super::Loader;
 use crate::batch::{Batch, Checkpoint, EventRun};
 use crate::feed::LoaderState;
 use crate::payload::Time;
+use crate::schedule::Input;
 use crate::target::{Session, Target};
 
 /// For how long batches go one by one, and in one lane, after one has failed.
@@ -80,11 +82,14 @@ impl<T: Target> Loader<T> {
     /// Only rows go ahead, and only while no other session of txferry's relies on them.
     pub(super) fn may_send_ahead(&self, batch: &Batch, now: Instant) -> bool {
         let is_fresh = |run: &EventRun| run.ids.start >= self.ahead.fresh_from.0;
-        batch.object_events == 0
-            && batch.events() <= self.tuning.max_events_ahead
+        let gains = self.feed.delivered().is_live()
+            || (self.input() == Input::Source
+                && self.tuning.lanes == 1
+                && batch.events() >= self.tuning.min_backlog_events_ahead);
+        gains
+            && batch.object_events == 0
             && batch.runs.iter().all(is_fresh)
             && self.ahead.unanswered.len() < self.tuning.max_batches_ahead
-            && self.feed.delivered().is_live()
             && self.is_undisturbed(now)
     }
 
@@ -107,7 +112,13 @@ impl<T: Target> Loader<T> {
             self.ahead.round_trip = Some(self.ahead.round_trip.map_or(taken, |old| old.min(taken)));
         }
         if self.sequencer.next_id() < self.feed.log().next_id() {
-            self.await_answers(self.ahead.allowed(self.tuning.max_batches_ahead, now))?;
+            let limit = self.tuning.max_batches_ahead;
+            let allowed = if self.feed.delivered().is_live() {
+                self.ahead.allowed(limit, now)
+            } else {
+                limit.min(2) - 1
+            };
+            self.await_answers(allowed)?;
         }
         Ok(())
     }

@@ -67,6 +67,14 @@ pub struct Reached {
 }
 
 impl Applied {
+    /// Adds what another part of the same transaction has nullified and written.
+    pub fn add_counts(&mut self, part: &Self) {
+        self.nullified.merge(&part.nullified);
+        for (table, changes) in &part.written {
+            *self.written.entry(*table).or_default() += changes;
+        }
+    }
+
     #[inline]
     pub fn reach(&mut self, id: EventId, event: &Event) {
         let earlier = self.reached.map(|reached| reached.time).unwrap_or_default();
@@ -232,11 +240,12 @@ impl<S: Session> Applier<'_, S> {
         {
             return Ok(());
         }
-        match self
-            .relabelers
-            .get(&table)
-            .and_then(|it| it.payload(&change))
-        {
+        let relabeled = || self.relabelers.get(&table)?.payload(&change);
+        let shortened = || {
+            change.old?;
+            change.without_unchanged(&self.netter.table(table)?.shape.key)
+        };
+        match relabeled().or_else(shortened) {
             Some(payload) => {
                 let change = RowChange::decode(event.kind, &payload)?;
                 self.netter.add(table, id, &change, &mut self.out)?;

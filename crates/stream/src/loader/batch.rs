@@ -54,8 +54,8 @@ impl<T: Target> Loader<T> {
             txn,
             batch,
         )?;
-        let nullified = match committed {
-            Committed::Yes { nullified } => nullified,
+        let counts = match committed {
+            Committed::Yes { counts } => counts,
             Committed::Lost => return self.load_with_retries(batch, now),
         };
 
@@ -71,8 +71,7 @@ impl<T: Target> Loader<T> {
         }
         let mut applied = Applied {
             events: batch.events(),
-            nullified,
-            ..Applied::default()
+            ..counts
         };
         let end = batch.runs.last().map_or(1, |run| run.ids.end);
         Cursor::new(log).read_all(end - 1..end, |id, commit| {

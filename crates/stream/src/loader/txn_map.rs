@@ -6,11 +6,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use txferry_core::nullify::Tally;
 use txferry_core::txn_map::{EntryState, OnAbort, OnCommit, OnOpen};
 use txferry_core::{Error, EventId, Result, SourceTxnId, TargetTxnId};
 use txferry_job::Job;
 
+use super::apply::Applied;
 use super::worker::{Assignment, Ending, Spawner, StreamingWorker, WorkerContext, WorkerHandle};
 use crate::batch::Batch;
 use crate::catalog::CatalogTxn;
@@ -40,7 +40,7 @@ struct Entry<S> {
     /// The event that opened the source's transaction, if this process has met it.
     opened: Option<EventId>,
     worker: Option<Worker<S>>,
-    nullified: Tally,
+    counts: Applied,
 }
 
 /// A streaming worker, as the loader knows it.
@@ -77,7 +77,7 @@ struct Found {
 /// Whether the target transaction of an entry has committed.
 pub enum Committed {
     /// The caller stores the checkpoint, which removes the entry, and calls [`TxnMap::forget`].
-    Yes { nullified: Tally },
+    Yes { counts: Applied },
     /// The entry has been removed, and the caller loads the whole transaction.
     Lost,
 }
@@ -105,7 +105,7 @@ impl<T: Target> TxnMap<T> {
                 target_txn,
                 opened: None,
                 worker: None,
-                nullified: Tally::default(),
+                counts: Applied::default(),
             };
             map.entries.insert(txn, entry);
             sequencer.map(txn);
@@ -274,7 +274,7 @@ impl<T: Target> TxnMap<T> {
             target_txn,
             opened: Some(open.opened),
             worker: Some(worker),
-            nullified: Tally::default(),
+            counts: Applied::default(),
         };
         self.entries.insert(txn, entry);
         sequencer.map(txn);
@@ -303,9 +303,10 @@ impl<T: Target> TxnMap<T> {
         }
         match found.state.on_commit() {
             OnCommit::RemoveEntry | OnCommit::Nothing => {
-                let nullified = self.entries.get(&txn).map(|entry| entry.nullified);
+                let entry = self.entries.get_mut(&txn);
+                let counts = entry.map(|entry| std::mem::take(&mut entry.counts));
                 Ok(Committed::Yes {
-                    nullified: nullified.unwrap_or_default(),
+                    counts: counts.unwrap_or_default(),
                 })
             }
             OnCommit::Load => {
@@ -405,7 +406,7 @@ impl<T: Target> TxnMap<T> {
         };
         match worker.handle.join() {
             Ok(finished) => {
-                entry.nullified = finished.nullified;
+                entry.counts = finished.counts;
                 if self.idle.len() < MAX_IDLE_SESSIONS {
                     self.idle.push(finished.session);
                 }

@@ -11,12 +11,11 @@
 
 use std::sync::Arc;
 
-use txferry_core::nullify::Tally;
 use txferry_core::{Error, ErrorKind, EventId, Result};
 use txferry_job::Monitor;
 use txferry_log::Log;
 
-use super::apply::{self, Task};
+use super::apply::{self, Applied, Task};
 use super::retry::RetryMode;
 use crate::batch::EventRun;
 use crate::catalog::{Catalog, CatalogTxn, TxnState};
@@ -81,7 +80,7 @@ pub enum Worked {
 
 pub struct StreamingWorker<S> {
     pub session: S,
-    pub(super) nullified: Tally,
+    pub(super) counts: Applied,
     context: WorkerContext,
     txn: CatalogTxn,
     /// A committed model, with this transaction's own changes.
@@ -103,7 +102,7 @@ impl<S: Session> StreamingWorker<S> {
     ) -> Self {
         Self {
             session,
-            nullified: Tally::default(),
+            counts: Applied::default(),
             context,
             txn,
             model: committed.clone(),
@@ -172,7 +171,7 @@ impl<S: Session> StreamingWorker<S> {
         };
         let applied = apply::apply(&mut self.session, &mut self.model, &task)?;
         self.session.wait()?;
-        self.nullified.merge(&applied.nullified);
+        self.counts.add_counts(&applied);
         self.loaded = assignment.events.clone();
         Ok(())
     }
