@@ -142,3 +142,28 @@ fn a_long_value_that_the_old_row_shows_to_be_unchanged_is_not_written() {
     let held = "select distinct views || body from pages";
     assert_eq!(trial.target.sql(held), "4kept");
 }
+
+/// Later rows take the emails that earlier ones had first, which no lane would write.
+#[test]
+fn connections_share_no_table_whose_unique_values_were_nullified() {
+    let trial = Trial::started(
+        "create table users (id int primary key, email text); create unique index on users (lower(email));
+         create table visits (id int primary key)",
+    );
+    trial.source.sql(
+        "insert into users select g, 'a' || g from generate_series(1, 2000) g;
+         update users set email = 'b' || id;
+         insert into users select 2000 + g, 'A' || g from generate_series(1, 2000) g;
+         insert into visits select generate_series(1, 2000)",
+    );
+    let ferry = trial.ferry.with_flags(&["--apply-jobs", "2"]);
+    let log = ferry.catch_up().text();
+    assert!(!log.contains("over one connection"), "{log}");
+    trial.assert_equal();
+    let writers = |table| {
+        trial
+            .target
+            .sql(&format!("select count(distinct xmin::text) from {table}"))
+    };
+    assert_eq!(["users", "visits"].map(writers), ["1", "2"]);
+}

@@ -295,7 +295,8 @@ fn a_backlog_over_several_connections_arrives_once_through_kills() {
     let trial = Trial::between(Cluster::lease(version), target, SETUP);
     let Trial { source, target, .. } = &trial;
     source.sql(
-        "create table notes (id text primary key, n int); create table seats (id int primary key, place int unique)",
+        "create table notes (id text primary key, n int); create table seats (id int primary key, place int unique);
+         create table guests (id int primary key, email text unique, visits int)",
     );
     let ferry = trial.ferry.with_flags(&["--apply-jobs", "3"]);
     ferry.catch_up();
@@ -303,7 +304,9 @@ fn a_backlog_over_several_connections_arrives_once_through_kills() {
         source.sql(&format!(
             "call move(700); insert into notes select md5('{round} ' || g), 0 from generate_series(1, 700) g;
              update notes set n = n + 1; delete from notes where id < '1';
-             insert into seats select {round} * 100 + g, {round} * 100 + g from generate_series(1, 50) g"
+             insert into seats select {round} * 100 + g, {round} * 100 + g from generate_series(1, 50) g;
+             insert into guests select {round} * 2000 + g, md5('{round} ' || g), 0 from generate_series(1, 2000) g;
+             update guests set visits = visits + 1"
         ))
     };
 
@@ -322,6 +325,10 @@ fn a_backlog_over_several_connections_arrives_once_through_kills() {
         );
         drop((killed, holder));
         assert_eq!(ferry.status()["mixed_commits"], lane == 2);
+        if round == 0 {
+            let guests: u32 = target.sql("select count(*) from guests").parse().unwrap();
+            assert!((1..2000).contains(&guests), "one lane has {guests} guests");
+        }
         // The rest of the batch needs no lanes, and keeps its place before what follows.
         source.sql("update notes set n = -n; alter table notes add if not exists more int");
         trial.carry();

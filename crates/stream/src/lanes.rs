@@ -4,6 +4,11 @@
 //! [`LaneEnd`] with its rows. If the loader dies between those commits, the next one loads the same
 //! transactions again, without the rows that a stored lane end covers. So no lane needs to prepare.
 //!
+//! Rows of different lanes can be in one another's way on a second unique index. No lane commits
+//! until all have written, so the server has then shown that their values go together. But it has
+//! not seen a value that was nullified, which the next loader may write. So a table in which netting
+//! would hide such a value is not shared.
+//!
 //! Lane ends outlast a release, and so must the way in which a key chooses its lane.
 
 use std::collections::BTreeSet;
@@ -16,13 +21,12 @@ use crate::row::{Cell, Row, RowChange};
 use crate::shape::Shape;
 
 /// How far the target lets a table's changes be spread.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Sharing {
     /// Writing it touches other tables, so it stays in lane 0.
     None,
-    /// Its rows can be in one another's way, as on a second unique index.
-    WholeTable,
-    Rows,
+    /// `guarded` is the cells by which a row can be in another's way, if more than the key is unique.
+    Rows { guarded: Vec<usize> },
 }
 
 /// Where a table's changes go.
@@ -35,13 +39,9 @@ pub enum Route {
 impl Route {
     pub const OWN: Self = Self::Lane(0);
 
-    pub(crate) fn choose(table: ObjectId, shape: &Shape, sharing: Sharing, lanes: u16) -> Self {
-        let whole = Self::Lane(spread(table.0, lanes));
-        match sharing {
-            Sharing::None => Self::OWN,
-            Sharing::WholeTable => whole,
-            Sharing::Rows => Splitter::of(shape, lanes).map_or(whole, Self::ByKey),
-        }
+    /// All of a table's changes go to one lane.
+    pub(crate) fn whole(table: ObjectId, lanes: u16) -> Self {
+        Self::Lane(spread(table.0, lanes))
     }
 }
 
@@ -59,10 +59,12 @@ pub struct Splitter {
     cell: usize,
     key_type: KeyType,
     lanes: u16,
+    run_bits: u8,
 }
 
 impl Splitter {
-    fn of(shape: &Shape, lanes: u16) -> Option<Self> {
+    /// Integers that differ only in their last `run_bits` bits have the same lane.
+    pub(crate) fn of(shape: &Shape, lanes: u16, run_bits: u8) -> Option<Self> {
         const INTEGERS: [u32; 3] = [20, 21, 23];
         const TEXTS: [u32; 2] = [25, 1043];
         const UUID: u32 = 2950;
@@ -77,6 +79,11 @@ impl Splitter {
             cell,
             key_type,
             lanes,
+            run_bits: if key_type == KeyType::Integer {
+                run_bits
+            } else {
+                0
+            },
         })
     }
 
@@ -98,7 +105,10 @@ impl Splitter {
     #[inline]
     fn lane_by(&self, row: Row, cell: usize) -> Option<u16> {
         let number = self.number(row.cells().nth(cell)?)?;
-        Some(spread(number, self.lanes))
+        Some(spread(
+            number.unbounded_shr(self.run_bits.into()),
+            self.lanes,
+        ))
     }
 
     #[inline]
@@ -134,6 +144,9 @@ pub struct LaneEnd {
     pub lane: u16,
     /// How many lanes the batch had.
     pub lanes: u16,
+    /// How many of an integer key's last bits had no say in its lane.
+    #[serde(default)]
+    pub run_bits: u8,
     /// The batch's last commit.
     pub until: Position,
     /// The tables of which it has all changes, and those of which it has its keys' changes.
@@ -144,7 +157,7 @@ pub struct LaneEnd {
 impl LaneEnd {
     /// Whether it has a change, which must be of a transaction that has committed by `until`.
     pub(crate) fn covers(&self, table: ObjectId, shape: &Shape, change: &RowChange) -> bool {
-        let lane = || Splitter::of(shape, self.lanes)?.lane_of_event(change);
+        let lane = || Splitter::of(shape, self.lanes, self.run_bits)?.lane_of_event(change);
         self.whole.contains(&table) || (self.split.contains(&table) && lane() == Some(self.lane))
     }
 }
@@ -159,6 +172,7 @@ mod tests {
             cell: 0,
             key_type,
             lanes: 64,
+            run_bits: 0,
         };
         splitter.lane_by(Row(&cell), 0)
     }

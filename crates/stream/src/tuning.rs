@@ -37,6 +37,8 @@ pub struct Tuning {
     pub lanes: u16,
     /// A smaller batch is not worth spreading over them.
     pub min_events_in_lanes: u64,
+    /// Neighboring integer keys tend to share a page, so each run of 2 to this power has one lane.
+    pub lane_run_bits: u8,
     /// How many streaming workers run at once.
     pub max_workers: usize,
     /// Each open savepoint takes a lock on the target, so a worker keeps no more than this.
@@ -60,6 +62,7 @@ impl Default for Tuning {
             min_backlog_events_ahead: 5000,
             lanes: 1,
             min_events_in_lanes: 2000,
+            lane_run_bits: 8,
             max_workers: 8,
             max_savepoints: 32,
         }

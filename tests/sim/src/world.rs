@@ -99,6 +99,7 @@ fn tiny_tuning(rng: &mut Rng) -> Tuning {
         min_backlog_events_ahead: rng.u64(0..60),
         lanes: rng.u16(1..4),
         min_events_in_lanes: rng.u64(0..10),
+        lane_run_bits: rng.u8(0..2),
         max_workers: rng.usize(1..4),
         // The oldest savepoint is kept only if there may be two.
         max_savepoints: rng.usize(2..5),

@@ -21,8 +21,14 @@ select a.attname,
        (select format_type(typarray, -1) from pg_type
         where oid = a.atttypid and typarray <> 0 and typtype in ('b', 'e', 'r')) as array_type,
        equality.is_unique,
-       (select count(*) from pg_index where (indisunique or indisexclusion) and indrelid = a.attrelid)
-         as unique_indexes
+       -- Of a table with several such indexes. An expression, a predicate or a generated column may
+       -- read any column.
+       (select count(*) > 1
+               and bool_or(a.attnum = any (indkey) or indexprs is not null or indpred is not null
+                           or exists (select from pg_attribute g
+                                      where g.attrelid = indrelid and g.attnum = any (indkey)
+                                        and g.attgenerated <> ''))
+        from pg_index where (indisunique or indisexclusion) and indrelid = a.attrelid) as is_guarded
 from pg_attribute a
 left join lateral (
   -- The equality of the best B-tree index that has the column. Strategy 3 is "equal".

@@ -19,13 +19,12 @@ impl Link {
         if !lifted.is_empty() || model.schema.routing_root(table.id).is_some() {
             return Ok(Sharing::None);
         }
-        let has_key_alone =
-            !table.shape.key.is_empty() && self.statements(model, table)?.unique_indexes == 1;
-        Ok(if has_key_alone {
-            Sharing::Rows
+        let guarded = if table.shape.key.is_empty() {
+            Vec::new()
         } else {
-            Sharing::WholeTable
-        })
+            self.statements(model, table)?.guarded_cells()
+        };
+        Ok(Sharing::Rows { guarded })
     }
 
     /// Begins a transaction in this link and in each of [`Link::lanes`].

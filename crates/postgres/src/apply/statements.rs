@@ -44,8 +44,6 @@ pub struct Statements {
     pub is_indexed: bool,
     /// Whether an index could refuse a new row while the one that it replaces is still there.
     pub refuses_twins: bool,
-    /// How many indexes could refuse a row because of another.
-    pub unique_indexes: u32,
 }
 
 #[derive(Clone)]
@@ -62,6 +60,8 @@ struct TargetColumn {
     array_type: Option<String>,
     /// Whether an index on it alone is unique, and holds every row.
     is_unique: bool,
+    /// Whether an index other than the key's could refuse a row because of its value and another row.
+    is_guarded: bool,
     equals: Option<String>,
     /// What both sides are cast to before they are compared.
     cast: String,
@@ -115,6 +115,7 @@ impl TargetColumn {
                 .filter(|_| other_type.is_none())
                 .map(str::to_owned),
             is_unique: row.opt(11) == Some("t"),
+            is_guarded: row.bool(12)?,
             equals: row.opt(2).or(built_in_equals).map(str::to_owned),
             cast: row.opt(3).map(|to| format!("::{to}")).unwrap_or_default(),
         })
@@ -147,7 +148,6 @@ impl Statements {
             staged: None,
             takes_arrays: false,
             refuses_twins: rows.iter().any(|row| row.opt(9) == Some("t")),
-            unique_indexes: rows.first().map_or(Ok(0), |row| row.parse(12))?,
             casts: columns.iter().any(|column| column.is_cast),
             is_indexed: rows.iter().any(|row| row.opt(4) == Some("t")),
             shape,
@@ -164,6 +164,11 @@ impl Statements {
     pub fn types(&self, cells: &[usize]) -> Vec<u32> {
         let types = cells.iter().map(|cell| self.columns[*cell].sent_type);
         types.collect()
+    }
+
+    /// The cells by which one row can be in another's way, although their keys differ.
+    pub fn guarded_cells(&self) -> Vec<usize> {
+        Vec::from_iter((0..self.columns.len()).filter(|cell| self.columns[*cell].is_guarded))
     }
 
     /// The same statements for the sandbox, where they take all rows of the stage.

@@ -3,6 +3,8 @@
 //! Rows go through a [`Netter`], which is flushed before each event on a whole object that survives
 //! the [`Plan`].
 
+mod routing;
+
 use std::collections::BTreeMap;
 use std::ops::ControlFlow;
 
@@ -101,6 +103,7 @@ pub fn apply(session: &mut impl Session, model: &mut Model, task: &Task) -> Resu
         netter: Netter::default(),
         ignored: HashSet::default(),
         relabelers: BTreeMap::new(),
+        guarded: BTreeMap::new(),
         last_table: None,
         lifted: Vec::new(),
         sequences: BTreeMap::new(),
@@ -160,6 +163,8 @@ struct Applier<'a, S> {
     ignored: HashSet<ObjectId>,
     /// For those of the open tables that need one.
     relabelers: BTreeMap<ObjectId, Relabeler>,
+    /// For the tables that lanes share, the cells by which a row can be in another's way.
+    guarded: BTreeMap<ObjectId, Vec<usize>>,
     last_table: Option<ObjectId>,
     /// The tables whose checks are lifted at this moment, with the SQL that puts those back.
     lifted: Vec<(ObjectId, Vec<String>)>,
@@ -255,21 +260,6 @@ impl<S: Session> Applier<'_, S> {
         self.bound_memory(table)
     }
 
-    /// Whether a change is still to be loaded. Fails on one that no single lane could load.
-    #[inline]
-    fn is_due_in_lanes(&mut self, id: ObjectId, change: &RowChange) -> Result<bool> {
-        let Some(table) = self.netter.table(id) else {
-            return Ok(true);
-        };
-        if let Route::ByKey(splitter) = table.route
-            && splitter.lane_of_event(change).is_none()
-        {
-            return Err(Error::failed("a new key moves a row to another lane"));
-        }
-        let mut loaded = self.task.mode.loaded.iter();
-        Ok(!loaded.any(|end| end.covers(id, &table.shape, change)))
-    }
-
     #[inline]
     fn writes(&self, table: ObjectId) -> Writes {
         Writes {
@@ -323,9 +313,7 @@ impl<S: Session> Applier<'_, S> {
             route: Route::OWN,
         };
         if let Some(lanes) = mode.lanes {
-            let sharing = self.out.session.sharing(self.out.model, &table)?;
-            let chosen = Route::choose(id, &table.shape, sharing, lanes);
-            table.route = *self.out.applied.routes.entry(id).or_insert(chosen);
+            table.route = self.route(&table, lanes)?;
         }
         self.netter.open(id, key, order, table);
         Ok(Some(width))

@@ -55,7 +55,7 @@ impl<T: Target> Loader<T> {
             batch,
         )?;
         let counts = match committed {
-            Committed::Yes { counts } => counts,
+            Committed::Yes { counts } => *counts,
             Committed::Lost => return self.load_with_retries(batch, now),
         };
 

@@ -80,6 +80,8 @@ pub struct Loader<T: Target> {
     ahead: Ahead,
     /// The lanes that have committed a batch which the checkpoint has not passed.
     unfinished: Vec<LaneEnd>,
+    /// The likely cause is a unique value that passes from one row to another, as it will again.
+    have_lanes_failed: bool,
     /// When the source was in the state that the target holds. It may be later than the stored
     /// time.
     current_at: Time,
@@ -121,6 +123,7 @@ impl<T: Target> Loader<T> {
         let mut loader = Self {
             job: job.clone(),
             unfinished: target.lane_ends()?,
+            have_lanes_failed: false,
             ahead: Ahead::new(progress.checkpoint, feed.log().next_id()),
             feed,
             tuning,

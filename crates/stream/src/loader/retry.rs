@@ -40,6 +40,8 @@ pub(super) struct RetryMode {
     pub deletes_misfits: bool,
     /// Set if the batch is spread over so many lanes.
     pub lanes: Option<u16>,
+    /// Whether lanes may share a table that has more than one unique index.
+    pub shares_guarded: bool,
     /// What the lanes of an earlier loader have committed of this batch.
     pub loaded: Vec<LaneEnd>,
 }

@@ -37,6 +37,7 @@ impl<T: Target> Loader<T> {
         let mode = self.retries.plain_mode(true, now).filter(|_| is_fit)?;
         Some(RetryMode {
             lanes: Some(self.tuning.lanes),
+            shares_guarded: !self.have_lanes_failed,
             ..mode
         })
     }
@@ -53,6 +54,7 @@ impl<T: Target> Loader<T> {
                 self.target.session().take_failed_table();
                 self.target.session().roll_back()?;
                 self.be_cautious(now);
+                self.have_lanes_failed = true;
                 Ok(false)
             }
             outcome => outcome.map(|()| true),
@@ -71,6 +73,7 @@ impl<T: Target> Loader<T> {
         let end = |lane| LaneEnd {
             lane,
             lanes,
+            run_bits: self.tuning.lane_run_bits,
             until: applied.last_commit.position,
             whole: tables(&|route| route == Route::Lane(lane)),
             split: tables(&|route| matches!(route, Route::ByKey(_))),

@@ -77,7 +77,7 @@ struct Found {
 /// Whether the target transaction of an entry has committed.
 pub enum Committed {
     /// The caller stores the checkpoint, which removes the entry, and calls [`TxnMap::forget`].
-    Yes { counts: Applied },
+    Yes { counts: Box<Applied> },
     /// The entry has been removed, and the caller loads the whole transaction.
     Lost,
 }
@@ -306,7 +306,7 @@ impl<T: Target> TxnMap<T> {
                 let entry = self.entries.get_mut(&txn);
                 let counts = entry.map(|entry| std::mem::take(&mut entry.counts));
                 Ok(Committed::Yes {
-                    counts: counts.unwrap_or_default(),
+                    counts: Box::new(counts.unwrap_or_default()),
                 })
             }
             OnCommit::Load => {

@@ -12,7 +12,7 @@ use txferry_core::nullify::Rule;
 use txferry_core::{Error, EventId, ObjectId, Result};
 
 use self::rows::NetRows;
-use crate::row::{Format, RowChange};
+use crate::row::{Format, Row, RowChange};
 
 /// Where net changes go. `T` is what the output needs to know of a table.
 pub trait Output<T> {
@@ -100,6 +100,25 @@ impl<T> Netter<T> {
     #[inline]
     pub fn table(&self, table: ObjectId) -> Option<&T> {
         self.tables.get(&table).map(|table| &table.info)
+    }
+
+    pub fn table_mut(&mut self, table: ObjectId) -> Option<&mut T> {
+        self.tables.get_mut(&table).map(|table| &mut table.info)
+    }
+
+    /// The values that are held of the row which an update or a delete is about to replace.
+    #[inline]
+    pub fn replaced_by(&mut self, table: ObjectId, change: &RowChange) -> Option<Row<'_>> {
+        let row = change
+            .old
+            .or(change.new)
+            .filter(|_| change.kind != Kind::Insert)?;
+        let rows = &mut self.tables.get_mut(&table)?.rows;
+        // A lookup indexes the rows, whose keys then take memory.
+        let bytes_before = rows.bytes();
+        rows.index_all();
+        self.bytes += rows.bytes() - bytes_before;
+        rows.held(row)
     }
 
     /// Starts to take the changes of a table that is not open. `key` is the cells that name a row.

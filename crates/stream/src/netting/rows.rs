@@ -127,6 +127,13 @@ impl NetRows {
         Ok(())
     }
 
+    /// The values that are held for the row with this one's key, unless that is deleted.
+    #[inline]
+    pub(super) fn held(&mut self, row: Row) -> Option<Row<'_>> {
+        let at = self.find(row)?;
+        Some(Row(slice(&self.arena, self.entries[at].row?)))
+    }
+
     pub fn changes(&self) -> impl Iterator<Item = NetChange<'_>> {
         let live = self
             .entries
@@ -259,8 +266,9 @@ impl NetRows {
         at
     }
 
-    /// The newest entry with this row's key, which is left in `scratch`.
-    fn find(&mut self, row: Row) -> Option<usize> {
+    /// Makes the rows that were inserted since the last lookup ready for one.
+    #[inline]
+    pub(super) fn index_all(&mut self) {
         while let Some(entry) = self.entries.get(self.indexed) {
             let inserted = Row(slice(&self.arena, entry.row.unwrap_or_default()));
             put_key(
@@ -271,6 +279,11 @@ impl NetRows {
             self.link(self.indexed);
             self.indexed += 1;
         }
+    }
+
+    /// The newest entry with this row's key, which is left in `scratch`.
+    fn find(&mut self, row: Row) -> Option<usize> {
+        self.index_all();
         put_key(
             &self.key,
             row.cells().map(|cell| cell.bytes()),

@@ -221,11 +221,13 @@ impl Session for SimSession {
     }
 
     fn sharing(&mut self, _: &Model, table: &LoadedTable) -> Result<Sharing> {
-        Ok(if has_unique_rank(table.id.0 as u32) {
-            Sharing::WholeTable
-        } else {
-            Sharing::Rows
-        })
+        let rank = table
+            .shape
+            .columns
+            .iter()
+            .position(|column| column.name == "rank");
+        let guarded = Vec::from_iter(rank.filter(|_| has_unique_rank(table.id.0 as u32)));
+        Ok(Sharing::Rows { guarded })
     }
 
     /// Deletes, then updates, then inserts, with the unique indexes checked after each row.
