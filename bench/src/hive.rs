@@ -8,7 +8,7 @@ use tempfile::TempDir;
 use txferry_test_support::Ferry;
 
 use crate::rig::{project, timed};
-use crate::{Options, table};
+use crate::{Figures, Options, table_of_medians};
 
 const CONTENTS: &str = "
     SHOW TABLES IN churn;
@@ -110,8 +110,23 @@ fn workload(name: &str) -> String {
     std::fs::read_to_string(project().join("tests/hivekit/workloads").join(name)).unwrap()
 }
 
-/// Each contender carries the same backlog to a warehouse of its own.
 pub fn race(options: &Options) {
+    let columns = "Contender | Events | Seconds | Events a second | Speed";
+    table_of_medians(options, ("Hive 3.1.3", columns), &[0, 2, 0, 1], || {
+        round_of_race(options)
+    });
+}
+
+pub fn scale(options: &Options) {
+    let heading = (
+        "Hive 3.1.3, ten times the job",
+        "Job | Seconds | Calls | Peak memory, MB",
+    );
+    table_of_medians(options, heading, &[1, 0, 0], || round_of_sizes(options));
+}
+
+/// Each contender carries the same backlog to a warehouse of its own.
+fn round_of_race(options: &Options) -> Vec<Figures> {
     let [mut source, mut theirs, mut ours] = [(); 3].map(|()| Warehouse::start());
     let ferry = Ferry::new(&source.url, &ours.url).with_flags(&["--policy", "churn.*"]);
     let catch_up = || timed(&mut ferry.command("run", &["--until-caught-up"])).0;
@@ -133,21 +148,17 @@ pub fn race(options: &Options) {
     assert_eq!(theirs.contents(), source.contents());
     assert_eq!(ours.contents(), source.contents());
 
-    table(
-        &format!("Hive 3.1.3, a backlog of {events} events"),
-        "Contender | Seconds | Events a second | Speed",
-    );
-    for (name, seconds) in [("REPL", their_seconds), ("txferry", our_seconds)] {
-        println!(
-            "| {name} | {seconds:.2} | {:.0} | {:.1}x |",
-            events / seconds,
-            their_seconds / seconds
-        );
-    }
+    let row = |name: &str, seconds: f64| {
+        (
+            name.to_owned(),
+            vec![events, seconds, events / seconds, their_seconds / seconds],
+        )
+    };
+    vec![row("REPL", their_seconds), row("txferry", our_seconds)]
 }
 
 /// A bootstrap of many partitions and a long backlog, each at two sizes.
-pub fn scale(options: &Options) {
+fn round_of_sizes(options: &Options) -> Vec<Figures> {
     let [mut source, mut target] = [(); 2].map(|()| Warehouse::start());
     let from = source.url.clone();
     let to = target.url.clone();
@@ -159,23 +170,23 @@ pub fn scale(options: &Options) {
     let measure = |job: String, ferry: &Ferry| {
         let started = Instant::now();
         let (megabytes, calls) = ferry.watch_catching_up();
-        println!(
-            "| {job} | {:.1} | {} | {megabytes} |",
-            started.elapsed().as_secs_f64(),
-            calls.matches(" took ").count()
-        );
+        let calls = calls.matches(" took ").count() as f64;
+        (
+            job,
+            vec![started.elapsed().as_secs_f64(), calls, megabytes as f64],
+        )
     };
-    table(
-        "Hive 3.1.3, ten times the job",
-        "Job | Seconds | Calls | Peak memory, MB",
-    );
+    let mut table = Vec::new();
     for count in [1000, 10_000].map(|size| options.sized(size)) {
         let db = format!("wide{count}");
         source.sql(&format!(
             "CREATE DATABASE {db}; CREATE TABLE {db}.t (id INT) PARTITIONED BY (k INT)"
         ));
         source.add_partitions(&db, count);
-        measure(format!("Bootstrap of {count} partitions"), &ferry(&db));
+        table.push(measure(
+            format!("Bootstrap of {count} partitions"),
+            &ferry(&db),
+        ));
         assert_eq!(
             target.sql(&format!("SHOW PARTITIONS {db}.t")).len() as u64,
             count
@@ -189,7 +200,8 @@ pub fn scale(options: &Options) {
         ));
         ferry.catch_up();
         source.sql(&workload("backlog.hql").replace("${count}", &count.to_string()));
-        measure(format!("Backlog of {count} events"), &ferry);
+        table.push(measure(format!("Backlog of {count} events"), &ferry));
         assert!(ferry.status()["events_read"].as_u64() >= Some(count));
     }
+    table
 }

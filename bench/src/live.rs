@@ -6,7 +6,7 @@ use std::time::Duration;
 use txferry_test_support::{Background, Cluster, Database, Ferry, Proxy, Session, assert_equal};
 
 use crate::rig::{self, Cost, Subscriber, timed};
-use crate::{Options, quantile, table};
+use crate::{Figures, Options, quantile, table_of_medians};
 
 const BEATS: &str = "create table beats (id int primary key);";
 const TABLES: &str = "
@@ -174,14 +174,16 @@ pub fn distant(options: &Options) {
     );
 }
 
+fn waits(options: &Options, title: &str, round_trip: Duration) {
+    let columns = "Contender | First copy, s | Steady lag, median, ms | 99th percentile, ms | Large commit, ms";
+    table_of_medians(options, (title, columns), &[1, 1, 1, 0], || {
+        round_of_waits(options, round_trip)
+    });
+}
+
 /// A first copy of two million rows, then 500 transactions a second, then a million rows that take
 /// ten seconds to write.
-fn waits(options: &Options, title: &str, round_trip: Duration) {
-    table(
-        title,
-        "Contender | First copy, s | Steady lag, median, ms | 99th percentile, ms | Large commit, \
-         ms",
-    );
+fn round_of_waits(options: &Options, round_trip: Duration) -> Vec<Figures> {
     let rows = options.sized(1_000_000);
     let script = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(
@@ -189,6 +191,7 @@ fn waits(options: &Options, title: &str, round_trip: Duration) {
         format!("\\set id random(1, {rows})\nupdate a set n = n + 1 where id = :id;\n"),
     )
     .unwrap();
+    let mut table = Vec::new();
     for (name, contender) in CONTENDERS {
         let ends = Ends::new();
         let fill = |table| {
@@ -212,19 +215,24 @@ fn waits(options: &Options, title: &str, round_trip: Duration) {
             (waits, pulse.large_commit(rows, 0.4 * options.scale))
         });
         let [median, tail] = [0.5, 0.99].map(|share| quantile(waits.iter().copied(), share));
-        println!("| {name} | {copy:.1} | {median:.1} | {tail:.1} | {large:.0} |");
+        table.push((name.to_owned(), vec![copy, median, tail, large]));
     }
+    table
+}
+
+pub fn flat_out(options: &Options) {
+    let seconds = options.sized(20).to_string();
+    let title = format!("pgbench at full speed, 4 clients for {seconds} s");
+    let columns = "Follower | Transactions a second | Lag, median, ms | Worst, ms | At the end, ms | \
+                   Source CPU, s | Source temporary files, MB";
+    table_of_medians(options, (&title, columns), &[0, 1, 0, 0, 1, 0], || {
+        round_flat_out(options, &seconds)
+    });
 }
 
 /// Follows `pgbench` at full speed. The follower keeps up if its last wait is no longer than the
 /// others.
-pub fn flat_out(options: &Options) {
-    let seconds = options.sized(30).to_string();
-    table(
-        &format!("pgbench at full speed, 4 clients for {seconds} s"),
-        "Follower | Transactions a second | Lag, median, ms | Worst, ms | At the end, ms | Source \
-         CPU, s | Source temporary files, MB",
-    );
+fn round_flat_out(options: &Options, seconds: &str) -> Vec<Figures> {
     let prepared = || {
         let ends = Ends::new();
         timed(
@@ -237,7 +245,7 @@ pub fn flat_out(options: &Options) {
     let load = |ends: &Ends| {
         Background::start(&mut ends.source.program(
             "pgbench",
-            &["-n", "-c", "4", "-M", "prepared", "-T", &seconds],
+            &["-n", "-c", "4", "-M", "prepared", "-T", seconds],
         ))
     };
     let rate = |report: &str| -> f64 {
@@ -247,10 +255,8 @@ pub fn flat_out(options: &Options) {
     };
     let alone = prepared();
     alone.source.sql("checkpoint");
-    println!(
-        "| none | {:.0} | | | | | |",
-        rate(&load(&alone).wait().succeeded().stdout)
-    );
+    let unfollowed = rate(&load(&alone).wait().succeeded().stdout);
+    let mut table = vec![("none".to_owned(), vec![unfollowed])];
     drop(alone);
     for (name, contender) in CONTENDERS {
         let ends = prepared();
@@ -270,10 +276,15 @@ pub fn flat_out(options: &Options) {
             cpu_seconds,
             temporary_megabytes,
         } = cost;
-        println!(
-            "| {name} | {:.0} | {median:.1} | {worst:.0} | {end:.0} | {cpu_seconds:.1} | \
-             {temporary_megabytes:.0} |",
-            rate(&report)
-        );
+        let figures = vec![
+            rate(&report),
+            median,
+            worst,
+            end,
+            cpu_seconds,
+            temporary_megabytes,
+        ];
+        table.push((name.to_owned(), figures));
     }
+    table
 }

@@ -20,12 +20,12 @@ const USAGE: &str = "usage: scripts/bench [--rounds N] [--scale FRACTION] [NAME 
   waits                       the first copy, steady lag, and a large commit
   distant                     the same, with 20 ms of round trip to the target
   flat-out                    pgbench at full speed: lag, and the cost to the source
-  reconcile                   ten million rows, copied and then reconciled
+  reconcile                   two million rows, copied and then reconciled
   hive                        a backlog of ETL, beside Hive's REPL
   hive-scale                  10,000 partitions and 100,000 events, and a tenth of each
   parts                       the pgoutput parser and the row nullifier alone
 
-Without a name, all of them run. --rounds (3) is how often catching up is repeated for its median.";
+Without a name, all of them run. --rounds (3) is how often each is repeated for its medians.";
 
 type Benchmark = fn(&Options);
 
@@ -42,7 +42,7 @@ const GROUPS: [(&str, Benchmark); 8] = [
 
 /// What the command line asks for, but for the benchmarks' names.
 pub struct Options {
-    /// How often catching up is repeated.
+    /// How often each benchmark is repeated.
     rounds: usize,
     /// Shrinks every job, to try the benchmarks themselves.
     scale: f64,
@@ -111,6 +111,32 @@ fn table(title: &str, columns: &str) {
         "\n### {title}\n\n| {columns} |\n|---|{}",
         "--:|".repeat(columns.matches('|').count())
     );
+}
+
+/// A table's row: its name, and a figure for each further column.
+type Figures = (String, Vec<f64>);
+
+/// Repeats `round`, and prints the median of each figure. `decimals` has a number for each column
+/// of figures.
+fn table_of_medians(
+    options: &Options,
+    (title, columns): (&str, &str),
+    decimals: &[usize],
+    round: impl Fn() -> Vec<Figures>,
+) {
+    let rounds = Vec::from_iter((0..options.rounds).map(|_| round()));
+    table(&format!("{title} (median of {})", options.rounds), columns);
+    for (row, (name, figures)) in rounds[0].iter().enumerate() {
+        let cell = |(column, decimals): (usize, &usize)| {
+            if column >= figures.len() {
+                return " |".to_owned();
+            }
+            let median = quantile(rounds.iter().map(|rows| rows[row].1[column]), 0.5);
+            format!(" {median:.decimals$} |")
+        };
+        let cells: String = decimals.iter().enumerate().map(cell).collect();
+        println!("| {name} |{cells}");
+    }
 }
 
 /// The value that this share of them does not exceed.

@@ -3,10 +3,16 @@
 use txferry_test_support::{Ferry, Proxy};
 
 use crate::rig::{self, timed};
-use crate::{Options, table};
+use crate::{Figures, Options, table_of_medians};
 
 pub fn run(options: &Options) {
-    let rows = options.sized(10_000_000);
+    let rows = options.sized(2_000_000);
+    let title = format!("Reconciling {rows} rows");
+    let columns = "Work | Seconds | To and from the source, MB";
+    table_of_medians(options, (&title, columns), &[1, 1], || round(rows));
+}
+
+fn round(rows: u64) -> Vec<Figures> {
     let clusters = [rig::cluster("off"), rig::cluster("off")];
     let [source, target] = clusters.each_ref().map(|end| end.create("reconcile", ""));
     source.sql(&format!(
@@ -25,17 +31,19 @@ pub fn run(options: &Options) {
         let megabytes = (proxy.bytes_passed() - before) as f64 / 1e6;
         assert_eq!(source.sql(digest), target.sql(digest));
         target.sql("vacuum; checkpoint");
-        println!("| {work} | {seconds:.1} | {megabytes:.1} |");
+        (work.to_owned(), vec![seconds, megabytes])
     };
 
-    table(
-        &format!("Reconciling {rows} rows"),
-        "Work | Seconds | To and from the source, MB",
-    );
-    measure("first copy", &[]);
-    measure("reconcile, all rows equal", &["--reconcile"]);
+    let mut table = vec![
+        measure("first copy", &[]),
+        measure("reconcile, all rows equal", &["--reconcile"]),
+    ];
     for (share, every) in [("0.01%", 10_000), ("1%", 100)] {
         target.sql(&format!("update t set n = -1 where id % {every} = 0"));
-        measure(&format!("reconcile, {share} differ"), &["--reconcile"]);
+        table.push(measure(
+            &format!("reconcile, {share} differ"),
+            &["--reconcile"],
+        ));
     }
+    table
 }
