@@ -236,6 +236,24 @@ fn a_start_mends_old_functions_and_a_table_that_fired_no_trigger() {
 }
 
 #[test]
+fn an_empty_table_that_no_trigger_saw_arrives_at_the_next_start_or_the_cutover() {
+    let trial = Trial::started(SETUP);
+    let make = |name: &str| {
+        let sql = format!("explain analyze create table {name} as select 1 as n with no data");
+        trial.source.sql(&sql);
+    };
+    make("early");
+    trial.carry().names("public.early was made without");
+
+    let mut runner = trial.ferry.follow();
+    trial.source.sql("insert into notes values ('following')");
+    trial.settle(&mut runner);
+    make("late");
+    trial.ferry.succeeds("cutover", &["--yes"]);
+    assert_eq!(trial.target.sql("select count(*) from late"), "0");
+}
+
+#[test]
 fn a_target_that_has_drifted() {
     let trial = Trial::started(SETUP);
     trial.target.sql("delete from ledger where id = 1729");

@@ -8,7 +8,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use txferry_core::ObjectId;
+use txferry_core::{ObjectId, ObjectPath};
 
 use crate::record::{Def, Refresh, Sent};
 use crate::{Change, Record, Schema, Settings};
@@ -104,6 +104,16 @@ impl Schema {
         let is_news = sent.sent == Sent::Again && !sent.is_member() && self.get(sent.id).is_none();
         let table = self.get(sent.parent.filter(|_| is_news && sent.index().is_some())?)?;
         (!table.brought).then_some(&sent.name)
+    }
+
+    /// The name of a table that has been sent again, if it is unknown although it is in scope.
+    pub fn unseen_table(&self, sent: &Record) -> Option<ObjectPath> {
+        let is_news = sent.sent == Sent::Again && !sent.is_member() && self.get(sent.id).is_none();
+        if !is_news || !sent.table()?.logged {
+            return None;
+        }
+        let path = ObjectPath::table(self.schema_name(sent)?, &sent.name);
+        self.settings.scope.contains(&path).then_some(path)
     }
 
     fn index_named(&self, schema: &str, name: &str) -> Option<&Record> {

@@ -167,13 +167,12 @@ pub(super) const REBUILT_INDEXES: &str = "
       and exists (select from pg_depend d
                   where (classid, objid) = ('pg_class'::regclass, c.oid) and not d.xmin = i.xmin)";
 
-/// Sends the records of [`REBUILT_INDEXES`], so that a loader finds those that it does not know.
-pub(super) fn resend_rebuilt_indexes(conn: &mut Conn) -> Result<()> {
-    transaction(conn, "record the rebuilt indexes", |conn| {
+/// Sends the records of the relations that a query lists, so that a loader finds those that it does
+/// not know.
+pub(super) fn resend_relations(conn: &mut Conn, query: &str) -> Result<()> {
+    transaction(conn, "record what no event trigger has seen", |conn| {
         if are_recording(conn)? {
-            conn.execute(&format!(
-                "select txferry.resend_names(array({REBUILT_INDEXES}))"
-            ))?;
+            conn.execute(&format!("select txferry.resend_names(array({query}))"))?;
         }
         Ok(())
     })

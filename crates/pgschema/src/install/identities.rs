@@ -30,10 +30,13 @@ pub(super) fn unpublish_the_rest(conn: &mut Conn) -> Result<()> {
 /// Whether a table of the replication has no identity, and so refuses UPDATE and DELETE. This
 /// happens to one that EXPLAIN ANALYZE makes, since no event trigger fires for that.
 pub(super) fn any_is_missing(conn: &mut Conn, replication: &str) -> Result<bool> {
+    holds(conn, &format!("exists ({})", missing(replication)))
+}
+
+/// A query for the OIDs of the tables that [`any_is_missing`] looks for.
+pub(super) fn missing(replication: &str) -> String {
     let lacks_identity = lacks_identity(replication);
-    let condition =
-        format!("exists (select from pg_class c where c.oid >= 16384 and {lacks_identity})");
-    holds(conn, &condition)
+    format!("select c.oid::int8 from pg_class c where c.oid >= 16384 and {lacks_identity}")
 }
 
 /// What the user is told of the tables that were given an identity, if there are any.

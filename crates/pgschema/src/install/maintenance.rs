@@ -71,11 +71,13 @@ pub fn maintain(conn: &mut Conn, name: &str, installed: &Installed) -> Result<Ve
         })?;
     }
     if due.indexes {
-        event_triggers::resend_rebuilt_indexes(conn)?;
+        event_triggers::resend_relations(conn, event_triggers::REBUILT_INDEXES)?;
     }
     if !due.identities {
         return Ok(Vec::new());
     }
+    // Once such a table has an identity, only a row of it would tell that it was made.
+    event_triggers::resend_relations(conn, &identities::missing(name))?;
     let warning = match identities::fix_missing(conn, name) {
         Ok(changed) => identities::warning(&changed),
         // The table is no worse off than before, and the others must not wait for it.

@@ -110,7 +110,7 @@ impl Model {
         }
     }
 
-    /// Takes in a table that has rows, but was made in a way that fires no event trigger.
+    /// Takes in a table that was made in a way that fires no event trigger.
     pub fn found_unknown(&mut self, id: ObjectId, path: &ObjectPath) {
         if self.states.objects.contains_key(&id) || self.not_carried.contains(&id) {
             return;
@@ -156,6 +156,9 @@ impl Model {
         for change in &changes {
             if let Change::Put { record, .. } = change {
                 self.find_unseen_index(record);
+                if let Some(path) = self.schema.unseen_table(record) {
+                    self.found_unknown(record.id(), &path);
+                }
             }
         }
         if starts_sync {
