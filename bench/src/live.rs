@@ -221,7 +221,7 @@ fn round_of_waits(options: &Options, round_trip: Duration) -> Vec<Figures> {
 }
 
 pub fn flat_out(options: &Options) {
-    let seconds = options.sized(20).to_string();
+    let seconds = options.sized(30).to_string();
     let title = format!("pgbench at full speed, 4 clients for {seconds} s");
     let columns = "Follower | Transactions a second | Lag, median, ms | Worst, ms | At the end, ms | \
                    Source CPU, s | Source temporary files, MB";
