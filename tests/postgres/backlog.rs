@@ -1,5 +1,5 @@
 //! Backlogs that two sessions decode: one long transaction, whose start the target loads while the
-//! source decodes the rest, and many short ones, in halves.
+//! source decodes the rest, and many short ones, in halves. Then, what a backlog leaves of the WAL.
 
 use txferry_test_support::{Background, Cluster, Trial, Version, wait_for};
 
@@ -141,5 +141,89 @@ fn short_transactions_that_leave_little_are_decoded_in_halves() {
     open.sql("commit");
     let log = trial.ferry.succeeds("run", DEBUG).text();
     assert!(log.contains("in halves"), "{log}");
+    trial.assert_equal();
+}
+
+/// Writes a backlog with a checkpoint at its end, from which a slot can restart. Returns a position
+/// after the rows.
+fn write_checkpointed(trial: &Trial, thousands: u32) -> String {
+    for low in (0..thousands).step_by(20) {
+        trial.source.sql(&fill(low..low + 20));
+    }
+    let written = trial.source.sql("select pg_current_wal_lsn()");
+    trial.source.sql("checkpoint");
+    written
+}
+
+fn has_slot_passed(trial: &Trial, column: &str, position: &str) -> bool {
+    let sql = format!("select bool_and({column} >= '{position}') from pg_replication_slots");
+    trial.source.sql(&sql) == "t"
+}
+
+#[test]
+fn a_backlog_is_confirmed_at_its_end_and_freed_before_the_next_is_read() {
+    let trial = Trial::started(SETUP);
+    let first = write_checkpointed(&trial, 60);
+    trial.ferry.catch_up();
+    assert!(has_slot_passed(&trial, "confirmed_flush_lsn", &first));
+
+    trial.source.sql("truncate ledger");
+    let second = write_checkpointed(&trial, 40);
+    trial.ferry.catch_up();
+    assert!(has_slot_passed(&trial, "restart_lsn", &first));
+    assert!(has_slot_passed(&trial, "confirmed_flush_lsn", &second));
+    trial.assert_equal();
+}
+
+#[test]
+#[ignore = "long"]
+fn a_backlog_of_over_a_gigabyte_is_freed_at_its_end() {
+    let trial = Trial::started(SETUP);
+    trial.source.sql(
+        "select count(pg_logical_emit_message(false, 'filler', '') || pg_switch_wal()::text)
+         from generate_series(1, 70)",
+    );
+    trial.source.sql("checkpoint");
+    let written = write_checkpointed(&trial, 20);
+    trial.ferry.catch_up();
+    assert!(has_slot_passed(&trial, "restart_lsn", &written));
+    trial.assert_equal();
+}
+
+#[test]
+#[ignore = "long"]
+fn a_backlog_is_confirmed_through_sql_where_a_walsender_would_be_a_standby() {
+    let version = Version::of_this_test();
+    let settings = [
+        ("synchronous_standby_names", "'*'"),
+        ("synchronous_commit", "local"),
+    ];
+    let source = Cluster::private(version, &settings);
+    let trial = Trial::between(source, Cluster::lease(version), SETUP);
+    trial.ferry.catch_up();
+    let written = write_checkpointed(&trial, 60);
+    trial.ferry.catch_up();
+    assert!(has_slot_passed(&trial, "confirmed_flush_lsn", &written));
+    trial.assert_equal();
+}
+
+#[test]
+#[ignore = "long"]
+fn a_backlog_is_confirmed_through_sql_where_no_walsender_is_free() {
+    let version = Version::of_this_test();
+    let source = Cluster::private(version, &[("max_wal_senders", "1")]);
+    let trial = Trial::between(source, Cluster::lease(version), SETUP);
+    trial.ferry.catch_up();
+    let written = write_checkpointed(&trial, 60);
+    let mut as_walsender = trial.source.clone();
+    as_walsender.url += "?replication=database";
+    let _walsender = as_walsender.session();
+    trial.source.wait_until(
+        "the walsender is taken",
+        "select exists (select from pg_stat_replication)",
+    );
+    let log = trial.ferry.succeeds("run", DEBUG).text();
+    assert!(log.contains("moved without a walsender"), "{log}");
+    assert!(has_slot_passed(&trial, "confirmed_flush_lsn", &written));
     trial.assert_equal();
 }

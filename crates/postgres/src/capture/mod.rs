@@ -11,6 +11,7 @@ mod lineage;
 mod live;
 mod plugin;
 mod preview;
+mod release;
 pub mod screening;
 mod sink;
 mod slice;
@@ -224,6 +225,7 @@ impl<'a> Capture<'a> {
     fn read(&mut self, conn: &mut Conn) -> Result<()> {
         /// Below this, the walsender is as quick, and there is little to nullify.
         const SMALL_BACKLOG_BYTES: u64 = 256 << 10;
+        self.free_confirmed(conn)?;
         loop {
             let head = self.read_head(conn)?;
             if head < self.position() {

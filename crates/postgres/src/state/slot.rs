@@ -169,8 +169,9 @@ impl Slot {
         })
     }
 
-    /// As [`Slot::advance`], unless an open transaction holds the slot's restart point far back.
-    /// Moving the slot would then read all WAL from there, and free none.
+    /// As [`Slot::advance`], and also for a slot that is at `position`, whose restart point then
+    /// follows. It does nothing if an open transaction holds that point far back, since moving the
+    /// slot would then read all WAL from there, and free none.
     pub fn advance_if_it_frees(&self, conn: &mut Conn, position: Position) -> Result<()> {
         // No view has the position at which a transaction began, so its id must tell.
         let is_held = "
@@ -178,11 +179,12 @@ impl Slot {
             where slot_name = $1 and $2::pg_lsn - restart_lsn > 48 * 1024 * 1024
               and exists (select from pg_snapshot_xip(snapshot))
               and age(xid(pg_snapshot_xmin(snapshot))) >= 0.9 * age(catalog_xmin) - 5";
-        if conn
-            .query(is_held, &[&self.name, &format_lsn(position.0)])?
-            .is_empty()
-        {
-            self.advance(conn, position)?;
+        let advance = "
+            select pg_replication_slot_advance(slot_name, $2::pg_lsn) from pg_replication_slots
+            where slot_name = $1 and confirmed_flush_lsn <= $2::pg_lsn";
+        let params = [self.name.as_str(), &format_lsn(position.0)];
+        if conn.query(is_held, &params)?.is_empty() {
+            conn.query(advance, &params)?;
         }
         Ok(())
     }

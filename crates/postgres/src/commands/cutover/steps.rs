@@ -183,7 +183,10 @@ impl<'a> Cutover<'a> {
     /// Leaves the block as little to drain as can be.
     pub fn catch_up(&mut self) -> Result<()> {
         self.step = Some("catching up");
-        self.drain()?;
+        // A drain of its own leaves the next one the writes of its duration, and its WAL to pass.
+        if self.drain()? != DrainedBy::AnotherProcess {
+            self.drain()?;
+        }
         self.step = None;
         Ok(())
     }

@@ -48,7 +48,7 @@ use crate::commands::policy::PolicyLock;
 use crate::commands::skip;
 use crate::server::incarnation;
 use crate::server::session::{self, End};
-use crate::state::slot::{self, Slot};
+use crate::state::slot;
 use crate::state::store;
 use crate::sync::mend::SORT_FOLDER;
 
@@ -237,8 +237,7 @@ impl Run<'_> {
             (loaded, captured) => {
                 let end = loaded?;
                 captured?;
-                Slot::of(&setup.source, &job.name)
-                    .advance_if_it_frees(&mut capture.into_conn()?, end.resume)?;
+                capture.release(end.resume)?;
                 Ok(end)
             }
         }
