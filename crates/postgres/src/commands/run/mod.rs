@@ -11,6 +11,7 @@ mod cache;
 mod copy;
 mod handed_over;
 mod log_sink;
+mod poll;
 mod reversed;
 mod roles;
 mod rounds;

@@ -21,6 +21,7 @@ use txferry_stream::loader::Loader;
 use txferry_stream::model::Model;
 
 use super::background::Background;
+use super::poll::Poll;
 use super::watch::Watch;
 use crate::apply::target::{Attached, PgTarget};
 use crate::capture::{START_OVER, screening, start_over};
@@ -33,7 +34,6 @@ use crate::sync::repair::{Repair, Repaired};
 use crate::sync::snapshot::SlotSnapshot;
 use crate::sync::{bootstrap, views};
 
-const POLL_INTERVAL: Duration = Duration::from_millis(500);
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(60);
 /// A sync has failed when this many attempts in a row were overtaken or lost a connection.
 const MAX_ATTEMPTS: u32 = 20;
@@ -92,7 +92,7 @@ pub struct Syncs<'a> {
     /// Tables that have row events, and that no snapshot has shown.
     not_carried: BTreeSet<ObjectId>,
     attempts: u32,
-    polled_at: Instant,
+    poll: Poll,
     paused_until: Instant,
     /// Why some object is neither live nor skipped, after its sync has failed.
     pub failure: Option<Error>,
@@ -117,7 +117,7 @@ impl<'a> Syncs<'a> {
             ledger: Arc::default(),
             not_carried: BTreeSet::new(),
             attempts: 0,
-            polled_at: Instant::now(),
+            poll: Poll::default(),
             paused_until: Instant::now(),
             failure: None,
         }
@@ -244,14 +244,15 @@ impl<'a> Syncs<'a> {
     /// Whether the target has been cut over, or something has been skipped, or is asked for and can
     /// be taken up.
     fn has_news(&mut self, loader: &mut PgLoader) -> Result<bool> {
-        if self.polled_at.elapsed() < POLL_INTERVAL {
+        let now = Instant::now();
+        if !self.poll.is_due(loader.progress().checkpoint.position, now) {
             return Ok(false);
         }
-        self.polled_at = Instant::now();
-        if requests::is_cut_over(loader.target().conn(), &self.job.name)? {
+        let asked = requests::poll_unless_cut_over(loader.target().conn(), &self.job.name)?;
+        self.poll.looked(now, now.elapsed());
+        let Some((skips, pending)) = asked else {
             return Ok(true);
-        }
-        let (skips, pending) = requests::poll(loader.target().conn(), &self.job.name)?;
+        };
         if skips != loader.model().states().skips {
             self.paused_until = Instant::now();
             return Ok(true);
@@ -471,7 +472,7 @@ impl<'a> Syncs<'a> {
         }
         self.attempts = 0;
         // Any request that has waited is taken up at once.
-        self.polled_at -= POLL_INTERVAL;
+        self.poll.hurry();
         Ok(())
     }
 

@@ -10,6 +10,14 @@ use super::{Write, format};
 /// The first format that has these tables.
 const SINCE: u32 = 2;
 
+const ASKED: &str = "
+    select object, null from txferry.target_skips where name = $1
+    union all
+    select object, ticket from txferry.target_requests where name = $1 and failure is null";
+
+/// The skipped names and the pending requests.
+type Asked = (BTreeSet<String>, Vec<Request>);
+
 /// A `resync` that has neither ended nor failed.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Request {
@@ -31,22 +39,28 @@ pub fn skips(conn: &mut Conn, name: &str) -> Result<BTreeSet<String>> {
     Ok(poll(conn, name)?.0)
 }
 
-/// Whether the target has become the application's.
-pub fn is_cut_over(conn: &mut Conn, name: &str) -> Result<bool> {
-    let sql = "select from txferry.target_replications where name = $1 and cutover is not null";
-    Ok(!conn.query(sql, &[name])?.is_empty())
+pub fn poll(conn: &mut Conn, name: &str) -> Result<Asked> {
+    asked(&conn.query(&format!("{ASKED} order by object"), &[name])?)
 }
 
-/// The skipped names and the pending requests.
-pub fn poll(conn: &mut Conn, name: &str) -> Result<(BTreeSet<String>, Vec<Request>)> {
-    let sql = "
-        select object, null from txferry.target_skips where name = $1
-        union all
-        select object, ticket from txferry.target_requests where name = $1 and failure is null
-        order by object";
+/// As [`poll`]. Returns `None` if the target has become the application's.
+pub fn poll_unless_cut_over(conn: &mut Conn, name: &str) -> Result<Option<Asked>> {
+    let sql = format!(
+        "{ASKED} union all
+         select null, null from txferry.target_replications where name = $1 and cutover is not null
+         order by object"
+    );
+    let rows = conn.query(&sql, &[name])?;
+    if rows.iter().any(|row| row.opt(0).is_none()) {
+        return Ok(None);
+    }
+    asked(&rows).map(Some)
+}
+
+fn asked(rows: &[Row]) -> Result<Asked> {
     let mut skips = BTreeSet::new();
     let mut requests = Vec::new();
-    for row in conn.query(sql, &[name])? {
+    for row in rows {
         let object = row.text(0)?.to_owned();
         if let Some(ticket) = row.opt(1).map(str::to_owned) {
             requests.push(Request { object, ticket });
