@@ -195,7 +195,7 @@ fn a_backlog_of_over_a_gigabyte_is_freed_at_its_end() {
 fn a_backlog_is_confirmed_through_sql_where_a_walsender_would_be_a_standby() {
     let version = Version::of_this_test();
     let settings = [
-        ("synchronous_standby_names", "'*'"),
+        ("synchronous_standby_names", "*"),
         ("synchronous_commit", "local"),
     ];
     let source = Cluster::private(version, &settings);
