@@ -75,10 +75,7 @@ fn a_slice_that_differs_from_its_preview_is_read_again() {
 #[test]
 #[ignore = "long"]
 fn a_source_with_no_slot_for_a_preview_goes_without() {
-    let version = Version::of_this_test();
-    let source = Cluster::private(version, &[("max_replication_slots", "2")]);
-    let trial = Trial::between(source, Cluster::lease(version), SETUP);
-    trial.ferry.catch_up();
+    let trial = started_with(&[("max_replication_slots", "2")]);
     write_backlog(&trial);
     let log = trial.ferry.succeeds("run", DEBUG).text();
     assert!(!log.contains(PREVIEWED), "{log}");
@@ -190,17 +187,31 @@ fn a_backlog_of_over_a_gigabyte_is_freed_at_its_end() {
     trial.assert_equal();
 }
 
+/// A replication from a server of its own, which has these settings.
+fn started_with(settings: &[(&str, &str)]) -> Trial {
+    let version = Version::of_this_test();
+    let source = Cluster::private(version, settings);
+    let trial = Trial::between(source, Cluster::lease(version), SETUP);
+    trial.ferry.catch_up();
+    trial
+}
+
+#[test]
+#[ignore = "long"]
+fn a_backlog_is_freed_at_its_end_where_the_slot_has_a_limit() {
+    let trial = started_with(&[("max_slot_wal_keep_size", "1GB")]);
+    let written = write_checkpointed(&trial, 60);
+    trial.ferry.catch_up();
+    assert!(has_slot_passed(&trial, "restart_lsn", &written));
+}
+
 #[test]
 #[ignore = "long"]
 fn a_backlog_is_confirmed_through_sql_where_a_walsender_would_be_a_standby() {
-    let version = Version::of_this_test();
-    let settings = [
+    let trial = started_with(&[
         ("synchronous_standby_names", "*"),
         ("synchronous_commit", "local"),
-    ];
-    let source = Cluster::private(version, &settings);
-    let trial = Trial::between(source, Cluster::lease(version), SETUP);
-    trial.ferry.catch_up();
+    ]);
     let written = write_checkpointed(&trial, 60);
     trial.ferry.catch_up();
     assert!(has_slot_passed(&trial, "confirmed_flush_lsn", &written));
@@ -210,10 +221,7 @@ fn a_backlog_is_confirmed_through_sql_where_a_walsender_would_be_a_standby() {
 #[test]
 #[ignore = "long"]
 fn a_backlog_is_confirmed_through_sql_where_no_walsender_is_free() {
-    let version = Version::of_this_test();
-    let source = Cluster::private(version, &[("max_wal_senders", "1")]);
-    let trial = Trial::between(source, Cluster::lease(version), SETUP);
-    trial.ferry.catch_up();
+    let trial = started_with(&[("max_wal_senders", "1")]);
     let written = write_checkpointed(&trial, 60);
     let mut as_walsender = trial.source.clone();
     as_walsender.url += "?replication=database";

@@ -12,7 +12,7 @@ use super::confirm::Confirmer;
 use super::plugin::Early;
 use super::slice_plan::WHOLE_BYTES;
 use super::{Capture, expect_incarnation};
-use crate::server::session;
+use crate::server::{session, standbys};
 
 /// So much WAL may be left for the next start to free. It is the default of `max_wal_size`, which
 /// the source has room for in any case.
@@ -26,8 +26,9 @@ impl Capture<'_> {
         if let Some(state) = self.slot.state(conn)?
             && bytes_since(state.confirmed) > WHOLE_BYTES
         {
+            let may_wait = !state.is_limited && bytes_since(state.restart) <= MAX_LEFT_BYTES;
             match self.confirm_unread(conn, position) {
-                Ok(true) if bytes_since(state.restart) <= MAX_LEFT_BYTES => return Ok(()),
+                Ok(true) if may_wait => return Ok(()),
                 Ok(_) => {}
                 Err(error) => {
                     tracing::debug!("the slot is moved without a walsender: {error}");
@@ -44,7 +45,10 @@ impl Capture<'_> {
             return Ok(());
         };
         let left = state.confirmed.0.saturating_sub(state.restart.0);
-        if (WHOLE_BYTES..=MAX_LEFT_BYTES).contains(&left) {
+        // Moving the slot would wait for a standby without a word.
+        if (WHOLE_BYTES..=MAX_LEFT_BYTES).contains(&left)
+            && standbys::behind(conn, state.confirmed)?.is_none()
+        {
             self.slot.advance_if_it_frees(conn, state.confirmed)?;
         }
         Ok(())

@@ -26,6 +26,8 @@ pub struct SlotState {
     pub active: bool,
     /// The source has discarded WAL that the slot needs.
     pub lost: bool,
+    /// The source gives the slot up if it keeps too much WAL.
+    pub is_limited: bool,
 }
 
 impl Slot {
@@ -53,7 +55,8 @@ impl Slot {
                    greatest(pg_current_wal_lsn() - restart_lsn, 0),
                    active,
                    wal_status = 'lost' or restart_lsn is null,
-                   coalesce(restart_lsn, '0/0')
+                   coalesce(restart_lsn, '0/0'),
+                   safe_wal_size is not null
             from pg_replication_slots where slot_name = $1";
         let rows = conn.query(sql, &[&self.name])?;
         let Some(row) = rows.first() else {
@@ -65,6 +68,7 @@ impl Slot {
             retained_bytes: row.parse(1)?,
             active: row.bool(2)?,
             lost: row.bool(3)?,
+            is_limited: row.bool(5)?,
         }))
     }
 

@@ -183,7 +183,8 @@ impl<'a> Cutover<'a> {
     /// Leaves the block as little to drain as can be.
     pub fn catch_up(&mut self) -> Result<()> {
         self.step = Some("catching up");
-        // A drain of its own leaves the next one the writes of its duration, and its WAL to pass.
+        // Without a `run` that follows, the next drain would have to load what was written during
+        // this one, and to free this one's WAL.
         if self.drain()? != DrainedBy::AnotherProcess {
             self.drain()?;
         }
