@@ -85,7 +85,9 @@ impl World {
         else {
             return Ok(());
         };
-        match self.source.next_commit_time(self.seen) {
+        // While only some lanes have committed a batch, the checkpoint moves without a sighting.
+        let held = self.seen.max(self.target_position());
+        match self.source.next_commit_time(held) {
             Some(missing) if missing < loader.current_at() => {
                 Err(Ending::broken("the lag is understated"))
             }

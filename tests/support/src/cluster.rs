@@ -123,6 +123,15 @@ impl Cluster {
         }
     }
 
+    /// Starts the server again on the same port, crashing it first if it is up.
+    ///
+    /// PostgreSQL fails its first recovery with "File exists" if the crash has lost the rollback of
+    /// a transaction that made an unlogged table. The second recovery succeeds.
+    pub fn restart(&self) -> Result<(), impl std::fmt::Debug> {
+        let server: &Server = self;
+        server.restart().or_else(|_| server.restart())
+    }
+
     /// A handle on a database of this server, which need not exist yet.
     pub fn database(&self, name: &str) -> Database {
         Database {
